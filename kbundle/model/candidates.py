@@ -1,0 +1,153 @@
+"""Candidates, their stable hashes, and the numbering of a kernel's parameter space."""
+
+import hashlib
+import math
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kbundle.model.files import typed
+
+Value = bool | int | float | str
+Bucket = tuple[Value, ...]
+
+
+def encode(value: Value) -> str:
+    """A value with its type. Python holds `1 == True == 1.0`; a C++ template does not."""
+    if isinstance(value, bool):
+        return "b:true" if value else "b:false"
+    if isinstance(value, int):
+        return f"i:{value:d}"
+    if isinstance(value, float):
+        return "f:" + struct.pack(">d", value).hex()
+    return "s:" + value
+
+
+def spell(value: Value) -> str:
+    """A value as C++ and TOML write it, less the quotes."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def describe(params: Mapping[str, Value]) -> str:
+    return ", ".join(f"{name}={spell(value)}" for name, value in params.items())
+
+
+def value_from_json(value: Any) -> Value:
+    checked: Value = typed(value, bool, int, float, str)
+    return checked
+
+
+def params_from_json(params: Any) -> dict[str, Value]:
+    return {name: value_from_json(value) for name, value in typed(params, dict).items()}
+
+
+def bucket_from_json(bucket: Any) -> Bucket:
+    return tuple(map(value_from_json, typed(bucket, list)))
+
+
+def bucket_order(bucket: Bucket) -> list[tuple[bool, Value]]:
+    """A sort key for buckets, whose values may mix numbers and text."""
+    return [(isinstance(value, str), value) for value in bucket]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A kernel with one value for each of its parameters."""
+
+    kernel: str
+    params: Mapping[str, Value]
+
+    @cached_property
+    def hash(self) -> str:
+        """32 hex digits, the same on every machine, target, compiler and source revision."""
+        fields = ["kbundle-candidate-1", self.kernel]
+        for name in sorted(self.params):
+            fields += [name, encode(self.params[name])]
+        encoded = (field.encode() for field in fields)
+        return hashlib.sha256(b"".join(b"%d:%b," % (len(f), f) for f in encoded)).hexdigest()[:32]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Candidate) and self.hash == other.hash
+
+    def __hash__(self) -> int:
+        return hash(self.hash)
+
+    def __str__(self) -> str:
+        return f"{self.kernel}({describe(self.params)})" if self.params else self.kernel
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Parameters that vary together. A recipe's list is an axis with one name."""
+
+    names: tuple[str, ...]
+    rows: tuple[tuple[Value, ...], ...]
+
+    @classmethod
+    def of(cls, name: str, values: Iterable[Value]) -> "Axis":
+        return cls((name,), tuple((value,) for value in values))
+
+    @cached_property
+    def positions(self) -> dict[tuple[str, ...], int]:
+        return {tuple(map(encode, row)): index for index, row in enumerate(self.rows)}
+
+
+@dataclass(frozen=True)
+class Space:
+    """The product of some axes, numbered in declared order: the last axis varies fastest."""
+
+    axes: tuple[Axis, ...] = ()
+
+    @cached_property
+    def size(self) -> int:
+        return math.prod(len(axis.rows) for axis in self.axes)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for axis in self.axes for name in axis.names)
+
+    @cached_property
+    def choices(self) -> dict[str, tuple[Value, ...]]:
+        """The distinct values of each parameter."""
+        return {
+            name: tuple({encode(row[column]): row[column] for row in axis.rows}.values())
+            for axis in self.axes
+            for column, name in enumerate(axis.names)
+        }
+
+    def values(self, ordinal: int) -> dict[str, Value]:
+        values: dict[str, Value] = {}
+        stride = self.size
+        for axis in self.axes:
+            stride //= len(axis.rows)
+            index, ordinal = divmod(ordinal, stride)
+            values.update(zip(axis.names, axis.rows[index], strict=True))
+        return values
+
+    def ordinal(self, values: Mapping[str, Value]) -> int | None:
+        """The number of the point that agrees with `values`, if the space has one."""
+        ordinal = 0
+        for axis in self.axes:
+            index = axis.positions.get(tuple(encode(values[n]) for n in axis.names if n in values))
+            if index is None:
+                return None
+            ordinal = ordinal * len(axis.rows) + index
+        return ordinal
+
+    def to_json(self) -> list[Any]:
+        return [{"names": axis.names, "rows": axis.rows} for axis in self.axes]
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Space":
+        axes = tuple(
+            Axis(
+                tuple(typed(name, str) for name in axis["names"]),
+                tuple(map(bucket_from_json, axis["rows"])),
+            )
+            for axis in data
+        )
+        if any({len(row) for row in axis.rows} != {len(axis.names)} for axis in axes):
+            raise ValueError("a parameter has no values")
+        return cls(axes)

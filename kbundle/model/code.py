@@ -1,0 +1,140 @@
+"""Compiled code and what the build learnt of it: modules, their functions and their variables."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from kbundle.model.candidates import Candidate
+from kbundle.model.files import typed
+from kbundle.model.targets import Target
+
+Dim3 = tuple[int, int, int]
+Kind = Literal["pointer", "scalar", "struct", "tensormap", "shape", "stride", "scratch"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One slot of a kernel's parameter block.
+
+    Pointers, scalars, structs and tensor maps each take one argument of the call. A `shape` or
+    `stride` slot is filled from the pointer before it, and a `scratch` slot by the loader.
+    """
+
+    kind: Kind
+    type: str
+    """As the source language writes it."""
+    offset: int
+    size: int
+    dtype: str | None = None
+    """A scalar's type or a pointer's element type. None where any element will do."""
+    const: bool = False
+    multiple_of: int = 1
+    """What the code assumes of the address or value."""
+    any_strides: bool = False
+    """Whether the code is given the array's strides, so that it need not be contiguous."""
+    axis: int = 0
+    scratch: int = 0
+    """Bytes for each block of the grid."""
+
+    @property
+    def takes_argument(self) -> bool:
+        return self.kind in ("pointer", "scalar", "struct", "tensormap")
+
+
+@dataclass(frozen=True)
+class Function:
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    code: str
+    """A digest of the machine code."""
+    code_size: int
+    registers: int
+    static_shared: int = 0
+    local: int = 0
+    """Bytes of stack for each thread: register spills, and arrays that left the registers."""
+    max_threads: int | None = None
+    block: Dim3 | None = None
+    """The one block size that the code accepts, if it is so compiled."""
+    cluster: Dim3 | None = None
+    dynamic_shared: int = 0
+    """What the compiler itself needs, on top of the recipe's `shared`."""
+    grid_scale: int = 1
+    """Blocks launched along x for each one that the grid names."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**_sparse(self), "parameters": [_sparse(item) for item in self.parameters]}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Function":
+        parameters = tuple(_restore(Parameter, item) for item in data["parameters"])
+        return _restore(cls, {**data, "parameters": parameters})
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A `__device__` or `__constant__` variable."""
+
+    name: str
+    symbol: str
+    size: int
+    dtype: str | None = None
+    """Known for scalars only."""
+    constant: bool = False
+    written: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return _sparse(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Variable":
+        return _restore(cls, data)
+
+
+@dataclass(frozen=True)
+class Module:
+    """One cubin."""
+
+    image: bytes
+    cuda: int
+    """The major version of CUDA that compiled it, which the driver must reach."""
+    variables: tuple[Variable, ...] = ()
+
+    @property
+    def stateful(self) -> bool:
+        """Whether unloading it, or splitting it in two, would lose what its kernels wrote."""
+        return any(variable.written for variable in self.variables)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A candidate compiled for one target."""
+
+    candidate: Candidate
+    ordinal: int
+    target: Target
+    function: Function
+    module: int
+    kept_by: tuple[str, ...] = ()
+
+
+_Record = TypeVar("_Record", Parameter, Function, Variable)
+
+
+def _sparse(record: Parameter | Function | Variable) -> dict[str, Any]:
+    values = ((field, getattr(record, field.name)) for field in fields(record))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def _restore(kind: type[_Record], data: Any) -> _Record:
+    values = {}
+    for field in fields(kind):
+        if field.name not in data:
+            continue
+        value = data[field.name]
+        if field.name in ("block", "cluster"):
+            x, y, z = (typed(extent, int) for extent in value)
+            value = (x, y, z)
+        elif field.name != "parameters":
+            expected = {int: int, bool: bool, int | None: int}.get(field.type, str)  # type: ignore[arg-type]
+            typed(value, expected)
+        values[field.name] = value
+    return kind(**values)

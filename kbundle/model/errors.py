@@ -1,0 +1,96 @@
+"""Every error that kbundle raises. A message names the place, the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every kbundle error."""
+
+
+class UsageError(Error):
+    """A command or function was asked for something that makes no sense."""
+
+
+class RecipeError(UsageError):
+    """The recipe is malformed or contradicts itself."""
+
+
+class CompileError(Error):
+    """There is no compiler, it crashed, or it rejected what cannot be spared."""
+
+
+class WorkloadError(Error):
+    """A workload failed, ran out of time or launched nothing."""
+
+
+class StaleError(Error):
+    """An earlier stage's output is missing, or older than its inputs."""
+
+
+class RecordError(Error):
+    """A trace, miss log or tuning file is unreadable or does not fit the recipe."""
+
+
+class TuningError(Error):
+    """A race could not be run or finished."""
+
+
+class BundleError(Error):
+    """A bundle cannot be used."""
+
+
+class NotABundleError(BundleError):
+    """The file is something else."""
+
+
+class BundleDamagedError(BundleError):
+    """The bundle is truncated, altered, or not the one that was pinned."""
+
+
+class BundleVersionError(BundleError):
+    """The bundle has a newer format than this release reads."""
+
+
+class KernelMissingError(Error, LookupError):
+    """No candidate in the library can serve a call."""
+
+
+class NoTargetError(KernelMissingError):
+    """None of a kernel's targets runs on the device."""
+
+
+class ArgumentError(Error, TypeError, ValueError):
+    """A call's arguments do not fit the kernel."""
+
+
+class DryRunError(Error):
+    """A dry run was asked for something that needs a real device."""
+
+
+class DriverError(Error):
+    """The CUDA driver reported a failure."""
+
+
+class NoDriverError(DriverError):
+    """There is no CUDA driver, or no GPU behind it."""
+
+
+class DriverTooOldError(DriverError):
+    """The CUDA driver is older than the code that it was asked to load."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest known name, or else the choices."""
+    names = sorted(known)
+    folded = {name.lower(): name for name in names}
+    if close := difflib.get_close_matches(word.lower(), folded, n=1):
+        return f"Did you mean {folded[close[0]]!r}?"
+    return f"Choose from {listing(names)}." if names else "There are none."
+
+
+def listing(items: Iterable[str], most: int = 12) -> str:
+    """A comma-separated list that stays short however many items there are."""
+    items = list(items)
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest

@@ -1,0 +1,240 @@
+"""The recipe's expression language: a closed subset of Python's syntax, never given to `eval`.
+
+Text becomes a tree of closures. Every operation is bounded in time and memory, so an expression
+from an untrusted bundle can do nothing but yield a value or raise.
+"""
+
+import ast
+import operator
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kbundle.model.dtypes import CType
+from kbundle.model.errors import ArgumentError, RecipeError, suggestion
+
+MAX_LENGTH = 2000
+MAX_DEPTH = 64
+MAX_BITS = 256
+MAX_ALIGNMENT = 256
+DEVICE_NAMES = ("sm", "sm_count")
+
+Values = Mapping[str, Any]
+"""What expressions read: parameters, device names, and facts such as `rows` or `x.shape`."""
+_Node = Callable[[Values], Any]
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, int | float):
+        raise TypeError(f"{value!r} is not a number")
+    if isinstance(value, int) and value.bit_length() > MAX_BITS:
+        raise OverflowError("a value is too large")
+    return value
+
+
+def _exponent(value: Any) -> Any:
+    if value > MAX_BITS:
+        raise OverflowError("a value is too large")
+    return value
+
+
+def _pow2(value: Any) -> int:
+    return 1 << max(operator.index(value) - 1, 0).bit_length()
+
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: lambda a, b: a ** _exponent(b),
+    ast.LShift: lambda a, b: a << _exponent(b),
+    ast.RShift: operator.rshift,
+    ast.BitAnd: operator.and_,
+    ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.eq,
+    ast.IsNot: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_FUNCTIONS: dict[str, tuple[Callable[..., Any], range]] = {
+    "cdiv": (lambda a, b: -(-a // b), range(2, 3)),
+    "pow2": (_pow2, range(1, 2)),
+    "min": (min, range(2, MAX_LENGTH)),
+    "max": (max, range(2, MAX_LENGTH)),
+}
+_USAGE = {
+    "cdiv": "cdiv(a, b)",
+    "pow2": "pow2(n)",
+    "min": "min(a, b, ...)",
+    "max": "max(a, b, ...)",
+    "aligned": "aligned(array, bytes)",
+    "ctype": "ctype(array)",
+}
+_TOML_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    """In canonical spelling, so that reformatting a recipe changes no digest."""
+    place: str = field(compare=False)
+    reads: frozenset[str] = field(compare=False)
+    _root: _Node = field(compare=False, repr=False)
+
+    @classmethod
+    def parse(
+        cls, text: str, place: str, parameters: Collection[str], arguments: Collection[str]
+    ) -> "Expression":
+        if len(text) > MAX_LENGTH:
+            raise RecipeError(
+                f"{place}: the expression has {len(text)} characters and the limit is "
+                f"{MAX_LENGTH}. Split it into several."
+            )
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(" ".join(text.strip().splitlines()), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise RecipeError(
+                f"{place}: cannot parse {text!r:.80}. Expressions use Python's syntax: "
+                "write `and`, `or`, `not` and `a if c else b`."
+            ) from None
+        builder = _Builder(place, parameters, arguments)
+        root = builder.build(tree, 0)
+        canonical = ast.unparse(tree)
+        return cls(
+            canonical if len(canonical) <= MAX_LENGTH else text,
+            place,
+            frozenset(builder.reads),
+            root,
+        )
+
+    def __call__(self, values: Values) -> Any:
+        try:
+            return self._root(values)
+        except (ArithmeticError, TypeError, ValueError, IndexError) as error:
+            raise self.failure(values, f"cannot be evaluated: {error}") from None
+        except KeyError as error:
+            name = error.args[0]
+            raise self.failure(
+                values, f"reads {name}, which the value passed for {name.split('.')[0]} lacks"
+            ) from None
+
+    def failure(self, values: Values, cause: str) -> ArgumentError:
+        known = ", ".join(f"{name}={values[name]!r}" for name in sorted(self.reads & set(values)))
+        return ArgumentError(f"{self.place}: `{self.text}` {cause}{f' ({known})' * bool(known)}.")
+
+
+@dataclass
+class _Builder:
+    place: str
+    parameters: Collection[str]
+    arguments: Collection[str]
+    reads: set[str] = field(default_factory=set)
+
+    def build(self, node: ast.expr, depth: int) -> _Node:
+        if depth > MAX_DEPTH:
+            raise self.refuse(f"the expression nests deeper than {MAX_DEPTH}. Simplify it.")
+
+        def sub(child: ast.expr) -> _Node:
+            return self.build(child, depth + 1)
+
+        match node:
+            case ast.Constant(value=bool() | int() | float() | str() | None as constant):
+                return lambda _: constant
+            case ast.Name(id=name):
+                return self.name(name)
+            case ast.Attribute(value=array, attr="size"):
+                return self.fact(array, "size")
+            case ast.Subscript(value=ast.Attribute(value=array, attr="shape" | "strides" as attr)):
+                extents, index = self.fact(array, attr), sub(node.slice)
+                return lambda v: extents(v)[index(v)]
+            case ast.UnaryOp(op=ast.Not()):
+                operand = sub(node.operand)
+                return lambda v: not operand(v)
+            case ast.UnaryOp(op=ast.USub() | ast.UAdd()):
+                operand, sign = sub(node.operand), -1 if isinstance(node.op, ast.USub) else 1
+                return lambda v: sign * _number(operand(v))
+            case ast.BinOp(op=op) if type(op) in _ARITHMETIC:
+                apply, left, right = _ARITHMETIC[type(op)], sub(node.left), sub(node.right)
+                return lambda v: _number(apply(_number(left(v)), _number(right(v))))
+            case ast.BoolOp():
+                return _short_circuit([sub(n) for n in node.values], isinstance(node.op, ast.Or))
+            case ast.IfExp():
+                test, then, otherwise = sub(node.test), sub(node.body), sub(node.orelse)
+                return lambda v: then(v) if test(v) else otherwise(v)
+            case ast.Compare(
+                ops=[ast.In() | ast.NotIn() as op],
+                comparators=[ast.Tuple(elts=items) | ast.List(elts=items)],
+            ):
+                needle, options, wanted = sub(node.left), [*map(sub, items)], type(op) is ast.In
+                return lambda v: (needle(v) in [option(v) for option in options]) is wanted
+            case ast.Compare(ops=ops) if all(type(op) in _COMPARISONS for op in ops):
+                terms = [sub(term) for term in (node.left, *node.comparators)]
+                links = map(_comparison, ops, terms, terms[1:])
+                return _short_circuit(list(links), stop_on=False)
+            case ast.Call(func=ast.Name(id=name), keywords=[]):
+                return self.call(name, node.args, sub)
+        raise self.refuse(
+            f"`{ast.unparse(node):.80}` is not allowed. Use arithmetic, comparisons, "
+            f"x.shape[i], x.strides[i], x.size and {', '.join(_USAGE)}."
+        )
+
+    def name(self, name: str) -> _Node:
+        known = [*self.parameters, *self.arguments, *DEVICE_NAMES]
+        if name in known:
+            self.reads.add(name)
+            return operator.itemgetter(name)
+        if name in _TOML_BOOLEANS:
+            return lambda _: _TOML_BOOLEANS[name]
+        raise self.refuse(f"unknown name {name!r}. {suggestion(name, known)}")
+
+    def fact(self, array: ast.expr, what: str) -> _Node:
+        name = ast.unparse(array)
+        if name not in self.arguments:
+            hint = suggestion(name, self.arguments) if self.arguments else "List it in `args`."
+            raise self.refuse(f"{name!r:.80} is not an argument. {hint}")
+        self.reads.add(f"{name}.{what}")
+        return operator.itemgetter(f"{name}.{what}")
+
+    def call(self, name: str, args: list[ast.expr], sub: Callable[[ast.expr], _Node]) -> _Node:
+        if name not in _USAGE:
+            raise self.refuse(f"unknown function {name!r}. {suggestion(name, _USAGE)}")
+        if name == "ctype" and len(args) == 1:
+            dtype = self.fact(args[0], "dtype")
+            return lambda v: CType.of(dtype(v))
+        if name == "aligned" and len(args) == 2:
+            alignment, wanted = self.fact(args[0], "alignment"), sub(args[1])
+            return lambda v: _number(alignment(v)) % _number(wanted(v)) == 0
+        if name in _FUNCTIONS and len(args) in _FUNCTIONS[name][1]:
+            function, operands = _FUNCTIONS[name][0], [sub(arg) for arg in args]
+            return lambda v: function(*[_number(operand(v)) for operand in operands])
+        raise self.refuse(f"wrong number of arguments. Write {_USAGE[name]}.")
+
+    def refuse(self, message: str) -> RecipeError:
+        return RecipeError(f"{self.place}: {message}")
+
+
+def _comparison(op: ast.cmpop, left: _Node, right: _Node) -> _Node:
+    compare = _COMPARISONS[type(op)]
+    return lambda v: compare(left(v), right(v))
+
+
+def _short_circuit(operands: list[_Node], stop_on: bool) -> _Node:
+    def evaluate(values: Values) -> Any:
+        for operand in operands:
+            if bool(result := operand(values)) is stop_on:
+                break
+        return result
+
+    return evaluate

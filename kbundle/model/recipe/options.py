@@ -1,0 +1,116 @@
+"""Compiler flags as people write them for nvcc, brought to one spelling or refused by name."""
+
+import posixpath
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from kbundle.model.recipe.settings import Setting
+
+_LONG_NAMES = {
+    "D": "define-macro",
+    "G": "device-debug",
+    "I": "include-path",
+    "L": "library-path",
+    "O": "optimize",
+    "U": "undefine-macro",
+    "Werror": "Werror",
+    "Xcompiler": "compiler-options",
+    "Xlinker": "linker-options",
+    "Xptxas": "ptxas-options",
+    "arch": "gpu-architecture",
+    "ccbin": "compiler-bindir",
+    "code": "gpu-code",
+    "dc": "device-c",
+    "dlto": "dlink-time-opt",
+    "expt-extended-lambda": "extended-lambda",
+    "g": "debug",
+    "gencode": "generate-code",
+    "include": "pre-include",
+    "isystem": "include-path",
+    "l": "library",
+    "lineinfo": "generate-line-info",
+    "o": "output-file",
+    "rdc": "relocatable-device-code",
+    "system-include": "include-path",
+    "t": "threads",
+    "w": "disable-warnings",
+}
+_TAKES_VALUE = {
+    *("define-macro", "undefine-macro", "include-path", "library", "library-path", "optimize"),
+    *("compiler-options", "linker-options", "ptxas-options", "Xcudafe", "Xfatbin", "Werror"),
+    *("std", "maxrregcount", "ftz", "fmad", "prec-div", "prec-sqrt", "threads", "cudart"),
+    *("diag-suppress", "diag-warn", "diag-error", "compiler-bindir", "default-stream"),
+    "relocatable-device-code",
+}
+_JOINED = ("-D", "-U", "-I", "-L", "-O", "-l")
+_UNCHANGED = {"use_fast_math", "restrict", "extra-device-vectorization", "expt-relaxed-constexpr"}
+_HOST_ONLY = {
+    *("optimize", "debug", "compiler-options", "linker-options", "Xfatbin", "threads", "cudart"),
+    *("library", "library-path", "c", "compile", "shared", "m64", "default-stream"),
+    *("Wno-deprecated-gpu-targets", "forward-unknown-to-host-compiler"),
+}
+_REFUSED = {
+    "list the architectures in `targets` instead": ("gpu-architecture gpu-code generate-code"),
+    "a module must be complete without linking, so #include what the kernels call instead": (
+        "relocatable-device-code device-c dlink-time-opt dlink"
+    ),
+    "kbundle chooses the output itself, so remove it": (
+        "output-file ptx cubin fatbin E M MD MM MMD MF keep pch create-pch use-pch"
+    ),
+    "put an #include at the top of the source instead": "pre-include",
+}
+
+
+@dataclass
+class Flags:
+    options: list[str] = field(default_factory=list)
+    include: list[str] = field(default_factory=list)
+    defines: dict[str, str] = field(default_factory=dict)
+
+
+def parse_options(setting: Setting) -> Flags:
+    """Sort `options` into flags, include folders and macros, and drop what only the host uses."""
+    flags = Flags()
+    words = _words(setting)
+    for word, origin in words:
+        name, value = _split(word, origin)
+        if name in _TAKES_VALUE and value is None:
+            value, _ = next(words, (None, None))
+            if value is None:
+                raise origin.error(f"{word} needs a value. Write {word}=VALUE.")
+        if name in _HOST_ONLY or (name, value) == ("relocatable-device-code", "false"):
+            continue
+        for fix, names in _REFUSED.items():
+            if name in names.split():
+                raise origin.error(f"{word} is not supported: {fix}.")
+        if name == "include-path" and value:
+            flags.include.append(posixpath.normpath(value.replace("\\", "/")))
+        elif name == "define-macro" and value:
+            macro, equals, text = value.partition("=")
+            flags.defines[macro] = text if equals else "1"
+        elif name in _TAKES_VALUE or name in _UNCHANGED or name in _LONG_NAMES.values():
+            flags.options.append(f"--{name}" if value is None else f"--{name}={value}")
+        else:
+            flags.options.append(word)
+    return flags
+
+
+def _words(setting: Setting) -> Iterator[tuple[str, Setting]]:
+    for item in setting.items():
+        # Only "-O3 -lineinfo" and "-I include" are split: "-DNAME=long long" is one flag.
+        first, _, rest = item.line().strip().partition(" ")
+        several = rest.lstrip().startswith("-") or (
+            rest and first.startswith("-") and _split(first, item)[1] is None
+        )
+        words = item.convert(shlex.split) if several else [item.line().strip()]
+        yield from ((word, item) for word in words)
+
+
+def _split(word: str, origin: Setting) -> tuple[str, str | None]:
+    if not word.startswith("-"):
+        raise origin.error(f"{word!r} is not a flag. Name source files in `source`.")
+    name, equals, value = word.lstrip("-").partition("=")
+    if name not in _LONG_NAMES and word.startswith(_JOINED) and len(word) > 2:
+        return _LONG_NAMES[word[1]], word[2:]
+    return _LONG_NAMES.get(name, name), value if equals else None

@@ -1,0 +1,171 @@
+"""A kernel's dispatch rules: all that a recipe says of it which matters after compilation."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kbundle.model.candidates import Candidate, Space, Value, describe
+from kbundle.model.errors import ArgumentError, RecipeError
+from kbundle.model.expressions import DEVICE_NAMES, Expression
+from kbundle.model.files import typed
+from kbundle.model.targets import Target
+
+MAX_SPACE = 1_000_000
+"""The most parameter combinations that are ever enumerated for one kernel."""
+
+EXPRESSION_LISTS = ("tune_by", "where", "grid", "block", "cluster")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Candidates are known by ordinal: their place in declared order, `params` before `tune`."""
+
+    name: str
+    targets: tuple[Target, ...]
+    args: tuple[str, ...] = ()
+    params: Space = field(default_factory=Space)
+    tune: Space = field(default_factory=Space)
+    infer: Mapping[str, Expression] = field(default_factory=dict)
+    tune_by: tuple[Expression, ...] = ()
+    where: tuple[Expression, ...] = ()
+    grid: tuple[Expression, ...] = ()
+    block: tuple[Expression, ...] = ()
+    cluster: tuple[Expression, ...] = ()
+    shared: Expression | None = None
+    strided: tuple[str, ...] = ()
+    cooperative: bool = False
+    dependent_launch: bool = False
+    sample: int | None = None
+    passes_extents: bool = False
+    """Whether the calling convention hands each array's shape and strides to the kernel."""
+    _samples: dict[tuple[int, Target], list[int]] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.params.axes + self.tune.axes)
+
+    @cached_property
+    def facts(self) -> tuple[str, ...]:
+        """What the expressions read of a call's arguments: `rows`, `x.shape`, ..."""
+        lists = (getattr(self, key) for key in EXPRESSION_LISTS)
+        expressions = [*self.infer.values(), *itertools.chain(*lists), self.shared]
+        reads = {name for expression in expressions if expression for name in expression.reads}
+        return tuple(sorted(reads - {*self.space.names, *DEVICE_NAMES}))
+
+    @cached_property
+    def shape_dependent(self) -> bool:
+        """Whether a call's arguments can rule candidates out."""
+        return any(not condition.reads.isdisjoint(self.facts) for condition in self.where)
+
+    def candidate(self, ordinal: int) -> Candidate:
+        return Candidate(self.name, self.space.values(ordinal))
+
+    def ordinal(self, params: Mapping[str, Value]) -> int | None:
+        return self.space.ordinal(params) if len(params) == len(self.space.names) else None
+
+    def span(self, combination: int) -> range:
+        """The ordinals that share one combination of `params`."""
+        return range(combination * self.tune.size, (combination + 1) * self.tune.size)
+
+    def combination(self, ordinal: int) -> int:
+        return ordinal // self.tune.size
+
+    def declared(self, combination: int, target: Target) -> Iterator[int]:
+        """The ordinals that a build compiles, in declared order."""
+        if self.sample is None:
+            return self._valid(self.span(combination), target)
+        if (combination, target) not in self._samples:
+            self._samples[combination, target] = self._draw(combination, target, self.sample)
+        return iter(self._samples[combination, target])
+
+    def declares(self, ordinal: int, target: Target) -> bool:
+        if self.sample is None:
+            return any(True for _ in self._valid([ordinal], target))
+        return ordinal in self.declared(self.combination(ordinal), target)
+
+    @cached_property
+    def _static(self) -> list[Expression]:
+        known = {*self.space.names, "sm"}
+        return [condition for condition in self.where if condition.reads <= known]
+
+    def _valid(self, ordinals: Sequence[int], target: Target) -> Iterator[int]:
+        for ordinal in ordinals:
+            if not self._static or holds(self._static, self.space.values(ordinal), target):
+                yield ordinal
+
+    def _draw(self, combination: int, target: Target, count: int) -> list[int]:
+        # SHA-256 and not `random`, whose algorithms may change with the Python version.
+        span = self.span(combination)
+        chosen = set(itertools.islice(self._valid(span[:MAX_SPACE], target), 1))
+        seed = Candidate(self.name, self.params.values(combination)).hash
+        swapped: dict[int, int] = {}
+        for step in range(min(self.tune.size, MAX_SPACE)):
+            if len(chosen) >= count:
+                break
+            noise = int.from_bytes(hashlib.sha256(f"{seed}:{step}".encode()).digest())
+            pick = step + noise % (self.tune.size - step)
+            chosen.update(self._valid([span[swapped.get(pick, pick)]], target))
+            swapped[pick] = swapped.get(step, step)
+        return sorted(chosen)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "targets": [str(target) for target in self.targets],
+            "args": self.args,
+            "params": self.params.to_json(),
+            "tune": self.tune.to_json(),
+            "infer": {name: expression.text for name, expression in self.infer.items()},
+            **{key: [item.text for item in getattr(self, key)] for key in EXPRESSION_LISTS},
+            "shared": self.shared.text if self.shared else None,
+            "strided": self.strided,
+            "cooperative": self.cooperative,
+            "dependent_launch": self.dependent_launch,
+            "sample": self.sample,
+            "passes_extents": self.passes_extents,
+        }
+
+    @classmethod
+    def from_json(cls, name: str, data: Any) -> "Rules":
+        params, tune = Space.from_json(data["params"]), Space.from_json(data["tune"])
+        args = tuple(typed(arg, str) for arg in data["args"])
+
+        def parse(text: Any, key: str) -> Expression:
+            place = f"kernels.{name}.{key}"
+            return Expression.parse(typed(text, str), place, params.names + tune.names, args)
+
+        lists: dict[str, Any] = {
+            key: tuple(parse(text, f"{key}[{i}]") for i, text in enumerate(data[key]))
+            for key in EXPRESSION_LISTS
+        }
+        return cls(
+            name=name,
+            targets=tuple(map(Target.parse, data["targets"])),
+            args=args,
+            params=params,
+            tune=tune,
+            infer={key: parse(text, f"infer.{key}") for key, text in data["infer"].items()},
+            shared=None if data["shared"] is None else parse(data["shared"], "shared"),
+            strided=tuple(typed(arg, str) for arg in data["strided"]),
+            cooperative=typed(data["cooperative"], bool),
+            dependent_launch=typed(data["dependent_launch"], bool),
+            sample=typed(data["sample"], int, type(None)),
+            passes_extents=typed(data["passes_extents"], bool),
+            **lists,
+        )
+
+
+def holds(conditions: Sequence[Expression], params: Mapping[str, Value], target: Target) -> bool:
+    """Whether conditions on parameters and `sm` are all true on some device that runs `target`."""
+    on_device = any("sm" in condition.reads for condition in conditions)
+    try:
+        return any(
+            all(condition({**params, "sm": sm}) for condition in conditions)
+            for sm in (target.capabilities if on_device else [target.sm])
+        )
+    except ArgumentError as error:
+        raise RecipeError(f"{error} Make it valid for {describe(params)} too.") from None

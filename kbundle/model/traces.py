@@ -1,0 +1,146 @@
+"""Traces: what one workload launched on one device, as sorted and diffable JSON."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kbundle.model.candidates import (
+    Bucket,
+    Candidate,
+    bucket_from_json,
+    bucket_order,
+    params_from_json,
+)
+from kbundle.model.devices import Profile
+from kbundle.model.files import (
+    digest,
+    parse_record,
+    read_text,
+    reading_record,
+    typed,
+    write_record,
+)
+from kbundle.model.rules import Rules
+from kbundle.model.targets import Target, fitting
+from kbundle.model.winners import Winner, applicable
+
+FORMAT = "kbundle-trace"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Launched:
+    candidate: Candidate
+    target: Target
+    bucket: Bucket
+    specialized: bool
+    """Whether the caller fixed a `tune` parameter, which leaves nothing for a race to decide."""
+    count: int = 0
+    """Launches. A candidate that was only warmed or prepared has none."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kernel": self.candidate.kernel,
+            "params": dict(self.candidate.params),
+            "hash": self.candidate.hash,
+            "target": str(self.target),
+            "bucket": self.bucket,
+            "specialized": self.specialized,
+            "count": self.count,
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Launched":
+        candidate = Candidate(typed(data["kernel"], str), params_from_json(data["params"]))
+        if candidate.hash != data["hash"]:
+            raise ValueError(f"the hash given for {candidate} is not that of its parameters")
+        target, bucket = Target.parse(data["target"]), bucket_from_json(data["bucket"])
+        return cls(
+            candidate, target, bucket, typed(data["specialized"], bool), typed(data["count"], int)
+        )
+
+
+@dataclass(frozen=True)
+class Basis:
+    """What one kernel's choices rested on."""
+
+    rules: str
+    winners: str
+    excused: frozenset[str] = frozenset()
+    """Candidates that were preferred but unusable, and calls that no candidate could serve."""
+
+    @classmethod
+    def of(cls, rules: Rules, winners: Iterable[Winner], device: Profile) -> "Basis":
+        """Digests of just what dispatch on `device` reads: tuning another GPU is no change."""
+        targets = fitting(rules.targets, device.sm)
+        groups: dict[int, list[Winner]] = {}
+        for winner in winners:
+            groups.setdefault(rules.combination(winner.ordinal), []).append(winner)
+        tables = [
+            sorted(table.items(), key=lambda item: bucket_order(item[0]))
+            for combination, group in sorted(groups.items())
+            for target in targets
+            if (table := applicable(group, rules.span(combination), device, target))
+        ]
+        return cls(digest(replace(rules, targets=tuple(targets)).to_json()), digest(tables))
+
+
+@dataclass(frozen=True)
+class Trace:
+    workload: str
+    device: Profile
+    launches: tuple[Launched, ...]
+    kernels: Mapping[str, Basis]
+    on_device: bool = False
+    zeros: bool = False
+    command: tuple[str, ...] | None = None
+    """Set where the workload came from the command line and not from the recipe."""
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.workload}.{self.device.id}.json"
+
+    def write(self, path: Path) -> None:
+        def order(item: Launched) -> tuple[object, ...]:
+            return str(item.candidate), item.candidate.hash, item.target, bucket_order(item.bucket)
+
+        fields = {
+            "workload": self.workload,
+            "command": self.command,
+            "device": self.device.to_json(),
+            "on_device": self.on_device,
+            "readback": "zeros" if self.zeros else "error",
+            "kernels": {
+                name: {"rules": b.rules, "winners": b.winners, "excused": sorted(b.excused)}
+                for name, b in self.kernels.items()
+            },
+            "launches": [item.to_json() for item in sorted(self.launches, key=order)],
+        }
+        write_record(path, FORMAT, VERSION, fields)
+
+    @classmethod
+    def read(cls, path: Path) -> "Trace":
+        with reading_record(path, "trace", "Run `kbundle replay` to make it again."):
+            data = parse_record(read_text(path), FORMAT, VERSION)
+            kernels = {
+                name: Basis(
+                    typed(basis["rules"], str),
+                    typed(basis["winners"], str),
+                    frozenset(typed(token, str) for token in basis["excused"]),
+                )
+                for name, basis in data["kernels"].items()
+            }
+            launches = tuple(map(Launched.from_json, typed(data["launches"], list)))
+            if orphans := {item.candidate.kernel for item in launches} - kernels.keys():
+                raise ValueError(f"it does not say under which rules {min(orphans)} was chosen")
+            command = data["command"]
+            return cls(
+                workload=typed(data["workload"], str),
+                device=Profile.from_json(data["device"]),
+                launches=launches,
+                kernels=kernels,
+                on_device=typed(data["on_device"], bool),
+                zeros=data["readback"] == "zeros",
+                command=command and tuple(typed(word, str) for word in command),
+            )
