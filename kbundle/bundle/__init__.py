@@ -1,0 +1,1 @@
+"""The bundle file format, which docs/format.md specifies."""

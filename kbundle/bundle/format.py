@@ -1,0 +1,98 @@
+"""The pieces of the format that the writer and the reader share."""
+
+import hashlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import zstandard
+
+from kbundle.model.candidates import bucket_from_json, bucket_order
+from kbundle.model.catalog import Family
+from kbundle.model.files import typed
+from kbundle.model.rules import Rules
+from kbundle.model.survey import Survey
+from kbundle.model.winners import Winner
+
+MAGIC = b"\x89KBUNDLE"
+VERSION = 1
+HEADER = struct.Struct("<8sIQII")
+"""Magic, version, and the root's offset, stored size and unpacked size. A SHA-256 follows."""
+HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size
+
+MAX_MODULE = 256 << 20
+MAX_PAGE = 32 << 20
+MAX_CHAIN = 8
+"""The most parts that are unpacked to read one module."""
+
+Key = list[Any]
+
+
+class Part(NamedTuple):
+    """One zstandard frame in the file."""
+
+    offset: int
+    stored: int
+    size: int
+    sha256: str
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Part":
+        offset, stored, size, sha256 = data
+        return cls(typed(offset, int), typed(stored, int), typed(size, int), typed(sha256, str))
+
+
+def prefix(base: bytes | None) -> zstandard.ZstdCompressionDict | None:
+    """A similar module, as the history that a frame may copy from."""
+    if base is None:
+        return None
+    return zstandard.ZstdCompressionDict(base, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a bundle was made from."""
+
+    toolchain: Mapping[str, str]
+    surveys: Mapping[str, Survey] = field(default_factory=dict)
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    """Only in a build: digests that tell whether the recipe or a source has changed since."""
+
+    def to_json(self) -> dict[str, Any]:
+        surveys = {name: survey.to_json() for name, survey in self.surveys.items()}
+        return {"toolchain": self.toolchain, "surveys": surveys, "inputs": self.inputs}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Origin":
+        return cls(
+            {name: typed(version, str) for name, version in data["toolchain"].items()},
+            {name: Survey.from_json(survey) for name, survey in data["surveys"].items()},
+            typed(data["inputs"], dict),
+        )
+
+
+def family_to_json(family: Family) -> dict[str, Any]:
+    recorded = None
+    if family.recorded is not None:
+        recorded = sorted(family.recorded, key=lambda item: (item[0], bucket_order(item[1])))
+    return {
+        "rules": family.rules.to_json(),
+        "winners": [winner.to_json() for winner in family.winners],
+        "recorded": recorded,
+        "excused": sorted(family.excused),
+        "built": family.built,
+    }
+
+
+def family_from_json(name: str, data: Any) -> Family:
+    recorded = None
+    if data["recorded"] is not None:
+        recorded = frozenset((typed(n, int), bucket_from_json(b)) for n, b in data["recorded"])
+    return Family(
+        rules=Rules.from_json(name, data["rules"]),
+        winners=tuple(map(Winner.from_json, data["winners"])),
+        recorded=recorded,
+        excused=frozenset(typed(token, str) for token in data["excused"]),
+        built=typed(data["built"], int),
+    )

@@ -1,0 +1,123 @@
+"""Reads kernels out of a bundle, lazily. It either returns the bytes written, or raises."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from kbundle.bundle.container import Container
+from kbundle.bundle.format import MAX_CHAIN, MAX_MODULE, Key, Origin, Part, family_from_json
+from kbundle.model.catalog import Family
+from kbundle.model.code import Function, Module, Variable, Variant
+from kbundle.model.files import typed
+from kbundle.model.targets import Target
+
+
+class Bundle:
+    """The `Catalog` that a file, or its bytes, provide."""
+
+    compiles = 0
+
+    def __init__(self, source: bytes | str | os.PathLike[str], label: str | None = None) -> None:
+        self.label = label or ("the bundle" if isinstance(source, bytes) else os.fspath(source))
+        self._table = Container(source, self.label)
+        self._families: dict[str, Family] = {}
+        self.name = self._table.name
+        self.pruned = self._table.pruned
+        self.size = self._table.size
+
+    @cached_property
+    def origin(self) -> Origin:
+        with self._table.decoding():
+            return Origin.from_json(self._table.get(["origin"]))
+
+    def kernels(self) -> list[str]:
+        with self._table.decoding():
+            return [typed(key[1], str) for key, _ in self._table.scan(["kernel"])]
+
+    def families(self) -> list[Family]:
+        return [family for kernel in self.kernels() if (family := self.family(kernel))]
+
+    def family(self, kernel: str) -> Family | None:
+        if kernel not in self._families:
+            with self._table.decoding():
+                if (record := self._table.get(["kernel", kernel])) is None:
+                    return None
+                self._families[kernel] = family_from_json(kernel, record)
+        return self._families[kernel]
+
+    def ordinals(self, kernel: str, target: Target, span: range) -> Iterator[int]:
+        under = ["candidate", kernel, str(target)]
+        with self._table.decoding():
+            for key, _ in self._table.scan(under, [*under, span.start]):
+                if typed(key[3], int) >= span.stop:
+                    return
+                yield key[3]
+
+    def variant(self, kernel: str, target: Target, ordinal: int) -> Variant | None:
+        key = ["candidate", kernel, str(target), ordinal]
+        with self._table.decoding():
+            record = self._table.get(key)
+            return None if record is None else self._variant(key, record)
+
+    def variants(self, kernel: str | None = None) -> Iterator[Variant]:
+        with self._table.decoding():
+            for key, record in self._table.scan(["candidate", *([kernel] if kernel else [])]):
+                yield self._variant(key, record)
+
+    def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
+        pass
+
+    def refusal(self, kernel: str, target: Target, ordinal: int) -> str | None:
+        return None
+
+    def module(self, number: int) -> Module:
+        with self._table.decoding():
+            chain = [self._table.get(["module", number])]
+            while (base := chain[-1]["base"]) is not None:
+                if len(chain) == MAX_CHAIN:
+                    raise self._table.damaged(f"module {number} depends on too many others")
+                chain.append(self._table.get(["module", base]))
+            image = None
+            for link in reversed(chain):
+                image = self._table.unpack(Part.from_json(link["part"]), MAX_MODULE, image)
+            variables = tuple(map(Variable.from_json, chain[0]["variables"]))
+            return Module(image or b"", typed(chain[0]["cuda"], int), variables)
+
+    def parts(self) -> dict[int, Part]:
+        """Where each module is stored, and its size packed and unpacked."""
+        with self._table.decoding():
+            records = self._table.scan(["module"])
+            return {typed(key[1], int): Part.from_json(record["part"]) for key, record in records}
+
+    def variables(self, name: str) -> list[Variable]:
+        with self._table.decoding():
+            return [Variable.from_json(item) for _, item in self._table.scan(["variable", name])]
+
+    def verify(self) -> None:
+        """Check every byte of the file, and that every record can be used."""
+        parts = self.parts()
+        with self._table.decoding():
+            self._table.check_layout(list(parts.values()))
+            for _, record in self._table.scan(["variable"]):
+                Variable.from_json(record)
+        _ = self.origin, self.families()
+        for number in parts:
+            self.module(number)
+        for variant in self.variants():
+            if variant.module not in parts:
+                raise self._table.damaged(f"the module of {variant.candidate} is missing")
+
+    def _variant(self, key: Key, record: Any) -> Variant:
+        _, kernel, target, ordinal = key
+        family = self.family(kernel)
+        if family is None or typed(ordinal, int) not in range(family.rules.space.size):
+            raise ValueError(f"no kernel declares {key}")
+        return Variant(
+            candidate=family.rules.candidate(ordinal),
+            ordinal=ordinal,
+            target=Target.parse(target),
+            function=Function.from_json(record["function"]),
+            module=typed(record["module"], int),
+            kept_by=tuple(typed(reason, str) for reason in record["kept_by"]),
+        )

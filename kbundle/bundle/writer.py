@@ -1,0 +1,125 @@
+"""Writes a bundle. The bytes depend on the contents and on zstandard's version alone."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import zstandard
+
+from kbundle.bundle.format import (
+    HEADER,
+    HEADER_SIZE,
+    MAGIC,
+    MAX_CHAIN,
+    MAX_MODULE,
+    MAX_PAGE,
+    VERSION,
+    Key,
+    Origin,
+    Part,
+    family_to_json,
+    prefix,
+)
+from kbundle.model.catalog import Family
+from kbundle.model.code import Module, Variant
+from kbundle.model.errors import BundleError
+from kbundle.model.files import compact
+
+_RECORDS_PER_PAGE = 64
+_SMALL, _FAST = 19, 1
+
+
+@dataclass(frozen=True)
+class Contents:
+    name: str
+    pruned: bool
+    """A pruned bundle is compressed hard. A build is a work file, and is compressed fast."""
+    origin: Origin
+    families: Sequence[Family]
+    variants: Sequence[Variant]
+    modules: Sequence[Module]
+    kinds: Sequence[str]
+    """For each module, a label that it shares with the neighbours which resemble it."""
+
+
+def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
+    """Write to a new, seekable file, and return the size."""
+    level = _SMALL if contents.pruned else _FAST
+    modules = contents.modules
+    bases = list(_bases(contents.kinds)) if contents.pruned else [None] * len(modules)
+
+    def pack(module: Module, base: int | None) -> bytes:
+        history = None if base is None else modules[base].image
+        return _compress(module.image, MAX_MODULE, level, history)
+
+    def append(frame: bytes, size: int) -> Part:
+        part = Part(file.tell(), len(frame), size, hashlib.sha256(frame).hexdigest())
+        file.write(frame)
+        return part
+
+    file.write(bytes(HEADER_SIZE))
+    records = list(_records(contents))
+    with ThreadPoolExecutor(threads) as pool:
+        for number, frame in enumerate(pool.map(pack, modules, bases)):
+            module = modules[number]
+            record = {
+                "part": append(frame, len(module.image)),
+                "base": bases[number],
+                "cuda": module.cuda,
+                "variables": [variable.to_json() for variable in module.variables],
+            }
+            records.append((["module", number], record))
+
+    records.sort(key=lambda record: record[0])
+    pages = []
+    for start in range(0, len(records), _RECORDS_PER_PAGE):
+        page = compact(records[start : start + _RECORDS_PER_PAGE])
+        pages.append([records[start][0], append(_compress(page, MAX_PAGE, level), len(page))])
+
+    root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
+    frame = _compress(root, MAX_PAGE, level)
+    header = HEADER.pack(MAGIC, VERSION, file.tell(), len(frame), len(root))
+    file.write(frame)
+    size = file.tell()
+    file.seek(0)
+    file.write(header + hashlib.sha256(header + frame).digest())
+    return size
+
+
+def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
+    yield ["origin"], contents.origin.to_json()
+    for family in contents.families:
+        yield ["kernel", family.rules.name], family_to_json(family)
+    for variant in contents.variants:
+        key = ["candidate", variant.candidate.kernel, str(variant.target), variant.ordinal]
+        function = variant.function.to_json()
+        yield key, {"module": variant.module, "function": function, "kept_by": variant.kept_by}
+    variables = dict.fromkeys(v for module in contents.modules for v in module.variables)
+    for number, variable in enumerate(variables):
+        yield ["variable", variable.name, number], variable.to_json()
+
+
+def _bases(kinds: Sequence[str]) -> Iterator[int | None]:
+    """Chain each module to the one before it, and start again from the first of its kind."""
+    first = 0
+    for number, kind in enumerate(kinds):
+        if number == 0 or kind != kinds[number - 1]:
+            first = number
+            yield None
+        else:
+            yield first if (number - first - 1) % (MAX_CHAIN - 1) == 0 else number - 1
+
+
+def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) -> bytes:
+    if len(data) > limit:
+        raise BundleError(
+            f"a part of the bundle has {len(data):,} bytes and the limit is {limit:,}. "
+            "Spread the kernels over more source files or recipes."
+        )
+    parameters = zstandard.ZstdCompressionParameters.from_level(
+        level, source_size=len(data), dict_size=len(base or b""), write_content_size=True
+    )
+    compressor = zstandard.ZstdCompressor(compression_params=parameters, dict_data=prefix(base))
+    return compressor.compress(data)
