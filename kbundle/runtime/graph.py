@@ -1,0 +1,64 @@
+"""CUDA graphs of prepared launches."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from kbundle.model.errors import ArgumentError
+from kbundle.runtime.dry import dry_runs
+from kbundle.runtime.foreign import stream_handle
+from kbundle.runtime.launch import DroppedLaunch, Launch, refuse_if_real, updates
+from kbundle.runtime.locks import Lock
+from kbundle.runtime.recorder import note, sinks
+
+
+class Graph:
+    """Launches that run one after another, for the host cost of one.
+
+    It keeps them alive and follows them: after `launch.update(...)`, the next replay has the new
+    arguments, and nothing is rebuilt.
+    """
+
+    def __init__(self, launches: Iterable[Launch]) -> None:
+        given = list(launches)
+        if not given or not all(isinstance(launch, Launch) for launch in given):
+            raise ArgumentError("graph: pass one or more launches, as `kernel.prepare` makes them.")
+        self._launches = [launch for launch in given if not isinstance(launch, DroppedLaunch)]
+        if len({launch._call.device for launch in self._launches}) > 1:
+            raise ArgumentError("graph: the launches are on several devices. Make one for each.")
+        self._nodes = [launch for launch in self._launches if not launch._choice.geometry.empty]
+        self._seen = updates[0]
+        self._calls = [launch._call for launch in self._nodes]
+        self._lock = Lock()
+        if self._nodes:
+            device = self._calls[0].device
+            self._executable = device.graph([launch._slot.node for launch in self._nodes])
+        for launch in self._launches:
+            note(launch._choice, 0)
+
+    def __call__(self, *, stream: Any = None) -> None:
+        """Replay the graph, by default on the first launch's stream."""
+        if self._nodes:
+            first = self._calls[0]
+            if dry_runs:
+                refuse_if_real(first.device)
+            # The driver's graph objects are not thread safe.
+            with self._lock:
+                if self._seen is not updates[0]:
+                    self._follow_updates()
+                self._executable.launch(first.stream if stream is None else stream_handle(stream))
+        if sinks:
+            for launch in self._launches:
+                note(launch._choice, 1)
+
+    def _follow_updates(self) -> None:
+        latest = updates[0]
+        for index, launch in enumerate(self._nodes):
+            if launch._call is not self._calls[index]:
+                self._executable.update(index)
+                self._calls[index] = launch._call
+        self._seen = latest
+
+
+def graph(launches: Iterable[Launch]) -> Graph:
+    """A CUDA graph that runs prepared launches in the order given. Call it to replay it."""
+    return Graph(launches)

@@ -1,0 +1,64 @@
+"""How a workload's processes report to the command that runs them, however they exit.
+
+Each process appends a line the first time it sees something, before it goes on, and keeps the
+counts in a mapped file. Nothing is left to flush, and nothing grows with the number of launches.
+"""
+
+import array
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kbundle.model.files import compact
+from kbundle.runtime.locks import Lock
+
+_PAGE = mmap.ALLOCATIONGRANULARITY
+_PER_PAGE = _PAGE // 8
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = Lock()
+        self._begin()
+        os.register_at_fork(after_in_child=self._begin)
+
+    def add(self, line: bytes, count: int = 1) -> None:
+        """Count one more of `line`, as `entry` made it."""
+        with self._lock:
+            if (slot := self._slots.get(line)) is None:
+                slot = self._slots[line] = self._append(line)
+            self._pages[slot // _PER_PAGE][slot % _PER_PAGE] += count
+
+    def _begin(self) -> None:
+        self._stem = self._folder / f"{os.getpid()}-{os.urandom(6).hex()}"
+        self._slots: dict[bytes, int] = {}
+        self._pages: list[memoryview] = []
+
+    def _append(self, line: bytes) -> int:
+        slot = len(self._slots)
+        if slot == len(self._pages) * _PER_PAGE:
+            with self._stem.with_suffix(".counts").open("a+b") as file:
+                # Written and not just extended: a full disk must fail here, not as SIGBUS later.
+                file.write(bytes(_PAGE))
+                file.flush()
+                page = mmap.mmap(file.fileno(), _PAGE, offset=len(self._pages) * _PAGE)
+            self._pages.append(memoryview(page).cast("Q"))
+        with self._stem.with_suffix(".lines").open("ab") as file:
+            file.write(line)
+        return slot
+
+
+def entry(kind: str, **fields: Any) -> bytes:
+    return compact({"kind": kind, **fields}) + b"\n"
+
+
+def read_journals(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Every process's entries, each with its count."""
+    for path in sorted(folder.glob("*.lines")):
+        *lines, _unfinished = path.read_bytes().split(b"\n")
+        counts = array.array("Q", path.with_suffix(".counts").read_bytes())
+        yield from zip(map(json.loads, lines), counts, strict=False)

@@ -1,0 +1,41 @@
+"""The miss log: what production asked for that no workload had, for `prune --trace` to add."""
+
+import os
+import warnings
+
+from kbundle.model.errors import KernelMissingError
+from kbundle.model.requests import Request
+from kbundle.runtime.dispatch import Choice, Preferences
+from kbundle.runtime.resolver import Monitor
+
+VARIABLE = "KBUNDLE_MISS_LOG"
+_MAX_LINES = 10_000
+
+
+class MissLog(Monitor):
+    """Appends each new request once, in one write, so that processes can share the file."""
+
+    def __init__(self, path: str, bundle: str) -> None:
+        self._path, self._bundle = os.path.abspath(path), bundle
+        self._logged: set[object] = set()
+
+    def chose(self, wish: Preferences, choice: Choice) -> None:
+        recorded = wish.family.recorded
+        if recorded is not None and (wish.combination, choice.bucket) not in recorded:
+            key = wish.request.device, choice.variant.candidate, choice.bucket
+            self._append(key, wish.request.log_line(self._bundle, "unrecorded bucket"))
+
+    def missed(self, request: Request, error: KernelMissingError) -> None:
+        line = request.log_line(self._bundle, "miss")
+        self._append(line, line)
+
+    def _append(self, key: object, line: bytes) -> None:
+        if key in self._logged or len(self._logged) >= _MAX_LINES:
+            return
+        self._logged.add(key)
+        try:
+            with open(self._path, "ab", buffering=0) as file:
+                file.write(line)
+        except OSError as error:
+            # A log that cannot be written must not take the server down with it.
+            warnings.warn(f"{VARIABLE}: cannot write {self._path}: {error.strerror}.", stacklevel=1)

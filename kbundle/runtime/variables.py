@@ -1,0 +1,67 @@
+"""The values that a program gives to `__device__` and `__constant__` variables."""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from kbundle.model.code import Variable
+from kbundle.model.errors import ArgumentError
+from kbundle.runtime.calls import number
+from kbundle.runtime.foreign import is_numpy
+from kbundle.runtime.packing import CODES
+from kbundle.runtime.residency import Loaded
+
+
+class Assignments:
+    """What `set_global` was told, to be repeated in each module that loads later."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, bytes | bool | int | float] = {}
+
+    def assign(self, name: str, value: Any, declared: Iterable[Variable]) -> None:
+        """Keep a copy of `value`, if it fits every declaration."""
+        frozen = _freeze(name, value)
+        for variable in declared:
+            _encode(variable, frozen)
+        self._values[name] = frozen
+
+    def apply(self, module: Loaded, only: str | None = None) -> None:
+        for variable in module.variables:
+            if variable.name in self._values and only in (None, variable.name):
+                module.write(variable, _encode(variable, self._values[variable.name]))
+
+
+def _freeze(name: str, value: Any) -> bytes | bool | int | float:
+    if (scalar := number(value)) is not None and not is_numpy(value):
+        return scalar
+    if is_numpy(value):
+        return bytes(value.tobytes())
+    try:
+        return bytes(memoryview(value))
+    except TypeError:
+        raise ArgumentError(
+            f"set_global({name!r}): cannot use a {type(value).__name__}. "
+            "Pass a number, a NumPy array or scalar, a ctypes structure or bytes."
+        ) from None
+
+
+def _encode(variable: Variable, value: bytes | bool | int | float) -> bytes:
+    place = f"set_global({variable.name!r})"
+    if isinstance(value, bytes):
+        if len(value) != variable.size:
+            raise ArgumentError(
+                f"{place}: the variable has {variable.size} bytes and the value has {len(value)}."
+            )
+        return value
+    if variable.dtype not in CODES:
+        raise ArgumentError(
+            f"{place}: the variable is not a plain number. Pass its {variable.size} bytes as a "
+            "NumPy array or scalar."
+        )
+    # PTX does not tell signed from unsigned, so either range is accepted.
+    dtype = variable.dtype.removeprefix("u") if value < 0 else variable.dtype
+    try:
+        return struct.pack("<" + CODES[dtype], value)
+    except (struct.error, OverflowError):
+        kind = f"{8 * variable.size}-bit {'float' if 'float' in dtype else 'integer'}"
+        raise ArgumentError(f"{place}: {value!r} does not fit a {kind}.") from None
