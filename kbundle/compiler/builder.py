@@ -1,0 +1,177 @@
+"""Gets entries compiled: from the cache where it can, and in batches on the workers otherwise."""
+
+import queue
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from kbundle.compiler.cache import Cache
+from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
+from kbundle.compiler.pool import Workers
+from kbundle.compiler.sources import Sources
+from kbundle.compiler.store import Store, job_name
+from kbundle.model.candidates import describe
+from kbundle.model.errors import CompileError, RecipeError
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe
+from kbundle.model.survey import Survey
+
+MAX_BATCH = 64
+"""Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """The outcome that has one entry's function or rejection."""
+
+    outcome: Outcome
+    cached: bool
+
+
+class Builder:
+    def __init__(self, recipe: Recipe, workers: Workers, progress: Progress | None = None) -> None:
+        self._recipe, self._workers = recipe, workers
+        self._progress = progress or Progress()
+        self.sources = Sources(recipe.folder)
+        self._store = Store(Cache.default(), self.sources)
+        for name, program in recipe.programs.items():
+            if not self.sources.exists(program.source):
+                raise RecipeError(
+                    f"{recipe.path}: kernels.{name}.source: there is no file {program.source}. "
+                    "Paths start from the recipe's folder."
+                )
+
+    def survey(self) -> dict[str, tuple[Unit, Outcome]]:
+        """Describe the source of each table that is pending."""
+        asked = {}
+        for name, pending in self._recipe.pending.items():
+            unit, entry = Unit.of(pending.program, pending.example, pending.targets[-1])
+            asked[name] = Job(unit, (entry,), self.sources.snapshot(unit.program), survey=True)
+        outcomes = dict(zip(asked, self._exactly("Reading", list(asked.values())), strict=True))
+        for name, outcome in outcomes.items():
+            for message in outcome.rejected.values():
+                raise CompileError(f"{self._recipe.path}: kernels.{name}: {message}")
+        return {name: (asked[name].unit, outcome) for name, outcome in outcomes.items()}
+
+    def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, Compiled]]:
+        """Compile entries in whatever batches are quickest. A module may hold others too."""
+        results = {unit: self._cached(unit, entries) for unit, entries in wanted.items()}
+        missing = {u: [e for e in entries if e not in results[u]] for u, entries in wanted.items()}
+        batches = _batches(missing, self._workers.size)
+        self._collect(results, [self._job(unit, entries) for unit, entries in batches], split=True)
+        # Kernels that write a `__device__` variable must share one copy of it with its readers.
+        whole = [
+            self._job(unit, [e for e, found in done.items() if e in found.outcome.functions])
+            for unit, done in results.items()
+            if _splits_state(done)
+        ]
+        self._collect(results, whole, split=False)
+        return results
+
+    def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
+        """Make modules that hold exactly these entries, whose symbols are known, and no others."""
+        jobs = [
+            replace(self._job(unit, symbols), symbols=tuple(symbols.values()))
+            for unit, symbols in modules
+        ]
+        return self._exactly("Recompiling", jobs)
+
+    def _job(self, unit: Unit, entries: Iterable[str]) -> Job:
+        return Job(unit, tuple(entries), self.sources.snapshot(unit.program))
+
+    def _cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, Compiled]:
+        wanted = set(entries)
+        outcomes = []
+        for outcome in self._store.outcomes(unit):
+            if covered := wanted.intersection([*outcome.functions, *outcome.rejected]):
+                outcomes.append((covered, outcome))
+        found = {}
+        # The widest batch has the last word, which keeps a unit that was compiled whole, whole.
+        for covered, outcome in sorted(outcomes, key=lambda o: len(wanted & o[1].functions.keys())):
+            found.update(dict.fromkeys(covered, Compiled(outcome, cached=True)))
+        return found
+
+    def _collect(
+        self, results: dict[Unit, dict[str, Compiled]], jobs: list[Job], *, split: bool
+    ) -> None:
+        for job, outcome in self._run("Compiling", jobs, split=split):
+            results[job.unit].update(dict.fromkeys(job.entries, Compiled(outcome, cached=False)))
+
+    def _exactly(self, title: str, jobs: list[Job]) -> list[Outcome]:
+        def key(job: Job) -> tuple[Unit, str]:
+            return job.unit, job_name(job.entries, job.symbols, job.survey)
+
+        found = {key(job): outcome for job in jobs if (outcome := self._store.outcome(*key(job)))}
+        missing = [job for job in jobs if key(job) not in found]
+        found |= {key(job): outcome for job, outcome in self._run(title, missing, split=False)}
+        return [found[key(job)] for job in jobs]
+
+    def _run(self, title: str, jobs: list[Job], *, split: bool) -> Iterator[tuple[Job, Outcome]]:
+        """A batch that crashes is retried in halves, until the culprit has crashed on its own."""
+        if not jobs:
+            return
+        self._progress.begin(title, sum(len(job.entries) for job in jobs))
+        finished: queue.SimpleQueue[tuple[Job, bool, Future[Outcome]]] = queue.SimpleQueue()
+
+        def submit(job: Job, retry: bool) -> None:
+            future = self._workers.submit(job)
+            future.add_done_callback(lambda done: finished.put((job, retry, done)))
+
+        for job in jobs:
+            submit(job, retry=False)
+        outstanding = len(jobs)
+        while outstanding:
+            job, retry, future = finished.get()
+            outstanding -= 1
+            try:
+                outcome = future.result()
+            except CrashError as crash:
+                halves = [job.entries[::2], job.entries[1::2]] if split else [job.entries]
+                if retry and not (split and len(job.entries) > 1):
+                    raise _crashed(job, crash) from None
+                self._progress.log(f"The compiler crashed on {job.unit.program.source}: {crash}")
+                for entries in filter(None, halves):
+                    submit(replace(job, entries=entries), retry=True)
+                    outstanding += 1
+            else:
+                self._store.save(job, outcome)
+                self._progress.advance(len(job.entries))
+                yield job, outcome
+
+
+def surveys_of(surveyed: Mapping[str, tuple[Unit, Outcome]]) -> dict[str, Survey]:
+    return {name: outcome.survey for name, (_, outcome) in surveyed.items() if outcome.survey}
+
+
+def divisible(entries: Iterable[str]) -> bool:
+    """Only templates are. Any other kernel is compiled whenever its file is, wanted or not."""
+    return any("<" in entry for entry in entries)
+
+
+def _batches(missing: Mapping[Unit, list[str]], workers: int) -> list[tuple[Unit, list[str]]]:
+    """Even rounds of work for every worker, the largest first."""
+    if not (total := sum(map(len, missing.values()))):
+        return []
+    size = -(-total // (workers * -(-total // (workers * MAX_BATCH))))
+    batches = []
+    for unit, entries in missing.items():
+        count = -(-len(entries) // size) if divisible(entries) else min(len(entries), 1)
+        # Neighbours cost about the same, so dealing them out evens the batches.
+        batches += [(unit, entries[start::count]) for start in range(count)]
+    return sorted(batches, key=lambda batch: -len(batch[1]))
+
+
+def _splits_state(done: Mapping[str, Compiled]) -> bool:
+    used = (found.outcome for entry, found in done.items() if entry in found.outcome.functions)
+    modules = {id(outcome): outcome.module for outcome in used}.values()
+    return len(modules) > 1 and any(module and module.stateful for module in modules)
+
+
+def _crashed(job: Job, crash: CrashError) -> CompileError:
+    unit = job.unit
+    what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries)} kernels"
+    macros = f" with {describe(unit.constants)}" if unit.constants else ""
+    return CompileError(
+        f"{unit.program.source}: the compiler crashed twice on {what}{macros} for {unit.target}: "
+        f"{crash}.\nIf memory ran out, lower -j. Otherwise exclude that candidate with `where`."
+    )

@@ -1,0 +1,119 @@
+"""Compiles many entries as one program, such that one which is rejected costs the rest nothing."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from kbundle.compiler.cubin import Cubin
+from kbundle.compiler.cuda import program, signatures
+from kbundle.compiler.cuda.variables import variables
+from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
+from kbundle.model.code import Module
+from kbundle.model.errors import CompileError
+
+_MISSING_FILE = re.compile(r"(?:cannot|could not) open source file|No such file or directory")
+
+
+@dataclass(frozen=True)
+class Attempt:
+    succeeded: bool
+    log: str
+    ptx: str = ""
+    cubin: bytes = b""
+    symbols: Mapping[str, str] = field(default_factory=dict)
+    probes: Mapping[str, str] = field(default_factory=dict)
+    """For each entry, the symbol that spells its signature."""
+
+
+class Tool(Protocol):
+    """A CUDA C++ compiler, set up for one translation unit."""
+
+    @property
+    def toolchain(self) -> Toolchain: ...
+
+    @property
+    def cuda(self) -> int: ...
+
+    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
+        """Compile to a cubin. With `only`, it has the code of those symbols and of no other."""
+
+    def translate(self, entries: Sequence[str]) -> Attempt:
+        """Stop at PTX."""
+
+    def diagnose(self, epilogue: str) -> str:
+        """The front end's log for the source followed by `epilogue`."""
+
+
+def compile_batch(tool: Tool, job: Job) -> Outcome:
+    entries = list(job.entries)
+    known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
+    rejected: dict[str, str] = {}
+
+    def assemble(some: Sequence[str]) -> Attempt:
+        return tool.assemble(some, [known[entry] for entry in some] if known else None)
+
+    while entries and not (attempt := assemble(entries)).succeeded:
+        if program.errors(attempt.log):
+            blamed = _blame_front_end(tool, entries, attempt.log)
+        elif known is None and (names := tool.translate(entries)).succeeded:
+            # The assembler failed. It may have been on a kernel of this file that nobody wants.
+            known = dict(names.symbols)
+            if not (blamed := _blame_assembler(known, attempt.log)):
+                continue
+        else:
+            blamed = _blame_assembler({e: known[e] for e in entries} if known else {}, attempt.log)
+        rejected |= blamed or _bisect(entries, attempt.log, assemble)
+        entries = [entry for entry in entries if entry not in rejected]
+
+    # A file that is missing today may be there tomorrow, under a name that no key covers.
+    cacheable = not any(map(_MISSING_FILE.search, rejected.values()))
+    if not entries:
+        return Outcome(tool.toolchain, rejected=rejected, cacheable=cacheable)
+    cubin = Cubin(attempt.cubin, job.unit.target)
+    if job.symbols and (strays := set(cubin.kernels) - set(job.symbols)):
+        raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
+    functions = {}
+    for entry in entries:
+        if (symbol := attempt.symbols[entry]) in cubin.kernels:
+            parameters = signatures.parameters(attempt.probes[entry], cubin.slots(symbol))
+            functions[entry] = cubin.function(symbol, parameters)
+        else:
+            rejected[entry] = (
+                f"entry `{entry}` is not a `__global__` function that this source defines."
+            )
+    module = Module(attempt.cubin, tool.cuda, variables(attempt.ptx, cubin.kernels))
+    return Outcome(tool.toolchain, module, functions, rejected, cacheable=cacheable)
+
+
+def _blame_front_end(tool: Tool, entries: Sequence[str], log: str) -> dict[str, str]:
+    errors = program.errors(log)
+    if len(entries) == 1:
+        return {entries[0]: program.explain(entries[0], errors)}
+    if blamed := program.blame(entries, log, tool.diagnose(program.instantiations(entries))):
+        return blamed
+    own = program.errors(tool.diagnose(""))
+    return dict.fromkeys(entries, "\n".join(own)) if own else {}
+
+
+def _blame_assembler(symbols: Mapping[str, str], log: str) -> dict[str, str]:
+    lines = [line.strip() for line in log.splitlines() if re.match(r"ptxas (error|fatal)", line)]
+    found = {e: [line for line in lines if f"'{symbol}'" in line] for e, symbol in symbols.items()}
+    return {e: "\n".join(own).replace(symbols[e], e) for e, own in found.items() if own}
+
+
+def _bisect(
+    entries: Sequence[str], log: str, assemble: Callable[[Sequence[str]], Attempt]
+) -> dict[str, str]:
+    """The last resort, for an error that names no entry."""
+    if len(entries) == 1:
+        errors = program.errors(log)
+        return {entries[0]: program.explain(entries[0], errors) if errors else log}
+    blamed: dict[str, str] = {}
+    for half in (entries[: len(entries) // 2], entries[len(entries) // 2 :]):
+        if not (attempt := assemble(half)).succeeded:
+            blamed |= _bisect(half, attempt.log, assemble)
+    if not blamed:
+        # Each half compiles, but they overflow something together, such as constant memory.
+        raise CrashError(log.strip())
+    return blamed

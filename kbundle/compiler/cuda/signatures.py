@@ -1,0 +1,92 @@
+"""A kernel's parameter types, as the compiler resolved them.
+
+A cubin gives only sizes, which cannot tell `int` from `float`. So each entry also instantiates a
+variable template on its function type, whose mangled name then spells that type out.
+"""
+
+import ctypes
+from functools import cache
+
+from kbundle.compiler.cubin import Slot
+from kbundle.model.code import Kind, Parameter
+from kbundle.model.dtypes import dtype_named
+
+PROBE_TEMPLATES = """
+namespace __kbundle {
+template <class T, bool = __is_enum(T)> struct plain { typedef T type; };
+template <class T> struct plain<T, true> { typedef __underlying_type(T) type; };
+template <class F> struct of;
+template <class... A> struct of<void (*)(A...)> { typedef void type(typename plain<A>::type...); };
+#ifdef __cpp_noexcept_function_type
+template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
+#endif
+template <class F> __device__ char signature;
+}
+"""
+_PACKED = {
+    "__half2": "float16",
+    "__nv_bfloat162": "bfloat16",
+    "float3": "float32",
+    "float4": "float32",
+}
+
+
+def function_type(entry: str) -> str:
+    return f"__kbundle::of<decltype(&*({entry}))>::type"
+
+
+def probe(entry: str) -> str:
+    return f"__kbundle::signature<{function_type(entry)}>"
+
+
+def parameters(probe_symbol: str, slots: list[Slot]) -> tuple[Parameter, ...]:
+    spelled = demangle(probe_symbol)
+    types = split_arguments(spelled[spelled.index("<void (") + 7 : spelled.rindex(")")])
+    return tuple(_parameter(*pair) for pair in zip(types, slots, strict=True))
+
+
+def split_arguments(text: str) -> list[str]:
+    """Split at the commas that are outside every bracket."""
+    pieces, depth = [""], 0
+    for character in text:
+        depth += (character in "(<[{") - (character in ")>]}")
+        if character == "," and depth == 0:
+            pieces.append("")
+        else:
+            pieces[-1] += character
+    return [piece.strip() for piece in pieces if piece.strip()]
+
+
+def demangle(symbol: str) -> str:
+    if not symbol.startswith("_Z"):
+        return symbol
+    library = _cxx_runtime()
+    if not (address := library.__cxa_demangle(symbol.encode(), None, None, None)):
+        return symbol
+    try:
+        return ctypes.string_at(address).decode()
+    finally:
+        library.free(ctypes.c_void_p(address))
+
+
+@cache
+def _cxx_runtime() -> ctypes.CDLL:
+    library = ctypes.CDLL("libstdc++.so.6")
+    library.__cxa_demangle.restype = ctypes.c_void_p
+    return library
+
+
+def _parameter(spelling: str, slot: Slot) -> Parameter:
+    if spelling.endswith("*") or "(*)" in spelling.partition("<")[0]:
+        words = spelling.removesuffix("*").split()
+        const = words[-1] == "const" or words[-2:] == ["const", "volatile"]
+        element = " ".join(word for word in words if word not in ("const", "volatile"))
+        # A `char*` is raw memory, and so is a pointer to a struct that kbundle does not know.
+        dtype = None if element == "char" else _PACKED.get(element) or dtype_named(element)
+        name = f"const {element}*" if const and "*" not in element else spelling
+        return Parameter("pointer", name, slot.offset, slot.size, dtype, const)
+    dtype = dtype_named(spelling)
+    kind: Kind = "tensormap" if spelling == "CUtensorMap_st" else "scalar" if dtype else "struct"
+    return Parameter(
+        kind, spelling.replace("CUtensorMap_st", "CUtensorMap"), slot.offset, slot.size, dtype
+    )

@@ -1,0 +1,111 @@
+"""What is asked of a compiler and what it answers. A job is self-contained, so it runs anywhere."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
+
+import zstandard
+
+from kbundle.compiler.sources import Snapshot
+from kbundle.model.candidates import Value
+from kbundle.model.code import Function, Module, Variable
+from kbundle.model.files import compact, digest
+from kbundle.model.recipe import Program
+from kbundle.model.survey import Survey
+from kbundle.model.targets import Target
+
+Toolchain = Mapping[str, str]
+"""The version of each tool, by name."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A translation unit: all that the candidates of one module have in common."""
+
+    program: Program
+    """With no `entry`."""
+    constants: Mapping[str, Value]
+    """The parameters that `entry` does not name: macros, or a Python kernel's constants."""
+    target: Target
+
+    @classmethod
+    def of(
+        cls, program: Program, params: Mapping[str, Value], target: Target
+    ) -> tuple["Unit", str]:
+        """A candidate's unit, and its entry there."""
+        bound, constants = program.bind(params)
+        return cls(replace(bound, entry=""), constants, target), bound.entry
+
+    @cached_property
+    def key(self) -> str:
+        return digest([astuple(self.program), self.constants, str(self.target)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Unit) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@dataclass(frozen=True)
+class Job:
+    unit: Unit
+    entries: tuple[str, ...]
+    snapshot: Snapshot
+    symbols: tuple[str, ...] | None = None
+    """The entries' symbols. Given these, the module must hold no other kernel."""
+    survey: bool = False
+    """Describe the one entry, which may be a pattern, instead of compiling it."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each entry of a job is either in `functions` or in `rejected`."""
+
+    toolchain: Toolchain
+    """The tools that this depends on."""
+    module: Module | None = None
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    rejected: Mapping[str, str] = field(default_factory=dict)
+    survey: Survey | None = None
+    note: str = ""
+    """Something that the build's report should say of this source."""
+    reads: tuple[str, ...] = ()
+    """The files of the snapshot that the compiler opened."""
+    cacheable: bool = True
+
+    def to_bytes(self) -> bytes:
+        module = self.module
+        fields = {
+            "toolchain": self.toolchain,
+            "module": module and [module.cuda, [v.to_json() for v in module.variables]],
+            "functions": {entry: item.to_json() for entry, item in self.functions.items()},
+            "rejected": self.rejected,
+            "survey": self.survey and self.survey.to_json(),
+            "note": self.note,
+            "reads": self.reads,
+        }
+        return zstandard.compress(compact(fields) + b"\n" + (module.image if module else b""))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Outcome":
+        text, _, image = zstandard.decompress(data).partition(b"\n")
+        fields = json.loads(text)
+        module = None
+        if fields["module"]:
+            cuda, variables = fields["module"]
+            module = Module(image, cuda, tuple(map(Variable.from_json, variables)))
+        return cls(
+            toolchain=fields["toolchain"],
+            module=module,
+            functions={entry: Function.from_json(f) for entry, f in fields["functions"].items()},
+            rejected=fields["rejected"],
+            survey=fields["survey"] and Survey.from_json(fields["survey"]),
+            note=fields["note"],
+            reads=tuple(fields["reads"]),
+        )
+
+
+class CrashError(Exception):
+    """The compiler died or failed for a reason that is no verdict on the code."""

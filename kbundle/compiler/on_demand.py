@@ -1,0 +1,117 @@
+"""The catalog behind `kbundle.jit`: it compiles a candidate when a call first wants it."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+
+from kbundle.compiler.backends import backend
+from kbundle.compiler.builder import Builder, Compiled, surveys_of
+from kbundle.compiler.jobs import Unit
+from kbundle.compiler.planning import Plan, check_arity
+from kbundle.compiler.pool import Pool
+from kbundle.model.catalog import Family
+from kbundle.model.code import Module, Variant
+from kbundle.model.recipe import Recipe
+from kbundle.model.targets import Target
+from kbundle.model.winners import Winner
+from kbundle.runtime.locks import Lock
+
+
+class OnDemand:
+    def __init__(self, recipe: Recipe) -> None:
+        self.name, self.label = recipe.name, str(recipe.path)
+        self.compiles = 0
+        self.winners: Mapping[str, tuple[Winner, ...]] = {}
+        self._lock = Lock()
+        self._builders: dict[int, Builder] = {}
+        self._compiled: dict[tuple[Unit, str], Compiled] = {}
+        self._numbers: dict[int, int] = {}
+        self._modules: list[Module] = []
+        self._variants: dict[tuple[str, Target, int], Variant | str] = {}
+        self.recipe = recipe
+        self.recipe = recipe.completed(surveys_of(self._builder().survey()))
+
+    def toolchain(self) -> dict[str, str]:
+        programs = self.recipe.programs.values()
+        return {k: v for p in programs for k, v in backend(p.language).toolchain(p).items()}
+
+    def kernels(self) -> list[str]:
+        return sorted(self.recipe.kernels)
+
+    def family(self, kernel: str) -> Family | None:
+        spec = self.recipe.kernels.get(kernel)
+        return Family(spec.rules, self.winners.get(kernel, ())) if spec else None
+
+    def ordinals(self, kernel: str, target: Target, span: range) -> Iterator[int]:
+        rules = self.recipe.kernels[kernel].rules
+        for first in span[:: rules.tune.size]:
+            yield from rules.declared(rules.combination(first), target)
+
+    def variant(self, kernel: str, target: Target, ordinal: int) -> Variant | None:
+        if (kernel, target, ordinal) not in self._variants:
+            self.prefetch(kernel, target, [ordinal])
+        found = self._variants.get((kernel, target, ordinal))
+        return found if isinstance(found, Variant) else None
+
+    def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
+        spec = self.recipe.kernels[kernel]
+        places = {
+            ordinal: Unit.of(spec.program, spec.rules.space.values(ordinal), target)
+            for ordinal in ordinals
+            if spec.rules.declares(ordinal, target)
+        }
+        with self._lock:
+            self._compile([place for place in places.values() if place not in self._compiled])
+            for ordinal, (unit, entry) in places.items():
+                outcome = self._compiled[unit, entry].outcome
+                if outcome.module is None or entry in outcome.rejected:
+                    refusal = f"the compiler rejected it:\n{outcome.rejected[entry]}"
+                    self._variants[kernel, target, ordinal] = refusal
+                    continue
+                function = outcome.functions[entry]
+                check_arity(self.recipe, kernel, function)
+                if (number := self._numbers.setdefault(id(outcome), len(self._modules))) == len(
+                    self._modules
+                ):
+                    self._modules.append(outcome.module)
+                candidate = spec.rules.candidate(ordinal)
+                variant = Variant(candidate, ordinal, target, function, number)
+                self._variants[kernel, target, ordinal] = variant
+
+    def refusal(self, kernel: str, target: Target, ordinal: int) -> str | None:
+        found = self._variants.get((kernel, target, ordinal))
+        return found if isinstance(found, str) else None
+
+    def module(self, number: int) -> Module:
+        return self._modules[number]
+
+    def variables(self, name: str) -> None:
+        return None
+
+    def _compile(self, places: list[tuple[Unit, str]]) -> None:
+        wanted: dict[Unit, list[str]] = {}
+        for unit, entry in dict.fromkeys(places):
+            wanted.setdefault(unit, []).append(entry)
+        results = self._builder().compile(wanted)
+        # A kernel that is compiled later may write a variable that this one reads.
+        shared = [unit for unit, done in results.items() if any(map(_has_state, done.values()))]
+        if shared:
+            everything = Plan(self.recipe, {unit.target for unit in shared}).entries()
+            results |= self._builder().compile({unit: everything[unit] for unit in shared})
+        for unit, done in results.items():
+            self.compiles += sum(not found.cached for found in done.values())
+            for entry, found in done.items():
+                self._compiled.setdefault((unit, entry), found)
+
+    def _builder(self) -> Builder:
+        # A forked child must not speak to its parent's workers.
+        if (pid := os.getpid()) not in self._builders:
+            pool = Pool()
+            weakref.finalize(self, pool.close)
+            self._builders[pid] = Builder(self.recipe, pool)
+        return self._builders[pid]
+
+
+def _has_state(found: Compiled) -> bool:
+    module = found.outcome.module
+    return bool(module and any(not variable.constant for variable in module.variables))

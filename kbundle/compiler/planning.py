@@ -1,0 +1,65 @@
+"""Lists a recipe's candidates, and the translation unit and entry that each one comes from."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from kbundle.compiler.jobs import Unit
+from kbundle.model.candidates import Candidate
+from kbundle.model.code import Function
+from kbundle.model.errors import RecipeError
+from kbundle.model.recipe import KernelSpec, Recipe
+from kbundle.model.targets import Target
+
+MAX_CANDIDATES = 250_000
+"""Over all kernels and targets."""
+
+
+@dataclass(frozen=True, slots=True)
+class Planned:
+    candidate: Candidate
+    ordinal: int
+    unit: Unit
+    entry: str
+
+
+class Plan:
+    def __init__(self, recipe: Recipe, targets: Collection[Target] | None = None) -> None:
+        chosen: list[tuple[KernelSpec, Target, int]] = []
+        for name, spec in recipe.kernels.items():
+            before, rules = len(chosen), spec.rules
+            wanted = [target for target in rules.targets if targets is None or target in targets]
+            for target in wanted:
+                for combination in range(rules.params.size):
+                    chosen += [(spec, target, o) for o in rules.declared(combination, target)]
+                    if len(chosen) > MAX_CANDIDATES:
+                        raise RecipeError(
+                            f"{recipe.path}: kernels.{name} takes the recipe past the limit of "
+                            f"{MAX_CANDIDATES:,} candidates. Narrow it with `where` or `sample`."
+                        )
+            if len(chosen) == before and wanted == list(rules.targets) and wanted:
+                raise RecipeError(
+                    f"{recipe.path}: kernels.{name}.where: no candidate meets these conditions. "
+                    "Loosen them, or add values."
+                )
+        units: dict[Unit, Unit] = {}
+        self.candidates = []
+        for spec, target, ordinal in chosen:
+            candidate = spec.rules.candidate(ordinal)
+            unit, entry = Unit.of(spec.program, candidate.params, target)
+            self.candidates.append(Planned(candidate, ordinal, units.setdefault(unit, unit), entry))
+
+    def entries(self) -> dict[Unit, list[str]]:
+        grouped: dict[Unit, dict[str, None]] = {}
+        for planned in self.candidates:
+            grouped.setdefault(planned.unit, {})[planned.entry] = None
+        return {unit: list(entries) for unit, entries in grouped.items()}
+
+
+def check_arity(recipe: Recipe, kernel: str, function: Function) -> None:
+    args = recipe.kernels[kernel].rules.args
+    types = [parameter.type for parameter in function.parameters if parameter.takes_argument]
+    if args and len(args) != len(types):
+        raise RecipeError(
+            f"{recipe.path}: kernels.{kernel}.args: {len(args)} names are listed, but the kernel "
+            f"takes {len(types)} arguments ({', '.join(types)}). Name each one, in order."
+        )

@@ -1,0 +1,66 @@
+"""Outcomes in the cache, under their content keys.
+
+Which headers a source reads is known only after compiling it. So a look-up takes two steps: from
+the source to the lists of files that it has been seen to read, and from today's contents of
+those files to the outcomes.
+"""
+
+import json
+from collections.abc import Iterator
+
+from kbundle.compiler.backends import backend, is_current, revision
+from kbundle.compiler.cache import Cache
+from kbundle.compiler.jobs import Job, Outcome, Unit
+from kbundle.compiler.sources import Sources
+from kbundle.model.files import compact, digest
+from kbundle.model.recipe import Program
+
+
+class Store:
+    def __init__(self, cache: Cache, sources: Sources) -> None:
+        self._cache, self._sources = cache, sources
+        self._read_lists: dict[str, list[tuple[str, ...]]] = {}
+
+    def outcomes(self, unit: Unit) -> Iterator[Outcome]:
+        """Every batch of this unit that is still valid."""
+        for reads in self._lists(unit.program):
+            for data in self._cache.values(self._content_key(unit, reads)):
+                outcome = Outcome.from_bytes(data)
+                if not outcome.survey and is_current(unit.program.language, outcome.toolchain):
+                    yield outcome
+
+    def outcome(self, unit: Unit, name: str) -> Outcome | None:
+        """The outcome of one very job, by its `job_name`."""
+        for reads in self._lists(unit.program):
+            if data := self._cache.get(self._content_key(unit, reads), name):
+                outcome = Outcome.from_bytes(data)
+                if is_current(unit.program.language, outcome.toolchain):
+                    return outcome
+        return None
+
+    def save(self, job: Job, outcome: Outcome) -> None:
+        if not outcome.cacheable:
+            return
+        program, name = job.unit.program, job_name(job.entries, job.symbols, job.survey)
+        self._cache.put(self._content_key(job.unit, outcome.reads), name, outcome.to_bytes())
+        if outcome.reads not in (known := self._lists(program)):
+            known.append(outcome.reads)
+            self._cache.put(
+                self._source_key(program), digest(outcome.reads), compact(outcome.reads)
+            )
+
+    def _lists(self, program: Program) -> list[tuple[str, ...]]:
+        if (key := self._source_key(program)) not in self._read_lists:
+            self._read_lists[key] = [tuple(json.loads(data)) for data in self._cache.values(key)]
+        return self._read_lists[key]
+
+    def _source_key(self, program: Program) -> str:
+        return digest(["reads", program.include, self._sources.digest(program, (program.source,))])
+
+    def _content_key(self, unit: Unit, reads: tuple[str, ...]) -> str:
+        toolchain = backend(unit.program.language).toolchain(unit.program)
+        return digest([revision(), toolchain, unit.key, self._sources.digest(unit.program, reads)])
+
+
+def job_name(entries: tuple[str, ...], symbols: tuple[str, ...] | None, survey: bool) -> str:
+    return digest([entries, symbols, survey])

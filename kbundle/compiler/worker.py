@@ -1,0 +1,53 @@
+"""A worker process: reads jobs on stdin and answers on stdout, until stdin closes."""
+
+import os
+import pickle
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from kbundle.compiler.backends import backend
+from kbundle.compiler.jobs import CrashError, Job, Outcome
+from kbundle.compiler.sandbox import Sandbox
+from kbundle.model.errors import CompileError, Error
+
+
+def serve(scratch: Path) -> None:
+    # Compilers and users' Python print to stdout and read stdin, so the pipes move out of the way.
+    jobs, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+    sandbox = None
+    while jobs.peek(1):
+        job: Job = pickle.load(jobs)
+        answer: Outcome | Error | CrashError
+        try:
+            if sandbox is None or sandbox.snapshot.digest != job.snapshot.digest:
+                sandbox = None
+                sandbox = Sandbox(scratch, job.snapshot, job.unit.program.include)
+            answer = _run(job, sandbox)
+        except (Error, CrashError) as error:
+            answer = error
+        except OSError as error:
+            answer = CompileError(
+                f"The compiler cannot work in {scratch}: {error}. "
+                "Free some space there, or set TMPDIR."
+            )
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+def _run(job: Job, sandbox: Sandbox) -> Outcome:
+    sandbox.forget_reads()
+    outcome = backend(job.unit.program.language).run(job, sandbox)
+    return replace(
+        outcome,
+        reads=outcome.reads or sandbox.reads(job.unit.program.source),
+        rejected={entry: sandbox.plain(log).strip() for entry, log in outcome.rejected.items()},
+    )
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
