@@ -1,0 +1,1 @@
+"""Races on a GPU, and the record of their winners."""

@@ -1,0 +1,11 @@
+"""How long a race may take."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget: float = 10
+    """Seconds for one bucket."""
+    patience: float = 20
+    """Seconds after which one run counts as hung."""

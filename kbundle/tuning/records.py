@@ -1,0 +1,203 @@
+"""`tuning.json`: one self-contained result for each kernel, device, `params` and bucket."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kbundle.model.candidates import (
+    Bucket,
+    Candidate,
+    Value,
+    bucket_from_json,
+    bucket_order,
+    describe,
+    encode,
+    params_from_json,
+)
+from kbundle.model.devices import Profile
+from kbundle.model.errors import Error, RecordError, listing
+from kbundle.model.files import parse_record, read_text, reading_record, typed, write_record
+from kbundle.model.rules import Rules
+from kbundle.model.targets import Target
+from kbundle.model.winners import Winner
+
+FORMAT = "kbundle-tuning"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    tune: Mapping[str, Value]
+    time_us: float
+    spread_us: float | None = None
+    """Half the interquartile range of the samples."""
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Timing":
+        spread = typed(data["spread_us"], float, int, type(None))
+        return cls(params_from_json(data["tune"]), typed(data["time_us"], float, int), spread)
+
+
+@dataclass(frozen=True)
+class Disqualified:
+    tune: Mapping[str, Value]
+    reason: str
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: str
+    device: Profile
+    target: Target
+    params: Mapping[str, Value]
+    tune_by: tuple[str, ...]
+    bucket: Bucket
+    winner: Timing
+    runner_up: Timing | None
+    default: Timing | None
+    """The first valid candidate, unless it was disqualified."""
+    driver: str | None
+    compiler: str | None
+    code: str | None
+    """A digest of the winner's machine code. None where another tool measured it."""
+    space: str | None
+    """A digest of the candidates that were declared, so that adding one calls for a new race."""
+    disqualified: tuple[Disqualified, ...] = ()
+
+    @property
+    def key(self) -> str:
+        return result_key(self.kernel, self.device, self.params, self.tune_by, self.bucket)
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(self.kernel, {**self.params, **self.winner.tune})
+
+    @property
+    def subject(self) -> str:
+        bucket = dict(zip(self.tune_by, self.bucket, strict=True))
+        return describe_bucket(self.kernel, self.params, bucket)
+
+    @property
+    def gain(self) -> float | None:
+        """How many times faster than the default the winner is."""
+        default, winner = self.default, self.winner
+        return default.time_us / winner.time_us if default and winner.time_us else None
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "target": str(self.target)}
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Result":
+        def text(key: str) -> Any:
+            return typed(data[key], str, type(None))
+
+        result = cls(
+            kernel=typed(data["kernel"], str),
+            device=Profile.from_json(data["device"]),
+            target=Target.parse(data["target"]),
+            params=params_from_json(data["params"]),
+            tune_by=tuple(typed(item, str) for item in data["tune_by"]),
+            bucket=bucket_from_json(data["bucket"]),
+            winner=Timing.from_json(data["winner"]),
+            runner_up=data["runner_up"] and Timing.from_json(data["runner_up"]),
+            default=data["default"] and Timing.from_json(data["default"]),
+            driver=text("driver"),
+            compiler=text("compiler"),
+            code=text("code"),
+            space=text("space"),
+            disqualified=tuple(
+                Disqualified(params_from_json(item["tune"]), typed(item["reason"], str))
+                for item in data["disqualified"]
+            ),
+        )
+        if len(result.bucket) != len(result.tune_by):
+            raise ValueError(f"a bucket of {result.kernel} does not match its tune_by")
+        return result
+
+
+def result_key(
+    kernel: str,
+    device: Profile,
+    params: Mapping[str, Value],
+    tune_by: Iterable[str],
+    bucket: Bucket,
+) -> str:
+    typed_params = sorted((name, encode(value)) for name, value in params.items())
+    return repr((kernel, device.name, typed_params, tuple(tune_by), bucket))
+
+
+def tune_by_of(rules: Rules) -> tuple[str, ...]:
+    return tuple(expression.text for expression in rules.tune_by)
+
+
+def describe_bucket(kernel: str, params: Mapping[str, Value], bucket: Mapping[str, Value]) -> str:
+    return f"{kernel}({describe({**params, **bucket})})" if params or bucket else kernel
+
+
+def read_results(path: Path, *, required: bool = False) -> list[Result]:
+    if not required and not path.exists():
+        return []
+    fix = "After a conflict, restore one side and add the other with `kbundle tune --merge FILE`."
+    with reading_record(path, "tuning file", fix):
+        document = parse_record(read_text(path), FORMAT, VERSION)
+        results = map(Result.from_json, typed(document["results"], list))
+        return list({result.key: result for result in results}.values())
+
+
+def update_results(
+    path: Path, lock_folder: Path, change: Callable[[list[Result]], Iterable[Result]]
+) -> None:
+    """Read, change and write under a lock. Of two results for one bucket the later stays."""
+    from filelock import FileLock
+
+    try:
+        lock_folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock_folder / "tuning.lock"):
+            results = {result.key: result for result in change(read_results(path))}
+            ordered = [result.to_json() for result in sorted(results.values(), key=_order)]
+            write_record(path, FORMAT, VERSION, {"results": ordered})
+    except OSError as error:
+        raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None
+
+
+def _order(result: Result) -> tuple[object, ...]:
+    params = sorted((name, encode(value)) for name, value in result.params.items())
+    return result.kernel, result.device.name, params, result.tune_by, bucket_order(result.bucket)
+
+
+@dataclass
+class Tuning:
+    """Results, sorted by how today's recipe can use them."""
+
+    winners: dict[str, list[Winner]] = field(default_factory=dict)
+    usable: list[Result] = field(default_factory=list)
+    rebucketed: list[Result] = field(default_factory=list)
+    """Made under another `tune_by`. Their buckets mean something else, so they are not used."""
+    gone: list[Result] = field(default_factory=list)
+    """Their winner is not in the recipe."""
+
+    @classmethod
+    def of(cls, results: Iterable[Result], kernels: Mapping[str, Rules]) -> "Tuning":
+        tuning = cls()
+        for result in sorted(results, key=_order):
+            rules = kernels.get(result.kernel)
+            if rules and result.tune_by != tune_by_of(rules):
+                tuning.rebucketed.append(result)
+                continue
+            ordinal = rules.ordinal(result.candidate.params) if rules else None
+            if rules is None or ordinal is None or not rules.declares(ordinal, result.target):
+                tuning.gone.append(result)
+                continue
+            winner = Winner(result.device, result.target, result.bucket, ordinal)
+            tuning.winners.setdefault(result.kernel, []).append(winner)
+            tuning.usable.append(result)
+        return tuning
+
+    def require_present(self, path: Path) -> None:
+        if self.gone:
+            names = listing(dict.fromkeys(str(result.candidate) for result in self.gone), most=4)
+            raise RecordError(
+                f"{path} has winners that the recipe no longer has: {names}.\nRun `kbundle tune` "
+                "on that GPU to replace them, or `kbundle tune --clean` anywhere to drop them."
+            )
