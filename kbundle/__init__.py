@@ -1,1 +1,95 @@
+"""Ship only the GPU kernels that your workload launches.
+
+kernels = kbundle.load("llm.kbundle")
+kernels["rmsnorm"](x, w, y, rows, cols, 1e-5)
+"""
+
+from typing import TYPE_CHECKING
+
+from kbundle.model.errors import (
+    ArgumentError,
+    BundleDamagedError,
+    BundleError,
+    BundleVersionError,
+    CompileError,
+    DriverError,
+    DriverTooOldError,
+    DryRunError,
+    Error,
+    KernelMissingError,
+    NoDriverError,
+    NotABundleError,
+    NoTargetError,
+    RecipeError,
+    UsageError,
+)
+
 __version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "Array",
+    "BundleDamagedError",
+    "BundleError",
+    "BundleVersionError",
+    "Candidate",
+    "CompileError",
+    "DriverError",
+    "DriverTooOldError",
+    "DryRunError",
+    "Error",
+    "Graph",
+    "Kernel",
+    "KernelMissingError",
+    "Launch",
+    "Library",
+    "NoDriverError",
+    "NoTargetError",
+    "NotABundleError",
+    "RecipeError",
+    "Recording",
+    "Stats",
+    "UsageError",
+    "dry_run",
+    "empty",
+    "graph",
+    "is_dry_run",
+    "jit",
+    "load",
+    "meta",
+    "record",
+    "to_device",
+]
+
+if TYPE_CHECKING:
+    from kbundle._api import (
+        Array,
+        Candidate,
+        Graph,
+        Kernel,
+        Launch,
+        Library,
+        Recording,
+        Stats,
+        dry_run,
+        empty,
+        graph,
+        is_dry_run,
+        jit,
+        load,
+        meta,
+        record,
+        to_device,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        # The runtime is imported on first use, so that `kbundle --help` does not wait for it.
+        if name not in __all__:
+            raise AttributeError(f"module 'kbundle' has no attribute {name!r}")
+        from kbundle import _api
+
+        globals().update({public: getattr(_api, public) for public in _api.__all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

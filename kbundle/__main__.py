@@ -1,0 +1,3 @@
+from kbundle.cli.main import main
+
+main(prog_name="kbundle")

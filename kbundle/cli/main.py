@@ -1,0 +1,20 @@
+"""The `kbundle` command. Commands import what they need as they run, so that `--help` is quick."""
+
+import click
+
+import kbundle
+from kbundle.cli import questions, stages, tune
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(kbundle.__version__, prog_name="kbundle")
+def main() -> None:
+    """Ship only the GPU kernels that your workload launches.
+
+    \b
+    To start:  kbundle init demo && kbundle ship demo
+    """
+
+
+for command in (*stages.COMMANDS, tune.tune, *questions.COMMANDS):
+    main.add_command(command)

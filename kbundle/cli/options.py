@@ -1,0 +1,103 @@
+"""What commands share: options, and the way that a report or an error reaches the user."""
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kbundle.model.errors import Error, UsageError
+
+if TYPE_CHECKING:
+    from kbundle.compiler.pool import Workers
+    from kbundle.model.recipe import Recipe
+
+PATH = click.Path(path_type=Path, readable=False)
+_INTERRUPTED = 130
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def __init__(self) -> None:
+        super().__init__(min=0, min_open=True)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(seconds := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number of seconds.", param, ctx)
+        return seconds
+
+
+class WithProgram(click.Command):
+    """A command that takes a program to run after `--`, as its `command` parameter."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        if split == len(args) - 1:
+            raise click.UsageError("Give a command after `--`.", ctx)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["command"] = tuple(args[split + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- CMD...]"]
+
+
+recipe = click.argument("recipe", type=PATH, default=".")
+bundle = click.argument("bundle", type=PATH)
+jobs = click.option(
+    "-j", "--jobs", type=click.IntRange(min=1), help="Compilers at once.  [default: every core]"
+)
+strict = click.option("--strict", is_flag=True, help="Fail if the compiler rejects any candidate.")
+workloads = click.option(
+    "--workload", "names", multiple=True, metavar="NAME", help="Only this workload. Repeatable."
+)
+on_device = click.option("--on-device", is_flag=True, help="Run on the real GPU, not as a dry run.")
+require_tuned = click.option(
+    "--require-tuned", is_flag=True, help="Fail if a bucket is untuned or its winner is stale."
+)
+budget = click.option(
+    "--budget", type=Seconds(), default=10, show_default=True, help="Seconds for each race."
+)
+
+
+def read(location: Path) -> "Recipe":
+    from kbundle.model.recipe import read_recipe
+
+    return read_recipe(location)
+
+
+def workers(jobs: int | None) -> Callable[[], "Workers"]:
+    from kbundle.compiler.pool import Pool
+
+    return functools.partial(Pool, jobs)
+
+
+def reporting(function: Callable[..., Any]) -> Callable[..., None]:
+    """Give a command `--json` and a `progress`, and turn what it returns or raises into output."""
+
+    @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+    @functools.wraps(function)
+    def command(as_json: bool, **options: Any) -> None:
+        from kbundle.cli import terminal
+
+        try:
+            with terminal.watching() as progress:
+                report = function(progress=progress, **options)
+            terminal.show(report, as_json=as_json)
+        except BrokenPipeError:
+            raise
+        except (Error, OSError) as error:
+            terminal.complain(error, as_json=as_json)
+            sys.exit(2 if isinstance(error, UsageError) else 1)
+        except KeyboardInterrupt:
+            click.echo("Interrupted. Finished work is kept, and earlier files are whole.", err=True)
+            sys.exit(_INTERRUPTED)
+        if failure := getattr(report, "error", None):
+            terminal.complain(failure, as_json=False)
+            sys.exit(1)
+
+    return command

@@ -1,0 +1,65 @@
+"""Reports as text: a module for each of the pipeline's. Users' text is never read as markup."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from kbundle.cli.terminal import printable
+
+_WIDE = 10_000
+
+
+def say(text: object = "", *, label: str = "", color: str | None = None) -> None:
+    heading = click.style(f"{label:<9}", fg=color or "green", bold=True) if label else ""
+    click.echo(
+        heading + click.style(printable(text), fg=None if label else color, reset=bool(color))
+    )
+
+
+def note(text: str) -> None:
+    say(text, label="Note", color="yellow")
+
+
+def quote(text: str) -> None:
+    for line in text.splitlines():
+        say(f"    {line}")
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A heading that starts with ">" aligns its column to the right. A log gets unfolded lines."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        if heading.startswith(">"):
+            grid.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _WIDE)
+    with console.capture() as captured:
+        console.print(grid)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
+
+
+def near(path: Path) -> str:
+    """A path as the user would type it from here."""
+    return min(os.path.relpath(path), str(path), key=len)

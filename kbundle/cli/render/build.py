@@ -1,0 +1,28 @@
+from kbundle.cli.render import counted, note, quote, say, size
+from kbundle.model.candidates import Candidate
+from kbundle.model.errors import listing
+from kbundle.pipeline.build import BuildReport, Rejection
+
+_MESSAGES = 10
+
+
+def render(report: BuildReport) -> None:
+    alike: dict[str, list[Rejection]] = {}
+    for rejection in report.failed:
+        alike.setdefault(rejection.message, []).append(rejection)
+    for number, (message, rejections) in enumerate(alike.items()):
+        targets: dict[Candidate, list[str]] = {}
+        for item in rejections:
+            targets.setdefault(Candidate(item.kernel, item.params), []).append(str(item.target))
+        names = (f"{candidate} for {' and '.join(found)}" for candidate, found in targets.items())
+        say(listing(names), label="Rejected", color="red" if report.error else "yellow")
+        quote(message if number < _MESSAGES else message.partition("\n")[0])
+    for text in report.notes:
+        note(text)
+    rejected = f", {len(report.failed)} rejected" * bool(report.failed)
+    say(
+        f"{counted(report.candidates, 'candidate')} for {', '.join(map(str, report.targets))}, "
+        f"{size(report.cubin_bytes)} of cubins "
+        f"({report.compiled:,} compiled, {report.cached:,} cached{rejected})",
+        label="Built",
+    )

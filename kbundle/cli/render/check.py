@@ -1,0 +1,24 @@
+from kbundle.cli.render import counted, near, quote, say
+from kbundle.pipeline.check import CheckReport, Finding
+
+
+def render(report: CheckReport) -> None:
+    _list("Miss", report.misses)
+    _list("Changed", report.changed)
+    if not report.error:
+        say(
+            f"{near(report.bundle)} serves {counted(report.launches, 'launch')} in "
+            f"{counted(report.runs, 'run')}, with no miss",
+            label="Checked",
+        )
+
+
+def _list(label: str, findings: list[Finding]) -> None:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for item in findings:
+        cause = item.message.rsplit("\n", 1)[0]
+        run = f"{item.workload} on {item.device}"
+        alike.setdefault((f"{item.file}:{item.line}", cause), []).append(run)
+    for (place, cause), runs in alike.items():
+        say(f"{place} ({', '.join(runs)})", label=label, color="red")
+        quote(cause)

@@ -1,0 +1,27 @@
+from kbundle.cli.render import near, say
+from kbundle.model.targets import capability
+from kbundle.pipeline.doctor import DoctorReport
+
+
+def render(report: DoctorReport) -> None:
+    say(
+        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        label="Versions",
+    )
+    for tool, version in report.compilers.items():
+        say(f"{tool} {version or 'is not installed'}", label="Compiler")
+    say(report.cache, label="Cache")
+    if report.driver:
+        say(f"supports {report.driver}", label="Driver")
+    if report.driver_problem:
+        say(report.driver_problem, label="Driver", color="yellow")
+    for number, device in enumerate(report.devices):
+        say(
+            f"{device.name}: capability {capability(device.sm)}, {device.sm_count} SMs, "
+            f"{device.max_shared // 1024} KiB of shared memory for a block",
+            label=f"GPU {number}",
+        )
+    for fit in report.fits:
+        if report.bundle and not fit.problem:
+            targets = ", ".join(map(str, fit.targets))
+            say(f"{near(report.bundle)} runs on {fit.device}, with {targets}", label="Bundle")

@@ -1,0 +1,25 @@
+from kbundle.cli.render import counted, near, note, say, size
+from kbundle.model.errors import listing
+from kbundle.pipeline.prune import PruneReport
+
+
+def render(report: PruneReport) -> None:
+    if not report.error:
+        say(
+            f"{report.candidates:,} of {counted(report.built, 'candidate')} in "
+            f"{near(report.bundle)}, {size(report.bytes)} ({size(report.cubin_bytes)} unpacked)",
+            label="Shipped",
+        )
+    if report.untuned:
+        kernels = listing(sorted({name.kernel for name in report.untuned}))
+        note(
+            f"{counted(len(report.untuned), 'untuned bucket')} of {kernels} take the nearest "
+            "winner or the default. `kbundle tune` races them on a GPU."
+        )
+    if report.stale:
+        note(
+            f"{counted(len(report.stale), 'stale winner')}, whose machine code has changed since "
+            f"the race: {listing(map(str, report.stale), most=3)}. Run `kbundle tune`."
+        )
+    for text in report.notes:
+        note(text)

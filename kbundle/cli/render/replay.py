@@ -1,0 +1,12 @@
+from kbundle.cli.render import counted, near, note, quote, say
+from kbundle.pipeline.replay import ReplayReport
+
+
+def render(report: ReplayReport) -> None:
+    launches = counted(sum(trace.launches for trace in report.traces), "launch")
+    say(f"{counted(report.candidates, 'candidate')}, in {launches}", label="Launched")
+    for trace in report.traces:
+        counts = f"{counted(trace.candidates, 'candidate')}, {counted(trace.launches, 'launch')}"
+        quote(f"     {trace.workload} on {trace.device}: {counts}")
+    for path in report.removed:
+        note(f"Removed {near(path)}: the recipe no longer has that workload or device.")

@@ -1,0 +1,23 @@
+from kbundle.cli.render import counted, near, note, say
+from kbundle.cli.render.tuning_file import winners
+from kbundle.model.candidates import describe
+from kbundle.pipeline.tune import TuneReport
+
+
+def render(report: TuneReport) -> None:
+    winners(report.results)
+    reasons: dict[str, str] = {}
+    for result in report.results:
+        for item in result.disqualified:
+            name = f"{result.kernel}({describe({**result.params, **item.tune})})"
+            reasons.setdefault(name, item.reason)
+    for name, reason in reasons.items():
+        say(f"{name} was disqualified: {reason}", label="Out", color="yellow")
+    for text in report.notes:
+        note(text)
+    restarts = f", {counted(report.restarts, 'restart')}" * bool(report.restarts)
+    say(
+        f"{counted(len(report.results), 'bucket')} into {near(report.tuning)} "
+        f"({report.kept} from earlier{restarts})",
+        label="Tuned",
+    )

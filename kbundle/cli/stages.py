@@ -1,0 +1,113 @@
+"""The commands that make a bundle."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kbundle.cli import options
+from kbundle.model.errors import UsageError
+from kbundle.model.progress import Progress
+
+
+@click.command()
+@click.argument("folder", type=options.PATH, default=".")
+@options.reporting
+def init(folder: Path, progress: Progress) -> object:
+    """Write a small, commented project. Overwrites nothing."""
+    from kbundle.pipeline.init import init
+
+    return init(folder)
+
+
+@click.command()
+@options.recipe
+@click.option("--target", "targets", multiple=True, help="Only for this target. Repeatable.")
+@options.jobs
+@options.strict
+@options.reporting
+def build(recipe: Path, targets: tuple[str, ...], jobs: int | None, **rest: Any) -> object:
+    """Compile every candidate.
+
+    They go into kbundle-out/NAME.all.kbundle. RECIPE is a kbundle.toml or its folder.
+    """
+    from kbundle.model.targets import Target
+    from kbundle.pipeline.build import build
+
+    try:
+        parsed = [Target.parse(target) for target in targets]
+    except ValueError as error:
+        raise UsageError(f"--target: {error}.") from None
+    return build(options.read(recipe), targets=parsed, workers=options.workers(jobs), **rest)
+
+
+@click.command(cls=options.WithProgram)
+@options.recipe
+@options.workloads
+@options.on_device
+@options.reporting
+def replay(recipe: Path, **rest: Any) -> object:
+    """Record what the workloads launch.
+
+    Each runs once for each device, without a GPU, and leaves a trace in kbundle-out/traces.
+    A command after `--`, such as pytest, is replayed in their place.
+    """
+    from kbundle.pipeline.replay import replay
+
+    return replay(options.read(recipe), **rest)
+
+
+@click.command()
+@options.recipe
+@click.option(
+    "--trace",
+    "traces",
+    type=options.PATH,
+    multiple=True,
+    help="Add a trace, a miss log, or a folder of them. Repeatable.",
+)
+@click.option("-o", "--output", type=options.PATH, help="Where to write the bundle.")
+@options.require_tuned
+@options.jobs
+@options.reporting
+def prune(recipe: Path, jobs: int | None, **rest: Any) -> object:
+    """Write the bundle of launched and kept candidates."""
+    from kbundle.pipeline.prune import prune
+
+    return prune(options.read(recipe), workers=options.workers(jobs), **rest)
+
+
+@click.command(cls=options.WithProgram)
+@options.recipe
+@options.workloads
+@options.on_device
+@options.reporting
+def check(recipe: Path, **rest: Any) -> object:
+    """Replay against the shipped bundle, and list every miss.
+
+    This needs neither a compiler, nor the kernels' sources, nor kbundle-out.
+    """
+    from kbundle.pipeline.check import check
+
+    return check(options.read(recipe), **rest)
+
+
+@click.command()
+@options.recipe
+@options.jobs
+@options.strict
+@click.option("--tune", is_flag=True, help="Race the candidates on this machine's GPU first.")
+@options.budget
+@options.require_tuned
+@options.on_device
+@options.reporting
+def ship(recipe: Path, jobs: int | None, tune: bool, budget: float, **rest: Any) -> object:
+    """Build, replay, prune and check."""
+    from kbundle.pipeline.ship import ship
+    from kbundle.tuning.limits import Limits
+
+    tuning = Limits(budget) if tune else None
+    return ship(options.read(recipe), tuning=tuning, workers=options.workers(jobs), **rest)
+
+
+COMMANDS = (init, build, replay, prune, check, ship)

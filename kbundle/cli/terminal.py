@@ -1,0 +1,80 @@
+"""Results go to stdout, and progress and errors to stderr: as bars on a terminal, else as lines."""
+
+import dataclasses
+import importlib
+import io
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kbundle.model.progress import Progress
+from kbundle.model.targets import Target
+
+_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_INTERVAL = 5
+
+
+def printable(text: object) -> str:
+    """Users' text, without the characters by which it could command a terminal."""
+    return _CONTROL.sub("", str(text))
+
+
+class _Lines(Progress):
+    def begin(self, title: str, total: int) -> None:
+        self._title, self._total, self._done, self._last = title, total, 0, time.monotonic()
+        self.log(f"{title}: 0 of {total}")
+
+    def advance(self, done: int = 1) -> None:
+        self._done += done
+        if self._done == self._total or time.monotonic() - self._last > _LOG_INTERVAL:
+            self._last = time.monotonic()
+            self.log(f"{self._title}: {self._done} of {self._total}")
+
+    def log(self, line: str) -> None:
+        click.echo(printable(line), err=True)
+
+
+@contextmanager
+def watching() -> Iterator[Progress]:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    from kbundle.cli.bars import Bars
+
+    with Bars() as bars:
+        yield bars
+
+
+def show(report: Any, *, as_json: bool) -> None:
+    if as_json:
+        click.echo(json.dumps(report, default=_jsonable, indent=1))
+        return
+    # Each pipeline module has a namesake here, so only the one that is needed is imported.
+    stage = type(report).__module__.rpartition(".")[2]
+    importlib.import_module(f"kbundle.cli.render.{stage}").render(report)
+
+
+def complain(error: object, *, as_json: bool) -> None:
+    if isinstance(error, OSError) and error.strerror:
+        error = f"{error.filename or 'the system refused'}: {error.strerror}."
+    if as_json:
+        click.echo(json.dumps({"error": str(error)}))
+    click.echo(click.style("error: ", fg="red", bold=True) + printable(error), err=True)
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, Path | Target):
+        return str(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

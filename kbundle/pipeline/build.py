@@ -1,0 +1,143 @@
+"""`build`: compiles every candidate into the all-candidates bundle."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.bundle.format import Origin
+from kbundle.bundle.writer import Contents, write_bundle
+from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.builder import Builder, Compiled, surveys_of
+from kbundle.compiler.jobs import Outcome, Unit
+from kbundle.compiler.planning import Plan, Planned, check_arity
+from kbundle.compiler.pool import Pool, Workers
+from kbundle.model.candidates import Candidate, Value
+from kbundle.model.catalog import Family
+from kbundle.model.code import Module, Variant
+from kbundle.model.errors import listing
+from kbundle.model.files import replacing
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe
+from kbundle.model.targets import Target
+from kbundle.pipeline.freshness import fingerprint
+
+
+@dataclass(frozen=True)
+class Rejection:
+    kernel: str
+    params: Mapping[str, Value]
+    hash: str
+    target: Target
+    message: str
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    """Counts are of candidates for each target. A rejection counts as compiled, or as cached."""
+
+    candidates: int
+    compiled: int
+    cached: int
+    failed: list[Rejection]
+    targets: list[Target]
+    cubin_bytes: int
+    bundle: Path | None
+    notes: list[str]
+    error: str | None = None
+
+
+def build(
+    recipe: Recipe,
+    *,
+    targets: Sequence[Target] = (),
+    strict: bool = False,
+    workers: Callable[[], Workers] = Pool,
+    progress: Progress | None = None,
+) -> BuildReport:
+    with closing(workers()) as pool:
+        builder = Builder(recipe, pool, progress)
+        surveyed = builder.survey()
+        declared = recipe.completed(surveys_of(surveyed))
+        recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
+        plan = Plan(recipe)
+        results = builder.compile(plan.entries())
+
+    found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
+    outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())
+    variants, modules = _variants(recipe, found)
+    failed = [
+        Rejection(p.candidate.kernel, p.candidate.params, p.candidate.hash, p.unit.target, message)
+        for p, done in found
+        if (message := done.outcome.rejected.get(p.entry)) is not None
+    ]
+    if not (error := _verdict(recipe, found, len(failed) if strict else 0)):
+        inputs = fingerprint(declared, builder.sources, [*outcomes, *surveyed.values()])
+        origin = Origin(toolchain_of(outcomes), surveys_of(surveyed), inputs)
+        built = Counter(variant.candidate.kernel for variant in variants)
+        families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
+        with replacing(recipe.build_path) as file:
+            write_bundle(
+                file, Contents(recipe.name, False, origin, families, variants, modules, ())
+            )
+    cached = sum(done.cached for _, done in found)
+    return BuildReport(
+        candidates=len(found),
+        compiled=len(found) - cached,
+        cached=cached,
+        failed=failed,
+        targets=list(recipe.targets),
+        cubin_bytes=sum(len(module.image) for module in modules),
+        bundle=None if error else recipe.build_path,
+        notes=sorted({f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}),
+        error=error,
+    )
+
+
+def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
+    """The tools that made these outcomes' modules."""
+    used = (outcome.toolchain for _, outcome in outcomes if outcome.module)
+    return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
+
+
+def _variants(
+    recipe: Recipe, found: list[tuple[Planned, Compiled]]
+) -> tuple[list[Variant], list[Module]]:
+    variants: list[Variant] = []
+    modules: list[Module] = []
+    numbers: dict[int, int] = {}
+    for planned, done in found:
+        module, function = done.outcome.module, done.outcome.functions.get(planned.entry)
+        if module and function:
+            check_arity(recipe, planned.candidate.kernel, function)
+            if id(module) not in numbers:
+                numbers[id(module)] = len(modules)
+                modules.append(module)
+            target, number = planned.unit.target, numbers[id(module)]
+            variants.append(Variant(planned.candidate, planned.ordinal, target, function, number))
+    return variants, modules
+
+
+def _verdict(recipe: Recipe, found: list[tuple[Planned, Compiled]], forbidden: int) -> str | None:
+    served: dict[tuple[str, int, Target], bool] = {}
+    for planned, done in found:
+        rules = recipe.kernels[planned.candidate.kernel].rules
+        key = rules.name, rules.combination(planned.ordinal), planned.unit.target
+        served[key] = served.get(key, False) or planned.entry in done.outcome.functions
+    emptied = [
+        f"{Candidate(name, recipe.kernels[name].rules.params.values(combination))} for {target}"
+        for (name, combination, target), any_left in served.items()
+        if not any_left
+    ]
+    if emptied:
+        return (
+            f"The compiler rejected every candidate of {listing(emptied, most=6)}.\n"
+            "Fix the source, or rule those parameters out with `where`."
+        )
+    if forbidden:
+        return (
+            f"The compiler rejected {forbidden} of the candidates, which --strict forbids.\n"
+            "Fix the source, or rule them out with `where`."
+        )
+    return None

@@ -1,0 +1,87 @@
+"""`check`: the coverage gate. It needs only the recipe's workloads and the shipped bundle."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.model.devices import Profile
+from kbundle.model.errors import UsageError
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe
+from kbundle.pipeline import workloads
+from kbundle.pipeline.gates import size_verdict
+from kbundle.pipeline.project import Project
+
+
+@dataclass(frozen=True, order=True)
+class Finding:
+    file: str
+    line: int
+    kernel: str
+    workload: str
+    device: str
+    message: str
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    bundle: Path
+    runs: int
+    launches: int
+    misses: list[Finding]
+    changed: list[Finding]
+    """Calls that the bundle serves, but not with the candidate that the recipe would choose."""
+    error: str | None = None
+
+
+def check(
+    recipe: Recipe,
+    *,
+    names: Sequence[str] = (),
+    command: Sequence[str] = (),
+    on_device: bool = False,
+    progress: Progress | None = None,
+) -> CheckReport:
+    progress = progress or Progress()
+    if not (chosen := workloads.select(recipe, names, command)):
+        raise UsageError(
+            f"{recipe.path} has no workloads to check against. Add a [workloads.NAME] table, "
+            "or give a command: kbundle check -- python program.py"
+        )
+    project = Project.shipped(recipe)
+    project.bundle.verify()
+    devices = workloads.devices_for(project, on_device)
+    progress.begin("Checking", len(chosen) * len(devices))
+    findings: dict[str, set[Finding]] = {"miss": set(), "changed": set()}
+    launches, problems = 0, []
+    for workload in chosen:
+        for device in devices:
+            progress.status(workload.name + (f" on {device.id}" if device else ""))
+            run = workloads.run(project, workload, "check", device, progress)
+            for entry, count in run.entries:
+                if entry["kind"] == "launch":
+                    launches += count
+                    continue
+                place = _shorten(entry["file"], recipe), entry["line"], entry["kernel"]
+                where = workload.name, Profile.from_json(entry["device"]).id
+                findings[entry["kind"]].add(Finding(*place, *where, entry["message"]))
+            if run.failure or not run.entries:
+                problems.append(
+                    str(run.failure or workloads.nothing_launched(recipe, workload, device))
+                )
+            progress.advance()
+    misses, changed = sorted(findings["miss"]), sorted(findings["changed"])
+    if misses or changed:
+        problems.append(
+            f"{recipe.output.name} does not cover its workloads (misses: {len(misses)}, changed "
+            f"choices: {len(changed)}). Run `kbundle ship`."
+        )
+    problems += filter(None, [size_verdict(recipe, project.bundle, None)])
+    runs = len(chosen) * len(devices)
+    return CheckReport(recipe.output, runs, launches, misses, changed, "\n".join(problems) or None)
+
+
+def _shorten(file: str, recipe: Recipe) -> str:
+    inside = Path(file).resolve().is_relative_to(folder := recipe.folder.resolve())
+    return os.path.relpath(Path(file).resolve(), folder) if inside else file

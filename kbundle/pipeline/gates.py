@@ -1,0 +1,99 @@
+"""What can stop a bundle from shipping although it was made: its size, and its tuning."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kbundle.bundle.reader import Bundle
+from kbundle.model.candidates import Value
+from kbundle.model.code import Variant
+from kbundle.model.errors import BundleError, listing
+from kbundle.model.recipe import Recipe
+from kbundle.model.winners import applicable
+from kbundle.pipeline.project import Project
+from kbundle.pipeline.selection import Selection
+from kbundle.pipeline.sizes import Share, by_kernel, weigh
+from kbundle.tuning.records import describe_bucket, tune_by_of
+
+
+@dataclass(frozen=True)
+class BucketName:
+    kernel: str
+    device: str
+    params: Mapping[str, Value]
+    bucket: Mapping[str, Value]
+
+    def __str__(self) -> str:
+        return f"{describe_bucket(self.kernel, self.params, self.bucket)} on {self.device}"
+
+
+def untuned(project: Project, selection: Selection) -> list[BucketName]:
+    """The buckets that were asked for and have no winner of their own."""
+    names = []
+    for use in selection.uses:
+        family = project.families[use.kernel]
+        rules, span = family.rules, family.rules.span(use.combination)
+        if use.specialized or not rules.tune.names:
+            continue
+        if use.bucket not in applicable(family.winners, span, use.device, use.target):
+            bucket = dict(zip(tune_by_of(rules), use.bucket, strict=True))
+            params = rules.params.values(use.combination)
+            names.append(BucketName(use.kernel, use.device.id, params, bucket))
+    return sorted(names, key=str)
+
+
+def stale(project: Project, shipped: list[Variant]) -> list[BucketName]:
+    """The shipped winners whose machine code is not what was raced."""
+    by_name = {(variant.candidate, variant.target): variant for variant in shipped}
+    names = []
+    for result in project.tuning.usable:
+        variant = by_name.get((result.candidate, result.target))
+        if variant is None or result.code in (None, variant.function.code):
+            continue
+        # Races run the build's code, whose constants' addresses move when batch siblings leave.
+        built = project.bundle.variant(result.kernel, variant.target, variant.ordinal)
+        if built is None or built.function.code != result.code:
+            bucket = dict(zip(result.tune_by, result.bucket, strict=True))
+            names.append(BucketName(result.kernel, result.device.id, result.params, bucket))
+    return names
+
+
+def tuning_verdict(missing: list[BucketName], outdated: list[BucketName]) -> str | None:
+    parts = [
+        f"{len(names)} {what} ({listing(map(str, names), most=3)})"
+        for what, names in (("untuned", missing), ("stale", outdated))
+        if names
+    ]
+    if not parts:
+        return None
+    return (
+        f"--require-tuned: there are buckets that are not tuned: {' and '.join(parts)}.\n"
+        "Run `kbundle tune` on those devices. A bucket needs a real launch to be raced."
+    )
+
+
+def size_verdict(recipe: Recipe, bundle: Bundle, previous: Bundle | None) -> str | None:
+    if recipe.max_size is None or bundle.size <= recipe.max_size:
+        return None
+    after = by_kernel(weigh(bundle))
+    try:
+        before = by_kernel(weigh(previous)) if previous else {}
+    except BundleError:
+        before = {}
+    growth = {key: share.bytes - before.get(key, Share()).bytes for key, share in after.items()}
+    if max(growth.values()) <= 0:
+        before, growth = {}, {key: share.bytes for key, share in after.items()}
+    lines = [
+        f"  {kernel} for {target}: {'+' * bool(before)}{size:,} bytes, "
+        + f"{before.get((kernel, target), Share()).candidates} -> " * bool(before)
+        + f"{after[kernel, target].candidates} candidates"
+        for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]
+        if size > 0
+    ]
+    return "\n".join(
+        [
+            f"{recipe.path}: max_size is {recipe.max_size:,} bytes and the bundle takes "
+            f"{bundle.size:,}. {'What grew' if before else 'The largest'}:",
+            *lines,
+            "Raise max_size, or ship fewer candidates.",
+        ]
+    )

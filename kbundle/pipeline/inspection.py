@@ -1,0 +1,127 @@
+"""`inspect`, `verify` and `extract`: what is in a bundle."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.bundle.reader import Bundle
+from kbundle.model.candidates import Value
+from kbundle.model.code import Variant
+from kbundle.model.files import write_file
+from kbundle.model.targets import Target
+from kbundle.pipeline.sizes import by_kernel, weigh
+
+
+@dataclass(frozen=True)
+class Listed:
+    hash: str
+    kernel: str
+    params: Mapping[str, Value]
+    target: Target
+    module: int
+    symbol: str
+    signature: list[str]
+    offsets: list[int]
+    registers: int
+    static_shared: int
+    local: int
+    max_threads: int | None
+    code: str
+    bytes: int
+    kept_by: list[str]
+
+    @classmethod
+    def of(cls, variant: Variant, size: int) -> "Listed":
+        candidate, function = variant.candidate, variant.function
+        return cls(
+            hash=candidate.hash,
+            kernel=candidate.kernel,
+            params=candidate.params,
+            target=variant.target,
+            module=variant.module,
+            symbol=function.symbol,
+            signature=[parameter.type for parameter in function.parameters],
+            offsets=[parameter.offset for parameter in function.parameters],
+            registers=function.registers,
+            static_shared=function.static_shared,
+            local=function.local,
+            max_threads=function.max_threads,
+            code=function.code,
+            bytes=size,
+            kept_by=list(variant.kept_by),
+        )
+
+
+@dataclass(frozen=True)
+class KernelSize:
+    kernel: str
+    target: Target
+    candidates: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class InspectReport:
+    name: str
+    pruned: bool
+    bytes: int
+    cubin_bytes: int
+    modules: int
+    built: int
+    toolchain: Mapping[str, str]
+    sizes: list[KernelSize]
+    candidates: list[Listed]
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    bundle: Path
+    bytes: int
+    sha256: str
+    modules: int
+
+
+@dataclass(frozen=True)
+class ExtractReport:
+    files: list[Path]
+
+
+def inspect(path: Path) -> InspectReport:
+    bundle = Bundle(path)
+    weighed, parts = weigh(bundle), bundle.parts()
+    return InspectReport(
+        name=bundle.name,
+        pruned=bundle.pruned,
+        bytes=bundle.size,
+        cubin_bytes=sum(part.size for part in parts.values()),
+        modules=len(parts),
+        built=sum(family.built for family in bundle.families()),
+        toolchain=bundle.origin.toolchain,
+        sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
+        candidates=[Listed.of(variant, size) for variant, size in weighed],
+    )
+
+
+def verify(path: Path) -> VerifyReport:
+    bundle = Bundle(path)
+    bundle.verify()
+    with path.open("rb") as file:
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    return VerifyReport(path, bundle.size, sha256, len(bundle.parts()))
+
+
+def extract(path: Path, folder: Path) -> ExtractReport:
+    """Write one file for each module, named for its first kernel, its target and its number."""
+    bundle = Bundle(path)
+    bundle.verify()
+    files: dict[int, Path] = {}
+    for variant in bundle.variants():
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", variant.candidate.kernel)[:100]
+        files.setdefault(variant.module, folder / f"{stem}.{variant.target}.{variant.module}.cubin")
+    for number, file in files.items():
+        if file.is_symlink():
+            file.unlink()
+        write_file(file, bundle.module(number).image, durable=False)
+    return ExtractReport(list(files.values()))

@@ -1,0 +1,83 @@
+"""A recipe together with its build and its tuning, checked to belong together."""
+
+from dataclasses import dataclass
+
+from kbundle.bundle.reader import Bundle
+from kbundle.model.catalog import Family
+from kbundle.model.devices import Profile, typical_device
+from kbundle.model.errors import BundleError, StaleError
+from kbundle.model.recipe import Recipe
+from kbundle.model.targets import fitting
+from kbundle.pipeline.freshness import change_since
+from kbundle.tuning.records import Tuning, read_results
+
+
+@dataclass(frozen=True)
+class Project:
+    recipe: Recipe
+    bundle: Bundle
+    tuning: Tuning
+    families: dict[str, Family]
+    """Today's rules and winners."""
+
+    @classmethod
+    def built(cls, recipe: Recipe, *, retuning: bool = False) -> "Project":
+        """With the all-candidates bundle, which must be up to date."""
+        path = recipe.build_path
+        if not path.exists():
+            raise StaleError(f"{path} does not exist. Run `kbundle build` first.")
+        try:
+            bundle = Bundle(path)
+            origin = bundle.origin
+        except BundleError as error:
+            cause = str(error).rpartition(". ")[0]
+            raise type(error)(f"{cause}. Run `kbundle build` to make it again.") from None
+        recipe = recipe.completed(origin.surveys)
+        if change := change_since(recipe, origin.inputs):
+            raise StaleError(f"{path} is out of date: {change}. Run `kbundle build`.")
+        project = cls._assemble(recipe, bundle, {f.rules.name: f for f in bundle.families()})
+        if not retuning:
+            project.tuning.require_present(recipe.tuning_path)
+        return project
+
+    @classmethod
+    def shipped(cls, recipe: Recipe) -> "Project":
+        """With the pruned bundle. Neither sources nor work files are needed."""
+        if not recipe.output.exists():
+            raise StaleError(f"{recipe.output} does not exist. Run `kbundle ship` first.")
+        bundle = Bundle(recipe.output)
+        recipe = recipe.completed(bundle.origin.surveys)
+        families = {name: Family(spec.rules) for name, spec in recipe.kernels.items()}
+        if recipe.tuning_path.exists():
+            project = cls._assemble(recipe, bundle, families)
+            project.tuning.require_present(recipe.tuning_path)
+            return project
+        # The bundle's own winners stand in for the file, where the rules still number them alike.
+        for old in bundle.families():
+            if (new := families.get(old.rules.name)) and _same_numbering(old, new):
+                families[old.rules.name] = Family(new.rules, old.winners)
+        return cls(recipe, bundle, Tuning(), families)
+
+    @classmethod
+    def _assemble(cls, recipe: Recipe, bundle: Bundle, bare: dict[str, Family]) -> "Project":
+        rules = {name: family.rules for name, family in bare.items()}
+        tuning = Tuning.of(read_results(recipe.tuning_path), rules)
+        families = {
+            name: Family(family.rules, tuple(tuning.winners.get(name, ())), built=family.built)
+            for name, family in bare.items()
+        }
+        return cls(recipe, bundle, tuning, families)
+
+    @property
+    def devices(self) -> list[Profile]:
+        """What a dry run covers: the recipe's devices and the tuned ones, if a target fits them."""
+        targets = {target for family in self.families.values() for target in family.rules.targets}
+        tuned = [winner.device for family in self.families.values() for winner in family.winners]
+        known = {device.id: device for device in (*self.recipe.devices, *tuned)}.values()
+        runnable = [device for device in known if fitting(targets, device.sm)]
+        return runnable or list(dict.fromkeys(typical_device(t.sm) for t in sorted(targets)))
+
+
+def _same_numbering(one: Family, other: Family) -> bool:
+    spaces = (repr(family.rules.space.to_json()) for family in (one, other))
+    return len(set(spaces)) == 1 and one.rules.tune_by == other.rules.tune_by

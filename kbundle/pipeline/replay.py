@@ -1,0 +1,131 @@
+"""`replay`: runs workloads under the recorder, and writes a trace for each one and device."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kbundle.model.devices import Profile
+from kbundle.model.errors import RecordError, UsageError
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe, Workload
+from kbundle.model.traces import Basis, Launched, Trace
+from kbundle.pipeline import workloads
+from kbundle.pipeline.project import Project
+
+
+@dataclass(frozen=True)
+class Replayed:
+    workload: str
+    device: str
+    launches: int
+    candidates: int
+    path: Path
+
+
+@dataclass(frozen=True)
+class ReplayReport:
+    traces: list[Replayed]
+    candidates: int
+    """Distinct over all the traces, counted for each target."""
+    removed: list[Path]
+    """Traces of workloads or devices that the recipe no longer has."""
+
+
+def replay(
+    recipe: Recipe,
+    *,
+    names: Sequence[str] = (),
+    command: Sequence[str] = (),
+    on_device: bool = False,
+    progress: Progress | None = None,
+) -> ReplayReport:
+    progress = progress or Progress()
+    if not (chosen := workloads.select(recipe, names, command)):
+        raise UsageError(
+            f"{recipe.path} has no workloads. Add a [workloads.NAME] table, "
+            "or give a command: kbundle replay -- python program.py"
+        )
+    project = Project.built(recipe)
+    devices = workloads.devices_for(project, on_device)
+    progress.begin("Replaying", len(chosen) * len(devices))
+    traces = []
+    for workload in chosen:
+        made = [trace for d in devices for trace in _record(project, workload, d, progress)]
+        for trace in made:
+            trace.write(recipe.trace_folder / trace.file_name)
+        traces += made
+    return ReplayReport(
+        traces=[
+            Replayed(
+                workload=trace.workload,
+                device=trace.device.id,
+                launches=sum(item.count for item in trace.launches),
+                candidates=len({(item.candidate, item.target) for item in trace.launches}),
+                path=recipe.trace_folder / trace.file_name,
+            )
+            for trace in traces
+        ],
+        candidates=len({(item.candidate, item.target) for t in traces for item in t.launches}),
+        removed=[] if names or command else list(_remove_leftovers(project)),
+    )
+
+
+def leftover(project: Project, trace: Trace) -> str | None:
+    """What a trace names that the recipe no longer has."""
+    if trace.command is None and trace.workload not in project.recipe.workloads:
+        return f"workload {trace.workload!r}"
+    if not trace.on_device and trace.device not in (*project.devices, *project.recipe.devices):
+        return f"device {trace.device.id!r}"
+    return None
+
+
+def _record(
+    project: Project, workload: Workload, device: Profile | None, progress: Progress
+) -> list[Trace]:
+    progress.status(workload.name + (f" on {device.id}" if device else ""))
+    run = workloads.run(project, workload, "replay", device, progress)
+    if run.failure:
+        raise run.failure
+    counts: defaultdict[Profile, Counter[Launched]] = defaultdict(Counter)
+    excused: defaultdict[Profile, defaultdict[str, set[str]]] = defaultdict(
+        lambda: defaultdict(set)
+    )
+    for entry, count in run.entries:
+        profile = Profile.from_json(entry["device"])
+        if entry["kind"] == "launch":
+            counts[profile][Launched.from_json(entry["launch"])] += count
+        else:
+            excused[profile][entry["kernel"]].add(entry["token"])
+    if not counts:
+        raise workloads.nothing_launched(project.recipe, workload, device)
+    progress.advance()
+
+    def trace(profile: Profile) -> Trace:
+        kernels = {}
+        for name in {item.candidate.kernel for item in counts[profile]} | excused[profile].keys():
+            if family := project.families.get(name):
+                basis = Basis.of(family.rules, family.winners, profile)
+                kernels[name] = replace(basis, excused=frozenset(excused[profile][name]))
+        return Trace(
+            workload=workload.name,
+            device=profile,
+            launches=tuple(replace(item, count=n) for item, n in counts[profile].items()),
+            kernels=kernels,
+            on_device=device is None,
+            zeros=workload.zeros and device is not None,
+            command=workload.run if workload.from_command else None,
+        )
+
+    return [trace(profile) for profile in sorted(counts, key=lambda profile: profile.id)]
+
+
+def _remove_leftovers(project: Project) -> Iterator[Path]:
+    for path in sorted(project.recipe.trace_folder.glob("*.json")):
+        try:
+            trace = Trace.read(path)
+        except RecordError:
+            continue
+        if leftover(project, trace):
+            path.unlink()
+            yield path

@@ -1,0 +1,59 @@
+"""`ship`: every stage in turn, stopping at the first that fails."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kbundle.compiler.pool import Pool, Workers
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe
+from kbundle.pipeline.build import BuildReport, build
+from kbundle.pipeline.check import CheckReport, check
+from kbundle.pipeline.prune import PruneReport, prune
+from kbundle.pipeline.replay import ReplayReport, replay
+from kbundle.tuning.limits import Limits
+
+if TYPE_CHECKING:
+    from kbundle.pipeline.tune import TuneReport
+
+
+@dataclass
+class ShipReport:
+    build: BuildReport
+    tune: "TuneReport | None" = None
+    replay: ReplayReport | None = None
+    prune: PruneReport | None = None
+    check: CheckReport | None = None
+    error: str | None = None
+
+
+def ship(
+    recipe: Recipe,
+    *,
+    strict: bool = False,
+    tuning: Limits | None = None,
+    on_device: bool = False,
+    require_tuned: bool = False,
+    workers: Callable[[], Workers] = Pool,
+    progress: Progress | None = None,
+) -> ShipReport:
+    if tuning:
+        from kbundle.pipeline.tune import require_gpu, tune
+
+        require_gpu()
+    report = ShipReport(build(recipe, strict=strict, workers=workers, progress=progress))
+    report.error = report.build.error
+    if tuning and not report.error:
+        report.tune = tune(recipe, limits=tuning, progress=progress)
+        report.error = report.tune.error
+    if recipe.workloads and not report.error:
+        report.replay = replay(recipe, on_device=on_device, progress=progress)
+    if not report.error:
+        report.prune = prune(
+            recipe, require_tuned=require_tuned, workers=workers, progress=progress
+        )
+        report.error = report.prune.error
+    if recipe.workloads and not report.error:
+        report.check = check(recipe, on_device=on_device, progress=progress)
+        report.error = report.check.error
+    return report

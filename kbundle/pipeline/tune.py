@@ -1,0 +1,138 @@
+"""`tune`: runs the workloads on a GPU with a race at each new bucket, restarting after faults."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kbundle.model.candidates import describe
+from kbundle.model.errors import NoDriverError, UsageError
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe, Workload
+from kbundle.pipeline import workloads
+from kbundle.pipeline.project import Project
+from kbundle.runtime import driver
+from kbundle.tuning.limits import Limits
+from kbundle.tuning.quarantine import Quarantine
+from kbundle.tuning.records import Result
+from kbundle.tuning.tuner import EVENTS, Settings
+
+
+@dataclass
+class TuneReport:
+    tuning: Path
+    results: list[Result] = field(default_factory=list)
+    """The races of this run."""
+    kept: int = 0
+    """Results that were in the file already, and were left as they were."""
+    restarts: int = 0
+    notes: list[str] = field(default_factory=list)
+    error: str | None = None
+
+
+def require_gpu() -> None:
+    try:
+        driver.gpus()
+    except NoDriverError as error:
+        cause = str(error).rpartition(" To go without")[0]
+        raise NoDriverError(
+            f"Tuning needs a GPU, and nothing was written. {cause} "
+            "Until they are tuned, buckets take the first valid candidate."
+        ) from None
+
+
+def tune(
+    recipe: Recipe,
+    *,
+    names: Sequence[str] = (),
+    command: Sequence[str] = (),
+    limits: Limits | None = None,
+    retune: bool = False,
+    progress: Progress | None = None,
+) -> TuneReport:
+    progress = progress or Progress()
+    require_gpu()
+    if not (chosen := workloads.select(recipe, names, command)):
+        raise UsageError(
+            f"{recipe.path} has no workloads to tune on. Add a [workloads.NAME] table."
+        )
+    project = Project.built(recipe, retuning=True)
+    earlier = {result.key for result in project.tuning.usable}
+    settings = Settings.of(project.recipe, project.bundle.origin.toolchain)
+    settings = replace(settings, limits=limits or Limits(), redo=tuple(earlier) if retune else ())
+    if retune:
+        shutil.rmtree(Quarantine(recipe.work_folder).folder, ignore_errors=True)
+    report = TuneReport(recipe.tuning_path)
+    progress.begin("Tuning", len(chosen))
+    for workload in chosen:
+        if error := _run_to_the_end(project, workload, settings, report, progress):
+            report.error = error
+            break
+        progress.advance()
+    report.kept = len(earlier - {result.key for result in report.results})
+    return report
+
+
+def _run_to_the_end(
+    project: Project, workload: Workload, settings: Settings, report: TuneReport, progress: Progress
+) -> str | None:
+    """Each restart has one more candidate in quarantine, so this ends."""
+    while True:
+        redo = set(settings.redo) - {result.key for result in report.results}
+        description = replace(settings, redo=tuple(redo)).to_json()
+        watcher = _Watcher(settings.limits, report, progress)
+        run = workloads.run(
+            project, workload, "tune", None, progress, tuning=description, supervise=watcher.poll
+        )
+        if not watcher.poisoned:
+            break
+        report.restarts += 1
+        progress.log(f"Restarting workload {workload.name} without it.")
+    if run.failure:
+        return f"{run.failure}\nFinished races are saved, and `kbundle tune` resumes after them."
+    return None if run.entries else str(workloads.nothing_launched(project.recipe, workload, None))
+
+
+class _Watcher:
+    """Follows the events that one run of a workload appends."""
+
+    def __init__(self, limits: Limits, report: TuneReport, progress: Progress) -> None:
+        self._limits, self._report, self._progress = limits, report, progress
+        self._position = self._races = 0
+        self.poisoned = False
+
+    def poll(self, folder: Path) -> float | None:
+        if (path := folder / EVENTS).exists():
+            with path.open("rb") as file:
+                file.seek(self._position)
+                for line in filter(lambda line: line.endswith(b"\n"), file):
+                    self._position += len(line)
+                    self._handle(json.loads(line))
+        # Time spent racing is not the workload's own.
+        return (
+            None if self.poisoned else self._races * (self._limits.budget + self._limits.patience)
+        )
+
+    def _handle(self, event: dict[str, Any]) -> None:
+        kind, subject, text = event["event"], event["subject"], event["text"]
+        self._races += kind == "begun"
+        self.poisoned |= kind == "poisoned"
+        if kind in ("begun", "status"):
+            self._progress.status(f"{subject}: {text}")
+        elif kind == "won":
+            self._report.results.append(result := Result.from_json(event["result"]))
+            winner = result.winner
+            self._progress.log(
+                f"{subject}: {describe(winner.tune)} wins at {winner.time_us:.1f} us"
+            )
+            if event["unreached"]:
+                self._report.notes.append(
+                    f"{subject}: the budget ran out before {event['unreached']} candidates had "
+                    "run. Raise --budget, with --retune."
+                )
+        else:
+            self._progress.log(f"{subject}: {text}")
+            if kind == "undecided":
+                self._report.notes.append(f"{subject} stays untuned: {text}.")

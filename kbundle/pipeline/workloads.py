@@ -1,0 +1,159 @@
+"""Runs one workload under the recorder, and collects what its processes journalled."""
+
+import os
+import re
+import selectors
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from kbundle.bundle.format import family_to_json
+from kbundle.model.devices import Profile
+from kbundle.model.errors import UsageError, WorkloadError, suggestion
+from kbundle.model.processes import ProcessGroup, describe_exit
+from kbundle.model.progress import Progress
+from kbundle.model.recipe import Recipe, Workload
+from kbundle.pipeline.project import Project
+from kbundle.runtime.journal import read_journals
+from kbundle.runtime.session import Session
+
+_STRAGGLERS = 10
+"""Seconds that a workload's children may go on for after it has exited."""
+
+
+@dataclass(frozen=True)
+class Run:
+    entries: list[tuple[dict[str, Any], int]]
+    failure: WorkloadError | None
+
+
+def select(recipe: Recipe, names: Sequence[str], command: Sequence[str]) -> list[Workload]:
+    """The named workloads, or all of them, or else one made of a command."""
+    if command:
+        if len(names) > 1:
+            raise UsageError("A command is one workload. Give at most one --workload, to name it.")
+        words = names or [Path(word).name for word in command]
+        name = re.sub(r"[^\w.+]+", "-", " ".join(words)).strip("-.")[:100] or "command"
+        return [Workload(name, tuple(command), from_command=True)]
+    for name in names:
+        if name not in recipe.workloads:
+            hint = suggestion(name, recipe.workloads)
+            raise UsageError(f"{recipe.path} has no workload named {name!r}. {hint}")
+    return [recipe.workloads[name] for name in dict.fromkeys(names or recipe.workloads)]
+
+
+def devices_for(project: Project, on_device: bool) -> list[Profile | None]:
+    """A profile for each dry run, or None for one run on the real GPUs, which must be there."""
+    if not on_device:
+        return list(project.devices)
+    from kbundle.runtime import driver
+
+    driver.gpus()
+    return [None]
+
+
+def run(
+    project: Project,
+    workload: Workload,
+    mode: Literal["replay", "check", "tune"],
+    device: Profile | None,
+    progress: Progress,
+    *,
+    tuning: dict[str, Any] | None = None,
+    supervise: Callable[[Path], float | None] = lambda _: 0,
+) -> Run:
+    """`supervise` is called often with the journals' folder, and once more at the end.
+
+    It returns the seconds to add to the workload's timeout, or None to stop the workload.
+    """
+    recipe = project.recipe
+    subject = f"Workload {workload.name}" + (f" on {device.id}" if device else "")
+    with ProcessGroup() as group:
+        session = Session(
+            mode=mode,
+            folder=str(group.scratch),
+            bundle=str(recipe.output if mode == "check" else recipe.build_path),
+            name=recipe.name,
+            file_names=[recipe.output.name, recipe.build_path.name],
+            families={name: family_to_json(family) for name, family in project.families.items()},
+            device=device.to_json() if device else None,
+            zeros=workload.zeros,
+            tuning=tuning,
+        )
+        process = _start(group, recipe, workload, session.publish())
+        try:
+            trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
+        finally:
+            group.kill()
+        supervise(group.scratch)
+        entries = list(read_journals(group.scratch))
+    failure = trouble and WorkloadError(f"{subject} (`{shlex.join(workload.run)}`) {trouble}")
+    return Run(entries, failure or None)
+
+
+def nothing_launched(recipe: Recipe, workload: Workload, device: Profile | None) -> WorkloadError:
+    return WorkloadError(
+        f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}. It "
+        f"must call kbundle.load({recipe.output.name!r}) and launch or warm a kernel, in a "
+        "process that inherits its environment."
+    )
+
+
+def _start(
+    group: ProcessGroup, recipe: Recipe, workload: Workload, variables: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    program, *arguments = workload.run
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    try:
+        return group.start(
+            [sys.executable if program == "python" else program, *arguments],
+            cwd=None if workload.from_command else recipe.folder,
+            env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+    except OSError as error:
+        raise WorkloadError(
+            f"Workload {workload.name} cannot start {program!r}: {error.strerror}. "
+            "Correct its command."
+        ) from None
+
+
+def _follow(
+    process: subprocess.Popen[bytes],
+    workload: Workload,
+    progress: Progress,
+    supervise: Callable[[], float | None],
+) -> str | None:
+    """Relay output until the workload and its children are done. Returns what went wrong."""
+    assert process.stdout is not None
+    began, exited, pending, last_line = time.monotonic(), None, b"", ""
+    with process.stdout, selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while selector.get_map() or process.poll() is None:
+            if selector.select(0.05 if selector.get_map() else 0.002):
+                if not (chunk := os.read(process.stdout.fileno(), 65536)):
+                    selector.unregister(process.stdout)
+                *lines, pending = (pending + chunk).split(b"\n")
+                if pending and (not chunk or len(pending) > 65536):
+                    lines, pending = [*lines, pending], b""
+                for line in lines:
+                    progress.log(text := line.decode(errors="replace").rstrip())
+                    last_line = text.strip() or last_line
+            now = time.monotonic()
+            if (allowance := supervise()) is None:
+                return "was stopped."
+            if workload.timeout and now - began > workload.timeout + allowance and not exited:
+                return f"passed its timeout of {workload.timeout:g} s. Raise it, or do less work."
+            if process.poll() is not None and now - (exited := exited or now) > _STRAGGLERS:
+                progress.log(f"Workload {workload.name} left processes running. Stopping them.")
+                break
+    if code := process.wait():
+        return f"{describe_exit(code)}{f': {last_line:.500}' if last_line else '.'}"
+    return None
