@@ -2,12 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import kbundle
-
-# Anything a kernel accepts as an array.
-Array = Any
+from kbundle import Array, Kernel, Library
 
 # With more tokens than this, a projection has enough rows to fill the tiled GEMM.
 SPLIT_K_MAX_TOKENS = 8
@@ -53,12 +50,12 @@ class Weights:
     down: Array
 
 
-def split_k_matmul(kernels: Any) -> Callable[..., None]:
+def split_k_matmul(kernels: Library) -> Callable[..., None]:
     """Returns `matmul(a, b, c, m, n, k)`, which sets c = a @ b.T in two launches."""
 
     @kernels["gemm_split_k"].operation
-    def matmul(gemm: Any, a: Array, b: Array, c: Array, m: int, n: int, k: int) -> None:
-        splits = gemm.params["SPLIT_K"]
+    def matmul(gemm: Kernel, a: Array, b: Array, c: Array, m: int, n: int, k: int) -> None:
+        splits = int(gemm.params["SPLIT_K"])
         parts = kbundle.empty((splits, m, n), "float32")
         gemm(a, b, parts, m, n, k)
         kernels["sum_parts"](parts, c, m * n, splits)
@@ -69,7 +66,7 @@ def split_k_matmul(kernels: Any) -> Callable[..., None]:
 class Layer:
     """Attention and a SwiGLU feed-forward block, with the layer's own key and value cache."""
 
-    def __init__(self, kernels: Any, config: Config, weights: Weights) -> None:
+    def __init__(self, kernels: Library, config: Config, weights: Weights) -> None:
         self.config = config
         self.weights = weights
         self.dtype = weights.query.dtype
@@ -130,7 +127,7 @@ class Layer:
 
     def _attention(
         self, queries: Array, scores: Array, mixed: Array
-    ) -> list[tuple[Any, tuple[Any, ...]]]:
+    ) -> list[tuple[Kernel, tuple[Array | float, ...]]]:
         """The calls that set mixed = softmax(queries @ keys.T) @ values, batched over the heads."""
         heads, tokens, context = scores.shape
         dim = self.config.head_dim

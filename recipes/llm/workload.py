@@ -9,7 +9,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from layer import Array, Config, Layer, Weights
+from layer import Config, Layer, Weights
 
 import kbundle
 
@@ -23,7 +23,7 @@ MODELS = {
 }
 
 
-def random_array(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> Array:
+def random_array(shape: tuple[int, ...], dtype: str, rng: np.random.Generator) -> kbundle.Array:
     if kbundle.is_dry_run():
         return kbundle.empty(shape, dtype)
     # Repeating a pool is far faster than drawing a billion numbers. Its length is prime, so that
