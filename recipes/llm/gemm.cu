@@ -5,6 +5,9 @@
 constexpr int SIDE = 16;
 constexpr int GEMM_THREADS = SIDE * SIDE;
 
+// Left alone, the compiler takes 129 registers for the largest tile, one too many for two blocks.
+constexpr int BLOCKS_PER_SM = 2;
+
 // One operand's EXTENT x BK tile on its way from global memory, through registers, to shared
 // memory. There it is float and k-major whatever the source's layout, so one inner loop serves all.
 template <typename T, int EXTENT, int BK, bool K_CONTIGUOUS>
@@ -66,7 +69,7 @@ struct Tile {
 // C[i] = A[i] @ B[i / group] for each i < batch. A is m x k, C is m x n, and B is k x n, or n x k
 // with TRANS_B. ld* step between rows and stride_* between matrices, both in elements.
 template <typename T, bool TRANS_B, int BM, int BN, int BK>
-__global__ void __launch_bounds__(GEMM_THREADS)
+__global__ void __launch_bounds__(GEMM_THREADS, BLOCKS_PER_SM)
     gemm(const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ c, int m, int n, int k,
          int lda, int ldb, int ldc, int batch, int group, long long stride_a, long long stride_b,
          long long stride_c) {
