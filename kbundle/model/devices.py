@@ -30,7 +30,7 @@ class Profile:
     @property
     def id(self) -> str:
         """The short name used in recipes and trace file names."""
-        return _IDS.get(self.name) or re.sub(r"[\W_]+", "-", self.name.lower()).strip("-")
+        return _IDS.get(self.name) or re.sub(r"\W+", "-", self.name.lower()).strip("-")
 
     @property
     def threads_per_sm(self) -> int:

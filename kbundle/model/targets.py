@@ -9,6 +9,9 @@ _TEGRA = frozenset({72, 87, 101, 110})
 _SPECIFICITY = {"": 0, "f": 1, "a": 2}
 
 
+KNOWN_CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+
+
 def capability(sm: int) -> str:
     return f"{sm // 10}.{sm % 10}"
 

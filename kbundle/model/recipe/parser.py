@@ -15,7 +15,7 @@ from kbundle.model.files import read_text
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelSpec, Pending, Program, parse_targets
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.survey import Survey
-from kbundle.model.targets import Target, fitting
+from kbundle.model.targets import KNOWN_CAPABILITIES, Target, fitting
 
 FILE_NAME = "kbundle.toml"
 _KEYS = ("name", "targets", "devices", "output", "max_size", "compile", "kernels", "workloads")
@@ -197,10 +197,10 @@ def _cover(
             raise item.error(f"two devices are called {device.id}. Rename one.")
     for targets in target_sets:
         for target in targets:
-            choosers = [sm for sm in target.capabilities if fitting(targets, sm)[0] == target]
+            made = [sm for sm in target.capabilities if sm in (target.sm, *KNOWN_CAPABILITIES)]
+            choosers = [sm for sm in made if fitting(targets, sm)[0] == target]
             if choosers and not any(device.sm in choosers for device in devices.values()):
-                typical = [typical_device(sm) for sm in choosers]
-                device = next((d for d in typical if d.name != f"sm_{d.sm}"), typical[0])
+                device = typical_device(choosers[0])
                 devices[device.id] = device
     return tuple(devices.values())
 
