@@ -55,6 +55,8 @@ def tune(
 
     if sum(map(bool, (merge, clean, cache))) > 1:
         raise UsageError("Give only one of --merge, --clean and --import.")
+    if (merge or clean or cache) and (rest["retune"] or rest["names"] or rest["command"]):
+        raise UsageError("--merge, --clean and --import run no workload and race nothing.")
     if not cache and (kernel or bucket or param or rename or device):
         raise UsageError("--kernel, --bucket, --param, --rename and --device go with --import.")
     parsed = options.read(recipe)

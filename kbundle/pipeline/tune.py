@@ -14,9 +14,9 @@ from kbundle.model.recipe import Recipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime import driver
+from kbundle.tuning import quarantine
 from kbundle.tuning.limits import Limits
-from kbundle.tuning.quarantine import Quarantine
-from kbundle.tuning.records import Result
+from kbundle.tuning.records import Result, Tuning, read_results
 from kbundle.tuning.tuner import EVENTS, Settings
 
 
@@ -63,7 +63,7 @@ def tune(
     settings = Settings.of(project.recipe, project.bundle.origin.toolchain)
     settings = replace(settings, limits=limits or Limits(), redo=tuple(earlier) if retune else ())
     if retune:
-        shutil.rmtree(Quarantine(recipe.work_folder).folder, ignore_errors=True)
+        shutil.rmtree(recipe.work_folder / quarantine.FOLDER, ignore_errors=True)
     report = TuneReport(recipe.tuning_path)
     progress.begin("Tuning", len(chosen))
     for workload in chosen:
@@ -72,6 +72,8 @@ def tune(
             break
         progress.advance()
     report.kept = len(earlier - {result.key for result in report.results})
+    rules = {name: family.rules for name, family in project.families.items()}
+    report.notes += Tuning.of(read_results(recipe.tuning_path), rules).remarks()
     return report
 
 
@@ -119,20 +121,19 @@ class _Watcher:
         kind, subject, text = event["event"], event["subject"], event["text"]
         self._races += kind == "begun"
         self.poisoned |= kind == "poisoned"
-        if kind in ("begun", "status"):
-            self._progress.status(f"{subject}: {text}")
+        if kind == "begun":
+            self._progress.log(f"Racing {subject}: {text}")
+        elif kind == "status":
+            self._progress.status(text)
         elif kind == "won":
-            self._report.results.append(result := Result.from_json(event["result"]))
+            result = Result.from_json(event["result"])
+            # Two processes of a workload may have raced one bucket, and the file keeps the later.
+            others = [other for other in self._report.results if other.key != result.key]
+            self._report.results = [*others, result]
             winner = result.winner
-            self._progress.log(
-                f"{subject}: {describe(winner.tune)} wins at {winner.time_us:.1f} us"
-            )
-            if event["unreached"]:
-                self._report.notes.append(
-                    f"{subject}: the budget ran out before {event['unreached']} candidates had "
-                    "run. Raise --budget, with --retune."
-                )
-        else:
-            self._progress.log(f"{subject}: {text}")
-            if kind == "undecided":
-                self._report.notes.append(f"{subject} stays untuned: {text}.")
+            self._progress.log(f"  {describe(winner.tune)} wins at {winner.time_us:.1f} us")
+            self._progress.status("")
+        elif kind == "poisoned":
+            self._progress.log(f"  {text}")
+        elif (note := f"{subject}: {text}") not in self._report.notes:
+            self._report.notes.append(note)

@@ -1,10 +1,10 @@
 """Changes to `tuning.json` that need no GPU: merging, importing and cleaning."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from kbundle.model.errors import UsageError, suggestion
+from kbundle.model.errors import UsageError, listing, suggestion
 from kbundle.model.recipe import Recipe
 from kbundle.model.rules import Rules
 from kbundle.pipeline.project import Project
@@ -18,19 +18,34 @@ class TuningFileReport:
     results: list[Result]
     """Those that were added or replaced."""
     removed: int = 0
+    notes: list[str] = field(default_factory=list)
 
 
 def merge(recipe: Recipe, files: Sequence[Path]) -> TuningFileReport:
-    """Where several have a result for the same device and bucket, the last one named wins."""
+    """Where several have a result for the same device and bucket, the last one named wins.
+
+    Results that today's recipe cannot use stay out, or an old copy of the file would undo a fix.
+    """
     results = [result for file in files for result in read_results(file, required=True)]
-    return _add(recipe, list({result.key: result for result in results}.values()))
+    tuning = Tuning.of(results, _rules(recipe))
+    report = _add(recipe, list({result.key: result for result in tuning.usable}.values()))
+    if unusable := tuning.gone + tuning.rebucketed:
+        subjects = listing(dict.fromkeys(result.subject for result in unusable), most=3)
+        report.notes.append(
+            f"Left out {subjects}: the recipe lacks the winner, or has another `tune_by`."
+        )
+    return report
 
 
 def import_winner(recipe: Recipe, request: Import) -> TuningFileReport:
     kernels = _rules(recipe)
     if (name := request.kernel) not in kernels:
         raise UsageError(f"--kernel: the recipe has no {name!r}. {suggestion(name, kernels)}")
-    return _add(recipe, [best_of(request, kernels[name], recipe.devices)])
+    result, faster = best_of(request, kernels[name], recipe.devices)
+    report = _add(recipe, [result])
+    if faster:
+        report.notes.append(f"{faster} was faster still, but is not a candidate of {name}.")
+    return report
 
 
 def clean(recipe: Recipe) -> TuningFileReport:
@@ -44,8 +59,10 @@ def clean(recipe: Recipe) -> TuningFileReport:
 
 
 def _add(recipe: Recipe, results: list[Result]) -> TuningFileReport:
-    update_results(recipe.tuning_path, recipe.work_folder, lambda old: [*old, *results])
-    return TuningFileReport(recipe.tuning_path, results)
+    present = {result.key: result for result in read_results(recipe.tuning_path)}
+    if new := [result for result in results if present.get(result.key) != result]:
+        update_results(recipe.tuning_path, recipe.work_folder, lambda old: [*old, *new])
+    return TuningFileReport(recipe.tuning_path, new)
 
 
 def _rules(recipe: Recipe) -> Mapping[str, Rules]:

@@ -1,23 +1,30 @@
 """One bucket's contest on a GPU: rule out, check, then race."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from kbundle.model.candidates import describe
 from kbundle.model.errors import ArgumentError, DriverError, KernelMissingError, TuningError
 from kbundle.model.recipe import Tolerance
+from kbundle.runtime.arrays import Array
 from kbundle.runtime.calls import Call
 from kbundle.runtime.dispatch import Choice
 from kbundle.runtime.driver import Gpu
+from kbundle.runtime.foreign import adopt
 from kbundle.runtime.resolver import Operation, Resolution, Resolver
 from kbundle.tuning.limits import Limits
-from kbundle.tuning.outputs import fresh_nans, mismatch
+from kbundle.tuning.outputs import fresh_nans, identical, mismatch
 from kbundle.tuning.race import Standing, race
-from kbundle.tuning.track import Track, Watchdog
+from kbundle.tuning.track import Region, Track, Watchdog
+
+_OPERATION_FLUSHES = 4
+"""An operation's Python runs between the events, so the GPU needs more work to hide it behind."""
 
 
 class Steward(Protocol):
@@ -29,6 +36,18 @@ class Steward(Protocol):
 
 class _Refused(Exception):
     """A candidate cannot run this call, and has done no harm."""
+
+
+@dataclass(frozen=True)
+class _Output:
+    name: str
+    array: Array
+    before: NDArray[Any] | None
+    """None for an array that an operation made and returned."""
+
+    def refuse_nans(self, found: NDArray[Any]) -> None:
+        if count := fresh_nans(found, self.before):
+            raise _Refused(f"wrote {count} NaN{'s' * (count > 1)} to {self.name}")
 
 
 class Contest:
@@ -46,17 +65,23 @@ class Contest:
         self._resolver, self._call, self._operation = resolver, call, operation
         self._tolerance, self._limits, self._steward = tolerance, limits, steward
         self._watchdog = Watchdog(limits.patience)
-        self._before: dict[int, NDArray[Any]] = {}
-        self._reference: dict[int, NDArray[Any]] | None = None
+        self._arguments: list[Region] = []
+        self._before: dict[Region, NDArray[Any]] = {}
+        self._reference: dict[str, NDArray[Any]] | None = None
         self.disqualified: dict[Choice, str] = {}
         self.unreached = 0
         """Candidates that the budget left no time for."""
+        self.dissenters = 0
+        """Candidates whose output differed from the reference's."""
+        self.blind = False
+        """The reference changed nothing, so a candidate that does nothing would pass too."""
 
     def hold(self, choices: list[Choice]) -> list[tuple[Choice, Standing]]:
         """The candidates that gave the right answer, the fastest first."""
         # A fault that the workload has already caused must surface here, and not be blamed below.
         self._gpu.synchronize()
-        self._track, self._began = Track(self._gpu, self._call.stream), time.monotonic()
+        self._began, flushes = time.monotonic(), _OPERATION_FLUSHES if self._operation else 1
+        self._track = Track(self._gpu, self._call.stream, flushes)
         runs: dict[Choice, Callable[[], object]] = {}
         try:
             with self._watchdog, self._gpu.recycling():
@@ -80,8 +105,10 @@ class Contest:
         field = list(runs)
 
         def on_heat(standings: list[Standing]) -> None:
-            left = f"{len(standings)} of {len(field)} left"
-            self._steward.status(f"{left}, best {standings[0].time:.1f} us")
+            left, best = f"{len(standings)} of {len(field)} left", standings[0]
+            params = field[best.contestant].variant.candidate.params
+            leader = describe({name: params[name] for name in self._call.rules.tune.names})
+            self._steward.status(f"{left}, {best.time:.1f} us by {leader}")
 
         try:
             standings = race(
@@ -108,27 +135,50 @@ class Contest:
         except ArgumentError as error:
             raise _Refused(f"cannot take the call: {error}") from None
         self._track.restore()
-        self._track.protect_arguments(self._call, choice, all_arrays=bool(self._operation))
-        self._track.protect_variables(resolution.load().module)
-        if len(self._before) < len(self._track.regions):
-            self._before = {id(region): data for region, data in self._track.contents()}
-        self._time(choice, run)
-        self._judge()
+        # Once the reference has shown which arrays an operation writes, no others are looked for.
+        if not self._operation or self._reference is None:
+            self._arguments = self._track.protect_arguments(
+                self._call, choice, all_arrays=bool(self._operation)
+            )
+        regions = self._arguments + self._track.protect_variables(resolution.load().module)
+        for region in regions:
+            if region not in self._before:
+                self._before[region] = region.array.to_numpy()
+        returned: list[object] = []
+        self._time(choice, lambda: returned.append(run()))
+        outputs = [_Output(r.name, r.array, self._before[r]) for r in regions]
+        outputs += [_Output(name, array, None) for name, array in _arrays_in(returned[0], "result")]
+        if self._reference is None:
+            self._set_reference(outputs)
+        else:
+            self._compare(outputs, self._reference)
         return run
 
-    def _judge(self) -> None:
-        outputs = {}
-        for region, found in self._track.contents():
-            if count := fresh_nans(found, self._before[id(region)]):
-                raise _Refused(f"wrote {count} NaNs to {region.name}")
-            if self._reference is None:
-                outputs[id(region)] = found
-            elif (expected := self._reference.get(id(region))) is not None and (
-                how := mismatch(found, expected, region.array.dtype, self._tolerance)
-            ):
-                raise _Refused(f"wrong result: {region.name} {how}")
-        if self._reference is None:
-            self._reference = outputs
+    def _set_reference(self, outputs: list[_Output]) -> None:
+        found = {output.name: output.array.to_numpy() for output in outputs}
+        for output in outputs:
+            output.refuse_nans(found[output.name])
+        idle = {
+            output.name
+            for output in outputs
+            if output.before is not None and identical(found[output.name], output.before)
+        }
+        self._reference, self.blind = found, len(idle) == len(outputs)
+        # Copying an operation's weights back before each run would take most of the budget.
+        for region in [r for r in self._arguments if r.const and r.name in idle]:
+            self._arguments.remove(region)
+            self._track.release(region)
+            del self._before[region], found[region.name]
+
+    def _compare(self, outputs: list[_Output], reference: dict[str, NDArray[Any]]) -> None:
+        for output in outputs:
+            found, expected = output.array.to_numpy(), reference.get(output.name)
+            if expected is None:
+                output.refuse_nans(found)
+            elif how := mismatch(found, expected, output.array.dtype, self._tolerance):
+                output.refuse_nans(found)
+                self.dissenters += 1
+                raise _Refused(f"wrong result: {output.name} {how}")
 
     def _time(self, choice: Choice, run: Callable[[], object]) -> float:
         hung = f"hung for {self._limits.patience:g} s"
@@ -158,3 +208,11 @@ class Contest:
 
     def _spent(self) -> float:
         return max(time.monotonic() - self._began, self._track.microseconds / 1e6)
+
+
+def _arrays_in(value: object, name: str) -> Iterator[tuple[str, Array]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _arrays_in(item, f"{name}[{key!r}]")
+    elif isinstance(array := adopt([value], None).args[0], Array) and array.device is not None:
+        yield name, array

@@ -39,21 +39,26 @@ class _Measured:
     spread_us: float | None
 
 
-def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> Result:
-    """The fastest configuration in the file that the recipe also has."""
+def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Result, str | None]:
+    """The fastest configuration in the file that the recipe also has, and a faster one, if any."""
     if not rules.tune.names:
         raise UsageError(f"kernels.{rules.name} has no `tune` parameters, so it has no winner.")
     name, measured = _read(request.file, request.renames or {})
+    if not measured:
+        raise RecordError(f"{request.file} has no configuration with a `time`. Finish a run first.")
     device = _device(request.device or name, known)
     if not (targets := fitting(rules.targets, device.sm)):
         raise UsageError(f"No target of {rules.name} runs on {device.id}. Add sm_{device.sm}.")
     fixed = request.params or {}
     for key, text in fixed.items():
         measured = [m for m in measured if key not in m.values or _same(m.values[key], text)]
+        if not measured:
+            raise UsageError(f"--param: {request.file} measured nothing with {key}={text}.")
     _check_names(request, rules, measured)
     params = {name: _param(rules, name, fixed, measured) for name in rules.params.names}
     timings: dict[int, Timing] = {}
-    for item in sorted(measured, key=lambda item: item.time_us):
+    measured.sort(key=lambda item: item.time_us)
+    for item in measured:
         tune = {n: _declared(rules, n, item.values.get(n)) for n in rules.tune.names}
         values = {name: value for name, value in tune.items() if value is not None}
         ordinal = rules.ordinal({**params, **values})
@@ -66,7 +71,7 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> Result:
         )
     winner, *others = timings.values()
     default = next(rules.declared(rules.combination(next(iter(timings))), targets[0]))
-    return Result(
+    result = Result(
         kernel=rules.name,
         device=device,
         target=targets[0],
@@ -81,6 +86,7 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> Result:
         code=None,
         space=None,
     )
+    return result, describe(measured[0].values) if measured[0].time_us < winner.time_us else None
 
 
 def _read(path: Path, renames: Mapping[str, str]) -> tuple[str, list[_Measured]]:
@@ -120,9 +126,9 @@ def _device(name: str, known: Sequence[Profile]) -> Profile:
 
 
 def _check_names(request: Import, rules: Rules, measured: list[_Measured]) -> None:
-    theirs = list(measured[0].values) if measured else []
+    theirs = list(measured[0].values)
     for name in rules.tune.names:
-        if measured and name not in theirs and len(rules.tune.choices[name]) > 1:
+        if name not in theirs and len(rules.tune.choices[name]) > 1:
             raise UsageError(
                 f"{request.file} does not tune {name}; it has {listing(theirs)}. "
                 f"Say which one that is with --rename THEIRS={name}."
@@ -134,12 +140,12 @@ def _check_names(request: Import, rules: Rules, measured: list[_Measured]) -> No
                 f"Pick one with --param {name}=VALUE."
             )
     for name in request.params or ():
-        if name not in (names := [*rules.params.names, *theirs]) and measured:
+        if name not in (names := [*rules.params.names, *theirs]):
             raise UsageError(f"--param: unknown parameter {name!r}. {suggestion(name, names)}")
 
 
 def _param(rules: Rules, name: str, fixed: Mapping[str, str], measured: list[_Measured]) -> Value:
-    given = fixed.get(name, measured[0].values.get(name) if measured else None)
+    given = fixed.get(name, measured[0].values.get(name))
     if (value := _declared(rules, name, given)) is None:
         choices = listing(map(spell, rules.params.choices[name]))
         raise UsageError(f"Say which {name} was measured with --param {name}=VALUE: {choices}.")
@@ -159,15 +165,18 @@ def _same(one: Any, other: Any) -> bool:
 
 def _literal(text: str) -> Value:
     for parse in (int, float):
-        with suppress(ValueError):
-            return parse(text)
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := parse(text)):
+                return number
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _bucket(rules: Rules, given: Sequence[str]) -> tuple[Value, ...]:
-    values = tuple(_literal(word.strip()) for text in given for word in text.split(",") if word)
-    if len(values) != len(keys := tune_by_of(rules)):
-        wanted = f"the values of {', '.join(keys)}" if keys else "nothing: it has no `tune_by`"
+    words = [word.strip() for text in given for word in text.split(",") if word.strip()]
+    values, keys = tuple(map(_literal, words)), tune_by_of(rules)
+    # `n=1024` would otherwise pass as text, and name a bucket that no call is ever in.
+    if len(values) != len(keys) or any("=" in word for word in words):
+        wanted = f"just the values of {', '.join(keys)}" if keys else "nothing: it has no `tune_by`"
         raise UsageError(f"--bucket: for {rules.name}, give {wanted}.")
     for key, value in zip(keys, values, strict=True):
         power = type(value) is int and value.bit_count() == 1

@@ -1,22 +1,22 @@
 """Candidates that faulted or hung, remembered across the restart that they force.
 
-An entry names the machine code, so fixing the kernel lets the candidate back in.
+An entry names the machine code and the launch rules, so fixing either lets the candidate back in.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.files import digest, write_file
+from kbundle.model.rules import Rules
 from kbundle.runtime.dispatch import Choice
+
+FOLDER = "quarantine"
 
 
 @dataclass(frozen=True)
 class Quarantine:
     work_folder: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.work_folder / "quarantine"
+    rules: Rules
 
     def reason(self, choice: Choice) -> str | None:
         try:
@@ -28,6 +28,7 @@ class Quarantine:
         write_file(self._path(choice), f"{reason}\n".encode())
 
     def _path(self, choice: Choice) -> Path:
-        variant = choice.variant
-        where = digest([choice.request.device.name, variant.function.code])[:12]
-        return self.folder / f"{variant.candidate.hash}-{where}"
+        variant, rules = choice.variant, self.rules
+        shape = [rule.text for rule in (*rules.grid, *rules.block, rules.shared) if rule]
+        where = digest([choice.request.device.name, variant.function.code, shape])[:12]
+        return self.work_folder / FOLDER / f"{variant.candidate.hash}-{where}"

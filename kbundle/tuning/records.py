@@ -1,5 +1,6 @@
 """`tuning.json`: one self-contained result for each kernel, device, `params` and bucket."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -35,8 +36,14 @@ class Timing:
 
     @classmethod
     def from_json(cls, data: Any) -> "Timing":
-        spread = typed(data["spread_us"], float, int, type(None))
-        return cls(params_from_json(data["tune"]), typed(data["time_us"], float, int), spread)
+        spread = None if data["spread_us"] is None else _duration(data["spread_us"])
+        return cls(params_from_json(data["tune"]), _duration(data["time_us"]), spread)
+
+
+def _duration(value: Any) -> float:
+    if not 0 <= typed(value, float, int) < 1e100:
+        raise ValueError(f"{value!r:.60} is not a time")
+    return float(value)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ class Result:
     space: str | None
     """A digest of the candidates that were declared, so that adding one calls for a new race."""
     disqualified: tuple[Disqualified, ...] = ()
+    unreached: int = 0
+    """Valid candidates that the budget left no time for."""
 
     @property
     def key(self) -> str:
@@ -92,27 +101,33 @@ class Result:
         def text(key: str) -> Any:
             return typed(data[key], str, type(None))
 
+        def timing(key: str) -> Timing | None:
+            return None if data[key] is None else Timing.from_json(data[key])
+
         result = cls(
             kernel=typed(data["kernel"], str),
             device=Profile.from_json(data["device"]),
             target=Target.parse(data["target"]),
             params=params_from_json(data["params"]),
-            tune_by=tuple(typed(item, str) for item in data["tune_by"]),
+            tune_by=tuple(typed(item, str) for item in typed(data["tune_by"], list)),
             bucket=bucket_from_json(data["bucket"]),
             winner=Timing.from_json(data["winner"]),
-            runner_up=data["runner_up"] and Timing.from_json(data["runner_up"]),
-            default=data["default"] and Timing.from_json(data["default"]),
+            runner_up=timing("runner_up"),
+            default=timing("default"),
             driver=text("driver"),
             compiler=text("compiler"),
             code=text("code"),
             space=text("space"),
             disqualified=tuple(
                 Disqualified(params_from_json(item["tune"]), typed(item["reason"], str))
-                for item in data["disqualified"]
+                for item in typed(data["disqualified"], list)
             ),
+            unreached=typed(data["unreached"], int),
         )
         if len(result.bucket) != len(result.tune_by):
             raise ValueError(f"a bucket of {result.kernel} does not match its tune_by")
+        if any(isinstance(value, float) and math.isnan(value) for value in result.bucket):
+            raise ValueError(f"a bucket of {result.kernel} is not a number")
         return result
 
 
@@ -189,10 +204,24 @@ class Tuning:
             if rules is None or ordinal is None or not rules.declares(ordinal, result.target):
                 tuning.gone.append(result)
                 continue
-            winner = Winner(result.device, result.target, result.bucket, ordinal)
+            times = result.winner.time_us, result.default.time_us if result.default else None
+            winner = Winner(result.device, result.target, result.bucket, ordinal, *times)
             tuning.winners.setdefault(result.kernel, []).append(winner)
             tuning.usable.append(result)
         return tuning
+
+    def remarks(self) -> list[str]:
+        """A line for each kind of result that cannot be used."""
+        kinds = {
+            "have a winner that the recipe no longer has, which stops a replay": self.gone,
+            "were made under another `tune_by`, and are not used": self.rebucketed,
+        }
+        return [
+            f"Results for {listing(sorted({r.kernel for r in results}))} {what}. "
+            "`kbundle tune --clean` drops them."
+            for what, results in kinds.items()
+            if results
+        ]
 
     def require_present(self, path: Path) -> None:
         if self.gone:

@@ -5,9 +5,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from kbundle.model.dtypes import DTYPES
 from kbundle.runtime.arrays import Array
@@ -17,7 +14,7 @@ from kbundle.runtime.driver import Event, Gpu
 from kbundle.runtime.residency import Loaded
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Region:
     """Memory that a candidate may write, with a copy of what it held."""
 
@@ -25,64 +22,74 @@ class Region:
     array: Array
     backup: int
     owner: object
+    const: bool
+    """The kernel cannot write it, though the rest of its operation might."""
 
 
 class Track:
-    def __init__(self, gpu: Gpu, stream: int) -> None:
-        self._gpu, self._stream = gpu, stream
+    def __init__(self, gpu: Gpu, stream: int, flushes: int) -> None:
+        self._gpu, self._stream, self._flushes = gpu, stream, flushes
         self._start, self._stop = Event(gpu), Event(gpu)
         # Twice the cache's size, since its replacement policy is not strictly by age.
         self._flush_size = 2 * gpu.l2_size
         self._flush = gpu.allocate(self._flush_size)
-        self.regions: dict[object, Region] = {}
+        self._regions: dict[object, Region] = {}
         self.microseconds = 0.0
         """All that has been timed."""
 
-    def protect(self, name: str, array: Array) -> None:
-        start, size = array.extent()
-        if size and (key := (array.address, array.shape, array.strides)) not in self.regions:
-            backup, owner = self._gpu.allocate(size)
-            self._gpu.copy(backup, start, size, self._stream)
-            self.regions[key] = Region(name, array, backup, owner)
-
-    def protect_arguments(self, call: Call, choice: Choice, *, all_arrays: bool) -> None:
+    def protect_arguments(self, call: Call, choice: Choice, *, all_arrays: bool) -> list[Region]:
         parameters = [p for p in choice.variant.function.parameters if p.takes_argument]
+        regions = []
         for index, value in enumerate(call.args):
             name = call.rules.args[index] if call.rules.args else f"argument {index}"
             parameter = parameters[index] if index < len(parameters) else None
             writable = parameter and parameter.kind == "pointer" and not parameter.const
             if isinstance(value, Array) and (writable or all_arrays):
                 untyped = value.dtype is None and parameter and parameter.dtype
-                self.protect(name, self._typed(*value.extent(), untyped) if untyped else value)
+                array = self._typed(*value.extent(), untyped) if untyped else value
+                regions += self._protect(name, array, const=bool(parameter and parameter.const))
             elif parameter and writable and isinstance(address := number(value), int) and address:
                 size = self._gpu.allocation_end(address) - address
-                self.protect(name, self._typed(address, size, parameter.dtype))
+                regions += self._protect(name, self._typed(address, size, parameter.dtype))
+        return regions
 
-    def protect_variables(self, module: Loaded) -> None:
+    def protect_variables(self, module: Loaded) -> list[Region]:
+        regions = []
         for variable in module.variables:
             if variable.written:
                 address = self._gpu.variable(module.handle, variable.symbol)
-                self.protect(variable.name, self._typed(address, variable.size, variable.dtype))
+                array = self._typed(address, variable.size, variable.dtype)
+                regions += self._protect(f"variable {variable.name}", array)
+        return regions
+
+    def release(self, region: Region) -> None:
+        self._regions = {key: kept for key, kept in self._regions.items() if kept is not region}
 
     def restore(self) -> None:
-        for region in self.regions.values():
+        for region in self._regions.values():
             start, size = region.array.extent()
             self._gpu.copy(start, region.backup, size, self._stream)
-
-    def contents(self) -> Iterator[tuple[Region, NDArray[Any]]]:
-        return ((region, region.array.to_numpy()) for region in self.regions.values())
 
     def time(self, run: Callable[[], object]) -> float:
         """One run from the original contents and a cold L2 cache, in microseconds."""
         self.restore()
         # The flush also keeps the GPU busy while the host submits, which hides that from the clock.
-        self._gpu.clear(self._flush[0], self._flush_size, self._stream)
+        for _ in range(self._flushes):
+            self._gpu.clear(self._flush[0], self._flush_size, self._stream)
         self._start.record(self._stream)
         run()
         self._stop.record(self._stream)
         elapsed = self._stop.microseconds_since(self._start)
         self.microseconds += elapsed
         return elapsed
+
+    def _protect(self, name: str, array: Array, *, const: bool = False) -> list[Region]:
+        start, size = array.extent()
+        if size and (key := (name, start, size)) not in self._regions:
+            backup, owner = self._gpu.allocate(size)
+            self._gpu.copy(backup, start, size, self._stream)
+            self._regions[key] = Region(name, array, backup, owner, const)
+        return [self._regions[key]] if size else []
 
     def _typed(self, address: int, size: int, dtype: str | None) -> Array:
         itemsize = DTYPES[dtype].size if dtype else 1

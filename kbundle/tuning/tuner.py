@@ -1,7 +1,8 @@
 """Decides which calls get a race, and records each winner as soon as it is known."""
 
+import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ from kbundle.tuning.records import (
 
 EVENTS = "events.jsonl"
 Report = Callable[[dict[str, Any]], None]
-"""Takes an event: `begun`, `status`, `won`, `undecided` or `poisoned`."""
+"""Takes an event: `begun`, `status`, `won`, `note` or `poisoned`."""
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,15 @@ def report_to_file(folder: Path) -> Report:
     def report(event: dict[str, Any]) -> None:
         with (folder / EVENTS).open("ab", buffering=0) as file:
             file.write(compact(event) + b"\n")
+        if event["event"] == "poisoned":
+            # The command restarts the workload. Until it noticed, this one would only print errors.
+            os._exit(1)
 
     return report
 
 
 def report_as_warnings(event: dict[str, Any]) -> None:
-    if event["event"] in ("poisoned", "undecided"):
+    if event["event"] in ("poisoned", "note"):
         warnings.warn(f"kbundle: {event['subject']}: {event['text']}", stacklevel=1)
 
 
@@ -82,12 +86,12 @@ class Tuner:
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
         self._path = Path(settings.tuning_file)
-        self._quarantine = Quarantine(Path(settings.work_folder))
         self._results = {result.key: result for result in read_results(self._path)}
         self._winners: dict[str, tuple[Winner, ...]] = {}
         self._settled: set[str] = set()
         self._lock = Lock()
         self._subject = ""
+        self._quarantine: Quarantine
 
     def family(self, family: Family) -> Family:
         name = family.rules.name
@@ -106,10 +110,14 @@ class Tuner:
             return
         key = result_key(rules.name, gpu.profile, wish.params, tune_by_of(rules), wish.bucket)
         with self._lock:
-            if key in self._settled or gpu.capturing(call.stream):
+            if key in self._settled:
                 return
+            bucket = dict(zip(tune_by_of(rules), wish.bucket, strict=True))
+            self._subject = describe_bucket(rules.name, wish.params, bucket)
             if self._is_current(key, resolver, wish):
                 self._settled.add(key)
+            elif gpu.capturing(call.stream):
+                self._tell("note", "not raced during a graph capture. Call it once beforehand.")
             elif choices := _entrants(resolver, wish):
                 # A call that is simply wrong must fail as such, and not as a race that nobody won.
                 resolver.resolve(call, checked=operation is None)
@@ -131,15 +139,13 @@ class Tuner:
             self._learn(read_results(self._path))
         if (result := self._results.get(key)) is None or key in self._settings.redo:
             return False
-        rules, target = wish.rules, wish.targets[0]
+        rules = wish.rules
         ordinal = rules.ordinal(result.candidate.params)
-        variant = None if ordinal is None else resolver.catalog.variant(rules.name, target, ordinal)
-        if variant is None:
+        if ordinal is None or result.space not in (None, _space(rules)):
             return False
-        return result.code in (None, variant.function.code) and result.space in (
-            None,
-            _space(rules),
-        )
+        built = (resolver.catalog.variant(rules.name, target, ordinal) for target in wish.targets)
+        variant = next(filter(None, built), None)
+        return variant is not None and result.code in (None, variant.function.code)
 
     def _decide(
         self,
@@ -150,9 +156,8 @@ class Tuner:
         choices: list[Choice],
     ) -> None:
         rules, settings = wish.rules, self._settings
-        bucket = dict(zip(tune_by_of(rules), wish.bucket, strict=True))
-        self._subject = describe_bucket(rules.name, wish.params, bucket)
-        self._tell("begun", f"{len(choices)} candidates")
+        self._quarantine = Quarantine(Path(settings.work_folder), rules)
+        self._tell("begun", f"{len(choices)} candidate{'s' * (len(choices) > 1)}")
         barred = {
             choice: reason for choice in choices if (reason := self._quarantine.reason(choice))
         }
@@ -161,9 +166,8 @@ class Tuner:
         ranking = contest.hold([choice for choice in choices if choice not in barred])
         barred |= contest.disqualified
         if not ranking:
-            self._tell(
-                "undecided", f"every candidate was disqualified; the first {barred[choices[0]]}"
-            )
+            first = barred[choices[0]].rstrip(".")
+            self._tell("note", f"stays untuned, since every candidate is out. The first {first}.")
             return
         timings = {choice: _timing(rules, choice.variant, place) for choice, place in ranking}
         (best, _), *others = ranking
@@ -184,10 +188,13 @@ class Tuner:
             disqualified=tuple(
                 Disqualified(_tuned(rules, c.variant), barred[c]) for c in choices if c in barred
             ),
+            unreached=contest.unreached,
         )
         update_results(self._path, Path(settings.work_folder), lambda old: [*old, result])
         self._learn([result])
-        self._tell("won", "", result=result.to_json(), unreached=contest.unreached)
+        self._tell("won", "", result=result.to_json())
+        for doubt in _doubts(contest, len(ranking)):
+            self._tell("note", doubt)
 
     def _learn(self, results: list[Result]) -> None:
         self._results |= {result.key: result for result in results}
@@ -199,11 +206,32 @@ class Tuner:
 
 def _entrants(resolver: Resolver, wish: Preferences) -> list[Choice]:
     """The candidates that are valid for the call and that the device can launch, in order."""
-    catalog, name, target = resolver.catalog, wish.rules.name, wish.targets[0]
-    ordinals = list(wish.allowed(catalog.ordinals(name, target, wish.span)))
-    catalog.prefetch(name, target, ordinals)
-    considered = (consider(catalog, wish, target, ordinal) for ordinal in ordinals)
-    return [item for item in considered if isinstance(item, Choice) and not item.geometry.empty]
+    catalog, name = resolver.catalog, wish.rules.name
+    for target in wish.targets:
+        ordinals = list(wish.allowed(catalog.ordinals(name, target, wish.span)))
+        catalog.prefetch(name, target, ordinals)
+        considered = (consider(catalog, wish, target, ordinal) for ordinal in ordinals)
+        if choices := [item for item in considered if isinstance(item, Choice)]:
+            return [choice for choice in choices if not choice.geometry.empty]
+    return []
+
+
+def _doubts(contest: Contest, finishers: int) -> Iterator[str]:
+    if contest.unreached:
+        yield (
+            f"the budget ran out with {contest.unreached} of its candidates untried. "
+            "Run `kbundle tune --retune` with a higher --budget."
+        )
+    if contest.blind:
+        yield (
+            "the call changed none of its arrays, so a wrong candidate could have passed. Give it "
+            "real inputs, and outputs that do not hold the answer already."
+        )
+    if contest.dissenters > finishers:
+        yield (
+            "most candidates differ from the first, which is the reference. Check that one, or "
+            "raise the kernel's `tolerance`, then run `kbundle tune --retune`."
+        )
 
 
 def _space(rules: Rules) -> str:

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, say, table
+from kbundle.cli.render import counted, near, note, say, table
 from kbundle.model.candidates import describe
 from kbundle.pipeline.tuning_file import TuningFileReport
 from kbundle.tuning.records import Result
@@ -6,6 +6,8 @@ from kbundle.tuning.records import Result
 
 def render(report: TuningFileReport) -> None:
     winners(report.results)
+    for text in report.notes:
+        note(text)
     change = f"{counted(len(report.results), 'result')} added, {report.removed} dropped"
     say(f"{near(report.tuning)}: {change}", label="Tuning")
 
