@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,7 @@ __all__ = [
     "to_device",
 ]
 
+_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _participant = session.join()
 
 
@@ -56,6 +58,8 @@ def load(
 
     `sha256` pins the whole file, as `sha256sum` prints it. `fallback` serves what it lacks.
     """
+    if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
+        raise UsageError(f"sha256={sha256!r:.80} is not 64 hex digits, as `sha256sum` prints.")
     name = (
         Path(source).name if isinstance(source, str | os.PathLike) else getattr(source, "name", "")
     )
@@ -145,3 +149,6 @@ def _contents(source: Any, *, whole: bool) -> Any:
         return source.read_bytes()
     except (OSError, KeyError) as error:
         raise BundleError(f"{source}: cannot open: {error}. Check the path.") from None
+    except Exception as error:
+        # Each kind of archive has errors of its own for a member that does not unpack.
+        raise BundleDamagedError(f"{source} is damaged: {error}. Install it again.") from None

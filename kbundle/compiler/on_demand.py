@@ -25,7 +25,7 @@ class OnDemand:
         self._lock = Lock()
         self._builders: dict[int, Builder] = {}
         self._compiled: dict[tuple[Unit, str], Compiled] = {}
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[tuple[Unit, Module], int] = {}
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
         self.recipe = recipe
@@ -70,9 +70,9 @@ class OnDemand:
                     continue
                 function = outcome.functions[entry]
                 check_arity(self.recipe, kernel, function)
-                if (number := self._numbers.setdefault(id(outcome), len(self._modules))) == len(
-                    self._modules
-                ):
+                # By content: the cache hands each candidate of a batch its own copy of the module.
+                number = self._numbers.setdefault((unit, outcome.module), len(self._modules))
+                if number == len(self._modules):
                     self._modules.append(outcome.module)
                 candidate = spec.rules.candidate(ordinal)
                 variant = Variant(candidate, ordinal, target, function, number)
@@ -93,13 +93,14 @@ class OnDemand:
         for unit, entry in dict.fromkeys(places):
             wanted.setdefault(unit, []).append(entry)
         results = self._builder().compile(wanted)
+        fresh = _fresh(results)
         # A kernel that is compiled later may write a variable that this one reads.
         shared = [unit for unit, done in results.items() if any(map(_has_state, done.values()))]
         if shared:
             everything = Plan(self.recipe, {unit.target for unit in shared}).entries()
             results |= self._builder().compile({unit: everything[unit] for unit in shared})
+        self.compiles += len(fresh | _fresh(results))
         for unit, done in results.items():
-            self.compiles += sum(not found.cached for found in done.values())
             for entry, found in done.items():
                 self._compiled.setdefault((unit, entry), found)
 
@@ -110,6 +111,10 @@ class OnDemand:
             weakref.finalize(self, pool.close)
             self._builders[pid] = Builder(self.recipe, pool)
         return self._builders[pid]
+
+
+def _fresh(results: Mapping[Unit, Mapping[str, Compiled]]) -> set[tuple[Unit, str]]:
+    return {(unit, e) for unit, done in results.items() for e in done if not done[e].cached}
 
 
 def _has_state(found: Compiled) -> bool:

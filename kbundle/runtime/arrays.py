@@ -86,6 +86,8 @@ class Array:
         offset, shape, strides = 0, [], []
         padded = [*given[0], *[slice(None)] * spare, *given[1]]
         for index, extent, stride in zip(padded, self.shape, self.strides, strict=True):
+            if not isinstance(index, slice) and not hasattr(index, "__index__"):
+                raise ArgumentError(f"{self!r} takes integers and slices, not {index!r:.60}.")
             if isinstance(picked := range(extent)[index], range):
                 offset += picked.start * stride if picked else 0
                 shape.append(len(picked))

@@ -3,13 +3,14 @@
 Everything runs in the devices' primary contexts, which PyTorch, CuPy and JAX use too.
 """
 
+import ctypes
 import math
 import os
 import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,9 @@ from cuda.bindings import driver as cu
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DriverError, DriverTooOldError, NoDriverError
+from kbundle.runtime.descriptors import attributes_of, node_id, node_params, shaped
 from kbundle.runtime.device import Node, Submit
+from kbundle.runtime.foreign import streams_in_use
 from kbundle.runtime.geometry import DEFAULT_SHARED, PORTABLE_CLUSTER, Geometry
 
 _DRIVER_RELEASE = {12: 525, 13: 580}
@@ -36,10 +39,12 @@ def _call(function: Any, *args: Any, doing: object = None) -> Any:
 
 
 def _failure(status: Any, doing: object) -> DriverError:
-    if _initialised_in and _initialised_in[0] != os.getpid():
+    # cuInit itself says NOT_INITIALIZED where it was another library that the parent had used.
+    refused = doing == "cuInit" and status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED
+    if refused or (_initialised_in and _initialised_in[0] != os.getpid()):
         return DriverError(
-            f"{doing}: this process was forked after its parent had used CUDA, which the driver "
-            "does not allow. Fork before the first launch or allocation, or use `spawn`."
+            f"{doing} failed with {status.name}, as happens in a process forked after its parent "
+            "had used CUDA. Fork before the first launch or allocation, or use `spawn`."
         )
     _, text = cu.cuGetErrorString(status)
     return DriverError(f"{doing} failed with {status.name}: {(text or b'?').decode()}.")
@@ -50,11 +55,20 @@ def version() -> tuple[int, int]:
     try:
         number = _call(cu.cuDriverGetVersion)
     except (RuntimeError, OSError):
+        number = _version_without_bindings()
+    return number // 1000, number % 1000 // 10
+
+
+def _version_without_bindings() -> int:
+    """The bindings fail alike with no driver and with one from before CUDA 12."""
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number := ctypes.c_int()))
+    except (OSError, AttributeError):
         raise NoDriverError(
             "There is no NVIDIA driver here: libcuda.so.1 cannot be loaded. Install the driver, "
             f"or give the container a GPU. {_WITHOUT_GPU}"
         ) from None
-    return number // 1000, number % 1000 // 10
+    return number.value
 
 
 def require(cuda: int, what: str) -> None:
@@ -71,7 +85,9 @@ def require(cuda: int, what: str) -> None:
 def _discover() -> tuple["Gpu", ...]:
     require(12, "kbundle")
     (status,) = cu.cuInit(0)
-    if status and not _initialised_in:
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:
+        raise _failure(status, "cuInit")
+    if status:
         raise NoDriverError(
             f"The NVIDIA driver offers no GPU: {_failure(status, 'cuInit')} Check `nvidia-smi` "
             f"and CUDA_VISIBLE_DEVICES. {_WITHOUT_GPU}"
@@ -169,10 +185,16 @@ class Gpu:
         return data
 
     def write(self, address: int, data: Any) -> None:
-        if size := memoryview(data).nbytes:
-            self._do(cu.cuMemcpyHtoD, address, data, size)
-            # From pageable memory the copy may still be under way, unseen by other streams.
-            self._do(cu.cuStreamSynchronize, 0)
+        if not (size := memoryview(data).nbytes):
+            return
+        with self._current(), _beside_captures(), ExitStack() as cleanup:
+            stream = 0
+            # Any use of the legacy stream would spoil the capture of a blocking stream.
+            if self.capturing(0):
+                stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+                cleanup.callback(cu.cuStreamDestroy, stream)
+            _call(cu.cuMemcpyHtoDAsync, address, data, size, stream)
+            _call(cu.cuStreamSynchronize, stream)
 
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:
         self._do(cu.cuMemcpyDtoDAsync, destination, source, size, stream)
@@ -190,16 +212,24 @@ class Gpu:
 
     def wait(self, stream: int, producer: int) -> None:
         """Hold `stream` back until what is now queued on `producer` is done."""
+        # A graph cannot wait for work outside itself, and asking it to would spoil the capture.
+        if (
+            stream > 1
+            and self.capturing(stream)
+            and not (producer > 1 and self.capturing(producer))
+        ):
+            return
         event = Event(self, timed=False)
         event.record(producer)
         self._do(cu.cuStreamWaitEvent, stream, event.handle, 0)
 
     def load(self, module: Module) -> Any:
         require(module.cuda, "This bundle's code")
-        return self._do(cu.cuLibraryLoadData, module.image, None, None, 0, None, None, 0)
+        with _beside_captures():
+            return self._do(cu.cuLibraryLoadData, module.image, None, None, 0, None, None, 0)
 
     def unload(self, modules: Sequence[Any]) -> bool:
-        if self.capturing(0):
+        if any(map(self.capturing, streams_in_use(self.ordinal))):
             return False
         with self._current():
             (status,) = cu.cuCtxSynchronize()
@@ -212,13 +242,15 @@ class Gpu:
         return True
 
     def variable(self, module: Any, symbol: str) -> int:
-        return int(self._do(cu.cuLibraryGetGlobal, module, symbol.encode())[0])
+        with _beside_captures():
+            return int(self._do(cu.cuLibraryGetGlobal, module, symbol.encode())[0])
 
     def function(self, module: Any, function: Function) -> Any:
-        kernel = self._do(cu.cuLibraryGetKernel, module, function.symbol.encode())
-        handle = self._do(cu.cuKernelGetFunction, kernel)
-        if version() >= (12, 4):
-            self._do(cu.cuFuncLoad, handle)
+        with self._current(), _beside_captures():
+            kernel = _call(cu.cuLibraryGetKernel, module, function.symbol.encode())
+            handle = _call(cu.cuKernelGetFunction, kernel)
+            if version() >= (12, 4):
+                _call(cu.cuFuncLoad, handle)
         return handle
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
@@ -233,10 +265,10 @@ class Gpu:
             self._do(cu.cuFuncSetAttribute, handle, attribute, 1)
 
     def bind(self, node: Node, stream: int, on_capture: Callable[[], None]) -> Submit:
-        config = _shaped(cu.CUlaunchConfig(), node.geometry)
+        config = shaped(cu.CUlaunchConfig(), node.geometry)
         config.hStream = handle = cu.CUstream(stream)
         # Before capability 9.0 there is no dependent launch, and plain ordering is just as right.
-        if attributes := _attributes(node.geometry, dependent=self.profile.sm >= 90):
+        if attributes := attributes_of(node.geometry, dependent=self.profile.sm >= 90):
             config.attrs, config.numAttrs = attributes, len(attributes)
         submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
         if stream > 1:
@@ -315,16 +347,18 @@ class Graph:
         self._handles: list[Any] = []
         for node in nodes:
             after = self._handles[-1:]
-            handle = device._do(cu.cuGraphAddKernelNode, graph, after, len(after), _params(node))
-            for attribute in _attributes(node.geometry, dependent=False):
+            handle = device._do(
+                cu.cuGraphAddKernelNode, graph, after, len(after), node_params(node)
+            )
+            for attribute in attributes_of(node.geometry, dependent=False):
                 value = cu.CUkernelNodeAttrValue(attribute.value.getPtr())
-                device._do(cu.cuGraphKernelNodeSetAttribute, handle, _node_id(attribute), value)
+                device._do(cu.cuGraphKernelNodeSetAttribute, handle, node_id(attribute), value)
             self._handles.append(handle)
         self._executable = device._do(cu.cuGraphInstantiate, graph, 0)
         self._owners.append(device._owner(cu.cuGraphExecDestroy, self._executable))
 
     def update(self, index: int) -> None:
-        handle, params = self._handles[index], _params(self._nodes[index])
+        handle, params = self._handles[index], node_params(self._nodes[index])
         self._device._do(cu.cuGraphExecKernelNodeSetParams, self._executable, handle, params)
 
     def launch(self, stream: int) -> None:
@@ -360,38 +394,3 @@ def _in_context_only(submit: Submit, context: int) -> Submit:
         return submit() if int(get_current()[1] or 0) == context else _WRONG_CONTEXT
 
     return checking
-
-
-def _shaped(config: Any, geometry: Geometry) -> Any:
-    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
-    config.sharedMemBytes = geometry.shared
-    return config
-
-
-def _params(node: Node) -> Any:
-    params = _shaped(cu.CUDA_KERNEL_NODE_PARAMS(), node.geometry)
-    params.func, params.kernelParams = node.function, node.parameters
-    return params
-
-
-def _node_id(attribute: Any) -> Any:
-    return cu.CUkernelNodeAttrID(int(attribute.id))
-
-
-def _attributes(geometry: Geometry, *, dependent: bool) -> list[Any]:
-    attributes = []
-
-    def add(name: str) -> Any:
-        attributes.append(attribute := cu.CUlaunchAttribute())
-        attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-        return attribute.value
-
-    if geometry.cluster:
-        cluster = add("CLUSTER_DIMENSION").clusterDim
-        cluster.x, cluster.y, cluster.z = geometry.cluster
-    if geometry.cooperative:
-        add("COOPERATIVE").cooperative = 1
-    if geometry.dependent and dependent:
-        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
-    return attributes

@@ -10,7 +10,7 @@ from typing import Any
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile, find_device
 from kbundle.model.errors import DryRunError, UsageError
-from kbundle.runtime.device import Device, Node, Submit, submit_nothing
+from kbundle.runtime.device import SUCCESS, Device, Node, Submit
 from kbundle.runtime.geometry import Geometry
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
@@ -46,6 +46,9 @@ class DryDevice:
     def synchronize(self) -> None:
         pass
 
+    def capturing(self, stream: int) -> bool:
+        return False
+
     def load(self, module: Module) -> None:
         pass
 
@@ -62,7 +65,7 @@ class DryDevice:
         pass
 
     def bind(self, node: Node, stream: int, on_capture: Callable[[], None]) -> Submit:
-        return submit_nothing
+        return _drop
 
     def recover(self, submit: Submit, what: object) -> None:
         pass
@@ -76,7 +79,16 @@ class _DryGraph:
         pass
 
     def launch(self, stream: int) -> None:
-        pass
+        _drop()
+
+
+def _drop() -> tuple[int]:
+    if not dry_runs:
+        raise DryRunError(
+            "This was prepared in a dry run that has ended, so it would do nothing. "
+            "Prepare it again, outside the dry run."
+        )
+    return SUCCESS
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,6 +100,12 @@ def torch_stream(ordinal: int) -> int:
     return int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
+def streams_in_use(ordinal: int) -> list[int]:
+    """The streams that this thread is known to be working on: the legacy one, and torch's."""
+    torch = sys.modules.get("torch")
+    return [0, torch_stream(ordinal)] if torch and torch.cuda.is_initialized() else [0]
+
+
 def is_numpy(value: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
@@ -163,4 +169,9 @@ def _from_exporter(value: Any, stream: int) -> Array | Unusable:
         return Array(address, None, 1, (value.size,), None, driver.locate(address), value)
     if value.__dlpack_device__()[0] not in CUDA_DEVICE_TYPES:
         return HOST_ARRAY
-    return REAL_ARRAY if is_dry_run() else from_dlpack(value, stream)
+    if is_dry_run():
+        return REAL_ARRAY
+    try:
+        return from_dlpack(value, stream)
+    except BufferError as error:
+        return Unusable(f"cannot be exported by DLPack ({error}). Pass a plain copy")

@@ -19,9 +19,9 @@ class Graph:
     """
 
     def __init__(self, launches: Iterable[Launch]) -> None:
-        given = list(launches)
+        given = list(launches) if isinstance(launches, Iterable) else []
         if not given or not all(isinstance(launch, Launch) for launch in given):
-            raise ArgumentError("graph: pass one or more launches, as `kernel.prepare` makes them.")
+            raise ArgumentError("graph: pass a list of launches, as `kernel.prepare` makes them.")
         self._launches = [launch for launch in given if not isinstance(launch, DroppedLaunch)]
         if len({launch._call.device for launch in self._launches}) > 1:
             raise ArgumentError("graph: the launches are on several devices. Make one for each.")
@@ -41,11 +41,17 @@ class Graph:
             first = self._calls[0]
             if dry_runs:
                 refuse_if_real(first.device)
-            # The driver's graph objects are not thread safe.
-            with self._lock:
-                if self._seen is not updates[0]:
-                    self._follow_updates()
-                self._executable.launch(first.stream if stream is None else stream_handle(stream))
+            handle = first.stream if stream is None else stream_handle(stream)
+            if handle > 1 and first.device.capturing(handle):
+                # Launching a graph would spoil the capture, where its launches simply join it.
+                for launch in self._nodes:
+                    launch._submit_on(handle)
+            else:
+                # The driver's graph objects are not thread safe.
+                with self._lock:
+                    if self._seen is not updates[0]:
+                        self._follow_updates()
+                    self._executable.launch(handle)
         if sinks:
             for launch in self._launches:
                 note(launch._choice, 1)

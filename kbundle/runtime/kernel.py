@@ -52,7 +52,7 @@ class Kernel:
         try:
             key, values, handle = self._readers[tuple(map(type, args))](stream, *args)
             if grid is not None or block is not None or shared is not None:
-                key = key, _hashable(grid), _hashable(block), shared
+                key = key, _whole(grid), _whole(block), _whole(shared)
             plan = self._plans[key]
         except Exception:
             # A new kind of call, or a bad one. The long way round tells which, and why.
@@ -153,8 +153,9 @@ class Kernel:
                     return None
                 choice = resolution.choice
                 kernel = self.specialize(**choice.variant.candidate.params)
-                if reads_the_same(self._rules, resolution.call.rules):
-                    memo.remember(memo.reader(args)(stream, *args)[0], (kernel, choice), since)
+                key = memo.fingerprint(args, stream, call.device)
+                if key and reads_the_same(self._rules, resolution.call.rules):
+                    memo.remember(key, (kernel, choice), since)
             note(choice, 0)
             return function(kernel, *args, **keywords)
 
@@ -173,13 +174,18 @@ class Kernel:
         since = epoch()
         resolution = self._resolver.resolve(call)
         plan = resolution.plan()
-        if reads_the_same(self._rules, resolution.call.rules):
-            key = self._memo.reader(args)(stream, *args)[0]
+        key = self._memo.fingerprint(args, stream, call.device)
+        if key and reads_the_same(self._rules, resolution.call.rules):
             if any(map(operator.is_not, shape, _NO_SHAPE)):
-                key = key, *map(_hashable, shape)
+                key = key, *map(_whole, shape)
             self._memo.remember(key, plan, since)
         plan.launch(call.values, call.stream)
 
 
-def _hashable(dims: Any) -> Any:
-    return tuple(dims) if type(dims) is list else dims
+def _whole(dims: Any) -> Any:
+    """As given, 2.0 would pass for 2, and a tensor for whatever it held the last time."""
+    if dims is None or type(dims) is int:
+        return dims
+    if isinstance(dims, (tuple, list)):
+        return tuple(map(operator.index, dims))
+    return operator.index(dims)

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from kbundle.model.errors import ArgumentError, DryRunError, suggestion
+from kbundle.model.errors import ArgumentError, DryRunError, KernelMissingError, suggestion
 from kbundle.runtime.arrays import Array
 from kbundle.runtime.calls import Call
 from kbundle.runtime.device import Device
+from kbundle.runtime.dispatch import Choice
 from kbundle.runtime.dry import dry_runs
 from kbundle.runtime.foreign import Unusable, adopt
 from kbundle.runtime.packing import Packing
@@ -56,26 +57,37 @@ class Launch:
         """Change scalars and pointers, here and in every graph of this launch: all or none."""
         call = replace(self._call, args=self._changed(arguments))
         call.check_arrays(launching=True)
-        choice, old = self._choice, self._choice
-        packing = Packing(call, old.variant.function)
+        choice = self._choice
+        packing = Packing(call, choice.variant.function)
         if call.request() != self._call.request():
-            choice = self._resolver.resolve(call).choice
-            needs = None
-            if choice.variant.candidate != old.variant.candidate:
-                needs = f"{choice.variant.candidate}, not {old.variant.candidate}"
-            elif (new := choice.geometry) != old.geometry:
-                needs = (
-                    f"another geometry (grid {new.grid}, block {new.block}, shared {new.shared})"
-                )
-            if needs:
-                raise ArgumentError(
-                    f"{call.rules.name}: changing {', '.join(arguments)} would need {needs}. "
-                    "Prepare another launch."
-                )
+            choice = self._same_choice(call, ", ".join(arguments))
         self._slot.buffer.write(0, packing.initial[: packing.layout.size])
         self._call, self._choice = call, choice
         updates[0] = object()
         note(choice, 0)
+
+    def _same_choice(self, call: Call, changed: str) -> Choice:
+        def refusal(needs: str) -> ArgumentError:
+            subject = f"{call.rules.name}: changing {changed}"
+            return ArgumentError(f"{subject} would need {needs}. Prepare another launch.")
+
+        old = self._choice
+        try:
+            choice = self._resolver.resolve(call).choice
+        except KernelMissingError as error:
+            raise refusal("a candidate that the library lacks") from error
+        if choice.variant.candidate != old.variant.candidate:
+            raise refusal(f"{choice.variant.candidate}, not {old.variant.candidate}")
+        if (new := choice.geometry) != old.geometry:
+            shape = f"grid {new.grid}, block {new.block}, shared {new.shared}"
+            raise refusal(f"another geometry ({shape})")
+        return choice
+
+    def _submit_on(self, stream: int) -> None:
+        device = self._call.device
+        submit = device.bind(self._slot.node, stream, self._slot.on_capture)
+        if submit()[0]:
+            device.recover(submit, self._choice.variant.candidate)
 
     def _changed(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
         call, names = self._call, self._call.rules.args

@@ -1,6 +1,7 @@
 """A set of kernels, with control over what is loaded."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,9 +108,11 @@ class Library:
     def get_global(self, name: str, dtype: Any = None, *, device: int | None = None) -> Any:
         """Read a variable back: its bytes or, given a `dtype`, a NumPy array."""
         self._declarations(name)
-        if not self._readable(name, device):
-            self._load_owner(name, current_device(device))
-        with self._residency.lock:
+        with ExitStack() as locks:
+            for resolver in self._chain():
+                locks.enter_context(resolver.residency.lock)
+            if not self._readable(name, device):
+                self._load_owner(name, current_device(device))
             copies = self._readable(name, device)
             written = len(copies) > 1 and any(variable.written for _, variable in copies)
             values = set() if written else {module.read(variable) for module, variable in copies}

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from kbundle.model.expressions import MAX_ALIGNMENT
 from kbundle.model.rules import Rules
 from kbundle.runtime.arrays import Array
+from kbundle.runtime.device import Device
 from kbundle.runtime.dry import current_device, dry_runs
 from kbundle.runtime.foreign import adopt, stream_handle, torch_stream
 
@@ -21,7 +22,8 @@ Reader = Callable[..., tuple[Any, tuple[Any, ...], int]]
 
 _T = TypeVar("_T")
 _CAPACITY = 1024
-_PLAIN_MODULES = ("builtins", "numpy", "ml_dtypes")
+# By type and not by module: extension types that name no module claim to be from `builtins`.
+_PLAIN = (int, float, type(None), bytes, bytearray, memoryview)
 _all: dict[int, "weakref.ref[Memo[Any]]"] = {}
 _epoch = [object()]
 
@@ -39,6 +41,13 @@ class Memo(Generic[_T]):
         if types not in self.readers:
             self.readers[types] = _reader(self._rules, types)
         return self.readers[types]
+
+    def fingerprint(self, args: tuple[Any, ...], stream: Any, device: Device) -> Any:
+        """The key of a call that went to `device`. None if a dry run has since opened or closed."""
+        key = self.reader(args)(stream, *args)[0]
+        return (
+            key if key[-1] is device or (key[-1] is None and device.ordinal is not None) else None
+        )
 
     def remember(self, key: Any, entry: _T, since: object) -> None:
         """Keep `entry`, unless everything was forgotten after `epoch()` gave `since`."""
@@ -75,10 +84,9 @@ def _reader(rules: Rules, types: tuple[type, ...]) -> Reader:
         adopted.order()
         return by_types[kinds](adopted.stream, *adopted.args)
 
-    direct = all(
-        issubclass(kind, Array) or _is_tensor(kind) or kind.__module__ in _PLAIN_MODULES
-        for kind in types
-    )
+    numpy = sys.modules.get("numpy")
+    plain = (Array, *_PLAIN, *((numpy.generic, numpy.ndarray) if numpy else ()))
+    direct = all(issubclass(kind, plain) or _is_tensor(kind) for kind in types)
     return _generate(rules, types, adopting) if direct else adopting
 
 

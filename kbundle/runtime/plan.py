@@ -15,6 +15,8 @@ from kbundle.runtime.packing import Buffer, Packing
 from kbundle.runtime.recorder import note, sinks
 from kbundle.runtime.residency import Resident
 
+_STREAMS = 256
+
 
 class Plan:
     """Holds none of the call's arrays, so remembering it keeps no memory alive."""
@@ -38,6 +40,9 @@ class Plan:
         try:
             slot = idle.pop()
         except IndexError:
+            # A server may make a stream for each request, and nothing says when one has gone.
+            if len(self._idle) > _STREAMS:
+                self._idle.clear()
             slot = Slot(self, stream)
         try:
             slot.pack(*(self._convert(values) if self._convert else values))
@@ -53,7 +58,7 @@ class Plan:
 class Slot:
     """A parameter buffer with a launch bound to it, on one stream."""
 
-    __slots__ = ("buffer", "node", "pack", "scratch", "submit")
+    __slots__ = ("buffer", "node", "on_capture", "pack", "scratch", "submit")
 
     def __init__(self, plan: Plan, stream: int) -> None:
         device, geometry, function = plan.device, plan.choice.geometry, plan.choice.variant.function
@@ -71,5 +76,5 @@ class Slot:
                 self.scratch.append(owner)
         device.permit(plan.resident.function, function, geometry)
         key = id(self.scratch) if self.scratch else 0
-        on_capture = partial(plan.resident.module.captured.__setitem__, key, self.scratch)
-        self.submit = device.bind(self.node, stream, on_capture)
+        self.on_capture = partial(plan.resident.module.captured.__setitem__, key, self.scratch)
+        self.submit = device.bind(self.node, stream, self.on_capture)

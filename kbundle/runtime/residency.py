@@ -13,6 +13,7 @@ from typing import Any
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
 from kbundle.model.code import Variable, Variant
+from kbundle.model.errors import Error
 from kbundle.model.targets import Target
 from kbundle.runtime.device import Device
 from kbundle.runtime.locks import Lock
@@ -108,7 +109,11 @@ class Residency:
             module = self._catalog.module(number)
             handle = device.load(module)
             loaded = Loaded(device, handle, len(module.image), module.variables, module.stateful)
-            self._on_load(loaded)
+            try:
+                self._on_load(loaded)
+            except Error:
+                device.unload([handle])
+                raise
             self._modules[device, number] = loaded
             self.loads += 1
         return self._modules[device, number]

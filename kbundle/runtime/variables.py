@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbundle.model.code import Variable
 from kbundle.model.errors import ArgumentError
@@ -12,11 +12,18 @@ from kbundle.runtime.packing import CODES
 from kbundle.runtime.residency import Loaded
 
 
+class _Value(NamedTuple):
+    """A NumPy scalar is both: a number for a `float`, and bytes for a `__half`."""
+
+    number: bool | int | float | None
+    data: bytes | None
+
+
 class Assignments:
     """What `set_global` was told, to be repeated in each module that loads later."""
 
     def __init__(self) -> None:
-        self._values: dict[str, bytes | bool | int | float] = {}
+        self._values: dict[str, _Value] = {}
 
     def assign(self, name: str, value: Any, declared: Iterable[Variable]) -> None:
         """Keep a copy of `value`, if it fits every declaration."""
@@ -31,13 +38,13 @@ class Assignments:
                 module.write(variable, _encode(variable, self._values[variable.name]))
 
 
-def _freeze(name: str, value: Any) -> bytes | bool | int | float:
-    if (scalar := number(value)) is not None and not is_numpy(value):
-        return scalar
+def _freeze(name: str, value: Any) -> _Value:
     if is_numpy(value):
-        return bytes(value.tobytes())
+        return _Value(number(value), value.tobytes())
+    if (scalar := number(value)) is not None:
+        return _Value(scalar, None)
     try:
-        return bytes(memoryview(value))
+        return _Value(None, bytes(memoryview(value)))
     except TypeError:
         raise ArgumentError(
             f"set_global({name!r}): cannot use a {type(value).__name__}. "
@@ -45,19 +52,20 @@ def _freeze(name: str, value: Any) -> bytes | bool | int | float:
         ) from None
 
 
-def _encode(variable: Variable, value: bytes | bool | int | float) -> bytes:
+def _encode(variable: Variable, given: _Value) -> bytes:
     place = f"set_global({variable.name!r})"
-    if isinstance(value, bytes):
-        if len(value) != variable.size:
+    value, data = given
+    if value is None or variable.dtype not in CODES:
+        if data is None:
             raise ArgumentError(
-                f"{place}: the variable has {variable.size} bytes and the value has {len(value)}."
+                f"{place}: the variable is not a plain number. Pass its {variable.size} bytes as "
+                "a NumPy array or scalar."
             )
-        return value
-    if variable.dtype not in CODES:
-        raise ArgumentError(
-            f"{place}: the variable is not a plain number. Pass its {variable.size} bytes as a "
-            "NumPy array or scalar."
-        )
+        if len(data) != variable.size:
+            raise ArgumentError(
+                f"{place}: the variable has {variable.size} bytes and the value has {len(data)}."
+            )
+        return data
     # PTX does not tell signed from unsigned, so either range is accepted.
     dtype = variable.dtype.removeprefix("u") if value < 0 else variable.dtype
     try:

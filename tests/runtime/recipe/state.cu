@@ -1,0 +1,4 @@
+__device__ int counter;
+
+template <int STEP> __global__ void bump() { atomicAdd(&counter, STEP); }
+template <class T> __global__ void peek(T* out) { *out = counter; }

@@ -1,0 +1,3 @@
+__device__ int total;
+
+extern "C" __global__ void tally() { atomicAdd(&total, STEP); }
