@@ -89,9 +89,14 @@ def family_from_json(name: str, data: Any) -> Family:
     recorded = None
     if data["recorded"] is not None:
         recorded = frozenset((typed(n, int), bucket_from_json(b)) for n, b in data["recorded"])
+    rules = Rules.from_json(name, data["rules"])
+    winners = tuple(map(Winner.from_json, data["winners"]))
+    for winner in winners:
+        if not 0 <= winner.ordinal < rules.space.size or len(winner.bucket) != len(rules.tune_by):
+            raise ValueError(f"a winner of {name} does not fit its rules")
     return Family(
-        rules=Rules.from_json(name, data["rules"]),
-        winners=tuple(map(Winner.from_json, data["winners"])),
+        rules=rules,
+        winners=winners,
         recorded=recorded,
         excused=frozenset(typed(token, str) for token in data["excused"]),
         built=typed(data["built"], int),

@@ -48,9 +48,6 @@ class WithProgram(click.Command):
 
 recipe = click.argument("recipe", type=PATH, default=".")
 bundle = click.argument("bundle", type=PATH)
-jobs = click.option(
-    "-j", "--jobs", type=click.IntRange(min=1), help="Compilers at once.  [default: every core]"
-)
 strict = click.option("--strict", is_flag=True, help="Fail if the compiler rejects any candidate.")
 workloads = click.option(
     "--workload", "names", multiple=True, metavar="NAME", help="Only this workload. Repeatable."
@@ -70,10 +67,27 @@ def read(location: Path) -> "Recipe":
     return read_recipe(location)
 
 
-def workers(jobs: int | None) -> Callable[[], "Workers"]:
-    from kbundle.compiler.pool import Pool
+def compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command `-j` and `--scheduler`, which reach it as `workers`."""
 
-    return functools.partial(Pool, jobs)
+    @click.option(
+        "-j", "--jobs", type=click.IntRange(min=1), help="Compilers at once.  [default: every core]"
+    )
+    @click.option("--scheduler", metavar="ADDRESS", help="Compile on this Dask cluster.")
+    @functools.wraps(function)
+    def command(jobs: int | None, scheduler: str | None, **options: Any) -> Any:
+        def workers() -> "Workers":
+            if scheduler:
+                from kbundle.compiler.cluster import Cluster
+
+                return Cluster(scheduler, options["progress"])
+            from kbundle.compiler.pool import Pool
+
+            return Pool(jobs)
+
+        return function(workers=workers, **options)
+
+    return command
 
 
 def reporting(function: Callable[..., Any]) -> Callable[..., None]:
@@ -81,13 +95,13 @@ def reporting(function: Callable[..., Any]) -> Callable[..., None]:
 
     @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
     @functools.wraps(function)
-    def command(as_json: bool, **options: Any) -> None:
+    def command(as_json: bool, markdown: bool = False, **options: Any) -> None:
         from kbundle.cli import terminal
 
         try:
             with terminal.watching() as progress:
                 report = function(progress=progress, **options)
-            terminal.show(report, as_json=as_json)
+            terminal.show(report, "json" if as_json else "markdown" if markdown else "text")
         except BrokenPipeError:
             raise
         except (Error, OSError) as error:

@@ -5,17 +5,58 @@ from pathlib import Path
 import click
 
 from kbundle.cli import options
+from kbundle.model.errors import UsageError
 from kbundle.model.progress import Progress
+
+_BESIDE = Path("-")
 
 
 @click.command()
 @options.bundle
+@click.option(
+    "--html",
+    type=options.PATH,
+    is_flag=False,
+    flag_value=_BESIDE,
+    metavar="[FILE]",
+    help="Also write a self-contained page.  [default: BUNDLE.html]",
+)
 @options.reporting
-def inspect(bundle: Path, progress: Progress) -> object:
-    """List a bundle's candidates and sizes."""
+def inspect(bundle: Path, html: Path | None, progress: Progress) -> object:
+    """List a bundle's candidates, with their sizes and spills."""
     from kbundle.pipeline.inspection import inspect
 
-    return inspect(bundle)
+    report = inspect(bundle)
+    if html:
+        from kbundle.cli.page import write_page
+
+        page = bundle.with_name(f"{bundle.name}.html") if html == _BESIDE else html
+        write_page(report, page)
+        progress.log(f"Wrote {page}")
+    return report
+
+
+@click.command()
+@options.bundle
+@click.argument("kernel")
+@options.reporting
+def why(bundle: Path, kernel: str, progress: Progress) -> object:
+    """Say which workloads or rules keep each candidate of a kernel."""
+    from kbundle.pipeline.why import why
+
+    return why(bundle, kernel)
+
+
+@click.command()
+@click.argument("old", type=options.PATH)
+@click.argument("new", type=options.PATH)
+@click.option("--markdown", is_flag=True, help="Print it for a pull request.")
+@options.reporting
+def diff(old: Path, new: Path, progress: Progress) -> object:
+    """Show what changed between two bundles."""
+    from kbundle.pipeline.diff import diff
+
+    return diff(old, new)
 
 
 @click.command()
@@ -49,4 +90,45 @@ def doctor(bundle: Path | None, progress: Progress) -> object:
     return doctor(bundle)
 
 
-COMMANDS = (inspect, verify, extract, doctor)
+@click.group()
+def cache() -> None:
+    """Show or shrink the compile cache.
+
+    KBUNDLE_CACHE names its folder, and KBUNDLE_CACHE_SIZE its limit.
+    """
+
+
+@cache.command()
+@options.reporting
+def info(progress: Progress) -> object:
+    """Show its folder, size and limit."""
+    from kbundle.pipeline.cache import cache
+
+    return cache()
+
+
+@cache.command()
+@click.option("--max-size", metavar="SIZE", help="Such as 500MB.  [default: the cache's limit]")
+@options.reporting
+def gc(max_size: str | None, progress: Progress) -> object:
+    """Remove the least recently used entries beyond a size."""
+    from kbundle.model.recipe.parser import parse_size
+    from kbundle.pipeline.cache import cache
+
+    try:
+        limit = None if max_size is None else parse_size(max_size)
+    except ValueError as error:
+        raise UsageError(f"--max-size: {error}.") from None
+    return cache(limit, collect=True)
+
+
+@cache.command()
+@options.reporting
+def clear(progress: Progress) -> object:
+    """Remove every entry."""
+    from kbundle.pipeline.cache import cache
+
+    return cache(0, collect=True)
+
+
+COMMANDS = (inspect, why, diff, verify, extract, doctor, cache)

@@ -23,10 +23,10 @@ def init(folder: Path, progress: Progress) -> object:
 @click.command()
 @options.recipe
 @click.option("--target", "targets", multiple=True, help="Only for this target. Repeatable.")
-@options.jobs
 @options.strict
 @options.reporting
-def build(recipe: Path, targets: tuple[str, ...], jobs: int | None, **rest: Any) -> object:
+@options.compiling
+def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
     """Compile every candidate.
 
     They go into kbundle-out/NAME.all.kbundle. RECIPE is a kbundle.toml or its folder.
@@ -38,7 +38,7 @@ def build(recipe: Path, targets: tuple[str, ...], jobs: int | None, **rest: Any)
         parsed = [Target.parse(target) for target in targets]
     except ValueError as error:
         raise UsageError(f"--target: {error}.") from None
-    return build(options.read(recipe), targets=parsed, workers=options.workers(jobs), **rest)
+    return build(options.read(recipe), targets=parsed, **rest)
 
 
 @click.command(cls=options.WithProgram)
@@ -68,13 +68,13 @@ def replay(recipe: Path, **rest: Any) -> object:
 )
 @click.option("-o", "--output", type=options.PATH, help="Where to write the bundle.")
 @options.require_tuned
-@options.jobs
 @options.reporting
-def prune(recipe: Path, jobs: int | None, **rest: Any) -> object:
+@options.compiling
+def prune(recipe: Path, **rest: Any) -> object:
     """Write the bundle of launched and kept candidates."""
     from kbundle.pipeline.prune import prune
 
-    return prune(options.read(recipe), workers=options.workers(jobs), **rest)
+    return prune(options.read(recipe), **rest)
 
 
 @click.command(cls=options.WithProgram)
@@ -94,20 +94,20 @@ def check(recipe: Path, **rest: Any) -> object:
 
 @click.command()
 @options.recipe
-@options.jobs
 @options.strict
 @click.option("--tune", is_flag=True, help="Race the candidates on this machine's GPU first.")
 @options.budget
 @options.require_tuned
 @options.on_device
 @options.reporting
-def ship(recipe: Path, jobs: int | None, tune: bool, budget: float, **rest: Any) -> object:
+@options.compiling
+def ship(recipe: Path, tune: bool, budget: float, **rest: Any) -> object:
     """Build, replay, prune and check."""
     from kbundle.pipeline.ship import ship
     from kbundle.tuning.limits import Limits
 
     tuning = Limits(budget) if tune else None
-    return ship(options.read(recipe), tuning=tuning, workers=options.workers(jobs), **rest)
+    return ship(options.read(recipe), tuning=tuning, **rest)
 
 
 COMMANDS = (init, build, replay, prune, check, ship)

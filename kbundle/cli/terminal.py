@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import click
 
@@ -55,13 +55,14 @@ def watching() -> Iterator[Progress]:
         yield bars
 
 
-def show(report: Any, *, as_json: bool) -> None:
-    if as_json:
+def show(report: Any, form: Literal["text", "json", "markdown"] = "text") -> None:
+    if form == "json":
         click.echo(json.dumps(report, default=_jsonable, indent=1))
         return
     # Each pipeline module has a namesake here, so only the one that is needed is imported.
     stage = type(report).__module__.rpartition(".")[2]
-    importlib.import_module(f"kbundle.cli.render.{stage}").render(report)
+    module = importlib.import_module(f"kbundle.cli.render.{stage}")
+    (module.render_markdown if form == "markdown" else module.render)(report)
 
 
 def complain(error: object, *, as_json: bool) -> None:

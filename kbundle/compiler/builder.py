@@ -33,7 +33,9 @@ class Builder:
         self._recipe, self._workers = recipe, workers
         self._progress = progress or Progress()
         self.sources = Sources(recipe.folder)
-        self._store = Store(Cache.default(), self.sources)
+        self._cache = Cache.default()
+        self._store = Store(self._cache, self.sources)
+        self._grew = False
         for name, program in recipe.programs.items():
             if not self.sources.exists(program.source):
                 raise RecipeError(
@@ -75,6 +77,11 @@ class Builder:
             for unit, symbols in modules
         ]
         return self._exactly("Recompiling", jobs)
+
+    def tidy(self) -> None:
+        """Bring the cache back within its limit, if this builder added to it."""
+        if self._grew:
+            self._cache.collect(self._cache.limit)
 
     def _job(self, unit: Unit, entries: Iterable[str]) -> Job:
         return Job(unit, tuple(entries), self.sources.snapshot(unit.program))
@@ -135,6 +142,7 @@ class Builder:
                     outstanding += 1
             else:
                 self._store.save(job, outcome)
+                self._grew = True
                 self._progress.advance(len(job.entries))
                 yield job, outcome
 

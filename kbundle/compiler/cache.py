@@ -6,6 +6,7 @@ without a lock. A damaged or unreadable one is a miss, and an unwritable one is 
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,21 +14,37 @@ from pathlib import Path
 
 import platformdirs
 
-from kbundle.model.errors import Error
+from kbundle.model.errors import Error, UsageError
 from kbundle.model.files import write_file
+from kbundle.model.recipe.parser import parse_size
 
 VARIABLE = "KBUNDLE_CACHE"
+LIMIT_VARIABLE = "KBUNDLE_CACHE_SIZE"
+_NAME = re.compile(r"\.?[0-9a-f]{32}(\.[0-9a-f]+\.tmp)?")
+"""A group, an entry, or the draft of one that a killed build left."""
 _CHECKSUM = hashlib.sha256().digest_size
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    size: int
+    used: float
 
 
 @dataclass(frozen=True)
 class Cache:
     folder: Path
+    limit: int
 
     @classmethod
     def default(cls) -> "Cache":
         folder = os.environ.get(VARIABLE) or platformdirs.user_cache_dir("kbundle")
-        return cls(Path(os.path.abspath(os.path.expanduser(folder))))
+        try:
+            limit = parse_size(os.environ.get(LIMIT_VARIABLE) or "5 GB")
+        except ValueError as error:
+            raise UsageError(f"{LIMIT_VARIABLE}: {error}.") from None
+        return cls(Path(os.path.abspath(os.path.expanduser(folder))), limit)
 
     def names(self, group: str) -> list[str]:
         try:
@@ -54,6 +71,32 @@ class Cache:
     def put(self, group: str, name: str, data: bytes) -> None:
         with suppress(Error):
             write_file(self._path(group) / name, _checksum(group, name, data) + data, durable=False)
+
+    def entries(self) -> list[Entry]:
+        """Only what a cache writes, so whatever else is in the folder is never removed."""
+        found = []
+        for parent, _, names in os.walk(self.folder / "entries"):
+            for name in names if _NAME.fullmatch(os.path.basename(parent)) else ():
+                with suppress(OSError):
+                    if _NAME.fullmatch(name):
+                        status = os.stat(path := os.path.join(parent, name))
+                        found.append(Entry(path, status.st_size, status.st_mtime))
+        return found
+
+    def collect(self, limit: int) -> list[Entry]:
+        """Remove the least recently used entries until the rest fit in `limit` bytes."""
+        entries = sorted(self.entries(), key=lambda entry: entry.used)
+        excess = sum(entry.size for entry in entries) - limit
+        removed = []
+        for entry in entries:
+            if excess <= 0 and limit:
+                break
+            with suppress(OSError):
+                os.unlink(entry.path)
+                removed.append(entry)
+                excess -= entry.size
+                os.rmdir(os.path.dirname(entry.path))
+        return removed
 
     def _path(self, group: str) -> Path:
         return self.folder / "entries" / group[:2] / group

@@ -16,6 +16,9 @@ class Winner:
     target: Target
     bucket: Bucket
     ordinal: int
+    time_us: float | None = None
+    default_us: float | None = None
+    """The times are for reports. Dispatch does not read them."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -23,6 +26,8 @@ class Winner:
             "target": str(self.target),
             "bucket": self.bucket,
             "ordinal": self.ordinal,
+            "time_us": self.time_us,
+            "default_us": self.default_us,
         }
 
     @classmethod
@@ -32,6 +37,7 @@ class Winner:
             Target.parse(data["target"]),
             bucket_from_json(data["bucket"]),
             typed(data["ordinal"], int),
+            *(typed(data[key], float, int, type(None)) for key in ("time_us", "default_us")),
         )
 
 

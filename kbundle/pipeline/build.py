@@ -63,6 +63,7 @@ def build(
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
         plan = Plan(recipe)
         results = builder.compile(plan.entries())
+        builder.tidy()
 
     found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
     outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())

@@ -2,16 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.candidates import Value
+from kbundle.model.candidates import Candidate, Value
+from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.files import write_file
 from kbundle.model.targets import Target
 from kbundle.pipeline.sizes import by_kernel, weigh
+from kbundle.tuning.records import describe_bucket, tune_by_of
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,13 @@ class Listed:
     local: int
     max_threads: int | None
     code: str
+    code_bytes: int
     bytes: int
     kept_by: list[str]
+
+    @property
+    def name(self) -> str:
+        return str(Candidate(self.kernel, self.params))
 
     @classmethod
     def of(cls, variant: Variant, size: int) -> "Listed":
@@ -49,6 +56,7 @@ class Listed:
             local=function.local,
             max_threads=function.max_threads,
             code=function.code,
+            code_bytes=function.code_size,
             bytes=size,
             kept_by=list(variant.kept_by),
         )
@@ -63,16 +71,35 @@ class KernelSize:
 
 
 @dataclass(frozen=True)
+class Won:
+    kernel: str
+    device: str
+    target: Target
+    params: Mapping[str, Value]
+    bucket: Mapping[str, Value]
+    tune: Mapping[str, Value]
+    hash: str
+    time_us: float | None
+    default_us: float | None
+
+    @property
+    def subject(self) -> str:
+        return describe_bucket(self.kernel, self.params, self.bucket)
+
+
+@dataclass(frozen=True)
 class InspectReport:
     name: str
     pruned: bool
     bytes: int
     cubin_bytes: int
     modules: int
-    built: int
+    built: dict[str, int]
+    """How many candidates of each kernel the build had."""
     toolchain: Mapping[str, str]
     sizes: list[KernelSize]
     candidates: list[Listed]
+    winners: list[Won]
 
 
 @dataclass(frozen=True)
@@ -90,18 +117,36 @@ class ExtractReport:
 
 def inspect(path: Path) -> InspectReport:
     bundle = Bundle(path)
-    weighed, parts = weigh(bundle), bundle.parts()
+    weighed, parts, families = weigh(bundle), bundle.parts(), bundle.families()
     return InspectReport(
         name=bundle.name,
         pruned=bundle.pruned,
         bytes=bundle.size,
         cubin_bytes=sum(part.size for part in parts.values()),
         modules=len(parts),
-        built=sum(family.built for family in bundle.families()),
+        built={family.rules.name: family.built for family in families},
         toolchain=bundle.origin.toolchain,
         sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
         candidates=[Listed.of(variant, size) for variant, size in weighed],
+        winners=[won for family in families for won in winners_of(family)],
     )
+
+
+def winners_of(family: Family) -> Iterator[Won]:
+    rules = family.rules
+    for winner in family.winners:
+        candidate = rules.candidate(winner.ordinal)
+        yield Won(
+            kernel=rules.name,
+            device=winner.device.id,
+            target=winner.target,
+            params={name: candidate.params[name] for name in rules.params.names},
+            bucket=dict(zip(tune_by_of(rules), winner.bucket, strict=True)),
+            tune={name: candidate.params[name] for name in rules.tune.names},
+            hash=candidate.hash,
+            time_us=winner.time_us,
+            default_us=winner.default_us,
+        )
 
 
 def verify(path: Path) -> VerifyReport:

@@ -1,6 +1,8 @@
 from kbundle.cli.render import counted, near, say, size, table
-from kbundle.model.candidates import describe
 from kbundle.pipeline.inspection import ExtractReport, InspectReport, VerifyReport
+
+_ROWS = 200
+_BAR = 28
 
 
 def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
@@ -16,16 +18,43 @@ def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
 
 
 def _inspect(report: InspectReport) -> None:
-    say(
-        f"{report.name}: {counted(len(report.candidates), 'candidate')} of {report.built:,} built, "
-        f"{size(report.bytes)} ({size(report.cubin_bytes)} unpacked)",
-        label="Bundle",
-    )
+    shipped = f"{len(report.candidates):,} of {counted(sum(report.built.values()), 'candidate')}"
+    sizes = f"{size(report.bytes)} ({size(report.cubin_bytes)} unpacked)"
+    say(f"{report.name}: {shipped} in {counted(report.modules, 'module')}, {sizes}", label="Bundle")
     say(", ".join(f"{tool} {version}" for tool, version in report.toolchain.items()), label="Tools")
+
+    largest = sorted(report.sizes, key=lambda item: -item.bytes)
+    say()
     table(
-        ["Kernel", "Parameters", "Target", ">Registers", ">Shared", "Hash"],
+        ["Kernel", "Target", ">Candidates", ">Size", ""],
         (
-            [c.kernel, describe(c.params), c.target, c.registers, c.static_shared, c.hash]
-            for c in report.candidates
+            [s.kernel, s.target, s.candidates, size(s.bytes), _bar(s.bytes, largest[0].bytes)]
+            for s in largest[:_ROWS]
         ),
     )
+    _more(len(largest))
+    say()
+    table(
+        ["Candidate", "Target", ">Registers", ">Shared", "Hash"],
+        (
+            [c.name, c.target, c.registers, c.static_shared, c.hash]
+            for c in report.candidates[:_ROWS]
+        ),
+    )
+    _more(len(report.candidates))
+    if spilling := [item for item in report.candidates if item.local]:
+        say()
+        for item in spilling[:_ROWS]:
+            cause = f"spills to {item.local} bytes of local memory for each thread"
+            say(f"{item.name} for {item.target} {cause}", label="Spill", color="yellow")
+        _more(len(spilling))
+
+
+def _bar(value: int, most: int) -> str:
+    whole, eighths = divmod(max(round(8 * _BAR * value / max(most, 1)), 1), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _more(count: int) -> None:
+    if count > _ROWS:
+        say(f"... and {count - _ROWS:,} more. --json lists them all.")

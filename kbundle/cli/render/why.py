@@ -1,0 +1,17 @@
+from kbundle.cli.render import counted, quote, say
+from kbundle.model.candidates import Candidate, describe
+from kbundle.model.errors import listing
+from kbundle.pipeline.why import WhyReport
+
+
+def render(report: WhyReport) -> None:
+    for item in report.candidates:
+        say(f"{Candidate(report.kernel, item.params)} for {item.target}")
+        for reason in item.kept_by:
+            quote(reason)
+        if item.wins:
+            buckets = (f"({describe(won.bucket)}) on {won.device}" for won in item.wins)
+            quote(f"the tuned winner of {listing(buckets, most=4)}")
+    unwanted = ": no workload launches it and no rule keeps it" * (not report.candidates)
+    built = counted(report.built, "candidate")
+    say(f"{len(report.candidates)} of {built} of {report.kernel}{unwanted}", label="Shipped")

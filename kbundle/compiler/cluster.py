@@ -1,0 +1,221 @@
+"""Workers on a Dask cluster. They need kbundle and the same toolchain, and share no file with us.
+
+Jobs are placed here and not by the scheduler, which can neither keep them from a worker that has
+been refused nor tell a lost worker from a compiler that crashed.
+"""
+
+import pickle
+import threading
+import time
+import uuid
+from collections import Counter
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from kbundle.compiler.backends import backend, revision
+from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
+from kbundle.compiler.pool import Pool
+from kbundle.model.errors import CompileError, Error, UsageError
+from kbundle.model.progress import Progress
+
+_CONNECT_TIMEOUT = 15
+_NO_WORKER_TIMEOUT = 120
+_IDLE_TIMEOUT = 60
+_POLL = 0.25
+_MAX_LOSSES = 3
+
+
+class _Unsuitable(Exception):
+    """Completes the sentence "worker X is refused: ..."."""
+
+
+class Cluster:
+    def __init__(self, address: str, progress: Progress) -> None:
+        try:
+            from distributed import Client
+        except ImportError:
+            raise UsageError("--scheduler needs Dask. Install kbundle's `dask` extra.") from None
+        try:
+            self._client = Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise CompileError(
+                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
+            ) from None
+        self._address, self._progress = address, progress
+        self._lock = threading.Lock()
+        self._busy: Counter[str] = Counter()
+        self._refused: dict[str, str] = {}
+        self._seen: tuple[float, dict[str, Any]] = 0, {}
+        self._closed = threading.Event()
+        self._freed = threading.Event()
+        self._threads = ThreadPoolExecutor(max(self.size, 32))
+
+    @property
+    def size(self) -> int:
+        return max(sum(worker["nthreads"] for worker in self._workers().values()), 1)
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        return self._threads.submit(self._run, job)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._threads.shutdown(cancel_futures=True)
+        self._client.close()
+
+    def _run(self, job: Job) -> Outcome:
+        program, losses = job.unit.program, 0
+        errand = pickle.dumps(
+            _Errand(job, revision(), backend(program.language).toolchain(program))
+        )
+        while losses < _MAX_LOSSES:
+            address, name = self._reserve()
+            try:
+                if (outcome := self._ask(address, errand)) is not None:
+                    local = backend(program.language).version
+                    _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
+                    return outcome
+                losses += 1
+                self._progress.log(f"Worker {name} was lost. Its batch goes to another.")
+            except _Unsuitable as reason:
+                with self._lock:
+                    if address not in self._refused:
+                        self._refused[address] = f"Worker {name} is refused: {reason}."
+                        self._progress.log(self._refused[address])
+            finally:
+                with self._lock:
+                    self._busy[address] -= 1
+                self._freed.set()
+        raise CrashError(f"{losses} workers were lost while they ran it")
+
+    def _ask(self, address: str, errand: bytes) -> Outcome | None:
+        """None if the worker is lost."""
+        # As bytes for `pickle.loads`, so that the scheduler need not have kbundle installed.
+        key = f"kbundle-{uuid.uuid4().hex}"
+        future = self._client.submit(pickle.loads, errand, key=key, workers=[address])
+        try:
+            while address in self._workers() and not self._closed.is_set():
+                with suppress(TimeoutError):
+                    answer: Outcome | Exception = pickle.loads(future.result(timeout=_POLL))
+                    break
+            else:
+                return None
+        except (ImportError, AttributeError) as error:
+            raise _Unsuitable(f"it lacks this release of kbundle ({error})") from None
+        except (CancelledError, OSError):
+            return None
+        except Exception as error:
+            if type(error).__name__ in ("KilledWorker", "FutureCancelledError"):
+                return None
+            raise
+        finally:
+            with suppress(Exception):
+                future.release()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _reserve(self) -> tuple[str, str]:
+        """Wait for a free thread on a worker that has not been refused."""
+        deadline = time.monotonic() + _NO_WORKER_TIMEOUT
+        while not self._closed.is_set():
+            workers = self._workers()
+            with self._lock:
+                self._freed.clear()
+                usable = {a: worker for a, worker in workers.items() if a not in self._refused}
+                for address, worker in usable.items():
+                    if self._busy[address] < worker["nthreads"]:
+                        self._busy[address] += 1
+                        return address, f"{worker['name']}"
+                if workers and not usable:
+                    raise CompileError(
+                        "\n".join(self._refused.values()) + "\nNo other worker is left. Give "
+                        "the workers the same kbundle and CUDA packages as this machine."
+                    )
+            if usable:
+                deadline = time.monotonic() + _NO_WORKER_TIMEOUT
+            elif time.monotonic() > deadline:
+                break
+            self._freed.wait(_POLL)
+        raise CompileError(
+            f"The scheduler at {self._address} has had no worker for {_NO_WORKER_TIMEOUT} s. "
+            "Start some, and build again."
+        )
+
+    def _workers(self) -> dict[str, Any]:
+        with self._lock:
+            if time.monotonic() - self._seen[0] > _POLL:
+                try:
+                    if self._client.status != "running":
+                        raise OSError(f"the connection is {self._client.status}")
+                    info = self._client.sync(self._client.scheduler.identity, n_workers=-1)
+                except OSError as error:
+                    raise CompileError(
+                        f"Lost the Dask scheduler at {self._address}: {error}. Build again; "
+                        "finished batches are cached."
+                    ) from None
+                self._seen = time.monotonic(), info["workers"]
+            return self._seen[1]
+
+
+@dataclass(frozen=True)
+class _Errand:
+    """Unpickling one runs it, and gives the pickled answer."""
+
+    job: Job
+    revision: str
+    toolchain: Toolchain
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _on_worker, (self.job, self.revision, self.toolchain)
+
+
+def _on_worker(job: Job, wanted_revision: str, wanted: Toolchain) -> bytes:
+    version = backend(job.unit.program.language).version
+    try:
+        _compare({"kbundle revision": revision()}, {"kbundle revision": wanted_revision})
+        _compare({tool: version(tool) for tool in wanted}, wanted)
+        return pickle.dumps(_compilers.run(job))
+    except (_Unsuitable, CrashError, Error) as error:
+        return pickle.dumps(error)
+
+
+def _compare(theirs: Toolchain, ours: Toolchain) -> None:
+    for tool, version in theirs.items():
+        if version != ours[tool]:
+            raise _Unsuitable(f"it has {tool} {version}, and this machine has {ours[tool]}")
+
+
+class _Compilers:
+    """A Dask worker's compiler processes. They stay between jobs, and leave when none come."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._pool: Pool | None = None
+        self._running = 0
+        self._timer: threading.Timer | None = None
+
+    def run(self, job: Job) -> Outcome:
+        with self._lock:
+            pool = self._pool = self._pool or Pool()
+            self._running += 1
+        try:
+            return pool.run(job)
+        finally:
+            with self._lock:
+                self._running -= 1
+                if self._timer:
+                    self._timer.cancel()
+                self._timer = threading.Timer(_IDLE_TIMEOUT, self._retire)
+                self._timer.daemon = True
+                self._timer.start()
+
+    def _retire(self) -> None:
+        with self._lock:
+            if self._pool and not self._running:
+                self._pool.close()
+                self._pool = None
+
+
+_compilers = _Compilers()

@@ -1,0 +1,98 @@
+"""`diff`: what changed between two bundles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.model.candidates import Value
+from kbundle.model.targets import Target
+from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
+
+
+@dataclass(frozen=True)
+class Change:
+    old: int
+    new: int
+
+
+@dataclass(frozen=True)
+class Recompiled:
+    hash: str
+    kernel: str
+    params: Mapping[str, Value]
+    target: Target
+    registers: Change
+    local: Change
+    code_bytes: Change
+
+
+@dataclass(frozen=True)
+class WinnerChange:
+    kernel: str
+    device: str
+    params: Mapping[str, Value]
+    bucket: Mapping[str, Value]
+    old: Mapping[str, Value] | None
+    new: Mapping[str, Value] | None
+
+
+@dataclass(frozen=True)
+class DiffReport:
+    name: str
+    bytes: Change
+    candidates: Change
+    added: list[Listed]
+    dropped: list[Listed]
+    recompiled: list[Recompiled]
+    winners: list[WinnerChange]
+    toolchain: dict[str, list[str | None]]
+    """The old and new version of each tool that changed."""
+
+
+def diff(old_path: Path, new_path: Path) -> DiffReport:
+    old, new = inspect(old_path), inspect(new_path)
+    before, after = ({(c.hash, c.target): c for c in report.candidates} for report in (old, new))
+    tools = {
+        t: [old.toolchain.get(t), new.toolchain.get(t)] for t in {**old.toolchain, **new.toolchain}
+    }
+    return DiffReport(
+        name=new.name,
+        bytes=Change(old.bytes, new.bytes),
+        candidates=Change(len(before), len(after)),
+        added=[item for key, item in after.items() if key not in before],
+        dropped=[item for key, item in before.items() if key not in after],
+        recompiled=[
+            _recompiled(before[key], item)
+            for key, item in after.items()
+            if key in before
+            and (before[key].code, before[key].registers) != (item.code, item.registers)
+        ],
+        winners=_winners(old, new),
+        toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
+    )
+
+
+def _recompiled(old: Listed, new: Listed) -> Recompiled:
+    return Recompiled(
+        hash=new.hash,
+        kernel=new.kernel,
+        params=new.params,
+        target=new.target,
+        registers=Change(old.registers, new.registers),
+        local=Change(old.local, new.local),
+        code_bytes=Change(old.code_bytes, new.code_bytes),
+    )
+
+
+def _winners(old: InspectReport, new: InspectReport) -> list[WinnerChange]:
+    def by_bucket(report: InspectReport) -> dict[tuple[str, str], Won]:
+        return {(won.subject, won.device): won for won in report.winners}
+
+    before, after = by_bucket(old), by_bucket(new)
+    changes = []
+    for key, won in sorted({**before, **after}.items()):
+        then, now = before.get(key), after.get(key)
+        if not (then and now and then.hash == now.hash):
+            tunes = then.tune if then else None, now.tune if now else None
+            changes.append(WinnerChange(won.kernel, won.device, won.params, won.bucket, *tunes))
+    return changes

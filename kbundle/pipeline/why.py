@@ -1,0 +1,45 @@
+"""`why`: which workloads and rules keep each of a kernel's candidates."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.bundle.reader import Bundle
+from kbundle.model.candidates import Value
+from kbundle.model.errors import UsageError, suggestion
+from kbundle.model.targets import Target
+from kbundle.pipeline.inspection import Won, winners_of
+
+
+@dataclass(frozen=True)
+class Kept:
+    hash: str
+    params: Mapping[str, Value]
+    target: Target
+    kept_by: list[str]
+    wins: list[Won]
+
+
+@dataclass(frozen=True)
+class WhyReport:
+    kernel: str
+    built: int
+    candidates: list[Kept]
+
+
+def why(path: Path, kernel: str) -> WhyReport:
+    bundle = Bundle(path)
+    if not bundle.pruned:
+        raise UsageError(f"{path} is a build, which keeps everything. Name the shipped bundle.")
+    if (family := bundle.family(kernel)) is None:
+        hint = suggestion(kernel, bundle.kernels())
+        raise UsageError(f"{path} has no kernel named {kernel!r}. {hint}")
+    wins: dict[tuple[str, Target], list[Won]] = {}
+    for won in winners_of(family):
+        wins.setdefault((won.hash, won.target), []).append(won)
+    kept = [
+        Kept(c.hash, c.params, v.target, list(v.kept_by), wins.get((c.hash, v.target), []))
+        for v in bundle.variants(kernel)
+        for c in [v.candidate]
+    ]
+    return WhyReport(kernel, family.built, kept)
