@@ -44,8 +44,9 @@ class Project:
         assert result.exit_code == status, result.output
         return result
 
-    def json(self, command, *words, status=0):
-        return json.loads(self.run(command, "--json", *words, status=status).stdout)
+    def json(self, *words, status=0):
+        end = words.index("--") if "--" in words else len(words)
+        return json.loads(self.run(*words[:end], "--json", *words[end:], status=status).stdout)
 
     def fails(self, *words, status=1):
         """The error that a command ends with."""
