@@ -139,7 +139,9 @@ def result_key(
     bucket: Bucket,
 ) -> str:
     typed_params = sorted((name, encode(value)) for name, value in params.items())
-    return repr((kernel, device.name, typed_params, tuple(tune_by), bucket))
+    # Dispatch takes 64 and 64.0 for one bucket, and other tools respell numbers.
+    values = [v if isinstance(v, str) or v % 1 != 0 else int(v) for v in bucket]
+    return repr((kernel, device.name, typed_params, tuple(tune_by), values))
 
 
 def tune_by_of(rules: Rules) -> tuple[str, ...]:
@@ -156,8 +158,13 @@ def read_results(path: Path, *, required: bool = False) -> list[Result]:
     fix = "After a conflict, restore one side and add the other with `kbundle tune --merge FILE`."
     with reading_record(path, "tuning file", fix):
         document = parse_record(read_text(path), FORMAT, VERSION)
-        results = map(Result.from_json, typed(document["results"], list))
-        return list({result.key: result for result in results}.values())
+        items = typed(document["results"], list)
+    results = {}
+    for index, item in enumerate(items):
+        with reading_record(f"{path}: results[{index}]", "result", "Correct or remove it."):
+            result = Result.from_json(item)
+        results[result.key] = result
+    return list(results.values())
 
 
 def update_results(

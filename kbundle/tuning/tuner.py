@@ -1,5 +1,6 @@
 """Decides which calls get a race, and records each winner as soon as it is known."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 from kbundle.model.candidates import Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
-from kbundle.model.files import compact, digest
+from kbundle.model.files import digest
 from kbundle.model.recipe import Recipe, Tolerance
 from kbundle.model.rules import Rules
 from kbundle.model.winners import Winner
@@ -69,7 +70,7 @@ class Settings:
 def report_to_file(folder: Path) -> Report:
     def report(event: dict[str, Any]) -> None:
         with (folder / EVENTS).open("ab", buffering=0) as file:
-            file.write(compact(event) + b"\n")
+            file.write(json.dumps(event).encode() + b"\n")
         if event["event"] == "poisoned":
             # The command restarts the workload. Until it noticed, this one would only print errors.
             os._exit(1)
@@ -79,7 +80,8 @@ def report_to_file(folder: Path) -> Report:
 
 def report_as_warnings(event: dict[str, Any]) -> None:
     if event["event"] in ("poisoned", "note"):
-        warnings.warn(f"kbundle: {event['subject']}: {event['text']}", stacklevel=1)
+        fix = " The next run of this program leaves it out." * (event["event"] == "poisoned")
+        warnings.warn(f"kbundle: {event['subject']}: {event['text']}{fix}", stacklevel=1)
 
 
 class Tuner:

@@ -19,7 +19,8 @@ def test_winners_from_a_gpu_ship_without_one_and_without_any_loser(app, use_gpu)
     output = app.run("tune").stdout
     assert app.winners() == [(64, 3), (1024, 4)]
     rows = [line.split() for line in output.splitlines()]
-    assert ["twice(pow2(n)=64)", "h100", "V=3", "10.0", "±", "0.0", "40.0", "4.00x"] in rows
+    assert ["64", "V=3", "10.0", "±", "0.0", "40.0", "4.00x"] in rows
+    assert "twice on h100, by pow2(n)" in output
     assert "twice(V=2) was disqualified: wrong result" in output
     assert not list((app / "kbundle-out").glob("traces/*"))
 

@@ -52,7 +52,7 @@ def test_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ('"version": 1', '"version": 2', "upgrade kbundle"),
         ('"kbundle-tuning"', '"kbundle-trace"', '"format"'),
         ('"results": [', '"results": [\n<<<<<<< HEAD', "--merge"),
-        ('"winner"', '"champion"', "lacks 'winner'"),
+        ('"winner"', '"champion"', r"results\[0\].*lacks 'winner'"),
         ('"time_us": 10.0', '"time_us": NaN', "not a time"),
         ('"time_us": 10.0', '"time_us": "10"', "found '10'"),
         ("    1024", "    1024, 1", "does not match its tune_by"),
@@ -63,6 +63,11 @@ def test_damaged_file_is_an_error_that_names_it(tmp_path, old, new, cause):
     (path := tmp_path / "t.json").write_text(SAMPLE.read_text().replace(old, new))
     with pytest.raises(RecordError, match=rf"t\.json: .*{cause}"):
         read_results(path)
+
+
+def test_respelt_number_names_the_same_bucket(app):
+    save(app, "tuning.json", result(bucket=64.0), result(bucket=64, winner=2), result(bucket=64.5))
+    assert app.winners() == [(64, 2), (64.5, 3)]
 
 
 def test_concurrent_writers_lose_no_result(app):

@@ -1,7 +1,7 @@
 from kbundle.cli.render import counted, near, note, say, table
-from kbundle.model.candidates import describe
+from kbundle.model.candidates import bucket_order, describe, spell
 from kbundle.pipeline.tuning_file import TuningFileReport
-from kbundle.tuning.records import Result
+from kbundle.tuning.records import Result, describe_bucket
 
 
 def render(report: TuningFileReport) -> None:
@@ -13,16 +13,24 @@ def render(report: TuningFileReport) -> None:
 
 
 def winners(results: list[Result]) -> None:
-    if results:
-        table(["Bucket", "Device", "Winner", ">Time, us", ">Default", ">Gain"], map(_row, results))
+    """A table for each kernel, `params` and device: whole bucket names would not fit a row."""
+    groups: dict[str, list[Result]] = {}
+    for result in results:
+        title = f"{describe_bucket(result.kernel, result.params, {})} on {result.device.id}"
+        keys = f", by {', '.join(result.tune_by)}" * bool(result.tune_by)
+        groups.setdefault(title + keys, []).append(result)
+    for title, group in sorted(groups.items()):
+        say(title, color="cyan")
+        rows = map(_row, sorted(group, key=lambda result: bucket_order(result.bucket)))
+        table(["Bucket", "Winner", ">Time, us", ">Default", ">Gain"], rows)
+        say()
 
 
 def _row(result: Result) -> list[str]:
     winner, default = result.winner, result.default
     spread = "" if winner.spread_us is None else f" ± {winner.spread_us:.1f}"
     return [
-        result.subject,
-        result.device.id,
+        ", ".join(map(spell, result.bucket)) or "any",
         describe(winner.tune),
         f"{winner.time_us:.1f}{spread}",
         f"{default.time_us:.1f}" if default else "-",
