@@ -52,7 +52,8 @@ class Kernel:
         try:
             key, values, handle = self._readers[tuple(map(type, args))](stream, *args)
             if grid is not None or block is not None or shared is not None:
-                key = key, _whole(grid), _whole(block), _whole(shared)
+                size = None if shared is None else operator.index(shared)
+                key = key, _whole(grid), _whole(block), size
             plan = self._plans[key]
         except Exception:
             # A new kind of call, or a bad one. The long way round tells which, and why.

@@ -260,6 +260,15 @@ def test_a_stream_is_a_handle_or_any_librarys_object(kernels, double):
     assert [launch.stream for launch in double.launches] == [0, *[handle] * 6, 2, 0]
 
 
+def test_a_stream_for_each_request_does_not_grow_the_process(kernels, double):
+    streams = [new_stream() for _ in range(600)]
+    for stream in streams:
+        kernels["dependent"](1, stream=stream)
+    assert [launch.stream for launch in double.launches] == streams
+    (plan,) = kernels["dependent"]._plans.values()
+    assert len(plan._idle) < 300
+
+
 @pytest.mark.parametrize("stream", ["default", -1, 1.0, True])
 def test_what_is_not_a_stream_is_refused(kernels, double, stream):
     kernels["dependent"](1, stream=1)

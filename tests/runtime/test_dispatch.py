@@ -47,6 +47,14 @@ def test_without_a_winner_the_first_declared_candidate_is_taken(pruned):
     assert threads(scale, kbundle.meta(64, "int32"), 1.0, 64) == 128
 
 
+def test_a_winner_that_where_rules_out_gives_way_to_the_next_nearest(folder, project):
+    names = ["kbundle.toml", "tuning.json", *(path.name for path in folder.glob("*.cu"))]
+    project.write({name: (folder / name).read_bytes() for name in names})
+    project.edit("kbundle.toml", "tune_by =", 'where = ["THREADS < n"]\ntune_by =')
+    scale = kbundle.jit(project.folder)["scale"]
+    assert [threads(scale, kbundle.meta(n), 1.0, n) for n in (257, 256)] == [256, 64]
+
+
 def test_where_and_pruning_skip_candidates(pruned, everything):
     widths = [32, 33, 128]
     for path, expected in [(everything, [32, 64, 128]), (pruned, [32, 128, 128])]:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -77,6 +79,26 @@ def test_jit_keeps_to_its_recipe_after_a_change_of_folder(tmp_path, monkeypatch,
     monkeypatch.chdir(tmp_path)
     kernels["amplify"](None)
     assert double.launches[0].function == "amplify"
+
+
+FORKING = """
+import os, sys, kbundle
+kernels = kbundle.jit(sys.argv[1])
+with kbundle.dry_run("h100"):
+    kernels["amplify"](None)
+    if not (child := os.fork()):
+        kernels["amplify"].specialize(OFFSET=1)(None)
+        sys.exit(kernels.stats.compiles)
+    print(os.waitstatus_to_exitcode(os.wait4(child, 0)[1]))
+    kernels["amplify"].specialize(OFFSET=2)(None)
+print(kernels.stats.compiles)
+"""
+
+
+@pytest.mark.usefixtures("cold_cache")
+def test_jit_compiles_on_both_sides_of_a_fork(folder):
+    command = [sys.executable, "-c", FORKING, folder]
+    assert subprocess.check_output(command, text=True, timeout=120).split() == ["2", "2"]
 
 
 @pytest.mark.parametrize("last", ["everything", "jit"])
