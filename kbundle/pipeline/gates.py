@@ -8,6 +8,7 @@ from kbundle.model.candidates import Value
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, listing
 from kbundle.model.recipe import Recipe
+from kbundle.model.targets import fitting
 from kbundle.model.winners import applicable
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import Selection
@@ -46,7 +47,9 @@ def stale(project: Project, shipped: list[Variant]) -> list[BucketName]:
     by_name = {(variant.candidate, variant.target): variant for variant in shipped}
     names = []
     for result in project.tuning.usable:
-        variant = by_name.get((result.candidate, result.target))
+        # The device may run another target today than the one that was raced.
+        targets = fitting(project.families[result.kernel].rules.targets, result.device.sm)
+        variant = next(filter(None, (by_name.get((result.candidate, t)) for t in targets)), None)
         if variant is None or result.code in (None, variant.function.code):
             continue
         # Races run the build's code, whose constants' addresses move when batch siblings leave.

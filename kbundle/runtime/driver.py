@@ -165,11 +165,14 @@ class Gpu:
         return address, loan
 
     @contextmanager
-    def recycling(self) -> Iterator[None]:
-        """Reuse what this thread frees, since allocating and freeing would swamp a timing."""
+    def recycling(self) -> Iterator[dict[int, list[tuple[int, object]]]]:
+        """Reuse what this thread frees, since allocating and freeing would swamp a timing.
+
+        Yields the addresses and owners that wait to be reused, by size.
+        """
         self._this_thread.spare = defaultdict(list)
         try:
-            yield
+            yield self._this_thread.spare
         finally:
             del self._this_thread.spare
 

@@ -84,12 +84,16 @@ class Contest:
         self._track = Track(self._gpu, self._call.stream, flushes)
         runs: dict[Choice, Callable[[], object]] = {}
         try:
-            with self._watchdog, self._gpu.recycling():
+            with self._watchdog, self._gpu.recycling() as spare:
                 for number, choice in enumerate(choices):
                     # Half of the time is kept for the race itself.
                     if runs and self._spent() > self._limits.budget / 2:
                         break
                     self._steward.status(f"checking {number + 1} of {len(choices)}")
+                    # A reused workspace would still hold the previous candidate's right answer.
+                    for size, blocks in list(spare.items()):
+                        for address, _ in blocks:
+                            self._gpu.clear(address, size, self._call.stream)
                     try:
                         runs[choice] = self._qualify(choice)
                     except _Refused as refusal:

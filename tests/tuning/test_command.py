@@ -118,6 +118,13 @@ def test_stale_winner_is_shipped_and_reported(app, tuned):
     assert "1 stale (twice(pow2(n)=64) on h100)" in app.fails("prune", "--require-tuned")
 
 
+def test_winner_raced_for_another_target_is_stale(app, tuned):
+    tuned([40, 30, 10, 20])(*arrays(64))
+    app.edit("kbundle.toml", '"sm_90"', '"sm_90a"')
+    app.edit("kernels.cu", "2 * x", "3 * x")
+    assert "1 stale" in app.fails("ship", "--require-tuned")
+
+
 def test_prune_refuses_traces_made_under_other_winners(app, tuned):
     app.run("replay")
     tuned([40, 30, 10, 20])(*arrays(64))

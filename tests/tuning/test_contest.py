@@ -427,6 +427,17 @@ class TestOperation:
         assert app.winners() == [(64, 3)]
         assert reasons(app)[2].startswith("wrong result: y differs")
 
+    def test_candidate_cannot_pass_on_what_another_left_in_the_workspace(self, app, kernels):
+        @kernels["twice"].operation
+        def same_size(twice, x, y, n):
+            parts = kbundle.empty(n, "float32")
+            twice(x, parts, n)
+            kernels["finish"](parts, y, n, 1)
+
+        self.parts[3] = "idle"
+        same_size(*arrays(64))
+        assert (app.winners(), list(reasons(app))) == ([(64, 4)], [3])
+
     def test_returned_array_is_compared(self, app, split):
         self.parts[2] = "wrong"
         split(arrays(64)[0], None, 64)
