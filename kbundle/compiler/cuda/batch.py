@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kbundle.compiler.cubin import Cubin
@@ -12,7 +12,16 @@ from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.model.code import Module
 from kbundle.model.errors import CompileError
 
+BAD_PTXAS_OPTION = re.compile(r"^ptxas fatal *: .*(?:option|argument)", re.MULTILINE)
 _MISSING_FILE = re.compile(r"(?:cannot|could not) open source file|No such file or directory")
+
+
+class SourceError(Exception):
+    """The source does not compile, whichever entries are asked for."""
+
+    def __init__(self, errors: Sequence[str]) -> None:
+        super().__init__(program.summary(errors))
+        self.errors = errors
 
 
 @dataclass(frozen=True)
@@ -45,7 +54,18 @@ class Tool(Protocol):
         """The front end's log for the source followed by `epilogue`."""
 
 
+def kernel_symbols(ptx: str) -> list[str]:
+    return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)
+
+
+def refusal(toolchain: Toolchain, rejected: Mapping[str, str]) -> Outcome:
+    # A file that is missing today may be there tomorrow, under a name that no key covers.
+    cacheable = not any(map(_MISSING_FILE.search, rejected.values()))
+    return Outcome(toolchain, rejected=rejected, cacheable=cacheable)
+
+
 def compile_batch(tool: Tool, job: Job) -> Outcome:
+    """Raises SourceError, which is not one entry's fault and so may be the compiler's."""
     entries = list(job.entries)
     known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
     rejected: dict[str, str] = {}
@@ -66,34 +86,44 @@ def compile_batch(tool: Tool, job: Job) -> Outcome:
         rejected |= blamed or _bisect(entries, attempt.log, assemble)
         entries = [entry for entry in entries if entry not in rejected]
 
-    # A file that is missing today may be there tomorrow, under a name that no key covers.
-    cacheable = not any(map(_MISSING_FILE.search, rejected.values()))
     if not entries:
-        return Outcome(tool.toolchain, rejected=rejected, cacheable=cacheable)
+        return refusal(tool.toolchain, rejected)
     cubin = Cubin(attempt.cubin, job.unit.target)
-    if job.symbols and (strays := set(cubin.kernels) - set(job.symbols)):
+    if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
         raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
-    functions = {}
+    functions, kernels = {}, set(cubin.kernels)
     for entry in entries:
-        if (symbol := attempt.symbols[entry]) in cubin.kernels:
+        if (symbol := attempt.symbols[entry]) not in kernels:
+            rejected[entry] = program.not_a_kernel(entry)
+            continue
+        try:
             parameters = signatures.parameters(attempt.probes[entry], cubin.slots(symbol))
-            functions[entry] = cubin.function(symbol, parameters)
-        else:
+        except ValueError:
             rejected[entry] = (
-                f"entry `{entry}` is not a `__global__` function that this source defines."
+                f"entry `{entry}`: its parameter types are too intricate to read. "
+                "Gather them in a struct with a short name."
             )
-    module = Module(attempt.cubin, tool.cuda, variables(attempt.ptx, cubin.kernels))
-    return Outcome(tool.toolchain, module, functions, rejected, cacheable=cacheable)
+        else:
+            functions[entry] = cubin.function(symbol, parameters)
+    found = variables(attempt.ptx, kernels, job.snapshot.files.values())
+    module = Module(attempt.cubin, tool.cuda, found)
+    return replace(refusal(tool.toolchain, rejected), module=module, functions=functions)
 
 
 def _blame_front_end(tool: Tool, entries: Sequence[str], log: str) -> dict[str, str]:
+    """Each step that may be skipped saves parsing the headers again."""
     errors = program.errors(log)
+    if any(map(_MISSING_FILE.search, map(program.headline, errors))):
+        raise SourceError(errors)
+    if len(entries) == 1 and all(map(program.is_deliberate, errors)):
+        return {entries[0]: program.explain(entries[0], errors)}
+    if not all(map(program.names_entry, errors)) and (own := program.errors(tool.diagnose(""))):
+        raise SourceError(own)
     if len(entries) == 1:
         return {entries[0]: program.explain(entries[0], errors)}
-    if blamed := program.blame(entries, log, tool.diagnose(program.instantiations(entries))):
-        return blamed
-    own = program.errors(tool.diagnose(""))
-    return dict.fromkeys(entries, "\n".join(own)) if own else {}
+    return program.blame(entries, log, log) or program.blame(
+        entries, log, tool.diagnose(program.instantiations(entries))
+    )
 
 
 def _blame_assembler(symbols: Mapping[str, str], log: str) -> dict[str, str]:
@@ -108,7 +138,7 @@ def _bisect(
     """The last resort, for an error that names no entry."""
     if len(entries) == 1:
         errors = program.errors(log)
-        return {entries[0]: program.explain(entries[0], errors) if errors else log}
+        return {entries[0]: program.explain(entries[0], errors) if errors else _unwarned(log)}
     blamed: dict[str, str] = {}
     for half in (entries[: len(entries) // 2], entries[len(entries) // 2 :]):
         if not (attempt := assemble(half)).succeeded:
@@ -117,3 +147,7 @@ def _bisect(
         # Each half compiles, but they overflow something together, such as constant memory.
         raise CrashError(log.strip())
     return blamed
+
+
+def _unwarned(log: str) -> str:
+    return "\n".join(line for line in log.splitlines() if re.search("(?i)error|fatal", line)) or log

@@ -1,13 +1,17 @@
 """NVRTC, through cuda.bindings. A program takes many name expressions and parses headers once."""
 
-from collections.abc import Sequence
+import os
+import re
+from codecs import BOM_UTF8
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbundle.compiler.cuda import program, signatures
-from kbundle.compiler.cuda.batch import Attempt
-from kbundle.compiler.cuda.toolkit import find_nvrtc
+from kbundle.compiler.cuda import precompiled, program, signatures
+from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, Attempt
+from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.errors import RecipeError
@@ -19,6 +23,15 @@ _NVCC_ONLY = (
     "--Werror",
     "--compiler-bindir",
 )
+_IMPLICIT = {
+    r'identifier "(u?int\w+_t|u_?(short|int|long)|u_char|ssize_t|offsetof|INFINITY|NAN|HUGE_VALF?'
+    r'|M_[A-Z0-9_]+|CHAR_BIT|[SU]?(CHAR|SHRT|INT|L?LONG)_M(IN|AX))" is undefined'
+    r'|namespace "std" has no member': "cuda_runtime.h",
+    r'"std" has no member "(min|max|swap|pair|make_pair)"': "algorithm",
+    r'"std" has no member "numeric_limits"': "limits",
+    r'"std" has no member "(is_|enable_if|conditional|remove_|decay|integral_c)': "type_traits",
+}
+"""What nvcc declares unasked. It is included only once missed: a source may have its own."""
 _Result = nvrtc.nvrtcResult
 
 
@@ -33,41 +46,84 @@ class Nvrtc:
                 f"targets: NVRTC {self.toolchain['nvrtc']} cannot compile for {unit.target}. "
                 f"It knows {', '.join(f'sm_{sm}' for sm in supported)}."
             )
+        _drop_byte_order_marks(sandbox)
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
-        self._source = program.wrapper(unit, sandbox)
+        folders = [*map(sandbox.path, unit.program.include), sandbox.mount("std", STAND_INS)]
+        hoisted = precompiled.hoistable(unit, sandbox.snapshot, (STAND_INS, *toolkit.include))
+        self._opening = program.opening(unit, sandbox)
+        if hoisted:
+            self._opening += _includes(hoisted) + "#pragma nv_hdrstop\n"
+        self._precompiled = precompiled.Header(sandbox.scratch) if hoisted else None
+        self._implicit: list[str] = []
+        self._closing = program.closing(unit, sandbox)
         self._options = [
-            *(f"-I{folder}" for folder in [*map(sandbox.path, unit.program.include), *mounted]),
-            "--no-source-include",
+            *(f"-I{folder}" for folder in (*folders, *mounted)),
+            "--device-as-default-execution-space",
+            # Otherwise internal names may hold the time and the process id.
+            "--frandom-seed=1",
             # NVRTC's own cache would start the driver, and kbundle has a cache already.
             "--no-cache",
-            *(option for option in unit.program.options if not option.startswith(_NVCC_ONLY)),
+            *_translated(unit.program.options),
         ]
 
     def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
         options = [f"--gpu-architecture={self._unit.target}"]
         if only:
             options.append(f"--ptxas-options=--entry={','.join(dict.fromkeys(only))}")
-        return self._compile(self._source, entries, options)
+        # What ships never depends on which headers a worker happened to have precompiled.
+        return self._compile("", entries, options, None if only else self._precompiled)
 
     def translate(self, entries: Sequence[str]) -> Attempt:
-        return self._compile(self._source, entries, [self._virtual])
+        return self._compile("", entries, [self._virtual])
 
     def diagnose(self, epilogue: str) -> str:
         options = [self._virtual, "--fdevice-syntax-only"]
-        return self._compile(self._source + epilogue, [], options).log
+        return self._compile(epilogue, [], options).log
 
     @property
     def _virtual(self) -> str:
         return f"--gpu-architecture={self._unit.target}".replace("=sm_", "=compute_")
 
-    def _compile(self, source: str, entries: Sequence[str], options: list[str]) -> Attempt:
-        handle = _call(nvrtc.nvrtcCreateProgram, source.encode(), program.NAME.encode(), 0, [], [])
+    def _compile(
+        self,
+        epilogue: str,
+        entries: Sequence[str],
+        options: list[str],
+        header: precompiled.Header | None = None,
+    ) -> Attempt:
+        def attempt(implicit: list[str]) -> Attempt:
+            source = self._opening + _includes(implicit) + self._closing + epilogue
+            return self._run(source, entries, [*options, *self._options], header)
+
+        result = attempt(self._implicit)
+        while missed := [name for name in _missed(result.log) if name not in self._implicit]:
+            retried = attempt(self._implicit + missed)
+            if "invalid redeclaration" in retried.log and "invalid redeclaration" not in result.log:
+                break
+            result = retried
+            self._implicit += missed
+        return result
+
+    def _run(
+        self,
+        source: str,
+        entries: Sequence[str],
+        options: list[str],
+        header: precompiled.Header | None,
+    ) -> Attempt:
+        if header:
+            options = [*options, *header.options([self._opening, *options])]
+        handle = _call(
+            nvrtc.nvrtcCreateProgram, os.fsencode(source), program.NAME.encode(), 0, [], []
+        )
         try:
             probes = {entry: f"&{signatures.probe(entry)}" for entry in entries}
             for expression in (*entries, *probes.values()):
                 _call(nvrtc.nvrtcAddNameExpression, handle, expression.encode())
-            words = [option.encode() for option in (*options, *self._options)]
+            words = [os.fsencode(option) for option in options]
             (status,) = nvrtc.nvrtcCompileProgram(handle, len(words), words)
+            if header:
+                header.settle(handle)
             log = _text(_fetch(handle, "ProgramLog"))
             self._check(status, log)
             if status != _Result.NVRTC_SUCCESS or "--fdevice-syntax-only" in options:
@@ -88,15 +144,44 @@ class Nvrtc:
             nvrtc.nvrtcDestroyProgram(handle)
 
     def _check(self, status: Any, log: str) -> None:
-        if status == _Result.NVRTC_ERROR_INVALID_OPTION or "ptxas fatal   : Unknown option" in log:
+        own = program.tool_lines(log)
+        if status == _Result.NVRTC_ERROR_INVALID_OPTION or BAD_PTXAS_OPTION.search(own):
             raise RecipeError(
                 f"{self._unit.program.source}: NVRTC refuses one of `options`, or the target "
-                f"{self._unit.target}: {log.strip()}. Remove or correct it."
+                f"{self._unit.target}: {own.strip()}. Remove or correct it."
             )
         if status not in (_Result.NVRTC_SUCCESS, _Result.NVRTC_ERROR_COMPILATION):
             raise CrashError(f"{status.name} {log.strip()}")
-        if status and ("internal error" in log.lower() or "out of memory" in log.lower()):
+        if status and re.search("(?i)internal (compiler )?error|out of memory", own):
             raise CrashError(log.strip())
+
+
+def _drop_byte_order_marks(sandbox: Sandbox) -> None:
+    """NVRTC takes one for a stray token. The times stay, since they tell what has been read."""
+    for name, data in sandbox.snapshot.files.items():
+        if data.startswith(BOM_UTF8):
+            before = (copy := Path(sandbox.path(name))).stat()
+            copy.write_bytes(data.removeprefix(BOM_UTF8))
+            os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def _translated(options: Sequence[str]) -> Iterator[str]:
+    for option in options:
+        name, _, value = option.partition("=")
+        if name == "--ptxas-options":
+            # nvcc splits at commas, and NVRTC does not.
+            yield from (f"{name}={part}" for part in re.split(r"[, ]+(?=-)", value))
+        elif not option.startswith(_NVCC_ONLY):
+            yield option
+
+
+def _includes(headers: Sequence[str]) -> str:
+    return "".join(f"#include <{name}>\n" for name in headers)
+
+
+def _missed(log: str) -> list[str]:
+    headlines = "\n".join(map(program.headline, program.errors(log)))
+    return [name for pattern, name in _IMPLICIT.items() if re.search(pattern, headlines)]
 
 
 def _call(function: Any, *args: Any) -> Any:

@@ -1,32 +1,50 @@
 """The small program that wraps a user's source, and what its error messages say of each entry."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from kbundle.compiler.cuda.signatures import PROBE_TEMPLATES, function_type
+from kbundle.compiler.cuda.signatures import function_type
+from kbundle.compiler.cuda.toolkit import STAND_INS
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.recipe.kernels import macro_text
 
 NAME = "kbundle.cu"
+# CUDA's front end writes `file(line)`, and the host's preprocessor under nvcc `file:line:column`.
+_PLACE = r"\S.*?(?:\(\d+\)|:\d+(?::\d+)?): (?:catastrophic |fatal )?"
 _DIAGNOSTIC = re.compile(
-    r"^(?=\S.*?\(\d+\): (?:catastrophic )?(?:error|warning)|\d+ .*errors? detected)", re.MULTILINE
+    rf"^(?={_PLACE}(?:error|warning)|\d+ .*errors? detected|Remark: |In file included "
+    r"|[Cc]ompilation terminated|Error limit reached)",
+    re.MULTILINE,
 )
-_ERROR = re.compile(r"\S.*?\(\d+\): (?:catastrophic )?error[^:]*: (.*)")
+_ERROR = re.compile(rf"({_PLACE})error[^:]*: (.*)")
 _ENTRY = re.compile(r"kbundle-entry-(\d+)")
+_MOST_ERRORS = 5
+_GENERATED = ("kbundle-entry-", "__nv_name_map")
+_TRAIL = re.compile(r" at line \d+ of (?:kbundle-entry-\d+|__nv_name_map)")
 
 
-def wrapper(unit: Unit, sandbox: Sandbox) -> str:
+def opening(unit: Unit, sandbox: Sandbox) -> str:
     """The probes come first, where no macro of the user's can reach them."""
-    macros = {**dict(unit.program.defines), **{n: macro_text(v) for n, v in unit.constants.items()}}
-    return "\n".join(
-        [
-            PROBE_TEMPLATES,
-            *(f"#define {name} {text}" for name, text in macros.items()),
-            f'#include "{sandbox.path(unit.program.source)}"',
-            "",
-        ]
-    )
+    probes = f'#include "{sandbox.mount("std", STAND_INS)}/kbundle/probes.h"\n'
+    return probes + _defines(dict(unit.program.defines), without=unit.constants)
+
+
+def closing(unit: Unit, sandbox: Sandbox) -> str:
+    """The macros that vary between candidates, and then the source."""
+    swept = _defines({name: macro_text(value) for name, value in unit.constants.items()}, {})
+    return f'{swept}#include "{sandbox.path(unit.program.source)}"\n'
+
+
+def _defines(macros: Mapping[str, str], without: Mapping[str, object]) -> str:
+    lines = [f"#define {name} {text}\n" for name, text in macros.items() if name not in without]
+    # Both compilers have defined `assert` by now.
+    return "".join(lines) + ("#include <assert.h>\n" if "NDEBUG" in macros else "")
+
+
+def line_of(index: int) -> str:
+    """Makes the compiler's errors name the entry that the next line is about."""
+    return f'#line 1 "kbundle-entry-{index}"'
 
 
 def instantiations(entries: Sequence[str]) -> str:
@@ -36,10 +54,7 @@ def instantiations(entries: Sequence[str]) -> str:
     """
     lines = []
     for index, entry in enumerate(entries):
-        lines += [
-            f'#line 1 "kbundle-entry-{index}"',
-            f"using __kbundle_{index} = {function_type(entry)};",
-        ]
+        lines += [line_of(index), f"using __kbundle_{index} = {function_type(entry)};"]
         if entry.endswith(">"):
             lines[-1] += f" template __global__ decltype({entry}) {entry};"
     return "\n".join(lines) + "\n"
@@ -52,7 +67,21 @@ def errors(log: str) -> list[str]:
 
 def headline(error: str) -> str:
     match = _ERROR.match(error)
-    return match[1] if match else error
+    return match[2] if match else error
+
+
+def place(error: str) -> str:
+    match = _ERROR.match(error)
+    return match[1].rpartition(": ")[0] if match else ""
+
+
+def is_deliberate(error: str) -> bool:
+    """Whether it is the source's way to refuse a candidate, as it would with any compiler."""
+    return headline(error).startswith("static assertion failed")
+
+
+def names_entry(error: str) -> bool:
+    return error.startswith(_GENERATED) or bool(_TRAIL.search(error))
 
 
 def blame(entries: Sequence[str], log: str, traced: str) -> dict[str, str]:
@@ -73,12 +102,35 @@ def blame(entries: Sequence[str], log: str, traced: str) -> dict[str, str]:
 
 def explain(entry: str, found: Sequence[str]) -> str:
     """Errors, without the generated code that the user never wrote."""
-    if found[0].startswith(("kbundle-entry-", "__nv_name_map")):
-        message = f"entry `{entry}`: {headline(found[0])}."
-        if "overloaded" in message or "which instance" in message:
-            message += (
-                " Give every template argument, or pick an overload with a cast such as "
-                f"(void (*)(float*, int)){entry}."
-            )
-        return message
-    return re.sub(r" at line \d+ of kbundle-entry-\d+", "", "\n".join(found))
+    if not (generated := [error for error in found if error.startswith(_GENERATED)]):
+        inside_probes = [error for error in found if "/kbundle/probes.h" in place(error)]
+        return not_a_kernel(entry) if inside_probes else _TRAIL.sub("", summary(found))
+    if re.search("__kbundle|must be a pointer|non-__global__", cause := headline(generated[0])):
+        cause = next((h for h in map(headline, generated) if "overloaded" in h), "")
+    if re.search("overloaded|which instance|no instance", cause):
+        return (
+            f"entry `{entry}`: {cause}. Give a template every argument, "
+            f"or pick an overload with a cast such as (void (*)(float*, int)){entry}."
+        )
+    return f"entry `{entry}`: {cause}." if cause else not_a_kernel(entry)
+
+
+def summary(found: Sequence[str]) -> str:
+    """The first errors. One missing declaration can bring on a hundred."""
+    rest = [f"... and {len(found) - _MOST_ERRORS} more."] if len(found) > _MOST_ERRORS else []
+    return "\n".join([*found[:_MOST_ERRORS], *rest])
+
+
+def not_a_kernel(entry: str) -> str:
+    return f"entry `{entry}` is not a `__global__` function that this source defines."
+
+
+def tool_lines(log: str) -> str:
+    """What the tools say of themselves, without the lines that quote or judge the source."""
+    lines = log.splitlines()
+    return "\n".join(
+        line
+        for line in lines
+        if not line.startswith(" ") and not re.match(rf"{_PLACE}warning", line)
+        if not (_ERROR.match(line) and re.match("static assertion|#error", headline(line)))
+    )

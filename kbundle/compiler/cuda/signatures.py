@@ -5,24 +5,13 @@ variable template on its function type, whose mangled name then spells that type
 """
 
 import ctypes
+import re
 from functools import cache
 
 from kbundle.compiler.cubin import Slot
 from kbundle.model.code import Kind, Parameter
 from kbundle.model.dtypes import dtype_named
 
-PROBE_TEMPLATES = """
-namespace __kbundle {
-template <class T, bool = __is_enum(T)> struct plain { typedef T type; };
-template <class T> struct plain<T, true> { typedef __underlying_type(T) type; };
-template <class F> struct of;
-template <class... A> struct of<void (*)(A...)> { typedef void type(typename plain<A>::type...); };
-#ifdef __cpp_noexcept_function_type
-template <class... A> struct of<void (*)(A...) noexcept> : of<void (*)(A...)> {};
-#endif
-template <class F> __device__ char signature;
-}
-"""
 _PACKED = {
     "__half2": "float16",
     "__nv_bfloat162": "bfloat16",
@@ -32,15 +21,16 @@ _PACKED = {
 
 
 def function_type(entry: str) -> str:
-    return f"__kbundle::of<decltype(&*({entry}))>::type"
+    return f"__kbundle::__kernel<decltype(&*({entry}))>::__type"
 
 
 def probe(entry: str) -> str:
-    return f"__kbundle::signature<{function_type(entry)}>"
+    return f"__kbundle::__signature<{function_type(entry)}>"
 
 
 def parameters(probe_symbol: str, slots: list[Slot]) -> tuple[Parameter, ...]:
-    spelled = demangle(probe_symbol)
+    """Raises ValueError if the types cannot be read."""
+    spelled = demangle(probe_symbol).replace("__kbundle::opaque", "struct")
     types = split_arguments(spelled[spelled.index("<void (") + 7 : spelled.rindex(")")])
     return tuple(_parameter(*pair) for pair in zip(types, slots, strict=True))
 
@@ -69,6 +59,11 @@ def demangle(symbol: str) -> str:
         library.free(ctypes.c_void_p(address))
 
 
+def plain_name(symbol: str) -> str:
+    """A symbol as the source spells it, without the scopes that only the compiler knows of."""
+    return re.sub(r"\(anonymous namespace\)::|_INTERNAL_\w+::", "", demangle(symbol))
+
+
 @cache
 def _cxx_runtime() -> ctypes.CDLL:
     library = ctypes.CDLL("libstdc++.so.6")
@@ -77,7 +72,7 @@ def _cxx_runtime() -> ctypes.CDLL:
 
 
 def _parameter(spelling: str, slot: Slot) -> Parameter:
-    if spelling.endswith("*") or "(*)" in spelling.partition("<")[0]:
+    if spelling.endswith("*") or re.search(r"\(\*\) ?[(\[].*[)\]]$", spelling):
         words = spelling.removesuffix("*").split()
         const = words[-1] == "const" or words[-2:] == ["const", "volatile"]
         element = " ".join(word for word in words if word not in ("const", "volatile"))

@@ -1,14 +1,21 @@
-"""Finds NVRTC and its headers, and names their versions without compiling anything."""
+"""Finds NVRTC, nvcc and their headers, and names their versions without compiling anything."""
 
 import hashlib
 import mmap
+import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from kbundle.compiler.backends import ABSENT
 from kbundle.compiler.jobs import Toolchain
+from kbundle.model.recipe import Program
 
+STAND_INS = str(Path(__file__).with_name("include"))
+HOST = "host compiler"
 _IDENTIFYING = ("cuda_runtime_api.h", "cuda_fp16.hpp", "cuda_bf16.hpp", "cuda/std/__cccl/version.h")
 
 
@@ -17,6 +24,74 @@ class NvrtcToolkit:
     version: tuple[int, int]
     include: tuple[str, ...]
     toolchain: Toolchain
+
+
+@dataclass(frozen=True)
+class Executable:
+    path: str
+    version: str
+
+
+def find_nvcc() -> Executable | None:
+    """KBUNDLE_NVCC has the first word, and set to nothing it means that there is none."""
+    if (chosen := os.environ.get("KBUNDLE_NVCC")) is None:
+        # PATH goes first: pathfinder's last resort starts another Python.
+        chosen = shutil.which("nvcc") or _installed_nvcc()
+    return _ask(shutil.which(chosen), r"release [\d.]+, V([\d.]+)") if chosen else None
+
+
+def find_host(tool: str) -> Executable | None:
+    """The compiler that nvcc preprocesses with: HOST, or HOST and then what `-ccbin` named."""
+    if chosen := tool.removeprefix(HOST).strip() or os.environ.get("NVCC_CCBIN"):
+        names = [os.path.join(chosen, "g++") if os.path.isdir(chosen) else chosen]
+    else:
+        names = ["g++", "c++", os.environ.get("CXX", "clang++")]
+    return _ask(next(filter(None, map(shutil.which, names)), None), r" (\d+\.\d+\.\d+)\s")
+
+
+def host_tool(program: Program) -> str:
+    named = [o.partition("=")[2] for o in program.options if o.startswith("--compiler-bindir=")]
+    return " ".join([HOST, *named[-1:]])
+
+
+def nvcc_tools(program: Program) -> Toolchain:
+    if (nvcc := find_nvcc()) is None:
+        return {"nvcc": ABSENT}
+    host = find_host(tool := host_tool(program))
+    return {"nvcc": nvcc.version, tool: host.version if host else ABSENT}
+
+
+def lacking(tools: Toolchain) -> str | None:
+    """What to do about the first of `nvcc_tools` that is absent."""
+    remedies = {
+        "nvcc": "install nvcc (pip install 'cuda-toolkit[nvcc]')",
+        HOST: "install g++, which nvcc needs",
+    }
+    absent = next((tool for tool, version in tools.items() if version == ABSENT), None)
+    return absent and remedies.get(absent, f"install the {absent}, which -ccbin names")
+
+
+@cache
+def _installed_nvcc() -> str | None:
+    from cuda import pathfinder
+
+    try:
+        found: str | None = pathfinder.find_nvidia_binary_utility("nvcc")
+    except (RuntimeError, OSError):
+        return None
+    return found
+
+
+@cache
+def _ask(path: str | None, pattern: str) -> Executable | None:
+    if path is None:
+        return None
+    try:
+        answer = subprocess.run([path, "--version"], capture_output=True, stdin=subprocess.DEVNULL)
+    except OSError:
+        return None
+    match = re.search(pattern, answer.stdout.decode(errors="replace"))
+    return Executable(os.path.abspath(path), match[1]) if match else None
 
 
 @cache

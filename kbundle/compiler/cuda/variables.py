@@ -5,9 +5,9 @@ towards "written": an address that goes anywhere but into a load counts as a wri
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 
-from kbundle.compiler.cuda.signatures import demangle
+from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.model.code import Variable
 
 _DECLARATION = re.compile(
@@ -15,38 +15,74 @@ _DECLARATION = re.compile(
     r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",
     re.MULTILINE,
 )
-_BODY = re.compile(r"^[.\w ]*\.(entry|func)\s+([\w$]*)[^{;]*^\{(.*?)^\}", re.MULTILINE | re.DOTALL)
+_HEADING = re.compile(
+    r"^[.\w ]*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*^\{", re.MULTILINE
+)
 _INSTRUCTION = re.compile(r"\s*(?:[\w$]+:\s*)*(?:@\S+\s+)?(\w+)\S*\s*(.*)", re.DOTALL)
 _NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 _TOOLKIT = re.compile(
-    r"\$|__(?:unnamed_|const_?|nv_|cudart_)"
-    r"|_ZZ?N(?:\d+_INTERNAL\w*?)?(?:4cuda|3cub|6thrust|2nv|18cooperative_groups|9__kbundle)\d"
+    r"\$|__(?:unnamed_\d|const_\d|const\$|nv_|cudart_)|_ZT[VIST]"
+    r"|_ZZ?NK?(?:St|(?:4cuda|3cub|6thrust|2nv|6nvcuda|18cooperative_groups|9__kbundle)\d)"
 )
+_INTERNAL = re.compile(r"(\d+)_INTERNAL_")
+_ANNOTATED = re.compile(rb"__(?:device|managed)__([^;{]*)")
+_BRACKETED = re.compile(rb"\([^()]*\)|\[[^]]*\]|<[^<>]*>|=[^,]*")
 _DERIVES = {"mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "cvt"}
 _ONLY_READS = {"ld", "ldu", "prefetch", "setp"}
 
 
-def variables(ptx: str, kernels: Collection[str]) -> tuple[Variable, ...]:
-    declared = [m for m in _DECLARATION.finditer(ptx) if not _TOOLKIT.match(m[4])]
+def variables(ptx: str, kernels: Collection[str], sources: Iterable[bytes]) -> tuple[Variable, ...]:
+    every = list(_DECLARATION.finditer(ptx))
+    declared = [match for match in every if not _is_toolkits(match[4])]
     mutable = {match[4] for match in declared if match[1] == "global"}
-    written = {name for match in declared for name in _NAME.findall(match[6] or "")} & mutable
-    for kind, name, body in _BODY.findall(ptx) if mutable else ():
-        if kind == "func" or name in kernels:
-            written |= _escaping(body, mutable)
+    initializers = {name for match in every for name in _NAME.findall(match[6] or "")}
+    written = initializers & mutable
+    used = set(written)
+    for body, names in _reachable(ptx, {*kernels, *initializers}) if mutable else ():
+        if named := mutable & names:
+            used |= named
+            written |= _escaping(body, named)
+    # NVRTC also emits every constexpr constant, and its PTX looks like any other variable's.
+    annotated = _annotated(sources) if mutable - used else set()
     found = []
     for space, letter, bits, symbol, count, _ in (match.groups() for match in declared):
-        dtype = None if count else {"f": f"float{bits}", "u": f"uint{bits}"}.get(letter)
-        name = re.sub(r"\(anonymous namespace\)::|_INTERNAL\w*::", "", demangle(symbol))
-        size = int(bits) // 8 * int(count or 1)
-        found.append(Variable(name, symbol, size, dtype, space == "const", symbol in written))
+        name = plain_name(symbol)
+        if space == "const" or symbol in used or name.rpartition("::")[2].encode() in annotated:
+            dtype = None if count else {"f": f"float{bits}", "u": f"uint{bits}"}.get(letter)
+            size = int(bits) // 8 * int(count or 1)
+            found.append(Variable(name, symbol, size, dtype, space == "const", symbol in written))
     return tuple(sorted(found, key=lambda variable: variable.symbol))
 
 
+def _reachable(ptx: str, roots: set[str]) -> Iterator[tuple[str, set[str]]]:
+    """The body of each function that `roots` lead to, and the names in it."""
+    # A body runs to the next heading: inline assembly may hold braces anywhere, even unindented.
+    _, *pieces = _HEADING.split(ptx)
+    bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
+    queue = list(roots)
+    for function in queue:
+        if (body := bodies.pop(function, None)) is not None:
+            body = re.sub("//.*", "", _DECLARATION.sub("", body.partition("\t.section")[0]))
+            names = set(_NAME.findall(body))
+            queue += names & bodies.keys()
+            yield body, names
+
+
+def _is_toolkits(symbol: str) -> bool:
+    if scope := _INTERNAL.search(symbol):
+        symbol = symbol[: scope.start()] + symbol[scope.end(1) + int(scope[1]) :]
+    return bool(_TOOLKIT.match(symbol))
+
+
+def _annotated(sources: Iterable[bytes]) -> set[bytes]:
+    """The names that a `__device__` declaration may be declaring."""
+    declarations = (text for source in sources for text in _ANNOTATED.findall(source))
+    return {n for text in declarations for n in re.findall(rb"\w+", _BRACKETED.sub(b" ", text))}
+
+
 def _escaping(body: str, names: set[str]) -> set[str]:
-    origins = {name: {name} for name in names if name in body}
-    if not origins:
-        return set()
-    text = re.sub(r"//.*|^\s*\.loc\b.*|[{}]", " ", body, flags=re.MULTILINE)
+    origins = {name: {name} for name in names}
+    text = re.sub(r"^\s*\.loc\b.*|[{}]", " ", body, flags=re.MULTILINE)
     matches = filter(None, map(_INSTRUCTION.match, text.split(";")))
     instructions = [(match[1], _NAME.findall(match[2])) for match in matches]
     growing = True

@@ -1,6 +1,7 @@
 """Compiler flags as people write them for nvcc, brought to one spelling or refused by name."""
 
 import posixpath
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ _LONG_NAMES = {
     "I": "include-path",
     "L": "library-path",
     "O": "optimize",
+    "Ofc": "Ofast-compile",
+    "Ofast-compile": "Ofast-compile",
     "U": "undefine-macro",
     "Werror": "Werror",
     "Xcompiler": "compiler-options",
@@ -22,6 +25,7 @@ _LONG_NAMES = {
     "ccbin": "compiler-bindir",
     "code": "gpu-code",
     "dc": "device-c",
+    "default-device": "device-as-default-execution-space",
     "dlto": "dlink-time-opt",
     "expt-extended-lambda": "extended-lambda",
     "g": "debug",
@@ -30,10 +34,14 @@ _LONG_NAMES = {
     "isystem": "include-path",
     "l": "library",
     "lineinfo": "generate-line-info",
+    "lto": "dlink-time-opt",
+    "m": "machine",
     "o": "output-file",
+    "optf": "options-file",
     "rdc": "relocatable-device-code",
     "system-include": "include-path",
     "t": "threads",
+    "v": "verbose",
     "w": "disable-warnings",
 }
 _TAKES_VALUE = {
@@ -41,24 +49,30 @@ _TAKES_VALUE = {
     *("compiler-options", "linker-options", "ptxas-options", "Xcudafe", "Xfatbin", "Werror"),
     *("std", "maxrregcount", "ftz", "fmad", "prec-div", "prec-sqrt", "threads", "cudart"),
     *("diag-suppress", "diag-warn", "diag-error", "compiler-bindir", "default-stream"),
-    "relocatable-device-code",
+    *("relocatable-device-code", "machine", "x", "dopt", "Ofast-compile", "split-compile"),
 }
+_MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?")
 _JOINED = ("-D", "-U", "-I", "-L", "-O", "-l")
 _UNCHANGED = {"use_fast_math", "restrict", "extra-device-vectorization", "expt-relaxed-constexpr"}
-_HOST_ONLY = {
+_NO_EFFECT = {
     *("optimize", "debug", "compiler-options", "linker-options", "Xfatbin", "threads", "cudart"),
     *("library", "library-path", "c", "compile", "shared", "m64", "default-stream"),
-    *("Wno-deprecated-gpu-targets", "forward-unknown-to-host-compiler"),
+    *("Wno-deprecated-gpu-targets", "forward-unknown-to-host-compiler", "machine", "x", "verbose"),
+    *("fPIC", "fopenmp", "pthread", "Wall", "Wextra", "res-usage", "resource-usage"),
+    *("device-as-default-execution-space", "use-local-env", "forward-unknown-to-host-linker"),
 }
+"""They shape host code or nvcc's own chatter, or ask for what kbundle does anyway."""
 _REFUSED = {
-    "list the architectures in `targets` instead": ("gpu-architecture gpu-code generate-code"),
+    "list the architectures in `targets` instead": "gpu-architecture gpu-code generate-code",
     "a module must be complete without linking, so #include what the kernels call instead": (
         "relocatable-device-code device-c dlink-time-opt dlink"
     ),
     "kbundle chooses the output itself, so remove it": (
-        "output-file ptx cubin fatbin E M MD MM MMD MF keep pch create-pch use-pch"
+        "output-file ptx cubin fatbin E M MD MM MMD MF keep pch create-pch use-pch "
+        "dryrun run optix-ir fdevice-syntax-only frandom-seed"
     ),
     "put an #include at the top of the source instead": "pre-include",
+    "list that file's flags here instead": "options-file",
 }
 
 
@@ -77,9 +91,9 @@ def parse_options(setting: Setting) -> Flags:
         name, value = _split(word, origin)
         if name in _TAKES_VALUE and value is None:
             value, _ = next(words, (None, None))
-            if value is None:
-                raise origin.error(f"{word} needs a value. Write {word}=VALUE.")
-        if name in _HOST_ONLY or (name, value) == ("relocatable-device-code", "false"):
+        if name in _TAKES_VALUE and not value:
+            raise origin.error(f"{word} needs a value. Write {word.rstrip('=')}=VALUE.")
+        if name in _NO_EFFECT or (name, value) == ("relocatable-device-code", "false"):
             continue
         for fix, names in _REFUSED.items():
             if name in names.split():
@@ -88,7 +102,11 @@ def parse_options(setting: Setting) -> Flags:
             flags.include.append(posixpath.normpath(value.replace("\\", "/")))
         elif name == "define-macro" and value:
             macro, equals, text = value.partition("=")
+            if not _MACRO.fullmatch(macro):
+                raise origin.error(f"{macro!r} is not a macro's name. Write -DNAME=VALUE.")
             flags.defines[macro] = text if equals else "1"
+        elif name == "undefine-macro" and value in flags.defines:
+            del flags.defines[value]
         elif name in _TAKES_VALUE or name in _UNCHANGED or name in _LONG_NAMES.values():
             flags.options.append(f"--{name}" if value is None else f"--{name}={value}")
         else:

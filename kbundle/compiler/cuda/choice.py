@@ -1,0 +1,89 @@
+"""Takes a job to NVRTC, and on to nvcc if the source itself is what NVRTC cannot take.
+
+One entry's error never moves a job, or `prune`, which recompiles a subset, could choose otherwise.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kbundle.compiler.cuda import program, toolkit
+from kbundle.compiler.cuda.batch import SourceError, Tool, compile_batch, refusal
+from kbundle.compiler.cuda.nvcc import Nvcc
+from kbundle.compiler.cuda.nvrtc import Nvrtc
+from kbundle.compiler.cuda.patterns import survey
+from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.sandbox import Sandbox
+from kbundle.model.errors import Error
+
+_CONSTRUCTS = {
+    r"kernel launch": "the `<<<>>>` launch",
+    r"explicitly marked as a __host__": "the `__host__` function",
+    r"<cub/cub\.cuh>": "the umbrella header cub/cub.cuh",
+    r'open source file "(.*?)"': "the header {}",
+    r'identifier "(cuda[A-Z]\w+)" is undefined': "the host API's {}",
+    r'namespace "std" has no member "(\w+)"': "std::{}",
+    r"(?:128-bit integer|__int128)": "__int128",
+}
+
+
+def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
+    tool = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
+    try:
+        return _work(tool, job)
+    except SourceError as error:
+        if with_nvcc:
+            return refusal(tool.toolchain, dict.fromkeys(job.entries, str(error)))
+        return _fall_back(job, sandbox, tool.toolchain, error)
+
+
+def _work(tool: Tool, job: Job) -> Outcome:
+    return survey(tool, job) if job.survey else compile_batch(tool, job)
+
+
+def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError) -> Outcome:
+    def refuse(tools: Toolchain, message: str) -> Outcome:
+        return refusal({**tried, **tools}, dict.fromkeys(job.entries, message))
+
+    if job.unit.program.compiler == "nvrtc" or all(map(program.is_deliberate, error.errors)):
+        return refuse({}, _advice(error.errors, 'set compiler = "auto" to use nvcc'))
+    tools = toolkit.nvcc_tools(job.unit.program)
+    if remedy := toolkit.lacking(tools):
+        return refuse(tools, _advice(error.errors, remedy))
+    try:
+        outcome = _work(Nvcc(job.unit, sandbox), job)
+    except SourceError as second:
+        return refuse(tools, str(second))
+    except Error as unusable:
+        return refuse(tools, f"{error}\nnvcc cannot stand in for NVRTC. {unusable}")
+    return replace(outcome, note=sandbox.plain(_note(error.errors)))
+
+
+def _construct(errors: Sequence[str]) -> str | None:
+    """The first construct among the errors that needs nvcc, with its place."""
+    for error in errors:
+        for pattern, words in _CONSTRUCTS.items():
+            if match := re.search(pattern, program.headline(error)):
+                where = program.place(error)
+                suffix = "" if "/.kbundle/cuda" in where else f" at {where}"
+                return words.format(*match.groups()) + suffix
+    return None
+
+
+def _note(errors: Sequence[str]) -> str:
+    first = f"{program.place(errors[0])}: {program.headline(errors[0])}"
+    return f"compiled with nvcc, since NVRTC cannot take {_construct(errors) or first}."
+
+
+def _advice(errors: Sequence[str], remedy: str) -> str:
+    """The errors, and after them the way out if they come of using NVRTC."""
+    lines = [program.summary(errors)]
+    if found := _construct(errors):
+        if found.startswith("the header"):
+            remedy = f"If it is yours, add its folder to `include`. Otherwise {remedy}"
+        if "cub/cub.cuh" in found:
+            other = "include only what the kernels use, such as cub/block/block_reduce.cuh"
+        else:
+            other = "put the host code under #ifndef __CUDACC_RTC__"
+        lines.append(f"NVRTC cannot take {found}. {remedy[0].upper()}{remedy[1:]}, or {other}.")
+    return "\n".join(lines)

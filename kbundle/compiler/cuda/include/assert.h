@@ -1,0 +1,10 @@
+// NVRTC's built-in assert is defined before the source can define NDEBUG.
+// No include guard: as in C, each inclusion looks at NDEBUG again.
+#undef assert
+#ifdef NDEBUG
+#define assert(...) ((void)0)
+#else
+#define assert(...) \
+    ((__VA_ARGS__) ? (void)0 \
+                   : __assertfail(#__VA_ARGS__, __FILE__, __LINE__, __PRETTY_FUNCTION__, 1))
+#endif

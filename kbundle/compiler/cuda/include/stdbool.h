@@ -1,0 +1,2 @@
+// C++ has bool built in.
+#pragma once

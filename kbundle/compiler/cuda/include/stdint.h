@@ -1,0 +1,3 @@
+// The types must be libcu++'s own, or int64_t clashes with it.
+#pragma once
+#include <cuda/std/cstdint>

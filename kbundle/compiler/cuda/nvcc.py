@@ -1,0 +1,136 @@
+"""nvcc, for sources that need host headers or hold host code. Only the device half is compiled.
+
+It stops at PTX and is then run again to assemble, since in between the PTX tells each entry's
+symbol and is cleared of the folders that nvcc writes into it.
+"""
+
+import os
+import re
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from kbundle.compiler.cuda import program, signatures, toolkit
+from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, Attempt, kernel_symbols
+from kbundle.compiler.jobs import CrashError, Unit
+from kbundle.compiler.sandbox import HERE, Sandbox
+from kbundle.model.errors import CompileError, RecipeError
+from kbundle.model.files import digest
+from kbundle.model.processes import describe_exit
+
+_NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
+_UNKEYED = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH")
+_TABLE = re.compile(
+    r"^[.\w ]+ __kbundle_entry_(\d+)\[2\] = \{(?:generic\()?([\w$]+)\)?, generic\(([\w$]+)\)\};\n",
+    re.MULTILINE,
+)
+_PATH_HASH = re.compile(r"(?<=_)[0-9a-f]{8}(?=_10_kbundle_cu_)")
+_OUTSIDE_FILE = re.compile(rf'^(\s*\.file\s+\d+ ")(?!{HERE})/[^"]*/include/', re.MULTILINE)
+_VERDICT = re.compile(r"^ptxas.* (?:error|fatal) +:|\bError\b|\berror: ", re.MULTILINE)
+_CRASH = re.compile(
+    r"(?i)died due to signal|\bkilled\b|terminated signal|segmentation fault|core dumped"
+    r"|internal (?:compiler )?error|out of memory|memory allocation|no space left"
+)
+
+
+class Nvcc:
+    def __init__(self, unit: Unit, sandbox: Sandbox) -> None:
+        host_tool = toolkit.host_tool(unit.program)
+        nvcc, host = toolkit.find_nvcc(), toolkit.find_host(host_tool)
+        assert nvcc is not None
+        assert host is not None
+        self.toolchain = {"nvcc": nvcc.version, host_tool: host.version}
+        self.cuda = int(nvcc.version.partition(".")[0])
+        self._unit, self._sandbox = unit, sandbox
+        self._source = program.opening(unit, sandbox) + program.closing(unit, sandbox)
+        self._translated: dict[tuple[str, ...], Attempt] = {}
+        self._command = [
+            nvcc.path,
+            f"--compiler-bindir={host.path}",
+            f"--gpu-architecture={unit.target}",
+            "-Wno-deprecated-gpu-targets",
+            # NVRTC takes this as read, and a source should not stop compiling when it moves here.
+            "--expt-relaxed-constexpr",
+            *(f"-I{self._include(folder)}" for folder in unit.program.include),
+            *(
+                option.replace("--Xcudafe", "-Xcudafe", 1)
+                for option in unit.program.options
+                if not option.startswith(_NVRTC_ONLY)
+            ),
+        ]
+
+    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
+        """The symbols are always known here, so no other kernel is ever assembled."""
+        if not (attempt := self.translate(entries)).succeeded:
+            return attempt
+        options = ["-cubin"]
+        if kernels := sorted(set(attempt.symbols.values()) & set(kernel_symbols(attempt.ptx))):
+            listed = self._write("entries", f"--entry={','.join(kernels)}\n")
+            options.append(f"--ptxas-options=--options-file={listed}")
+        cubin, log = self._run(self._write("kbundle.ptx", attempt.ptx), options)
+        return replace(attempt, succeeded=cubin is not None, log=log, cubin=cubin or b"")
+
+    def translate(self, entries: Sequence[str]) -> Attempt:
+        if (key := tuple(entries)) not in self._translated:
+            self._translated[key] = self._translate(entries)
+        return self._translated[key]
+
+    def diagnose(self, epilogue: str) -> str:
+        return self._run(self._write(program.NAME, self._source + epilogue), ["-ptx"])[1]
+
+    def _translate(self, entries: Sequence[str]) -> Attempt:
+        table = "".join(
+            f'{program.line_of(index)}\nextern "C" {{ __device__ void* __kbundle_entry_{index}[] = '
+            f"{{(void*)({entry}), &{signatures.probe(entry)}}}; }}\n"
+            for index, entry in enumerate(entries)
+        )
+        output, log = self._run(self._write(program.NAME, self._source + table), ["-ptx"])
+        if output is None:
+            return Attempt(False, log)
+        ptx = _OUTSIDE_FILE.sub(r"\1include/", _PATH_HASH.sub("0" * 8, os.fsdecode(output)))
+        rows = {entries[int(index)]: names for index, *names in _TABLE.findall(ptx)}
+        symbols = {entry: rows[entry][0] if entry in rows else "" for entry in entries}
+        probes = {entry: names[1] for entry, names in rows.items()}
+        return Attempt(True, log, _TABLE.sub("", ptx), symbols=symbols, probes=probes)
+
+    def _include(self, folder: str) -> str:
+        # nvcc splits a path at commas, and hands it to a shell.
+        if re.search(r"""[,$`"'\\]""", path := self._sandbox.path(folder)):
+            return self._sandbox.mount(f"include-{digest(folder)[:8]}", path)
+        return path
+
+    def _write(self, name: str, text: str) -> str:
+        Path(path := self._sandbox.private(name)).write_bytes(os.fsencode(text))
+        return path
+
+    def _run(self, source: str, options: list[str]) -> tuple[bytes | None, str]:
+        """The output, or None if nvcc found fault with the code, and the log."""
+        (output := Path(self._sandbox.private("output"))).unlink(missing_ok=True)
+        environment = {name: value for name, value in os.environ.items() if name not in _UNKEYED}
+        done = subprocess.run(
+            [*self._command, *options, source, "-o", str(output)],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**environment, "LC_ALL": "C"},
+        )
+        log = done.stdout.decode(errors="replace")
+        if done.returncode == 0 and output.exists():
+            return output.read_bytes(), log
+        own, where = program.tool_lines(log).strip(), self._unit.program.source
+        # A shell reports a tool that a signal ended as 128 plus the signal. ptxas fails with 255.
+        if done.returncode < 0 or 128 < done.returncode < 255 or _CRASH.search(own):
+            raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")
+        if "host_config.h" in own:
+            raise CompileError(
+                f"{where}: nvcc {self.toolchain['nvcc']} does not support this host compiler. "
+                "Name an older one with -ccbin in `options`."
+            )
+        if own.startswith("nvcc fatal") or BAD_PTXAS_OPTION.search(own):
+            raise RecipeError(
+                f"{where}: nvcc {self.toolchain['nvcc']} refuses one of `options`, or the target "
+                f"{self._unit.target}: {own.rstrip('.')}. Remove or correct it."
+            )
+        if not program.errors(log) and not _VERDICT.search(own):
+            raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")
+        return None, log

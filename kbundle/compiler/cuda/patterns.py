@@ -1,0 +1,56 @@
+"""Lists the kernels that an `entry` pattern matches, under names that are themselves entries."""
+
+import re
+from collections import Counter
+from fnmatch import fnmatchcase
+
+from kbundle.compiler.cuda import program
+from kbundle.compiler.cuda.batch import SourceError, Tool, kernel_symbols
+from kbundle.compiler.cuda.signatures import plain_name
+from kbundle.compiler.jobs import Job, Outcome
+from kbundle.model.errors import listing
+from kbundle.model.survey import Survey
+
+_LIBRARIES = ("cub::", "thrust::", "cuda::")
+
+
+def survey(tool: Tool, job: Job) -> Outcome:
+    """Stops at PTX, so nothing is assembled twice. Raises SourceError."""
+    (pattern,), source = job.entries, job.unit.program.source
+    if not (attempt := tool.translate([])).succeeded:
+        raise SourceError(program.errors(attempt.log) or [attempt.log])
+    spelled = {symbol: _entry(symbol) for symbol in kernel_symbols(attempt.ptx)}
+    names = Counter(name for name in spelled.values() if not name.startswith(_LIBRARIES))
+    matched = sorted(name for name in names if fnmatchcase(name, pattern))
+    overloaded = [name for name in matched if names[name] > 1]
+    unnamed = [name for name in matched if re.search(r"^_Z|[{}]", name)]
+    if overloaded:
+        problem = (
+            f"`{pattern}` matches {listing(overloaded)}, which {source} overloads. Narrow the "
+            "pattern, and give each overload a table of its own, with an entry such as "
+            f"(void (*)(float*, int)){overloaded[0]}."
+        )
+    elif unnamed:
+        problem = (
+            f"`{pattern}` matches {unnamed[0]}, which no entry can spell, as with a kernel that "
+            "takes a lambda. Narrow the pattern."
+        )
+    elif not matched:
+        problem = f"`{pattern}` matches no kernel of {source}. " + (
+            f"It has {listing(sorted(names))}."
+            if names
+            else "It has none. A template counts only where the source instantiates it."
+        )
+    else:
+        return Outcome(tool.toolchain, survey=Survey(entries=tuple(matched)))
+    return Outcome(tool.toolchain, rejected={pattern: problem})
+
+
+def _entry(symbol: str) -> str:
+    """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
+    name, depth = plain_name(symbol).removeprefix("void "), 0
+    for position in reversed(range(len(name))):
+        depth += (name[position] == ")") - (name[position] == "(")
+        if depth == 0:
+            return name[:position] if name.endswith(")") else name
+    return name

@@ -1,0 +1,3 @@
+from tests.compiler.cuda import bench as _bench
+
+bench = _bench.bench

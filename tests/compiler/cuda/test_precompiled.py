@@ -1,0 +1,51 @@
+import pytest
+
+from kbundle.compiler.cuda import precompiled, toolkit
+from kbundle.compiler.jobs import Unit
+from kbundle.compiler.sources import Sources
+from kbundle.model.recipe import Program
+from kbundle.model.targets import Target
+
+CUB = "cub/block/block_reduce.cuh"
+
+
+@pytest.fixture
+def hoisted(project):
+    def hoisted(source, macros=("THREADS",), **headers):
+        project.write({"k.cu": source, **{f"include/{n}.h": t for n, t in headers.items()}})
+        program = Program("k.cu", "", include=("include",))
+        unit = Unit(program, dict.fromkeys(macros, 1), Target(90))
+        folders = (toolkit.STAND_INS, *toolkit.find_nvrtc().include)
+        return precompiled.hoistable(unit, Sources(project.folder).snapshot(program), folders)
+
+    return hoisted
+
+
+def test_opening_includes_are_followed_through_the_users_headers(hoisted):
+    source = '/* a\n b */ #include <cstdint> // c\n#include "all.h"\n#include "more.h"\n'
+    only_includes = "#pragma once\n#include <cuda_fp16.h>\n"
+    guarded = f"#ifndef MORE_H\n#define MORE_H\n#include <{CUB}>\nint x;\n#include <mma.h>\n#endif"
+    assert hoisted(source, all=only_includes, more=guarded) == ["cstdint", "cuda_fp16.h", CUB]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"#define CUB_WRAPPED_NAMESPACE mine\n#include <{CUB}>",
+        f"#if THREADS > 32\n#include <{CUB}>\n#endif",
+        f'#include "config.h"\n#include <{CUB}>',
+        f"// a comment that goes on \\\n#include <{CUB}>",
+        "#include <cstdint>",
+    ],
+)
+def test_header_after_anything_else_or_not_worth_it_is_left_in_place(hoisted, source):
+    assert hoisted(source, config="#define WIDTH THREADS") == []
+
+
+@pytest.mark.parametrize("macro", ["NDEBUG", "CUB_DEBUG_ALL", "__CUDA_NO_HALF_OPERATORS__"])
+def test_sweep_of_a_macro_that_the_toolkit_reads_is_not_precompiled(hoisted, macro):
+    assert hoisted(f"#include <{CUB}>", macros=("THREADS", macro)) == []
+
+
+def test_users_copy_of_a_toolkit_header_rules_precompiling_out(hoisted):
+    assert hoisted(f"#include <{CUB}>\n#include <cuda_fp16.h>", cuda_fp16="// mine") == []

@@ -1,0 +1,99 @@
+import pytest
+
+from tests.compiler.cuda.bench import both_compilers
+
+C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string")
+C_USES = """
+    struct Two { int a, b; };
+    constexpr float lowest = -INFINITY;
+    inline float twice(float x) { return 2 * x; }
+    constexpr int cdiv(int a, int b) { return (a + b - 1) / b; }
+    static_assert(M_PI > 3.14159 && M_PI < 3.1416 && lowest < -FLT_MAX && INT64_MAX > INT_MAX);
+    inline void die(const char* why) { fprintf(stderr, "%s", why); exit(EXIT_FAILURE); }
+    __global__ void k(float* p, uint8_t a, int64_t b, uint c, ushort d, ptrdiff_t e) {
+        assert(a);
+        memcpy(p, p + offsetof(Two, b), 4);
+        printf("%d", abs(cdiv(c, d)));
+        *p = twice(fmaxf(lowest, isnan(*p) ? NAN : M_SQRT1_2));
+    }
+"""
+
+
+@pytest.mark.parametrize("spelling", ["{}.h", "c{}"])
+def test_c_headers_work_in_both_spellings_beside_unannotated_helpers(bench, spelling):
+    includes = "".join(f"#include <{spelling.format(name)}>\n" for name in C_HEADERS)
+    assert bench(includes + C_USES, "k").rejected == {}
+
+
+def test_cxx_headers_are_under_std(bench):
+    names = (
+        "algorithm array cmath cstdint cstdlib initializer_list limits tuple type_traits utility"
+    )
+    source = "".join(f"#include <{name}>\n" for name in names.split())
+    source += """
+        static_assert(std::is_same_v<decltype(std::sqrt(1.f)), float>);
+        static_assert(std::is_same<decltype(std::sqrt(1)), double>::value);
+        template <class T, std::enable_if_t<std::is_floating_point_v<T>, int> = 0>
+        __global__ void k(T* p, std::size_t n, std::uint32_t m) {
+            std::array<T, 2> pair{p[0], std::numeric_limits<T>::infinity()};
+            auto [a, b] = std::make_tuple(std::exp(pair[0]), std::pow(pair[1], 2));
+            std::pair<T, int> kept{std::move(a), std::abs(int(m))};
+            std::swap(p[0], p[1]);
+            p[2] = std::max<T>(kept.first, std::min({p[3], p[4]})) + std::clamp<T>(b, 0, 1);
+            using namespace std;
+            p[3] = max(p[0], p[1]) + sqrt(p[2]) + pow(2, m) + isinf(p[4]) + abs(p[5]);
+        }
+    """
+    outcome = bench(source, "k<float>")
+    assert outcome.rejected == {}
+    assert outcome.module.variables == ()
+
+
+def test_toolkit_headers_meant_for_the_host_can_be_included(bench):
+    names = "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h math_constants.h"
+    source = "".join(f"#include <{name}>\n" for name in names.split())
+    source += "static_assert(CUDA_VERSION > 12000); __global__ void k(uint*, CUtensorMap) {}"
+    assert bench(source, "k").rejected == {}
+
+
+def test_what_nvcc_declares_unasked_needs_no_include(bench):
+    source = "template <class T> __global__ void k(T* p, uint n) { *p = n < INFINITY ? M_PI : 0; }"
+    assert list(bench(source, "k<int32_t>", "k<float>").functions) == ["k<int32_t>", "k<float>"]
+
+
+def test_source_written_for_nvrtc_keeps_its_own_definitions(bench):
+    source = """
+        typedef long int64_t;
+        constexpr float INFINITY = 1e30f;
+        template <class T> __global__ void k(T*, int64_t) {}
+    """
+    outcome = bench(source, "k<int64_t>", "k<uint8_t>")
+    assert list(outcome.functions) == ["k<int64_t>"]
+    assert '"uint8_t" is undefined' in outcome.rejected["k<uint8_t>"]
+
+
+def test_users_header_wins_over_the_stand_in(bench):
+    headers = {"include/math.h": "#define MINE 1"}
+    source = "#include <math.h>\nstatic_assert(MINE); __global__ void k() {}"
+    assert bench(source, "k", headers=headers, include=("include",)).rejected == {}
+
+
+@both_compilers
+def test_ndebug_removes_asserts(bench, compiler):
+    source = "__global__ void k(int* p) { assert(*p); }"
+    checked = bench("#include <assert.h>\n" + source, "k", compiler=compiler)
+    unchecked = bench(source, "k", defines=(("NDEBUG", "1"),), compiler=compiler)
+    assert b"__assertfail" in checked.module.image
+    assert b"__assertfail" not in unchecked.module.image
+
+
+def test_each_inclusion_of_assert_h_reads_ndebug_again(bench):
+    source = """
+        #define NDEBUG
+        #include <cassert>
+        __global__ void quiet(int* p) { assert(nonsense); }
+        #undef NDEBUG
+        #include <cassert>
+        __global__ void loud(int* p) { assert(*p); }
+    """
+    assert b"__assertfail" in bench(source, "quiet", "loud").module.image

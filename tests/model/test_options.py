@@ -1,0 +1,66 @@
+import pytest
+
+from kbundle.model.errors import RecipeError
+from kbundle.model.recipe.options import Flags, parse_options
+from kbundle.model.recipe.settings import Setting
+
+
+def parse(*words):
+    return parse_options(Setting(list(words), "kbundle.toml"))
+
+
+@pytest.mark.parametrize(
+    ("words", "option"),
+    [
+        (["-std=c++17"], "--std=c++17"),
+        (["--std", "c++17"], "--std=c++17"),
+        (["-std c++17"], "--std=c++17"),
+        (["-use_fast_math"], "--use_fast_math"),
+        (["-lineinfo"], "--generate-line-info"),
+        (["-Xptxas", "-v"], "--ptxas-options=-v"),
+        (["-Xptxas -dlcm=ca"], "--ptxas-options=-dlcm=ca"),
+        (["-maxrregcount", "64"], "--maxrregcount=64"),
+        (["--expt-extended-lambda"], "--extended-lambda"),
+        (["-U__CUDA_NO_HALF_OPERATORS__"], "--undefine-macro=__CUDA_NO_HALF_OPERATORS__"),
+        (["-Ofc=max"], "--Ofast-compile=max"),
+        (["--a-flag-of-the-future"], "--a-flag-of-the-future"),
+    ],
+)
+def test_spellings_of_a_flag_become_one(words, option):
+    assert parse(*words) == Flags(options=[option])
+
+
+def test_flags_for_host_code_are_dropped_with_their_values():
+    words = "-O3 -g -Xcompiler -fPIC -lcublas -L /lib -x cu -m64 -shared -rdc=false -Wall -t 4"
+    assert parse(words) == parse(*words.split()) == Flags()
+
+
+def test_includes_and_macros_are_taken_out_of_the_options():
+    flags = parse("-Ia/./b", "-I", "c d", "-isystem e", "-DA", "-D", "B=long long", "-DF(x)=x + 1")
+    assert flags == Flags([], ["a/b", "c d", "e"], {"A": "1", "B": "long long", "F(x)": "x + 1"})
+
+
+def test_undefining_takes_back_an_earlier_definition():
+    assert parse("-DA -DB -UA") == Flags(defines={"B": "1"})
+
+
+@pytest.mark.parametrize(
+    ("word", "fix"),
+    [
+        ("-arch=sm_80", "-arch=sm_80 is not supported: list the architectures in `targets`"),
+        ("-gencode arch=compute_80,code=sm_80", "-gencode is not supported"),
+        ("-rdc=true", "-rdc=true is not supported: a module must be complete"),
+        ("-lto", "-lto is not supported"),
+        ("--ptx", "kbundle chooses the output itself"),
+        ("-include config.h", "put an #include at the top"),
+        ("--options-file=flags.txt", "list that file's flags here"),
+        ("kernel.cu", "'kernel.cu' is not a flag"),
+        ("-I", "-I needs a value"),
+        ("--std=", "Write --std=VALUE"),
+        ("-D3x=1", "'3x' is not a macro's name"),
+        ("-I 'open", "quotation"),
+    ],
+)
+def test_flag_that_cannot_work_is_refused_with_the_fix(word, fix):
+    with pytest.raises(RecipeError, match=fix):
+        parse(word)
