@@ -1,5 +1,6 @@
 """What every benchmark shares: a row of the report, and ways to time things."""
 
+import importlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,10 @@ class Row:
     result: str
     target: str
     met: bool
+
+
+def measure(group: str) -> list[Row]:
+    return list(importlib.import_module(f"benchmarks.{group}").run())
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -16,7 +16,8 @@ TARGET = Target(90)
 
 def contents(count, size=40):
     """One kernel, with a module for each candidate. Modules differ only in their last bytes."""
-    rules = Rules("k", (TARGET,), tune=Space((Axis.of("N", range(count)),)))
+    axes = Axis.of("M", range(-(-count // 100))), Axis.of("N", range(min(count, 100)))
+    rules = Rules("k", (TARGET,), tune=Space(axes))
     common = random.Random(0).randbytes(size)
     function = Function("k", (Parameter("pointer", "float*", 0, 8, "float32"),), "00", 16, 8)
     return Contents(

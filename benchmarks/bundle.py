@@ -1,0 +1,61 @@
+"""recipes/llm from cold to shipped: its rebuild time and its size. And the cost of opening."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import zstandard
+
+from benchmarks.build import alone
+from benchmarks.report import Row, at_most, best_of, duration, faster
+from benchmarks.workspace import workspace
+from kbundle.bundle.reader import Bundle
+from kbundle.compiler.planning import Plan
+from kbundle.model.recipe import read_recipe
+from tests.bundle import synthetic
+
+
+def run() -> Iterator[Row]:
+    with workspace() as space:
+        cold = space.kbundle("build").seconds
+        unchanged = min(space.kbundle("build").seconds for _ in range(5))
+        demo = cold + space.kbundle("ship").seconds
+        yield Row("Cold `ship` of llm", "", duration(demo), "", "at most 120 s", demo <= 120)
+        yield faster("Build of llm with nothing changed, against cold", cold, unchanged, 50)
+        yield _size(space.folder)
+    yield _opening()
+
+
+def _size(folder: Path) -> Row:
+    recipe = read_recipe(folder)
+    bundle = Bundle(recipe.output)
+    kept = {(v.candidate, v.target): v.function.symbol for v in bundle.variants()}
+    # `--entry` keeps the file's other kernels out of the baseline too.
+    singles = sum(
+        len(zstandard.compress(alone(recipe, planned, [f"-Xptxas=--entry={symbol}"]), 19))
+        for planned in Plan(recipe).candidates
+        if (symbol := kept.get((planned.candidate, planned.unit.target)))
+    )
+    ratio = singles / bundle.size
+    what = f"Bytes of llm's {len(kept)} kept candidates, against single cubins at zstd 19"
+    sizes = f"{singles:,}", f"{bundle.size:,}"
+    return Row(what, *sizes, f"{ratio:.2f}x smaller", "3x smaller", ratio >= 3)
+
+
+def _opening() -> Row:
+    def read_one(path: Path, ordinal: int) -> None:
+        bundle = Bundle(path)
+        variant = bundle.variant("k", synthetic.TARGET, ordinal)
+        assert variant is not None
+        bundle.module(variant.module)
+
+    with tempfile.TemporaryDirectory() as folder:
+        readers = []
+        for count in (100, 10_000):
+            path = Path(folder, f"{count}.kbundle")
+            path.write_bytes(synthetic.encode(synthetic.contents(count, size=4000), threads=2))
+            # Both are as deep in a chain of modules as one can be.
+            readers.append(partial(read_one, path, count // 14 * 7))
+        small, large = best_of(200, *readers)
+    return at_most("Open 10,000 candidates and read one, against 100", small, large, 3)
