@@ -61,15 +61,19 @@ def main() -> None:
         for layer in layers:
             layer(x, 0)
     else:
-        # The steps below see a few context lengths, and a server sees them all. The recipe's
-        # choices change only at powers of two, so warming those ships whatever it will need.
-        for exponent in range((config.max_context - 1).bit_length() + 1):
-            layers[0].warm(tokens=1, context=min(2**exponent, config.max_context))
-
         # In place of a prefill, whose kernels belong to the other workload.
         for layer in layers:
             layer.keys = random_array(layer.keys.shape, dtype, rng)
             layer.values = random_array(layer.values.shape, dtype, rng)
+
+        # The steps below see a few context lengths, and a server sees them all. The recipe's
+        # choices change only at powers of two, so warming those ships whatever it will need.
+        # A race needs real arguments, so on a GPU each length is also run.
+        for exponent in range((config.max_context - 1).bit_length() + 1):
+            context = min(2**exponent, config.max_context)
+            layers[0].warm(tokens=1, context=context)
+            if not kbundle.is_dry_run():
+                layers[0](random_array((1, config.hidden), dtype, rng), context - 1)
 
         x = random_array((1, config.hidden), dtype, rng)
         for position in range(prompt, prompt + options.steps):
