@@ -1,7 +1,7 @@
 """Reads kernels out of a bundle, lazily. It either returns the bytes written, or raises."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,9 @@ from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variable, Variant
 from kbundle.model.files import typed
 from kbundle.model.targets import Target
+
+_SHORT_SPAN = 128
+"""A longer one is read only as far as a call needs."""
 
 
 class Bundle:
@@ -22,6 +25,8 @@ class Bundle:
         self.label = label or ("the bundle" if isinstance(source, bytes) else os.fspath(source))
         self._table = Container(source, self.label)
         self._families: dict[str, Family] = {}
+        self._variants: dict[tuple[str, Target, int], Variant | None] = {}
+        self._spans: dict[tuple[str, Target, range], tuple[int, ...]] = {}
         self.name = self._table.name
         self.pruned = self._table.pruned
         self.size = self._table.size
@@ -46,19 +51,19 @@ class Bundle:
                 self._families[kernel] = family_from_json(kernel, record)
         return self._families[kernel]
 
-    def ordinals(self, kernel: str, target: Target, span: range) -> Iterator[int]:
-        under = ["candidate", kernel, str(target)]
-        with self._table.decoding():
-            for key, _ in self._table.scan(under, [*under, span.start]):
-                if typed(key[3], int) >= span.stop:
-                    return
-                yield key[3]
+    def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
+        if span.stop - span.start > _SHORT_SPAN:
+            return self._scan(kernel, target, span)
+        if (key := (kernel, target, span)) not in self._spans:
+            self._spans[key] = tuple(self._scan(*key))
+        return self._spans[key]
 
     def variant(self, kernel: str, target: Target, ordinal: int) -> Variant | None:
-        key = ["candidate", kernel, str(target), ordinal]
-        with self._table.decoding():
-            record = self._table.get(key)
-            return None if record is None else self._variant(key, record)
+        if (name := (kernel, target, ordinal)) not in self._variants:
+            with self._table.decoding():
+                record = self._table.get(key := ["candidate", kernel, str(target), ordinal])
+                self._variants[name] = None if record is None else self._variant(key, record)
+        return self._variants[name]
 
     def variants(self, kernel: str | None = None) -> Iterator[Variant]:
         with self._table.decoding():
@@ -107,6 +112,14 @@ class Bundle:
         for variant in self.variants():
             if variant.module not in parts:
                 raise self._table.damaged(f"the module of {variant.candidate} is missing")
+
+    def _scan(self, kernel: str, target: Target, span: range) -> Iterator[int]:
+        under = ["candidate", kernel, str(target)]
+        with self._table.decoding():
+            for key, _ in self._table.scan(under, [*under, span.start]):
+                if typed(key[3], int) >= span.stop:
+                    return
+                yield key[3]
 
     def _variant(self, key: Key, record: Any) -> Variant:
         _, kernel, target, ordinal = key

@@ -118,13 +118,11 @@ class Space:
         }
 
     def values(self, ordinal: int) -> dict[str, Value]:
-        values: dict[str, Value] = {}
-        stride = self.size
-        for axis in self.axes:
-            stride //= len(axis.rows)
-            index, ordinal = divmod(ordinal, stride)
-            values.update(zip(axis.names, axis.rows[index], strict=True))
-        return values
+        row: tuple[Value, ...] = ()
+        for axis in reversed(self.axes):
+            ordinal, index = divmod(ordinal, len(axis.rows))
+            row = axis.rows[index] + row
+        return dict(zip(self.names, row, strict=True))
 
     def ordinal(self, values: Mapping[str, Value]) -> int | None:
         """The number of the point that agrees with `values`, if the space has one."""

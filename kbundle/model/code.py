@@ -1,5 +1,6 @@
 """Compiled code and what the build learnt of it: modules, their functions and their variables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypeVar
 
@@ -65,8 +66,7 @@ class Function:
 
     @classmethod
     def from_json(cls, data: Any) -> "Function":
-        parameters = tuple(_restore(Parameter, item) for item in data["parameters"])
-        return _restore(cls, {**data, "parameters": parameters})
+        return _restore(cls, data)
 
 
 @dataclass(frozen=True)
@@ -125,16 +125,25 @@ def _sparse(record: Parameter | Function | Variable) -> dict[str, Any]:
 
 
 def _restore(kind: type[_Record], data: Any) -> _Record:
-    values = {}
-    for field in fields(kind):
-        if field.name not in data:
-            continue
-        value = data[field.name]
-        if field.name in ("block", "cluster"):
-            x, y, z = (typed(extent, int) for extent in value)
-            value = (x, y, z)
-        elif field.name != "parameters":
-            expected = {int: int, bool: bool, int | None: int}.get(field.type, str)  # type: ignore[arg-type]
-            typed(value, expected)
-        values[field.name] = value
-    return kind(**values)
+    readers = _READERS[kind]
+    return kind(**{name: readers[name](value) for name, value in data.items() if name in readers})
+
+
+def dims_from_json(value: Any) -> Dim3:
+    x, y, z = (typed(extent, int) for extent in value)
+    return x, y, z
+
+
+def _reader(annotation: Any) -> Callable[[Any], Any]:
+    if annotation == Dim3 | None:
+        return dims_from_json
+    if annotation == tuple[Parameter, ...]:
+        return lambda items: tuple(_restore(Parameter, item) for item in items)
+    expected = bool if annotation is bool else int if annotation in (int, int | None) else str
+    return lambda value: typed(value, expected)
+
+
+_READERS = {
+    kind: {field.name: _reader(field.type) for field in fields(kind)}
+    for kind in (Parameter, Function, Variable)
+}

@@ -1,5 +1,6 @@
 """Element types: one name for each, and the many spellings that C++, NumPy and Triton use."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -36,6 +37,7 @@ _NAMES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def dtype_named(spelling: str) -> str | None:
     """The name in DTYPES for any spelling of an element type."""
     bare = " ".join(spelling.split())
@@ -56,7 +58,8 @@ class CType(str):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, str):
             return False
-        return (dtype_named(self) or str(self)) == (dtype_named(other) or str(other))
+        one, two = str(self), str(other)
+        return one == two or (dtype_named(one) or one) == (dtype_named(two) or two)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import Value, params_from_json
-from kbundle.model.code import Dim3
+from kbundle.model.code import Dim3, dims_from_json
 from kbundle.model.devices import Profile
 from kbundle.model.files import compact, parse_record, read_text, reading_record, typed
 
@@ -47,8 +47,8 @@ class Request:
             device=Profile.from_json(data["device"]),
             pinned=params_from_json(data["specialize"]),
             facts={name: _fact(value) for name, value in data["values"].items()},
-            grid=_dims(data["grid"]),
-            block=_dims(data["block"]),
+            grid=data["grid"] and dims_from_json(data["grid"]),
+            block=data["block"] and dims_from_json(data["block"]),
             shared=typed(data["shared"], int, type(None)),
         )
 
@@ -80,10 +80,3 @@ def _fact(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(typed(extent, int) for extent in value)
     return typed(value, bool, int, float, str, type(None))
-
-
-def _dims(value: Any) -> Dim3 | None:
-    if value is None:
-        return None
-    x, y, z = (typed(extent, int) for extent in value)
-    return x, y, z

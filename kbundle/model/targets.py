@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 _SPELLING = re.compile(r"(?:sm[_-]?)?([1-9]\d?)\.?(\d)([af]?)")
 _TEGRA = frozenset({72, 87, 101, 110})
@@ -32,7 +33,7 @@ class Target:
     def __str__(self) -> str:
         return f"sm_{self.sm}{self.suffix}"
 
-    @property
+    @cached_property
     def capabilities(self) -> list[int]:
         """Every capability, made or not, that runs this target's code."""
         if self.suffix == "a" or self.sm in _TEGRA:

@@ -44,6 +44,7 @@ class Preferences:
         self.combination = self.rules.params.ordinal(self.params)
         self.pinned = {name: v for name, v in request.pinned.items() if name not in self.params}
         values = {**self._given, **self.params}
+        self._latest = -1, values
         self.bucket: Bucket = ()
         if self.combination is not None:
             self.bucket = tuple(_bucket_value(key(values)) for key in self.rules.tune_by)
@@ -53,13 +54,17 @@ class Preferences:
         return range(0) if self.combination is None else self.rules.span(self.combination)
 
     def values(self, ordinal: int) -> dict[str, Any]:
-        return {**self._given, **self.rules.space.values(ordinal)}
+        if ordinal != self._latest[0]:
+            self._latest = ordinal, {**self._given, **self.rules.space.values(ordinal)}
+        return self._latest[1]
 
     def ordered(self, target: Target, available: Iterable[int]) -> Iterator[int]:
         """The winners, nearest bucket first, and then `available`, less what is ruled out."""
         if len(self.pinned) == len(self.rules.tune.names):
             only = self.rules.space.ordinal({**self.params, **self.pinned})
             return self.allowed([] if only is None else [only])
+        if not self.family.winners:
+            return self.allowed(available)
         table = applicable(self.family.winners, self.span, self.request.device, target)
         winners = dict.fromkeys(nearest_first(table, self.bucket))
         rest = (ordinal for ordinal in available if ordinal not in winners)
@@ -86,8 +91,8 @@ class Preferences:
             inferred = self.rules.infer[name](self._given)
             # The same spelling first: `int` and `int32_t` may both be listed, as may 1 and true.
             matches = [choice for choice in choices if inferred == choice]
-            exact = [choice for choice in matches if spell(choice) == spell(inferred)]
-            return next(iter(exact + matches), _bucket_value(inferred))
+            exact = [c for c in matches if len(matches) == 1 or spell(c) == spell(inferred)]
+            return (exact or matches or [_bucket_value(inferred)])[0]
         if len(choices) > 1:
             raise ArgumentError(
                 f"{self.rules.name}: the call does not say which {name} it needs "

@@ -10,7 +10,6 @@ from kbundle.runtime.device import Device
 from kbundle.runtime.dispatch import Choice
 from kbundle.runtime.dry import dry_runs
 from kbundle.runtime.foreign import Unusable, adopt
-from kbundle.runtime.packing import Packing
 from kbundle.runtime.plan import Slot
 from kbundle.runtime.recorder import note, sinks
 from kbundle.runtime.resolver import Resolver
@@ -42,6 +41,7 @@ class Launch:
         self._plan = resolver.resolve(call).plan()
         self._choice = self._plan.choice
         self._slot = Slot(self._plan, call.stream)
+        self._slot.buffer.write(0, self._plan.packing.pack(call.values))
         self._submit = self._slot.submit
         note(self._choice, 0)
 
@@ -58,10 +58,11 @@ class Launch:
         call = replace(self._call, args=self._changed(arguments))
         call.check_arrays(launching=True)
         choice = self._choice
-        packing = Packing(call, choice.variant.function)
-        if call.request() != self._call.request():
+        packed = self._resolver.packing(call, choice.variant.function).pack(call.values)
+        read = {fact.partition(".")[0] for fact in call.rules.facts}
+        if not read.isdisjoint(arguments) and call.request() != self._call.request():
             choice = self._same_choice(call, ", ".join(arguments))
-        self._slot.buffer.write(0, packing.initial[: packing.layout.size])
+        self._slot.buffer.write(0, packed)
         self._call, self._choice = call, choice
         updates[0] = object()
         note(choice, 0)

@@ -21,7 +21,7 @@ Reader = Callable[..., tuple[Any, tuple[Any, ...], int]]
 """From the stream and the arguments to the fingerprint, the values to pack and a stream handle."""
 
 _T = TypeVar("_T")
-_CAPACITY = 1024
+_CAPACITY = 4096
 # By type and not by module: extension types that name no module claim to be from `builtins`.
 _PLAIN = (int, float, type(None), bytes, bytearray, memoryview)
 _all: dict[int, "weakref.ref[Memo[Any]]"] = {}

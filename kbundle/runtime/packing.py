@@ -76,7 +76,8 @@ class Packing:
                 raise call.error(index, str(misfit)) from None
         _check_ranks(call, function)
         self.layout = struct.Struct(layout)
-        self.initial = self.pack(call.values)
+        self.initial = bytes(self.layout.size)
+        """A buffer's first contents: room for the arguments, then the hidden parameters."""
         for position, data in hidden.items():
             self.initial += bytes(-len(self.initial) % 8)
             self.offsets[position] = len(self.initial)

@@ -10,6 +10,7 @@ from kbundle.model.code import Function
 from kbundle.model.errors import KernelMissingError
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
+from kbundle.runtime.arrays import Array
 from kbundle.runtime.calls import Call
 from kbundle.runtime.dispatch import Choice, Preferences, choose
 from kbundle.runtime.packing import Packing
@@ -59,7 +60,7 @@ class Resolution:
         return self.resolver.residency.acquire(self.call.device, self.choice.variant)
 
     def plan(self) -> Plan:
-        packing = self.packing or Packing(self.call, self.choice.variant.function)
+        packing = self.packing or self.resolver.packing(self.call, self.choice.variant.function)
         return Plan(self.call, self.choice, packing, self.load())
 
 
@@ -78,6 +79,7 @@ class Resolver:
         self.assignments = Assignments()
         self.residency = Residency(catalog, self.assignments.apply)
         self.misses = 0
+        self._packings: dict[object, tuple[Function, Packing]] = {}
 
     def family(self, kernel: str) -> Family | None:
         """A kernel that only the fallback has gets its rules and no targets, so calls miss."""
@@ -91,7 +93,8 @@ class Resolver:
         packings = []
 
         def vet(function: Function) -> None:
-            packings.append(Packing(call, function))
+            packings.append(self.packing(call, function))
+            packings[-1].pack(call.values)
 
         wish = self.preferences(call)
         try:
@@ -108,6 +111,17 @@ class Resolver:
 
     def preferences(self, call: Call) -> Preferences:
         return Preferences(self.family(call.rules.name) or Family(call.rules), call.request())
+
+    def packing(self, call: Call, function: Function) -> Packing:
+        """Checks the arguments' types. Calls that differ only in values and shapes share one."""
+        if call.rules.passes_extents:
+            return Packing(call, function)
+        kinds = (value._kind if isinstance(value, Array) else type(value) for value in call.args)
+        if known := self._packings.get(key := (call.rules.name, id(function), *kinds)):
+            return known[1]
+        packing = Packing(call, function)
+        self._packings[key] = function, packing  # Held, so that its id stays its own.
+        return packing
 
     def settle(self, call: Call, operation: Operation | None = None) -> None:
         if self.tuner:
