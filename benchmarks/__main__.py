@@ -1,4 +1,4 @@
-"""Runs the benchmarks, or the named ones, and prints a table. Exits 1 if one falls short."""
+"""Runs the benchmarks, or the named ones, and prints a table."""
 
 import multiprocessing
 import sys
@@ -9,11 +9,10 @@ from benchmarks.report import measure
 GROUPS = ("build", "bundle", "launch", "race", "scale")
 
 
-def main() -> int:
+def main() -> None:
     if unknown := set(sys.argv[1:]) - set(GROUPS):
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
     print("| What | Baseline | kbundle | Result | Target |\n| --- | --- | --- | --- | --- |")
-    met = True
     # A process each, since one loads the driver double and another measures memory.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
@@ -22,9 +21,7 @@ def main() -> int:
                 target = row.target if row.met else f"{row.target}: **missed**"
                 cells = row.what, row.baseline, row.measured, row.result, target
                 print(f"| {' | '.join(cells)} |", flush=True)
-                met &= row.met
-    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

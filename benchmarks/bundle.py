@@ -7,9 +7,9 @@ from pathlib import Path
 
 import zstandard
 
-from benchmarks.build import alone
+from benchmarks.build import GEMM, alone
 from benchmarks.report import Row, at_most, best_of, duration, faster
-from benchmarks.workspace import workspace
+from benchmarks.workspace import RMSNORM, workspace
 from kbundle.bundle.reader import Bundle
 from kbundle.compiler.planning import Plan
 from kbundle.model.recipe import read_recipe
@@ -23,11 +23,18 @@ def run() -> Iterator[Row]:
         demo = cold + space.kbundle("ship").seconds
         yield Row("Cold `ship` of llm", "", duration(demo), "", "at most 120 s", demo <= 120)
         yield faster("Build of llm with nothing changed, against cold", cold, unchanged, 50)
-        yield _size(space.folder)
+        yield _size(space.folder, "llm as shipped untuned")
+    with workspace() as space:
+        # What tuning leaves: a dozen winners of each family.
+        rmsnorm = "keep = \"T == '__half' and THREADS >= 128 and ITEMS >= 4\"\n"
+        gemm = "keep = \"T == '__half' and TRANS_B\"\n"
+        space.recipe(RMSNORM + rmsnorm + GEMM + gemm)
+        space.kbundle("ship")
+        yield _size(space.folder, "a dozen each of RMSNorm and GEMM")
     yield _opening()
 
 
-def _size(folder: Path) -> Row:
+def _size(folder: Path, subject: str) -> Row:
     recipe = read_recipe(folder)
     bundle = Bundle(recipe.output)
     kept = {(v.candidate, v.target): v.function.symbol for v in bundle.variants()}
@@ -38,7 +45,7 @@ def _size(folder: Path) -> Row:
         if (symbol := kept.get((planned.candidate, planned.unit.target)))
     )
     ratio = singles / bundle.size
-    what = f"Bytes of llm's {len(kept)} kept candidates, against single cubins at zstd 19"
+    what = f"Bytes, against single cubins at zstd 19: {subject}, {len(kept)} candidates"
     sizes = f"{singles:,}", f"{bundle.size:,}"
     return Row(what, *sizes, f"{ratio:.2f}x smaller", "3x smaller", ratio >= 3)
 
