@@ -135,6 +135,11 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
     except (ct.TileError, TypeError, ValueError, OverflowError) as error:
         if str(error).startswith("Return code -"):
             raise CrashError(f"tileiras: {str(error).splitlines()[0].lower()}") from None
+        if "--gpu-name option" in str(error):
+            raise Rejected(
+                f"tileiras {tools['tileiras']} cannot compile for sm_{job.unit.target.sm}. "
+                "Give this kernel `targets` of its own, or install a newer tileiras."
+            ) from None
         raise Rejected(str(error)) from None
     cubin = Cubin(image := file.getvalue(), job.unit.target)
     described = placed(cubin.function(symbol, ()), cubin.slots(symbol), parameters)

@@ -191,7 +191,7 @@ STATIC = "x: Annotated[ct.Array, ct.ArrayAnnotation(static_shape_dims=(0,))]"
         (COPY, {"params": "{ ocupancy = 2 }"}, "Did you mean 'occupancy'?"),
         (COPY, {"params": "{ occupancy = 99 }"}, "occupancy should be"),
         (COPY, {"cluster": "[2]"}, "cluster: the cutile compiler sets this"),
-        (COPY, {"targets": '["sm_75"]'}, "sm_75"),
+        (COPY, {"targets": '["sm_75"]'}, "cannot compile for sm_75"),
         (COPY, {"signature": '{ x = "fp32[:, :]" }'}, "y has no type"),
         (COPY, {"signature": '{ x = "*fp32" }'}, "'*fp32' is not a type"),
         (COPY, {"signature": '{ x = "fp32[4, 4]" }'}, "is not a type"),

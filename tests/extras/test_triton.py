@@ -1,6 +1,8 @@
 import textwrap
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 import kbundle
 from kbundle.bundle.reader import Bundle
@@ -104,7 +106,7 @@ def allocate(size, alignment, stream):
 triton.set_allocator(allocate)
 
 A, B, C = (Tensor(array, tl.float16) for array in (a, b, c))
-numbers = -3, 65535, (1 << 40) + 1, 1.5, -2.25, 0.1, 0.1, True
+numbers = 3, 65535, -(1 << 40) - 1, 1.5, -2.25, 0.1, 0.1, True
 kernels.matmul.fn[3, 4](A, B, C, 300, 512, 256, "silu", 128, 128, 64, num_warps=8, num_ctas={ctas})
 more.scalars[1,](Tensor(out, tl.float32), *numbers, launch_cooperative_grid=True)
 more.tiles[10, 8](A, C, 300, 256, 32)
@@ -131,7 +133,9 @@ def test_launches_equal_those_of_tritons_own_launcher(project, worker, gpu, ctas
     assert [launch.function for launch in launches] == ["matmul", "scalars", "tiles"] * 2
     for theirs, ours in zip(launches[:3], launches[3:], strict=True):
         assert shape(ours) == shape(theirs)
-        assert machine_code(ours) == machine_code(theirs)
+        # Before 3.9, Triton's own code for a cluster varies from run to run.
+        if ctas == 1 or Version(version("triton")) >= Version("3.9"):
+            assert machine_code(ours) == machine_code(theirs)
         # Each launcher allocates scratch of its own, so that address is compared by its size.
         del ours.arguments[-2], theirs.arguments[-2]
         assert ours.arguments == theirs.arguments
@@ -360,3 +364,15 @@ def test_tritons_environment_variables_do_not_reach_the_code(tmp_path, worker, m
         codes.append(function(worker.bundle(project), "k").code)
     assert codes[0] == codes[1]
     assert not (tmp_path / "home").exists()
+
+
+def test_alignment_as_a_parameter_serves_aligned_and_unaligned_calls(project, worker):
+    write(
+        project,
+        signature='{ x = "*fp32:{ALIGN}", y = "*fp32", n = "i32" }',
+        params="{ ALIGN = [16, 4] }",
+        infer='{ ALIGN = "16 if aligned(x, 16) else 4" }',
+    )
+    kernel = kbundle.load(worker.bundle(project))["k"]
+    with kbundle.dry_run("sm_80"):
+        assert [kernel.resolve(x, 256, 1).params["ALIGN"] for x in (256, 260)] == [16, 4]
