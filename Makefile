@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := .venv-extras/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-gpu test-wheel lint bench clean
+.PHONY: demo test test-extras test-gpu test-wheel lint bench clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -10,12 +11,17 @@ demo: .venv/ready
 test: .venv/ready
 	$(BIN)/pytest -n auto
 
+test-extras: .venv-extras/ready
+	$(EXTRAS)/pytest -n auto tests/extras
+
 test-gpu: .venv/ready
 	$(BIN)/pytest -m gpu
 
-# Installs the wheel outside the checkout, and ships the project that `init` writes.
+# Installs the wheel outside the checkout, and ships the quickstart on each NVRTC.
 test-wheel:
 	PYTHON=$(PYTHON) .ci/quickstart cu13
+	PYTHON=$(PYTHON) .ci/quickstart cu13 'cuda-toolkit==13.0.*' 'cuda-bindings==13.0.*'
+	PYTHON=$(PYTHON) .ci/quickstart cu12
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -23,8 +29,8 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/ready
-	$(BIN)/python -m benchmarks $(ONLY)
+bench: .venv-extras/ready
+	$(EXTRAS)/python -m benchmarks $(ONLY)
 
 clean:
 	rm -rf .venv* recipes/*/kbundle-out recipes/*/*.kbundle
@@ -32,4 +38,9 @@ clean:
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python $(INSTALL) -e '.[cu13,dev]'
+	touch $@
+
+.venv-extras/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-extras
+	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0
 	touch $@

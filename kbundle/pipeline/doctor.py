@@ -15,7 +15,7 @@ from kbundle.model.targets import Target, fitting
 from kbundle.runtime import driver
 from kbundle.runtime.dispatch import no_target
 
-_TOOLS = {"cuda": ("nvrtc", "headers")}
+_TOOLS = {"cuda": ("nvrtc", "nvcc"), "triton": ("triton",), "cutile": ("cuda-tile", "tileiras")}
 
 
 @dataclass(frozen=True)

@@ -91,11 +91,6 @@ class KernelSpec:
     tolerance: Tolerance | None = None
     own_targets: bool = False
 
-    def __post_init__(self) -> None:
-        # Here as well as in the parser, since --target replaces the rules' targets.
-        if (real := self.program.real_targets(self.rules.targets)) != self.rules.targets:
-            object.__setattr__(self, "rules", replace(self.rules, targets=real))
-
 
 @dataclass(frozen=True)
 class Pending:

@@ -78,7 +78,8 @@ class Recipe:
         """The recipe for these targets instead. A kernel that lists its own keeps to those."""
         kernels = {}
         for name, spec in self.kernels.items():
-            chosen = tuple(t for t in targets if t in spec.rules.targets or not spec.own_targets)
+            real = spec.program.real_targets(targets)
+            chosen = tuple(t for t in real if t in spec.rules.targets or not spec.own_targets)
             kernels[name] = replace(spec, rules=replace(spec.rules, targets=chosen))
         return replace(self, kernels=kernels, targets=targets)
 
