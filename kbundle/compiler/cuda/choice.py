@@ -55,7 +55,8 @@ def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError)
     except SourceError as second:
         return refuse(tools, str(second))
     except Error as unusable:
-        return refuse(tools, f"{error}\nnvcc cannot stand in for NVRTC. {unusable}")
+        message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
+        return replace(refuse(tools, message), cacheable=False)
     return replace(outcome, note=sandbox.plain(_note(error.errors)))
 
 

@@ -1,7 +1,7 @@
 """nvcc, for sources that need host headers or hold host code. Only the device half is compiled.
 
 It stops at PTX and is then run again to assemble, since in between the PTX tells each entry's
-symbol and is cleared of the folders that nvcc writes into it.
+symbol and is cleared of the toolkit's folder.
 """
 
 import os
@@ -25,12 +25,12 @@ _TABLE = re.compile(
     r"^[.\w ]+ __kbundle_entry_(\d+)\[2\] = \{(?:generic\()?([\w$]+)\)?, generic\(([\w$]+)\)\};\n",
     re.MULTILINE,
 )
-_PATH_HASH = re.compile(r"(?<=_)[0-9a-f]{8}(?=_10_kbundle_cu_)")
 _OUTSIDE_FILE = re.compile(rf'^(\s*\.file\s+\d+ ")(?!{HERE})/[^"]*/include/', re.MULTILINE)
 _VERDICT = re.compile(r"^ptxas.* (?:error|fatal) +:|\bError\b|\berror: ", re.MULTILINE)
 _CRASH = re.compile(
     r"(?i)died due to signal|\bkilled\b|terminated signal|segmentation fault|core dumped"
     r"|internal (?:compiler )?error|out of memory|memory allocation|no space left"
+    r"|failed to preprocess host compiler"
 )
 
 
@@ -77,7 +77,7 @@ class Nvcc:
         return self._translated[key]
 
     def diagnose(self, epilogue: str) -> str:
-        return self._run(self._write(program.NAME, self._source + epilogue), ["-ptx"])[1]
+        return self._to_ptx(epilogue)[1]
 
     def _translate(self, entries: Sequence[str]) -> Attempt:
         table = "".join(
@@ -85,14 +85,19 @@ class Nvcc:
             f"{{(void*)({entry}), &{signatures.probe(entry)}}}; }}\n"
             for index, entry in enumerate(entries)
         )
-        output, log = self._run(self._write(program.NAME, self._source + table), ["-ptx"])
+        output, log = self._to_ptx(table)
         if output is None:
             return Attempt(False, log)
-        ptx = _OUTSIDE_FILE.sub(r"\1include/", _PATH_HASH.sub("0" * 8, os.fsdecode(output)))
+        ptx = _OUTSIDE_FILE.sub(r"\1include/", os.fsdecode(output))
         rows = {entries[int(index)]: names for index, *names in _TABLE.findall(ptx)}
         symbols = {entry: rows[entry][0] if entry in rows else "" for entry in entries}
         probes = {entry: names[1] for entry, names in rows.items()}
         return Attempt(True, log, _TABLE.sub("", ptx), symbols=symbols, probes=probes)
+
+    def _to_ptx(self, epilogue: str) -> tuple[bytes | None, str]:
+        # nvcc hashes its input's real path into internal names, and this one is the same anywhere.
+        wrapper = self._write(program.NAME, self._source + epilogue)
+        return self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={wrapper}"])
 
     def _include(self, folder: str) -> str:
         # nvcc splits a path at commas, and hands it to a shell.

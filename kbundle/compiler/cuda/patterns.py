@@ -11,6 +11,8 @@ from kbundle.compiler.jobs import Job, Outcome
 from kbundle.model.errors import listing
 from kbundle.model.survey import Survey
 
+_ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
+"""A function as a template argument, which is demangled with its parameters."""
 _LIBRARIES = ("cub::", "thrust::", "cuda::")
 
 
@@ -48,7 +50,7 @@ def survey(tool: Tool, job: Job) -> Outcome:
 
 def _entry(symbol: str) -> str:
     """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
-    name, depth = plain_name(symbol).removeprefix("void "), 0
+    name, depth = _ADDRESS.sub(r"&\1", plain_name(symbol).removeprefix("void ")), 0
     for position in reversed(range(len(name))):
         depth += (name[position] == ")") - (name[position] == "(")
         if depth == 0:

@@ -1,6 +1,7 @@
 import pytest
 
 from kbundle.compiler.cuda import toolkit
+from kbundle.compiler.jobs import CrashError
 from tests.compiler.cuda.bench import needs_nvcc
 
 KERNEL = 'template <int N> __global__ void k(int* p) { static_assert(N < 9, "big"); *p = N; }\n'
@@ -86,7 +87,16 @@ def test_killed_nvcc_is_never_cached(project, cold_cache, monkeypatch, death):
     project.write({"kbundle.toml": RECIPE + '    compiler = "nvcc"', "k.cu": KERNEL})
     wrap_nvcc(project, monkeypatch, death)
     assert "crashed twice" in project.run("build", "-j1", status=1).stderr
-    assert not [path for path in cold_cache.rglob("*") if len(path.name) > 20]
+    assert not list(cold_cache.rglob("*" + "[0-9a-f]" * 16 + "*"))
+
+
+@needs_nvcc
+@pytest.mark.parametrize("step", ["*", "*/dev/null*"], ids=["probing", "preprocessing"])
+def test_host_compiler_killed_under_nvcc_is_a_crash(bench, project, step):
+    script = f'case "$*" in --version) ;; {step}) kill -KILL $$;; esac\nexec g++ "$@"'
+    (project.write({"g++": f"#!/bin/sh\n{script}\n"}) / "g++").chmod(0o755)
+    with pytest.raises(CrashError):
+        bench(LAUNCHER, "k<1>", compiler="auto", options=(f"--compiler-bindir={project / 'g++'}",))
 
 
 @needs_nvcc

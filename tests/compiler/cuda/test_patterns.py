@@ -12,6 +12,9 @@ SOURCE = """
     enum class Mode { a, b };
     template <class T, unsigned N, Mode M> __global__ void tiled(T*) {}
     template __global__ void tiled<float, 4, Mode::b>(float*);
+    static __device__ float negate(float x) { return -x; }
+    template <float (*F)(float)> __global__ void map(float* p) { *p = F(*p); }
+    template __global__ void map<negate>(float*);
     template <int N> __global__ void never() {}
     __device__ void add_helper() {}
 """
@@ -21,7 +24,7 @@ SOURCE = """
 def test_star_lists_every_kernel_under_a_name_that_compiles(bench, compiler):
     entries = bench(SOURCE, "*", survey=True, compiler=compiler).survey.entries
     tiled = "tiled<float, 4u, (Mode)1>"
-    assert entries == ("add_f32", "add_internal", "hidden", "ops::scale", tiled)
+    assert entries == ("add_f32", "add_internal", "hidden", "map<&negate>", "ops::scale", tiled)
     assert tuple(bench(SOURCE, *entries, compiler=compiler).functions) == entries
 
 

@@ -9,6 +9,9 @@ C_USES = """
     inline float twice(float x) { return 2 * x; }
     constexpr int cdiv(int a, int b) { return (a + b - 1) / b; }
     static_assert(M_PI > 3.14159 && M_PI < 3.1416 && lowest < -FLT_MAX && INT64_MAX > INT_MAX);
+    static_assert(__builtin_bit_cast(int, FLT_MAX) == 0x7f7fffff && FLT_MIN == 0x1p-126f);
+    static_assert(FLT_EPSILON == 0x1p-23f && DBL_EPSILON == 0x1p-52 && DBL_MIN == 0x1p-1022);
+    static_assert(SIZE_MAX == ~0ull && UINT32_MAX == UINT_MAX && INT64_C(1) << 40 && CHAR_BIT == 8);
     inline void die(const char* why) { fprintf(stderr, "%s", why); exit(EXIT_FAILURE); }
     __global__ void k(float* p, uint8_t a, int64_t b, uint c, ushort d, ptrdiff_t e) {
         assert(a);
