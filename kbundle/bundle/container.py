@@ -24,7 +24,7 @@ from kbundle.model.errors import (
 )
 from kbundle.model.files import typed
 
-_CACHED_PAGES = 256
+_CACHED_BYTES = 16 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, RecipeError)
 
 
@@ -38,6 +38,7 @@ class Container:
         else:
             self._open(source)
         self._cache: dict[int, tuple[list[Key], list[Any]]] = {}
+        self._cached_bytes = 0
         with self.decoding():
             root = json.loads(self._unpack_root())
             self.name: str = typed(root["name"], str)
@@ -154,9 +155,11 @@ class Container:
 
     def _page(self, number: int) -> tuple[list[Key], list[Any]]:
         if (page := self._cache.get(number)) is None:
-            records = json.loads(self.unpack(Part.from_json(self._pages[number][1]), MAX_PAGE))
+            part = Part.from_json(self._pages[number][1])
+            self._cached_bytes += part.size
+            if self._cached_bytes > _CACHED_BYTES:
+                self._cache, self._cached_bytes = {}, part.size
+            records = json.loads(self.unpack(part, MAX_PAGE))
             page = [typed(key, list) for key, _ in records], [value for _, value in records]
-            if len(self._cache) >= _CACHED_PAGES:
-                self._cache.clear()
             self._cache[number] = page
         return page

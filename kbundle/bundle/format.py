@@ -22,7 +22,9 @@ HEADER = struct.Struct("<8sIQII")
 HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size
 
 MAX_MODULE = 256 << 20
-MAX_PAGE = 32 << 20
+MAX_PAGE = 16 << 20
+MAX_TOTAL = 16 << 30
+"""Of all modules together, unpacked."""
 MAX_CHAIN = 8
 """The most parts that are unpacked to read one module."""
 

@@ -6,7 +6,15 @@ from functools import cached_property
 from typing import Any
 
 from kbundle.bundle.container import Container
-from kbundle.bundle.format import MAX_CHAIN, MAX_MODULE, Key, Origin, Part, family_from_json
+from kbundle.bundle.format import (
+    MAX_CHAIN,
+    MAX_MODULE,
+    MAX_TOTAL,
+    Key,
+    Origin,
+    Part,
+    family_from_json,
+)
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variable, Variant
 from kbundle.model.files import typed
@@ -102,6 +110,10 @@ class Bundle:
     def verify(self) -> None:
         """Check every byte of the file, and that every record can be used."""
         parts = self.parts()
+        if (total := sum(part.size for part in parts.values())) > MAX_TOTAL:
+            raise self._table.damaged(
+                f"it unpacks to {total:,} bytes and the limit is {MAX_TOTAL:,}"
+            )
         with self._table.decoding():
             self._table.check_layout(list(parts.values()))
             for _, record in self._table.scan(["variable"]):

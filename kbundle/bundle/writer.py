@@ -15,6 +15,7 @@ from kbundle.bundle.format import (
     MAX_CHAIN,
     MAX_MODULE,
     MAX_PAGE,
+    MAX_TOTAL,
     VERSION,
     Key,
     Origin,
@@ -28,6 +29,7 @@ from kbundle.model.errors import BundleError
 from kbundle.model.files import compact
 
 _RECORDS_PER_PAGE = 64
+_BYTES_PER_PAGE = 128 << 10
 _SMALL, _FAST = 19, 1
 
 
@@ -48,6 +50,8 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
     """Write to a new, seekable file, and return the size."""
     level = _SMALL if contents.pruned else _FAST
     modules = contents.modules
+    if (total := sum(len(module.image) for module in modules)) > MAX_TOTAL:
+        raise _too_large("the modules have", total, MAX_TOTAL)
     bases = list(_bases(contents.kinds)) if contents.pruned else [None] * len(modules)
 
     def pack(module: Module, base: int | None) -> bytes:
@@ -74,9 +78,8 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
     records.sort(key=lambda record: record[0])
     pages = []
-    for start in range(0, len(records), _RECORDS_PER_PAGE):
-        page = compact(records[start : start + _RECORDS_PER_PAGE])
-        pages.append([records[start][0], append(_compress(page, MAX_PAGE, level), len(page))])
+    for first, page in _pages(records):
+        pages.append([first, append(_compress(page, MAX_PAGE, level), len(page))])
 
     root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
     frame = _compress(root, MAX_PAGE, level)
@@ -101,6 +104,20 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
         yield ["variable", variable.name, number], variable.to_json()
 
 
+def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:
+    """Short enough that a look-up parses little. A large record gets a page to itself."""
+    pages: list[tuple[Key, list[bytes]]] = []
+    room = 0
+    for record in records:
+        text = compact(record)
+        if len(text) > room or len(pages[-1][1]) == _RECORDS_PER_PAGE:
+            pages.append((record[0], []))
+            room = _BYTES_PER_PAGE
+        pages[-1][1].append(text)
+        room -= len(text)
+    return ((first, b"[%b]" % b",".join(texts)) for first, texts in pages)
+
+
 def _bases(kinds: Sequence[str]) -> Iterator[int | None]:
     """Chain each module to the one before it, and start again from the first of its kind."""
     first = 0
@@ -112,12 +129,16 @@ def _bases(kinds: Sequence[str]) -> Iterator[int | None]:
             yield first if (number - first - 1) % (MAX_CHAIN - 1) == 0 else number - 1
 
 
+def _too_large(subject: str, size: int, limit: int) -> BundleError:
+    return BundleError(
+        f"The bundle is too large: {subject} {size:,} bytes and the limit is {limit:,}. "
+        "Spread the kernels over more source files or recipes."
+    )
+
+
 def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) -> bytes:
     if len(data) > limit:
-        raise BundleError(
-            f"a part of the bundle has {len(data):,} bytes and the limit is {limit:,}. "
-            "Spread the kernels over more source files or recipes."
-        )
+        raise _too_large("one part has", len(data), limit)
     parameters = zstandard.ZstdCompressionParameters.from_level(
         level, source_size=len(data), dict_size=len(base or b""), write_content_size=True
     )

@@ -65,7 +65,7 @@ class Candidate:
         fields = ["kbundle-candidate-1", self.kernel]
         for name in sorted(self.params):
             fields += [name, encode(self.params[name])]
-        encoded = (field.encode() for field in fields)
+        encoded = (field.encode(errors="surrogatepass") for field in fields)
         return hashlib.sha256(b"".join(b"%d:%b," % (len(f), f) for f in encoded)).hexdigest()[:32]
 
     def __eq__(self, other: object) -> bool:

@@ -103,7 +103,8 @@ class Trace:
 
     def write(self, path: Path) -> None:
         def order(item: Launched) -> tuple[object, ...]:
-            return str(item.candidate), item.candidate.hash, item.target, bucket_order(item.bucket)
+            candidate, bucket = item.candidate, bucket_order(item.bucket)
+            return str(candidate), candidate.hash, item.target, bucket, item.specialized
 
         fields = {
             "workload": self.workload,

@@ -122,6 +122,12 @@ def test_a_part_that_unpacks_past_the_limit_is_refused_unread(claimed, words):
         Bundle(_module(bomb, claimed)).module(0)
 
 
+def test_a_bundle_that_claims_too_much_in_all_is_refused_unread():
+    module = {"part": [60, 1, 200 << 20, ""], "base": None, "cuda": 13, "variables": []}
+    with pytest.raises(BundleDamagedError, match="the limit is 17,179,869,184"):
+        Bundle(_sealed([[["module", number], module] for number in range(100)])).verify()
+
+
 def test_a_module_that_is_its_own_base_is_refused():
     with pytest.raises(BundleDamagedError, match="too many others"):
         Bundle(_module(zstandard.compress(b"x"), 1, base=0)).module(0)
