@@ -7,7 +7,7 @@ from benchmarks.report import Row, faster, seconds
 from benchmarks.workspace import RMSNORM, workspace
 from kbundle.compiler.planning import Plan, Planned
 from kbundle.model.recipe import Recipe, read_recipe
-from kbundle.model.recipe.kernels import macro_text
+from kbundle.model.recipe.program import macro_text
 
 GEMM = """
 [kernels.gemm]

@@ -28,6 +28,12 @@ class Compiled:
     cached: bool
 
 
+@dataclass(frozen=True)
+class Surveyed:
+    surveys: dict[str, Survey]
+    outcomes: list[tuple[Unit, Outcome]]
+
+
 class Builder:
     def __init__(self, recipe: Recipe, workers: Workers, progress: Progress | None = None) -> None:
         self._recipe, self._workers = recipe, workers
@@ -43,17 +49,29 @@ class Builder:
                     "Paths start from the recipe's folder."
                 )
 
-    def survey(self) -> dict[str, tuple[Unit, Outcome]]:
-        """Describe the source of each table that is pending."""
+    def survey(self) -> Surveyed:
+        """Describe the source of each table that is pending.
+
+        `#if __CUDA_ARCH__` can hide a kernel from a pattern, so those are read for every target.
+        """
         asked = {}
         for name, pending in self._recipe.pending.items():
-            unit, entry = Unit.of(pending.program, pending.example, pending.targets[-1])
-            asked[name] = Job(unit, (entry,), self.sources.snapshot(unit.program), survey=True)
+            for target in pending.targets if pending.program.is_pattern else pending.targets[-1:]:
+                unit, entry = Unit.of(pending.program, pending.example, target)
+                asked[name, target] = replace(self._job(unit, [entry]), survey=True)
         outcomes = dict(zip(asked, self._exactly("Reading", list(asked.values())), strict=True))
-        for name, outcome in outcomes.items():
-            for message in outcome.rejected.values():
-                raise CompileError(f"{self._recipe.path}: kernels.{name}: {message}")
-        return {name: (asked[name].unit, outcome) for name, outcome in outcomes.items()}
+        surveys = {}
+        for name in self._recipe.pending:
+            own = {
+                target: outcome for (table, target), outcome in outcomes.items() if table == name
+            }
+            found = {target: outcome.survey for target, outcome in own.items() if outcome.survey}
+            matched = len(found) == len(own) and any(survey.entries for survey in found.values())
+            for outcome in () if matched else sorted(own.values(), key=lambda o: bool(o.survey)):
+                for message in outcome.rejected.values():
+                    raise CompileError(f"{self._recipe.path}: kernels.{name}: {message}")
+            surveys[name] = Survey.across(found)
+        return Surveyed(surveys, [(asked[key].unit, outcome) for key, outcome in outcomes.items()])
 
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, Compiled]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
@@ -145,10 +163,6 @@ class Builder:
                 self._grew = True
                 self._progress.advance(len(job.entries))
                 yield job, outcome
-
-
-def surveys_of(surveyed: Mapping[str, tuple[Unit, Outcome]]) -> dict[str, Survey]:
-    return {name: outcome.survey for name, (_, outcome) in surveyed.items() if outcome.survey}
 
 
 def divisible(entries: Iterable[str]) -> bool:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 
 from kbundle.compiler.backends import backend
-from kbundle.compiler.builder import Builder, Compiled, surveys_of
+from kbundle.compiler.builder import Builder, Compiled
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.planning import Plan, check_arity
 from kbundle.compiler.pool import Pool
@@ -29,7 +29,7 @@ class OnDemand:
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
         self.recipe = recipe
-        self.recipe = recipe.completed(surveys_of(self._builder().survey()))
+        self.recipe = recipe.completed(self._builder().survey().surveys)
 
     def toolchain(self) -> dict[str, str]:
         programs = self.recipe.programs.values()

@@ -9,7 +9,7 @@ from pathlib import Path
 from kbundle.bundle.format import Origin
 from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.backends import ABSENT
-from kbundle.compiler.builder import Builder, Compiled, surveys_of
+from kbundle.compiler.builder import Builder, Compiled
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.planning import Plan, Planned, check_arity
 from kbundle.compiler.pool import Pool, Workers
@@ -59,7 +59,7 @@ def build(
     with closing(workers()) as pool:
         builder = Builder(recipe, pool, progress)
         surveyed = builder.survey()
-        declared = recipe.completed(surveys_of(surveyed))
+        declared = recipe.completed(surveyed.surveys)
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
         plan = Plan(recipe)
         results = builder.compile(plan.entries())
@@ -74,8 +74,8 @@ def build(
         if (message := done.outcome.rejected.get(p.entry)) is not None
     ]
     if not (error := _verdict(recipe, found, len(failed) if strict else 0)):
-        inputs = fingerprint(declared, builder.sources, [*outcomes, *surveyed.values()])
-        origin = Origin(toolchain_of(outcomes), surveys_of(surveyed), inputs)
+        inputs = fingerprint(declared, builder.sources, [*outcomes, *surveyed.outcomes])
+        origin = Origin(toolchain_of(outcomes), surveyed.surveys, inputs)
         built = Counter(variant.candidate.kernel for variant in variants)
         families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
         with replacing(recipe.build_path) as file:

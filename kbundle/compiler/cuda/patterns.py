@@ -43,6 +43,8 @@ def survey(tool: Tool, job: Job) -> Outcome:
             if names
             else "It has none. A template counts only where the source instantiates it."
         )
+        # Another target may have a match, so this is a survey as well as a complaint.
+        return Outcome(tool.toolchain, survey=Survey(), rejected={pattern: problem})
     else:
         return Outcome(tool.toolchain, survey=Survey(entries=tuple(matched)))
     return Outcome(tool.toolchain, rejected={pattern: problem})

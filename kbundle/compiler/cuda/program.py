@@ -7,7 +7,7 @@ from kbundle.compiler.cuda.signatures import function_type
 from kbundle.compiler.cuda.toolkit import STAND_INS
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.model.recipe.kernels import macro_text
+from kbundle.model.recipe.program import macro_text
 
 NAME = "kbundle.cu"
 # CUDA's front end writes `file(line)`, and the host's preprocessor under nvcc `file:line:column`.

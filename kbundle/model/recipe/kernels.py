@@ -1,14 +1,13 @@
 """One `[kernels.NAME]` table."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kbundle.model.candidates import Axis, Space, Value, encode, spell
+from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.errors import suggestion
 from kbundle.model.expressions import DEVICE_NAMES, Expression
-from kbundle.model.recipe.options import parse_options
+from kbundle.model.recipe.functions import check_against_function, in_own_names, surveyed_key
+from kbundle.model.recipe.program import Program, parse_program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS, MAX_SPACE, Rules
 from kbundle.model.survey import Survey
@@ -21,60 +20,6 @@ _KEYS = (
     *("source", "entry", "language", "signature", "targets", "args", "params", "infer", "tune"),
     *("shared", "strided", "cooperative", "dependent_launch", "keep", "tolerance", "sample"),
 )
-_PLACEHOLDER = re.compile(r"\{\s*([A-Za-z_]\w*)\s*\}")
-_FAMILIES = {100: (100, 103), 120: (120, 121)}
-
-
-@dataclass(frozen=True)
-class Program:
-    """Where a kernel's code is, and how to compile it. Paths are relative to the recipe."""
-
-    source: str
-    entry: str
-    language: str = "cuda"
-    compiler: str = "auto"
-    include: tuple[str, ...] = ()
-    options: tuple[str, ...] = ()
-    defines: tuple[tuple[str, str], ...] = ()
-    signature: tuple[tuple[str, str], ...] = ()
-    strided: tuple[str, ...] = ()
-    """The arrays of a cuTile kernel whose layout its code may not assume."""
-    function: str = ""
-    """A Python kernel's bound entry. Its module holds no other, so this tells units apart."""
-
-    @property
-    def is_pattern(self) -> bool:
-        return bool(set(self.entry) & set("*?[")) and not set(self.entry) & set("<(")
-
-    def bind(self, params: Mapping[str, Value]) -> tuple["Program", dict[str, Value]]:
-        """Fill in `entry` and `signature`. Returns that program and the parameters left over."""
-        used = set()
-
-        def fill(match: re.Match[str]) -> str:
-            used.add(match[1])
-            return spell(params[match[1]])
-
-        entry = _PLACEHOLDER.sub(fill, self.entry)
-        signature = tuple((arg, _PLACEHOLDER.sub(fill, kind)) for arg, kind in self.signature)
-        if self.language != "cuda":
-            # A parameter of the signature may be a constant of the function as well.
-            return replace(self, entry=entry, signature=signature, function=entry), dict(params)
-        rest = {name: value for name, value in params.items() if name not in used}
-        return replace(self, entry=entry, signature=signature), rest
-
-    def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
-        """What the code that is compiled for `targets` runs on.
-
-        From 9.0 on, Triton and cuTile write code for one capability only, whatever is asked. Under
-        the name sm_100 it would be offered to a 10.3 device, which cannot load it.
-        """
-        if self.language == "cuda":
-            return targets
-        real = set()
-        for target in targets:
-            members = _FAMILIES.get(target.sm) if target.suffix == "f" else None
-            real |= {Target(sm, "a" if sm >= 90 else "") for sm in members or [target.sm]}
-        return tuple(sorted(real))
 
 
 @dataclass(frozen=True)
@@ -112,7 +57,7 @@ class Pending:
             targets = parse_targets(table["targets"])
         if not targets:
             raise table.error('no targets. Add targets = ["sm_90"] at the top of the recipe.')
-        program = _program(table, defaults)
+        program = parse_program(table, defaults)
         return cls(name, program, program.real_targets(targets), table)
 
     @property
@@ -149,11 +94,11 @@ class Pending:
             key: tuple(map(expression, table[key].items())) for key in EXPRESSION_LISTS
         }
         if not table["tune_by"]:
-            surveyed = replace(table["tune_by"], value=_surveyed_key(survey, args, tune))
+            surveyed = replace(table["tune_by"], value=surveyed_key(survey, args, tune))
             lists["tune_by"] = tuple(map(expression, surveyed.items()))
         rules = Rules(
             name=name,
-            targets=self.targets,
+            targets=survey.only.get(name, self.targets),
             args=args,
             params=params,
             tune=tune,
@@ -169,68 +114,15 @@ class Pending:
         keep = tuple(map(expression, table["keep"].items()))
         _check_reads(table, rules, keep)
         if program.language != "cuda":
-            _check_against_function(table, program, rules, survey)
-            program = _in_own_names(program, rules, survey)
+            check_against_function(table, program, rules, survey)
+            program = in_own_names(program, rules, survey)
         tolerance = _tolerance(table["tolerance"])
-        return KernelSpec(program, rules, keep, tolerance, own_targets=bool(table["targets"]))
+        own_targets = bool(table["targets"]) or name in survey.only
+        return KernelSpec(program, rules, keep, tolerance, own_targets)
 
 
 def parse_targets(setting: Setting) -> tuple[Target, ...]:
     return tuple(sorted({item.convert(Target.parse) for item in setting.items()}))
-
-
-def _program(table: Setting, defaults: Setting) -> Program:
-    language = table["language"].choice(("cuda", "triton", "cutile")) if table["language"] else None
-    compiler = table["compiler"] or defaults["compiler"]
-    flags = parse_options(table["options"] or defaults["options"])
-    include = [item.path() for owner in (table, defaults) for item in owner["include"].items()]
-    defines = dict(flags.defines)
-    for owner in (defaults, table):
-        for macro, item in owner["defines"].table().items():
-            defines[item.identifier(macro)] = macro_text(item.scalar())
-    program = Program(
-        source=table["source"].path(),
-        entry=table["entry"].line().strip(),
-        include=tuple(dict.fromkeys(include + flags.include)),
-        signature=tuple((arg, kind.line()) for arg, kind in table["signature"].table().items()),
-    )
-    _check_entry(table, program)
-    if language in ("triton", "cutile"):
-        for key in ("options", "defines", "compiler"):
-            if table[key]:
-                raise table[key].error(f"this key is for CUDA C++, not {language}. Remove it.")
-        if program.is_pattern:
-            raise table["entry"].error("patterns are for CUDA C++. Give each function a table.")
-        return replace(program, language=language)
-    if program.source.endswith(".py"):
-        raise table["source"].error('this is Python. Set language = "triton" or "cutile".')
-    if program.signature:
-        raise table["signature"].error("the compiler supplies CUDA C++ types. Remove this key.")
-    return replace(
-        program,
-        compiler=compiler.choice(("auto", "nvrtc", "nvcc")) if compiler else "auto",
-        options=tuple(flags.options),
-        defines=tuple(sorted(defines.items())),
-    )
-
-
-def macro_text(value: Value) -> str:
-    """A value as a macro's body. Booleans are 1 and 0, which `#if` reads too."""
-    return str(int(value) if isinstance(value, bool) else value)
-
-
-def _check_entry(table: Setting, program: Program) -> None:
-    names = [*table["params"].table(), *table["tune"].table()]
-    templates = {"entry": program.entry, "signature": " ".join(k for _, k in program.signature)}
-    for key, template in templates.items():
-        for name in _PLACEHOLDER.findall(template):
-            if name not in names:
-                hint = suggestion(name, names) if names else "Declare it in `params` or `tune`."
-                raise table[key].error(f"unknown parameter {name!r}. {hint}")
-    if not program.entry:
-        raise table["entry"].error("the entry is empty. Name the kernel function.")
-    if program.is_pattern and _PLACEHOLDER.search(program.entry):
-        raise table["entry"].error("a pattern cannot hold parameters. Use one or the other.")
 
 
 def _space(setting: Setting) -> Space:
@@ -286,51 +178,6 @@ def _check_reads(table: Setting, rules: Rules, keep: tuple[Expression, ...]) -> 
     forbid("tune_by", rules.tune_by, tuned, "the bucket is needed before that is chosen")
     at_call = {name for condition in keep for name in condition.reads} - every - {"sm"}
     forbid("keep", keep, at_call, "`keep` can read only parameters and `sm`")
-
-
-def _surveyed_key(survey: Survey, args: tuple[str, ...], tune: Space) -> list[str]:
-    renamed = dict(zip(survey.args, args, strict=False))
-    return [renamed.get(name, name) for name in survey.tune_by if name not in tune.names]
-
-
-def _check_against_function(table: Setting, program: Program, rules: Rules, survey: Survey) -> None:
-    """Refuse what a Python kernel would otherwise ignore."""
-    pairs = zip(rules.args, survey.args, strict=False)
-    if len(rules.args) != len(survey.args) or any(a != b and a in survey.args for a, b in pairs):
-        raise table["args"].error(
-            f"{program.entry} takes ({', '.join(survey.args)}). "
-            "Name those in that order, or remove this key."
-        )
-    for name, item in table["signature"].table().items():
-        if name not in (*rules.args, *survey.args):
-            raise item.error(f"a call passes no such argument. {suggestion(name, survey.args)}")
-    for key in ("block", "cluster"):
-        if table[key]:
-            raise table[key].error(f"the {program.language} compiler sets this. Remove the key.")
-    if survey.filters and not table["where"] and not table["tune"]:
-        raise table.error(
-            f"`prune_configs_by` runs {', '.join(survey.filters)}, and a bundle holds no Python. "
-            "Restate it as `where`, or set where = [] if every config is valid for every call."
-        )
-    if _PLACEHOLDER.search(program.entry):
-        return  # Only the first function was surveyed, and the others may take other names.
-    used = {*survey.constants, *_PLACEHOLDER.findall(" ".join(k for _, k in program.signature))}
-    used.update(name for key in EXPRESSION_LISTS for e in getattr(rules, key) for name in e.reads)
-    for key in ("params", "tune"):
-        for name, item in table[key].table().items():
-            if name not in used:
-                hint = suggestion(name, survey.constants)
-                raise item.error(f"{program.entry} has no such constant or option. {hint}")
-
-
-def _in_own_names(program: Program, rules: Rules, survey: Survey) -> Program:
-    """The program with each argument called what the function calls it, not what `args` does."""
-    own = dict(zip(rules.args, survey.args, strict=True))
-    return replace(
-        program,
-        signature=tuple((own.get(name, name), kind) for name, kind in program.signature),
-        strided=tuple(own[name] for name in rules.strided if program.language == "cutile"),
-    )
 
 
 def _tolerance(setting: Setting) -> Tolerance | None:

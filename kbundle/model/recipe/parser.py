@@ -12,7 +12,8 @@ from kbundle.model.candidates import spell
 from kbundle.model.devices import Profile, find_device, typical_device
 from kbundle.model.errors import RecipeError
 from kbundle.model.files import read_text
-from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelSpec, Pending, Program, parse_targets
+from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelSpec, Pending, parse_targets
+from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.survey import Survey
 from kbundle.model.targets import KNOWN_CAPABILITIES, Target, fitting

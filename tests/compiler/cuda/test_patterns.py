@@ -2,6 +2,7 @@ import pytest
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.model.targets import Target
+from tests import sample
 from tests.compiler.cuda.bench import both_compilers
 
 SOURCE = """
@@ -43,8 +44,33 @@ def test_glob_takes_only_what_it_matches(bench):
 )
 def test_pattern_with_no_usable_match_says_why(bench, source, words):
     outcome = bench(source, "mul*", survey=True)
-    assert outcome.survey is None
+    assert not (outcome.survey and outcome.survey.entries)
     assert words in outcome.rejected["mul*"]
+
+
+def test_a_kernel_for_some_architectures_is_built_for_just_those(project):
+    source = """
+        extern "C" __global__ void plain() {}
+        #if __CUDA_ARCH__ >= 900
+        extern "C" __global__ void new_way() {}
+        #else
+        extern "C" __global__ void old_way() {}
+        #endif
+    """
+    recipe = """
+        targets = [80, 90]
+        kernels.both = { source = "k.cu", entry = "[po]*" }
+        kernels.new = { source = "k.cu", entry = "new_*" }
+    """
+    project.write({"k.cu": source, "kbundle.toml": recipe}).run("build", "--strict")
+    assert sample.shipped(project, "kbundle-out/kernels.all.kbundle") == {
+        ("plain", "sm_80"),
+        ("plain", "sm_90"),
+        ("old_way", "sm_80"),
+        ("new_way", "sm_90"),
+    }
+    project.edit("kbundle.toml", "new_*", "absent_*")
+    assert "kernels.new: `absent_*` matches no kernel" in project.fails("build")
 
 
 def test_file_of_a_hundred_kernels_is_one_module_and_ships_only_those_launched(project):
