@@ -23,7 +23,7 @@ def shipped(tmp_path_factory):
     shutil.copy(project / sample.BUNDLE, project / "old.kbundle")
     sample.write(project, "scale('float32', 8)").edit("include/deep/two.h", "2", "3")
     project.edit("kbundle.toml", "[kernels.fill]", f'[kernels."{HOSTILE}"]\nkeep = true')
-    spill = "float a[99]; for (int i = 0; i < 99; ++i) a[i] = x[i]; x[0] = a[int(value)];"
+    spill = "volatile float a[99]; for (int i = 0; i < value; ++i) a[i] = x[i]; *x = a[int(*x)];"
     project.edit("kernels.cu", "x[threadIdx.x] = value;", spill)
     project.run("ship")
     return project
@@ -75,7 +75,7 @@ def test_progress_is_bars_on_a_terminal_and_lines_in_a_log(shipped):
 def test_inspect_draws_bars_flags_spills_and_leaves_names_as_text(shipped):
     text = shipped.run("inspect", sample.BUNDLE).stdout
     assert "█" * 28 in text
-    assert f"Spill    {HOSTILE} for sm_90 spills to " in text
+    assert f"Spill    {HOSTILE} for sm_90 spills to 400 bytes" in text
     assert text.count("Spill") == 1
 
 
