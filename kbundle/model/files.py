@@ -28,10 +28,10 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
         draft.replace(destination)
     except OSError as error:
-        raise Error(
-            f"{path}: cannot write: {error.strerror}. Any earlier file there is unchanged; "
-            "free some space or fix the folder's permissions, then run this again."
-        ) from error
+        fix = "free some space or fix the folder's permissions, then run this again"
+        if isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError):
+            fix = "a file is where a folder should be, or the reverse, so choose another path"
+        raise Error(f"{path}: cannot write: {error.strerror}. Nothing was lost; {fix}.") from error
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import Value, params_from_json
 from kbundle.model.code import Dim3, dims_from_json
 from kbundle.model.devices import Profile
-from kbundle.model.files import compact, parse_record, read_text, reading_record, typed
+from kbundle.model.files import compact, parse_record, reading_record, typed
 
 FORMAT = "kbundle-request"
 VERSION = 1
@@ -53,27 +52,21 @@ class Request:
         )
 
 
-_FIX = "Remove that line."
-
-
-def is_miss_log(path: Path) -> bool:
-    with reading_record(path, "trace or miss log", "Name a file that kbundle wrote."):
-        text = read_text(path)
+def is_miss_log(text: str) -> bool:
     return not text.strip() or f'"{FORMAT}"' in text[:65536]
 
 
-def read_miss_log(path: Path, bundle: str) -> Iterator[tuple[str, Request]]:
-    """The distinct requests made of the named bundle, each with its place in the file."""
+def parse_miss_log(text: str, place: object) -> Iterator[tuple[str, str, Request]]:
+    """Each distinct line's place, the name of the bundle that was asked, and the request."""
     seen = set()
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
+    for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip() or line in seen:
             continue
         seen.add(line)
-        with reading_record(f"{path}:{number}", "request", _FIX):
+        with reading_record(f"{place}:{number}", "request", "Remove that line."):
             data = parse_record(line, FORMAT, VERSION)
-            request = Request.from_json(data) if data["bundle"] == bundle else None
-        if request:
-            yield f"{path}:{number}", request
+            bundle, request = typed(data["bundle"], str), Request.from_json(data)
+        yield f"{place}:{number}", bundle, request
 
 
 def _fact(value: Any) -> Any:

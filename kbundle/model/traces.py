@@ -1,7 +1,7 @@
 """Traces: what one workload launched on one device, as sorted and diffable JSON."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,11 @@ class Launched:
         )
 
 
+def token(candidate: Candidate, target: Target) -> str:
+    """How `excused` names a candidate."""
+    return f"{candidate.hash}@{target}"
+
+
 @dataclass(frozen=True)
 class Basis:
     """What one kernel's choices rested on."""
@@ -69,6 +74,8 @@ class Basis:
     winners: str
     excused: frozenset[str] = frozenset()
     """Candidates that were preferred but unusable, and calls that no candidate could serve."""
+    obstacles: str = ""
+    """A digest of what made those candidates unusable, which an edit to the source may remove."""
 
     @classmethod
     def of(cls, rules: Rules, winners: Iterable[Winner], device: Profile) -> "Basis":
@@ -96,6 +103,8 @@ class Trace:
     zeros: bool = False
     command: tuple[str, ...] | None = None
     """Set where the workload came from the command line and not from the recipe."""
+    definition: str | None = None
+    """Otherwise, a digest of the workload's table."""
 
     @property
     def file_name(self) -> str:
@@ -109,26 +118,29 @@ class Trace:
         fields = {
             "workload": self.workload,
             "command": self.command,
+            "definition": self.definition,
             "device": self.device.to_json(),
             "on_device": self.on_device,
             "readback": "zeros" if self.zeros else "error",
             "kernels": {
-                name: {"rules": b.rules, "winners": b.winners, "excused": sorted(b.excused)}
-                for name, b in self.kernels.items()
+                name: {**asdict(basis), "excused": sorted(basis.excused)}
+                for name, basis in self.kernels.items()
             },
             "launches": [item.to_json() for item in sorted(self.launches, key=order)],
         }
         write_record(path, FORMAT, VERSION, fields)
 
     @classmethod
-    def read(cls, path: Path) -> "Trace":
-        with reading_record(path, "trace", "Run `kbundle replay` to make it again."):
-            data = parse_record(read_text(path), FORMAT, VERSION)
+    def read(cls, path: Path, text: str | None = None) -> "Trace":
+        """`text` is the file's, if it has been read already."""
+        with reading_record(path, "trace", "Remove it, or run `kbundle replay` to make it again."):
+            data = parse_record(read_text(path) if text is None else text, FORMAT, VERSION)
             kernels = {
                 name: Basis(
                     typed(basis["rules"], str),
                     typed(basis["winners"], str),
-                    frozenset(typed(token, str) for token in basis["excused"]),
+                    frozenset(typed(item, str) for item in basis["excused"]),
+                    typed(basis["obstacles"], str),
                 )
                 for name, basis in data["kernels"].items()
             }
@@ -144,4 +156,5 @@ class Trace:
                 on_device=typed(data["on_device"], bool),
                 zeros=data["readback"] == "zeros",
                 command=command and tuple(typed(word, str) for word in command),
+                definition=typed(data["definition"], str, type(None)),
             )

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.devices import Profile
-from kbundle.model.errors import UsageError
+from kbundle.model.errors import UsageError, listing
 from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
+from kbundle.model.traces import token
 from kbundle.pipeline import workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
@@ -77,9 +78,24 @@ def check(
             f"{recipe.output.name} does not cover its workloads (misses: {len(misses)}, changed "
             f"choices: {len(changed)}). Run `kbundle ship`."
         )
-    problems += filter(None, [size_verdict(recipe, project.bundle, None)])
+    problems += filter(None, [_keep_verdict(project), size_verdict(recipe, project.bundle, None)])
     runs = len(chosen) * len(devices)
     return CheckReport(recipe.output, runs, launches, misses, changed, "\n".join(problems) or None)
+
+
+def _keep_verdict(project: Project) -> str | None:
+    lacking = {}
+    for name, spec in project.recipe.kernels.items():
+        shipped = project.bundle.family(name) if spec.keep else None
+        present = {token(v.candidate, v.target) for v in project.bundle.variants(name) if shipped}
+        for target, ordinal, _ in spec.kept():
+            key = token(candidate := spec.rules.candidate(ordinal), target)
+            if key not in present and not (shipped and key in shipped.excused):
+                lacking[key] = f"{candidate} for {target}"
+    if not lacking:
+        return None
+    names = listing(lacking.values(), most=4)
+    return f"{project.recipe.output.name} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
 
 def _shorten(file: str, recipe: Recipe) -> str:

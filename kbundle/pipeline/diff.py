@@ -1,10 +1,13 @@
 """`diff`: what changed between two bundles."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Value
+from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
 
@@ -37,6 +40,14 @@ class WinnerChange:
 
 
 @dataclass(frozen=True)
+class RuleChange:
+    kernel: str
+    key: str
+    old: str
+    new: str
+
+
+@dataclass(frozen=True)
 class DiffReport:
     name: str
     bytes: Change
@@ -45,6 +56,7 @@ class DiffReport:
     dropped: list[Listed]
     recompiled: list[Recompiled]
     winners: list[WinnerChange]
+    rules: list[RuleChange]
     toolchain: dict[str, list[str | None]]
     """The old and new version of each tool that changed."""
 
@@ -68,6 +80,7 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
             and (before[key].code, before[key].registers) != (item.code, item.registers)
         ],
         winners=_winners(old, new),
+        rules=_rules(Bundle(old_path), Bundle(new_path)),
         toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
     )
 
@@ -82,6 +95,19 @@ def _recompiled(old: Listed, new: Listed) -> Recompiled:
         local=Change(old.local, new.local),
         code_bytes=Change(old.code_bytes, new.code_bytes),
     )
+
+
+def _rules(old: Bundle, new: Bundle) -> list[RuleChange]:
+    def spelled(rules: Rules) -> dict[str, str]:
+        keys = {**rules.to_json(), "params": rules.params.choices, "tune": rules.tune.choices}
+        return {key: json.dumps(value, ensure_ascii=False) for key, value in keys.items()}
+
+    changes = []
+    for family in new.families():
+        if earlier := old.family(name := family.rules.name):
+            then, now = spelled(earlier.rules), spelled(family.rules)
+            changes += [RuleChange(name, k, then[k], now[k]) for k in now if then[k] != now[k]]
+    return changes
 
 
 def _winners(old: InspectReport, new: InspectReport) -> list[WinnerChange]:

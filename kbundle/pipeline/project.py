@@ -1,13 +1,16 @@
 """A recipe together with its build and its tuning, checked to belong together."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from kbundle.bundle.reader import Bundle
 from kbundle.model.catalog import Family
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.errors import BundleError, StaleError
+from kbundle.model.files import digest
 from kbundle.model.recipe import Recipe
 from kbundle.model.targets import fitting
+from kbundle.model.traces import Basis, token
 from kbundle.pipeline.freshness import change_since
 from kbundle.tuning.records import Tuning, read_results
 
@@ -67,6 +70,18 @@ class Project:
             for name, family in bare.items()
         }
         return cls(recipe, bundle, tuning, families)
+
+    def basis(self, kernel: str, device: Profile, excused: Collection[str]) -> Basis:
+        """What a kernel's choices on `device` rest on today."""
+        family = self.families[kernel]
+        obstacles = [
+            (name, function.static_shared, function.max_threads, -(-function.registers // 8))
+            for variant in (self.bundle.variants(kernel) if excused else ())
+            for name, function in [(token(variant.candidate, variant.target), variant.function)]
+            if name in excused
+        ]
+        basis = Basis.of(family.rules, family.winners, device)
+        return replace(basis, excused=frozenset(excused), obstacles=digest(sorted(obstacles)))
 
     @property
     def devices(self) -> list[Profile]:

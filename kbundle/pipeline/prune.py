@@ -195,7 +195,7 @@ def _contents(
 
 def _notes(project: Project, selection: Selection) -> list[str]:
     shipped = {name for name, _, _ in selection.kept}
-    notes = []
+    notes = sorted(selection.notes)
     if unused := sorted(project.families.keys() - shipped):
         notes.append(f"No workload launches {listing(unused)}, so none of that is shipped.")
     if dynamic := [

@@ -9,7 +9,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import RecordError, UsageError
 from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe, Workload
-from kbundle.model.traces import Basis, Launched, Trace
+from kbundle.model.traces import Launched, Trace
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 
@@ -102,11 +102,11 @@ def _record(
     progress.advance()
 
     def trace(profile: Profile) -> Trace:
-        kernels = {}
-        for name in {item.candidate.kernel for item in counts[profile]} | excused[profile].keys():
-            if family := project.families.get(name):
-                basis = Basis.of(family.rules, family.winners, profile)
-                kernels[name] = replace(basis, excused=frozenset(excused[profile][name]))
+        names = {item.candidate.kernel for item in counts[profile]} | excused[profile].keys()
+        kernels = {
+            name: project.basis(name, profile, excused[profile][name])
+            for name in names & project.families.keys()
+        }
         return Trace(
             workload=workload.name,
             device=profile,
@@ -115,6 +115,7 @@ def _record(
             on_device=device is None,
             zeros=workload.zeros and device is not None,
             command=workload.run if workload.from_command else None,
+            definition=None if workload.from_command else workload.definition,
         )
 
     return [trace(profile) for profile in sorted(counts, key=lambda profile: profile.id)]

@@ -2,17 +2,17 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbundle.model.candidates import Bucket
 from kbundle.model.devices import Profile
-from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError, StaleError
-from kbundle.model.requests import is_miss_log, read_miss_log
-from kbundle.model.rules import holds
+from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError, StaleError, listing
+from kbundle.model.files import read_text, reading_record
+from kbundle.model.requests import is_miss_log, parse_miss_log
 from kbundle.model.targets import Target
-from kbundle.model.traces import Basis, Trace
+from kbundle.model.traces import Trace, token
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.replay import leftover
 from kbundle.runtime.dispatch import Preferences, choose, passed_over
@@ -39,22 +39,28 @@ class Selection:
     uses: set[Use] = field(default_factory=set)
     excused: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     traces: list[Trace] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
 
 
 def select(project: Project, extra: Sequence[Path]) -> Selection:
     selection = Selection()
-    own = {path.resolve(): path for path in sorted(project.recipe.trace_folder.glob("*.json"))}
     given = {path.resolve(): path for item in extra for path in _files(item)}
-    for resolved, path in (own | given).items():
-        if resolved in given and is_miss_log(path):
-            _add_requests(project, selection, path)
+    for path in sorted(project.recipe.trace_folder.glob("*.json")):
+        if path.resolve() in given:
             continue
-        trace = Trace.read(path)
-        if resolved not in given and (gone := leftover(project, trace)):
+        if gone := leftover(project, trace := Trace.read(path)):
             raise StaleError(
                 f"{path} is for {gone}, which the recipe no longer has. Run `kbundle replay`."
             )
         _add_trace(project, selection, trace, path)
+    for path in given.values():
+        # Read once, since it may be a pipe.
+        with reading_record(path, "trace or miss log", "Name a file that kbundle wrote."):
+            text = read_text(path)
+        if is_miss_log(text):
+            _add_requests(project, selection, text, path)
+        else:
+            _add_trace(project, selection, Trace.read(path, text), path)
     _require_traces(project, selection.traces)
     _add_keep_rules(project, selection)
     if not selection.kept:
@@ -65,11 +71,10 @@ def select(project: Project, extra: Sequence[Path]) -> Selection:
     return selection
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _files(path: Path) -> list[Path]:
     if not path.is_dir():
-        yield path
-    else:
-        yield from sorted(f for f in path.iterdir() if f.is_file() and f.name[0] != ".")
+        return [path]
+    return sorted(file for file in path.rglob("[!.]*") if file.is_file())
 
 
 def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path) -> None:
@@ -78,23 +83,39 @@ def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path)
         words += ["--workload", trace.workload, *(["--", *trace.command] if trace.command else [])]
         return StaleError(f"{path} {cause}. Run `{shlex.join(words)}`.")
 
+    if workload := project.recipe.workloads.get(trace.workload):
+        if trace.command:
+            command = shlex.join(trace.command)
+            selection.notes.add(f"Workload {workload.name} was traced as `{command}` instead.")
+        elif trace.definition != workload.definition:
+            raise stale(f"was made before workloads.{workload.name} changed")
     for item in trace.launches:
-        name = item.candidate.kernel
+        name, target = item.candidate.kernel, item.target
         rules = project.families[name].rules if name in project.families else None
         ordinal = rules.ordinal(item.candidate.params) if rules else None
-        if not rules or ordinal is None or not project.bundle.variant(name, item.target, ordinal):
-            raise stale(f"names {item.candidate} for {item.target}, which the recipe no longer has")
-        selection.kept[name, item.target, ordinal].add(f"{trace.workload} on {trace.device.id}")
+        subject = f"names {item.candidate} for {target}, which the"
+        if not (
+            rules
+            and target in rules.targets
+            and ordinal is not None
+            and rules.declares(ordinal, target)
+        ):
+            raise stale(f"{subject} recipe no longer has")
+        if not project.bundle.variant(name, target, ordinal):
+            raise stale(f"{subject} compiler now rejects: `kbundle build` shows why")
+        selection.kept[name, target, ordinal].add(f"{trace.workload} on {trace.device.id}")
         combination = rules.combination(ordinal)
-        use = Use(name, trace.device, item.target, combination, item.bucket, item.specialized)
-        selection.uses.add(use)
+        selection.uses.add(
+            Use(name, trace.device, target, combination, item.bucket, item.specialized)
+        )
     for name, then in trace.kernels.items():
-        family = project.families.get(name)
-        now = family and Basis.of(family.rules, family.winners, trace.device)
+        now = project.basis(name, trace.device, then.excused) if name in project.families else None
         if not now or now.rules != then.rules:
             raise stale(f"was made under other dispatch rules for {name}")
         if now.winners != then.winners:
             raise stale(f"was made under other tuned winners for {name}")
+        if now.obstacles != then.obstacles:
+            raise stale(f"passed over candidates of {name} that have changed since")
         selection.excused[name] |= then.excused
     selection.traces.append(trace)
 
@@ -115,8 +136,18 @@ def _stands_for(trace: Trace, workload: str, device: Profile) -> bool:
     return trace.workload == workload and same
 
 
-def _add_requests(project: Project, selection: Selection, path: Path) -> None:
-    for place, request in read_miss_log(path, project.recipe.name):
+def _add_requests(project: Project, selection: Selection, text: str, path: Path) -> None:
+    lines = list(parse_miss_log(text, path))
+    own = [(place, request) for place, bundle, request in lines if bundle == project.recipe.name]
+    others = listing(sorted({bundle for _, bundle, _ in lines} - {project.recipe.name}))
+    if others and not own:
+        raise RecordError(
+            f"{path} logs only the misses of {others}, and this recipe is {project.recipe.name}. "
+            'Leave it out, or correct its "bundle" fields after a rename.'
+        )
+    skipped = f", and skipped {len(lines) - len(own)} made of {others}" * bool(others)
+    selection.notes.add(f"Took {len(own)} requests from {path}{skipped}.")
+    for place, request in own:
         try:
             if (family := project.families.get(request.kernel)) is None:
                 raise KernelMissingError(f"it has no kernel named {request.kernel!r}.")
@@ -142,8 +173,9 @@ def _add_requests(project: Project, selection: Selection, path: Path) -> None:
 
 def _add_keep_rules(project: Project, selection: Selection) -> None:
     for name, spec in project.recipe.kernels.items():
-        for variant in project.bundle.variants(name) if spec.keep else ():
-            for rule in spec.keep:
-                if holds([rule], variant.candidate.params, variant.target):
-                    reason = "keep = true" if rule.text == "True" else f"keep: {rule.text}"
-                    selection.kept[name, variant.target, variant.ordinal].add(reason)
+        for target, ordinal, rule in spec.kept():
+            if project.bundle.variant(name, target, ordinal):
+                reason = "keep = true" if rule.text == "True" else f"keep: {rule.text}"
+                selection.kept[name, target, ordinal].add(reason)
+            else:
+                selection.excused[name].add(token(spec.rules.candidate(ordinal), target))

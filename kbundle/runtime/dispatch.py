@@ -16,6 +16,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, KernelMissingError, NoTargetError, listing
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target, capability, fitting
+from kbundle.model.traces import token
 from kbundle.model.winners import applicable, nearest_first
 from kbundle.runtime.geometry import Geometry
 
@@ -150,7 +151,7 @@ def passed_over(family: Family, choice: Choice) -> dict[str, str] | None:
             if (target, ordinal) == chosen:
                 return earlier
             candidate = rules.candidate(ordinal)
-            earlier[f"{candidate.hash}@{target}"] = f"{candidate} for {target}"
+            earlier[token(candidate, target)] = f"{candidate} for {target}"
     return None
 
 
@@ -168,6 +169,10 @@ def _bucket_value(value: object) -> Value:
 
 def _missing(catalog: Catalog, wish: Preferences, refusals: list[str]) -> KernelMissingError:
     rules, device = wish.rules, wish.request.device
+    if not rules.targets and catalog.family(rules.name):
+        return KernelMissingError(
+            f"{catalog.label} has {rules.name} for no target. Run `kbundle build` without --target."
+        )
     if not rules.targets:
         return KernelMissingError(f"{catalog.label} has no kernel named {rules.name!r}. {_SHIP}")
     if not wish.targets:
@@ -191,12 +196,19 @@ def _missing(catalog: Catalog, wish: Preferences, refusals: list[str]) -> Kernel
     facts = ", ".join(f"{name}={value}" for name, value in wish.request.facts.items())
     lines = [f"\n  {refusal.removeprefix(': ')}" for refusal in refusals[:6]]
     lines += [f"\n  and {len(refusals) - 6} more"] * (len(refusals) > 6)
-    if wish.family.recorded is None and declared:
+    if declared and (wish.family.recorded is None or not _any_allowed(wish, target)):
         fix = f"Change the call, or give kernels.{rules.name} a candidate that fits it."
     return KernelMissingError(
         f"{subject} that can run this call on {device.name}{f' ({facts})' * bool(facts)}:"
         f"{''.join(lines)}\n{fix}"
     )
+
+
+def _any_allowed(wish: Preferences, target: Target) -> bool:
+    """Whether shipping more could help. In a large space it is taken that it could."""
+    if wish.combination is None or wish.rules.tune.size > 1000:
+        return True
+    return any(True for _ in wish.allowed(wish.rules.declared(wish.combination, target)))
 
 
 def _grouped(params: dict[str, Value]) -> str:

@@ -22,8 +22,9 @@ from kbundle.model.files import digest, write_file
 from kbundle.model.requests import Request
 from kbundle.model.traces import Launched
 from kbundle.runtime import recorder
-from kbundle.runtime.dispatch import Choice, passed_over
+from kbundle.runtime.dispatch import Choice, Preferences, passed_over
 from kbundle.runtime.dry import DryDevice, dry_run_throughout
+from kbundle.runtime.geometry import Geometry
 from kbundle.runtime.journal import Journal, entry
 from kbundle.runtime.resolver import DroppedError, Monitor
 
@@ -138,19 +139,9 @@ class Checker(Participant):
         shipped, got = self.bundle.family(choice.request.kernel), choice.variant
         assert shipped is not None
         today = self._today(choice.request.kernel) or shipped
-        try:
-            earlier = passed_over(today, choice)
-        except Error:
-            earlier = None
-        better = [text for token, text in (earlier or {}).items() if token not in shipped.excused]
-        if earlier is not None and not better:
-            return
-        instead = f"choose {better[0]}" if better else "do not allow that"
-        message = (
-            f"The call gets {got.candidate} for {got.target}, "
-            f"but today's recipe and tuning {instead}."
-        )
-        self._report("changed", choice.request, message)
+        if objection := _objection(today, shipped, choice):
+            message = f"The call gets {got.candidate} for {got.target}, but {objection}."
+            self._report("changed", choice.request, message)
 
     def _report(self, kind: str, request: Request, message: str) -> None:
         frame: Any = sys._getframe()
@@ -159,3 +150,22 @@ class Checker(Participant):
         place = {"file": os.path.abspath(frame.f_code.co_filename), "line": frame.f_lineno}
         about = {"device": request.device.to_json(), "kernel": request.kernel, "message": message}
         self.journal.add(entry(kind, **about, **place))
+
+
+def _objection(today: Family, shipped: Family, choice: Choice) -> str | None:
+    """How today's recipe and tuning would serve the call otherwise."""
+    variant, request = choice.variant, choice.request
+    try:
+        ordinal, earlier = today.rules.ordinal(variant.candidate.params), passed_over(today, choice)
+        if ordinal is None or earlier is None:
+            return "today's recipe does not allow that"
+        for token, better in earlier.items():
+            if token not in shipped.excused:
+                return f"today's recipe and tuning choose {better}"
+        values = Preferences(today, request).values(ordinal)
+        geometry = Geometry.of(today.rules, request, values, variant.function)
+    except Error as error:
+        return f"today's recipe reads other things of it ({error})"
+    then, now = vars(choice.geometry), vars(geometry)
+    changes = [f"{key} {now[key]}, not {then[key]}" for key in now if now[key] != then[key]]
+    return f"today's recipe launches it with {changes[0]}" if changes else None

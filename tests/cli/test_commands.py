@@ -111,9 +111,17 @@ def test_diff_shows_added_dropped_and_recompiled_candidates(shipped):
     assert changes == [[(HOSTILE, None)], [("scale", "int")], [("scale", "float")]]
     assert report["bytes"]["new"] == (shipped / sample.BUNDLE).stat().st_size
     assert (
-        "No candidate, winner or size changed"
+        "No candidate, winner, rule or size changed"
         in shipped.run("diff", "old.kbundle", "old.kbundle").stdout
     )
+
+
+def test_diff_shows_changed_rules(shipped, tmp_path):
+    project = Project(shutil.copytree(shipped.folder, tmp_path / "edited"))
+    project.edit("kbundle.toml", "block = 32", "block = 64")
+    project.run("build"), project.run("prune", "-o", "new.kbundle")
+    (change,) = project.json("diff", sample.BUNDLE, "new.kbundle")["rules"]
+    assert change == {"kernel": HOSTILE, "key": "block", "old": '["32"]', "new": '["64"]'}
 
 
 def test_markdown_leaves_names_as_text(shipped):

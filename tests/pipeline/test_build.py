@@ -53,6 +53,29 @@ def test_a_rejected_default_gives_way_to_the_next_candidate_all_the_way_through(
     assert sample.shipped(rejecting) == {("scale", "float", 256, "sm_90")}
 
 
+def test_a_rejected_candidate_that_keep_wants_does_not_fail_the_gate(rejecting):
+    rejecting.edit("kbundle.toml", "tune_by", "keep = true\ntune_by")
+    assert rejecting.json("ship")["prune"]["candidates"] == 2
+
+
+def test_a_trace_is_refused_when_a_rejection_has_come_or_gone_since(rejecting):
+    rejecting.run("ship")
+    rejecting.edit("kernels.cu", "THREADS != 128", "THREADS != 0")
+    rejecting.run("build")
+    assert "passed over candidates of scale that have changed" in rejecting.fails("prune")
+    rejecting.run("replay")
+    rejecting.edit("kernels.cu", "THREADS != 0", "THREADS != 128")
+    rejecting.run("build")
+    assert "which the compiler now rejects" in rejecting.fails("prune")
+
+
+def test_a_kernel_that_target_left_out_says_so_when_it_is_called(project):
+    sample.write(project, "kernels['fill'](kbundle.empty(8), 1)")
+    project.edit("kbundle.toml", "grid = 1", 'grid = 1\ntargets = "90a"')
+    project.run("build", "--target", "sm_90")
+    assert "Run `kbundle build` without --target" in project.fails("replay")
+
+
 def test_strict_fails_on_any_rejection(rejecting):
     assert "--strict" in rejecting.fails("build", "--strict")
 

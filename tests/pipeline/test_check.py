@@ -82,6 +82,17 @@ def test_rules_that_changed_since_shipping_fail_only_if_a_choice_does(gate):
     assert "changed choices: 1" in gate.fails("check")
 
 
+def test_a_geometry_that_changed_since_shipping_fails(gate):
+    gate.edit("kbundle.toml", "cdiv(n, THREADS)", "2 * cdiv(n, THREADS)")
+    (changed,) = gate.json("check", status=1)["changed"]
+    assert "launches it with grid (158, 1, 1), not (79, 1, 1)" in changed["message"]
+
+
+def test_a_keep_rule_that_the_bundle_does_not_meet_fails(gate):
+    gate.edit("kbundle.toml", "grid = 1", "grid = 1\nkeep = true")
+    assert "lacks what `keep` asks for: fill for sm_90" in gate.fails("check")
+
+
 def test_a_kernel_added_since_shipping_is_a_miss(gate):
     gate.edit("kbundle.toml", "kernels.fill", "kernels.newer")
     gate.write({"workload.py": sample.workload("kernels['newer'](kbundle.empty(8), 1)")})

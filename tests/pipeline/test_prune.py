@@ -94,6 +94,7 @@ TOML = "kbundle.toml"
         (TOML, "workloads.main", "workloads.new", False, "workload 'main', which the recipe"),
         (TOML, "[compile]", 'devices = ["h100", "h200"]\n[compile]', False, "main on h200"),
         (TOML, "[workloads", '[workloads.b]\nrun = "true"\n[workloads', False, "--workload b"),
+        (TOML, '"workload.py"', '"workload.py", "-x"', False, "before workloads.main changed"),
         (sample.TRACE, '"THREADS": 128', '"THREADS": 256', False, "not that of its parameters"),
         (sample.TRACE, '"version": 1', '"version": 2', False, "upgrade kbundle"),
         (sample.TRACE, '"launches": [', '"launches": ', False, "not a valid trace"),
@@ -162,6 +163,19 @@ def test_a_miss_log_is_resolved_afresh_under_todays_recipe(shipped):
     shipped.run("build"), shipped.run("replay"), shipped.run("prune", "--trace", "misses.jsonl")
     assert sample.shipped(shipped) == {("scale", t, 64, "sm_90") for t in ("float", "int")}
     assert _production(shipped, "scale('int32', 8)") == 0
+
+
+def test_a_miss_log_is_found_in_a_pipe_or_a_nested_folder_and_must_be_this_bundles(shipped):
+    _production(shipped, "scale('int32', 8)")
+    log = (shipped / "misses.jsonl").read_text()
+    piped = shipped.spawn("prune", "--trace", "/dev/stdin", stdin=subprocess.PIPE)
+    assert "Shipped  2 of 5" in piped.communicate(log)[0]
+    foreign = log.replace('"demo"', '"other"')
+    report = shipped.write({"logs/a/b": log + foreign}).json("prune", "--trace", "logs")
+    assert (report["candidates"], "skipped 1 made of other" in report["notes"][0]) == (2, True)
+    assert "only the misses of other" in shipped.write({"x": foreign}).fails(
+        "prune", "--trace", "x"
+    )
 
 
 def test_a_request_that_the_recipe_cannot_serve_is_named_by_its_line(shipped):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import kbundle
-from kbundle.model.requests import read_miss_log
+from kbundle.model.requests import parse_miss_log
 from tests.runtime.probes import RECIPE, on_threads
 
 
@@ -145,7 +145,8 @@ def test_a_miss_is_logged_once_as_the_values_that_expressions_read(log, pruned, 
     assert line["specialize"] == {"THREADS": 512}
     assert line["values"] == {"n": 7, "x.dtype": "float64"}
     assert line["device"]["name"] == "NVIDIA H100 80GB HBM3"
-    assert [request.facts for _, request in read_miss_log(log, "probes")] == [line["values"]]
+    ((_, _, request),) = parse_miss_log(log.read_text(), log)
+    assert request.facts == line["values"]
 
 
 def test_an_unrecorded_bucket_is_served_and_logged_and_a_recorded_one_is_not(log, pruned, double):

@@ -1,5 +1,6 @@
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 
 from kbundle.cli.render import say, size, table
 from kbundle.model.candidates import Candidate, describe
@@ -34,7 +35,7 @@ def render_markdown(report: DiffReport) -> None:
 def _summary(report: DiffReport) -> str:
     growth = report.bytes.new - report.bytes.old
     if not growth and not any(_sections(report)):
-        return f"No candidate, winner or size changed: {size(report.bytes.new)}."
+        return f"No candidate, winner, rule or size changed: {size(report.bytes.new)}."
     return (
         f"{_change(report.candidates)} candidates, {size(report.bytes.old)} → "
         f"{size(report.bytes.new)} ({growth:+,} bytes, {growth / report.bytes.old:+.1%})."
@@ -71,6 +72,7 @@ def _sections(report: DiffReport) -> Iterator[_Section]:
         ("Dropped", [*columns, ">Size"], dropped),
         ("Recompiled", [*columns, ">Spilled bytes", ">Code bytes"], recompiled),
         ("Winners", ["Bucket", "Device", "Old", "New"], winners),
+        ("Rules", ["Kernel", "Key", "Old", "New"], [astuple(rule) for rule in report.rules]),
         ("Toolchain", ["Tool", "Old", "New"], tools),
     ]
     return (section for section in sections if section[2])

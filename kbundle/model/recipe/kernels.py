@@ -1,5 +1,6 @@
 """One `[kernels.NAME]` table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from kbundle.model.expressions import DEVICE_NAMES, Expression
 from kbundle.model.recipe.functions import check_against_function, in_own_names, surveyed_key
 from kbundle.model.recipe.program import Program, parse_program
 from kbundle.model.recipe.settings import Setting
-from kbundle.model.rules import EXPRESSION_LISTS, MAX_SPACE, Rules
+from kbundle.model.rules import EXPRESSION_LISTS, MAX_SPACE, Rules, holds
 from kbundle.model.survey import Survey
 from kbundle.model.targets import Target
 
@@ -35,6 +36,17 @@ class KernelSpec:
     keep: tuple[Expression, ...] = ()
     tolerance: Tolerance | None = None
     own_targets: bool = False
+
+    def kept(self) -> Iterator[tuple[Target, int, Expression]]:
+        """Each declared candidate that `keep` wants, once for each rule that it meets."""
+        rules = self.rules
+        for target in rules.targets if self.keep else ():
+            for combination in range(rules.params.size):
+                for ordinal in rules.declared(combination, target):
+                    params = rules.space.values(ordinal)
+                    yield from (
+                        (target, ordinal, r) for r in self.keep if holds([r], params, target)
+                    )
 
 
 @dataclass(frozen=True)

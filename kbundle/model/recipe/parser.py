@@ -11,7 +11,7 @@ from pathlib import Path
 from kbundle.model.candidates import spell
 from kbundle.model.devices import Profile, find_device, typical_device
 from kbundle.model.errors import RecipeError
-from kbundle.model.files import read_text
+from kbundle.model.files import digest, read_text
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelSpec, Pending, parse_targets
 from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.settings import Setting
@@ -34,6 +34,11 @@ class Workload:
     """Whether reading a placeholder back gives zeros, instead of raising."""
     from_command: bool = False
     """Whether it was given on the command line, and so runs in the current folder."""
+
+    @property
+    def definition(self) -> str:
+        """A digest of the keys that bear on what it launches."""
+        return digest([self.run, self.env, self.zeros])
 
 
 @dataclass(frozen=True)
@@ -157,6 +162,8 @@ def _load(path: Path) -> dict[str, object]:
     except OSError as error:
         raise RecipeError(f"{path}: cannot read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
+        if path.suffix == ".kbundle":
+            raise RecipeError(f"{path} is a bundle. Name its recipe, or that folder.") from None
         line = error.object[: error.start].count(b"\n") + 1
         raise RecipeError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
