@@ -52,6 +52,50 @@ def test_cxx_headers_are_under_std(bench):
     assert outcome.module.variables == ()
 
 
+def test_math_promotes_integer_and_mixed_arguments(bench):
+    source = """
+        #include <math.h>
+        static_assert(sizeof(sqrt(1)) == 8 && sizeof(fmax(1.f, 0.0)) == 8 && sizeof(exp(1.f)) == 4);
+        static_assert(sizeof(pow(1.f, 2.f)) == 4 && sizeof(M_PIf) == 4 && MAXFLOAT > 3e38);
+        struct Boxed { operator float() const; };
+        static_assert(sizeof(sqrt(Boxed())) == 4);
+        #include <cmath>
+        __global__ void k(float* p, int n) {
+            p[0] = sqrt(n) + pow(p[0], 2.0) + fmin(p[1], 1) + fma(p[2], 2.0, n) + ldexp(1, n);
+            p[1] = std::pow(p[0], 0.5) + std::fmax(p[1], 0.0) + std::isnan(n) + std::log2(n);
+        }
+    """
+    assert bench(source, "k").rejected == {}
+
+
+def test_min_and_max_mix_int64_t_with_long_and_size_t(bench):
+    source = """
+        #include <algorithm>
+        #include <cstdint>
+        static_assert(std::max(int64_t(-1), 0L) == 0 && std::min(size_t(2), UINT64_MAX) == 2);
+        static_assert(std::min<int64_t>(int64_t(-1), size_t(1)) == -1);
+        __global__ void k(uint64_t* p, int64_t a, size_t n) {
+            p[0] = min(p[0], n) + max(a, 0L) + min(a, n) + min(a, a);
+            using namespace std;
+            p[1] = min(p[1], n);
+        }
+    """
+    assert bench(source, "k").rejected == {}
+
+
+def test_less_common_headers_and_host_helpers_parse(bench):
+    names = "cinttypes cstdio cstdlib cstring ctime memory.h numeric optional"
+    source = "".join(f"#include <{name}>\n" for name in names.split())
+    source += """
+        inline int level() { return strncmp(getenv("A"), "0", 1) ? std::atoi("1") : puts("off"); }
+        __global__ void k(int64_t a, u_int32_t b) {
+            std::optional<int> common = std::gcd(b, 4);
+            printf("%" PRId64 " %" PRIx32, a + std::clock(), *common);
+        }
+    """
+    assert bench(source, "k").rejected == {}
+
+
 def test_toolkit_headers_meant_for_the_host_can_be_included(bench):
     names = "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h math_constants.h"
     source = "".join(f"#include <{name}>\n" for name in names.split())

@@ -1,5 +1,6 @@
 // The functions are built in. Unlike libcu++'s <cmath>, this takes no time to parse.
 #pragma once
+#include <kbundle/math.h>
 #ifndef INFINITY
 #define INFINITY (__builtin_bit_cast(float, 0x7f800000))
 #endif
@@ -8,6 +9,7 @@
 #endif
 #define HUGE_VAL (__builtin_bit_cast(double, 0x7ff0000000000000))
 #define HUGE_VALF (__builtin_bit_cast(float, 0x7f800000))
+#define MAXFLOAT 3.4028234663852886e+38f
 #define M_E 2.71828182845904523536
 #define M_LOG2E 1.44269504088896340736
 #define M_LOG10E 0.43429448190325182765
@@ -21,3 +23,16 @@
 #define M_2_SQRTPI 1.12837916709551257390
 #define M_SQRT2 1.41421356237309504880
 #define M_SQRT1_2 0.70710678118654752440
+#define M_Ef 2.71828182845904523536f
+#define M_LOG2Ef 1.44269504088896340736f
+#define M_LOG10Ef 0.43429448190325182765f
+#define M_LN2f 0.69314718055994530942f
+#define M_LN10f 2.30258509299404568402f
+#define M_PIf 3.14159265358979323846f
+#define M_PI_2f 1.57079632679489661923f
+#define M_PI_4f 0.78539816339744830962f
+#define M_1_PIf 0.31830988618379067154f
+#define M_2_PIf 0.63661977236758134308f
+#define M_2_SQRTPIf 1.12837916709551257390f
+#define M_SQRT2f 1.41421356237309504880f
+#define M_SQRT1_2f 0.70710678118654752440f

@@ -1,6 +1,10 @@
 // The types must be libcu++'s own, or int64_t clashes with it.
 #pragma once
 #include <cuda/std/cstdint>
+#include <kbundle/wide.h>
+
+using __kbundle::__wide::max;
+using __kbundle::__wide::min;
 
 // CUDA 12's lacks these.
 #ifndef SIZE_MAX

@@ -6,4 +6,5 @@ typedef struct _IO_FILE FILE;
 #define EOF (-1)
 extern "C" int fprintf(FILE*, const char*, ...);
 extern "C" int snprintf(char*, size_t, const char*, ...);
+extern "C" int puts(const char*);
 extern "C" int fflush(FILE*);

@@ -5,5 +5,8 @@
 #define EXIT_FAILURE 1
 #define RAND_MAX 2147483647
 extern "C" void abort();
+extern "C" double atof(const char*);
+extern "C" int atoi(const char*);
+extern "C" char* getenv(const char*);
 extern "C" void exit(int);
 extern "C" int rand();

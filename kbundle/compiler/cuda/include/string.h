@@ -2,4 +2,5 @@
 #pragma once
 extern "C" int memcmp(const void*, const void*, size_t);
 extern "C" int strcmp(const char*, const char*);
+extern "C" int strncmp(const char*, const char*, size_t);
 extern "C" size_t strlen(const char*);
