@@ -134,7 +134,7 @@ def _verdict(recipe: Recipe, found: list[tuple[Planned, Compiled]], forbidden: i
     if emptied:
         return (
             f"The compiler rejected every candidate of {listing(emptied, most=6)}.\n"
-            "Fix the source, or rule those parameters out with `where`."
+            "Fix what the messages name, or rule those parameters out with `where`."
         )
     if forbidden:
         return (

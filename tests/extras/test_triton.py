@@ -187,6 +187,19 @@ def test_the_recipes_tune_and_tune_by_win_over_autotune(project, worker):
     assert [key.text for key in rules.tune_by] == ["pow2(n)"]
 
 
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"tune": None, "params": "{ BLOCK = 64 }"}, "@triton.autotune sets this too"),
+        ({"tune": "{ num_warps = 2 }", "grid": '"n // BLOCK"'}, "must list BLOCK too"),
+    ],
+)
+def test_a_recipe_that_half_replaces_the_configs_is_told_so(project, worker, keys, words):
+    write(project, autotuned("triton.Config({'BLOCK': 512})"), **keys)
+    with pytest.raises(kbundle.RecipeError, match=words):
+        worker.build(project)
+
+
 def test_args_may_rename_the_functions_arguments(project, worker):
     write(
         project,

@@ -23,7 +23,6 @@ _CONSTRUCTS = {
     r'open source file "(.*?)"': "the header {}",
     r'identifier "(cuda[A-Z]\w+)" is undefined': "the host API's {}",
     r'namespace "std" has no member "(\w+)"': "std::{}",
-    r"(?:128-bit integer|__int128)": "__int128",
 }
 
 
@@ -72,7 +71,7 @@ def _construct(errors: Sequence[str]) -> str | None:
 
 
 def _note(errors: Sequence[str]) -> str:
-    first = f"{program.place(errors[0])}: {program.headline(errors[0])}"
+    first = f"{program.place(errors[0])}: {program.headline(errors[0]).rstrip(':')}"
     return f"compiled with nvcc, since NVRTC cannot take {_construct(errors) or first}."
 
 

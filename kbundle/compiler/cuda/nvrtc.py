@@ -27,6 +27,8 @@ _IMPLICIT = {
     r'identifier "(u?int\w+_t|u_?(short|int|long)|u_char|ssize_t|offsetof|INFINITY|NAN|HUGE_VALF?'
     r'|M_[A-Z0-9_]+|CHAR_BIT|[SU]?(CHAR|SHRT|INT|L?LONG)_M(IN|AX))" is undefined'
     r'|namespace "std" has no member': "cuda_runtime.h",
+    r'instance of overloaded function "(a?(sin|cos|tan)h?|atan2|sqrt|cbrt|pow|hypot|exp\w*|log\w*'
+    r'|f(abs|ma|max|min|mod)|floor|ceil|round|trunc|erfc?|is(nan|inf|finite))" matches': "math.h",
     r'"std" has no member "(min|max|swap|pair|make_pair)"': "algorithm",
     r'"std" has no member "numeric_limits"': "limits",
     r'"std" has no member "(is_|enable_if|conditional|remove_|decay|integral_c)': "type_traits",
@@ -59,6 +61,7 @@ class Nvrtc:
         self._options = [
             *(f"-I{folder}" for folder in (*folders, *mounted)),
             "--device-as-default-execution-space",
+            "--device-int128",
             # Otherwise internal names may hold the time and the process id.
             "--frandom-seed=1",
             # NVRTC's own cache would start the driver, and kbundle has a cache already.

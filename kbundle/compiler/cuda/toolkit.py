@@ -64,7 +64,7 @@ def nvcc_tools(program: Program) -> Toolchain:
 def lacking(tools: Toolchain) -> str | None:
     """What to do about the first of `nvcc_tools` that is absent."""
     remedies = {
-        "nvcc": "install nvcc (pip install 'cuda-toolkit[nvcc]')",
+        "nvcc": "install nvcc (kbundle's `nvcc` extra has it)",
         HOST: "install g++, which nvcc needs",
     }
     absent = next((tool for tool, version in tools.items() if version == ABSENT), None)

@@ -1,5 +1,6 @@
 """Holds the table of a Triton or cuTile kernel to the Python function that it names."""
 
+import re
 from dataclasses import replace
 
 from kbundle.model.candidates import Space
@@ -13,6 +14,20 @@ from kbundle.model.survey import Survey
 def surveyed_key(survey: Survey, args: tuple[str, ...], tune: Space) -> list[str]:
     renamed = dict(zip(survey.args, args, strict=False))
     return [renamed.get(name, name) for name in survey.tune_by if name not in tune.names]
+
+
+def check_against_autotuner(table: Setting, survey: Survey) -> None:
+    """The recipe's `tune` replaces the function's configs, and does not add to them."""
+    given = {**table["params"].table(), **table["tune"].table()}
+    if not table["tune"] and (both := [name for name in survey.tune.names if name in given]):
+        raise given[both[0]].error(
+            "@triton.autotune sets this too. To replace its configs, list the candidates in `tune`."
+        )
+    read = set(re.findall(r"\w+", repr([table[key].value for key in EXPRESSION_LISTS])))
+    if table["tune"] and (lost := [n for n in survey.tune.names if n in read - given.keys()]):
+        raise table["tune"].error(
+            f"this replaces the configs of @triton.autotune, so it must list {lost[0]} too."
+        )
 
 
 def check_against_function(table: Setting, program: Program, rules: Rules, survey: Survey) -> None:

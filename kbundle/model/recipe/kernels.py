@@ -7,7 +7,12 @@ from typing import Any
 from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.errors import suggestion
 from kbundle.model.expressions import DEVICE_NAMES, Expression
-from kbundle.model.recipe.functions import check_against_function, in_own_names, surveyed_key
+from kbundle.model.recipe.functions import (
+    check_against_autotuner,
+    check_against_function,
+    in_own_names,
+    surveyed_key,
+)
 from kbundle.model.recipe.program import Program, parse_program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS, MAX_SPACE, Rules, holds
@@ -95,6 +100,7 @@ class Pending:
         tune = _space(table["tune"]) if table["tune"] else survey.tune
         args = tuple(item.identifier() for item in table["args"].items()) or survey.args
         names = params.names + tune.names
+        check_against_autotuner(table, survey)
         _check_names(table, [*args, *names])
         _check_size(table, params, tune)
 

@@ -108,6 +108,16 @@ def test_what_nvcc_declares_unasked_needs_no_include(bench):
     assert list(bench(source, "k<int32_t>", "k<float>").functions) == ["k<int32_t>", "k<float>"]
 
 
+def test_mixed_math_and_wide_integers_need_no_include_or_flag(bench):
+    source = """
+        __global__ void k(float* p, int* q, long long* r) {
+            *p = sqrt(*q) + pow(*p, 0.5);
+            *r = (__int128(r[1]) * r[2]) >> 64;
+        }
+    """
+    assert bench(source, "k").rejected == {}
+
+
 def test_source_written_for_nvrtc_keeps_its_own_definitions(bench):
     source = """
         typedef long int64_t;
