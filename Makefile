@@ -9,6 +9,7 @@ demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
 
 test: .venv/ready
+	$(BIN)/python -m compileall -q kbundle
 	$(BIN)/pytest -n auto
 
 test-extras: .venv-extras/ready
@@ -30,6 +31,7 @@ lint: .venv/ready
 	$(BIN)/lint-imports
 
 bench: .venv-extras/ready
+	$(EXTRAS)/python -m compileall -q kbundle benchmarks
 	$(EXTRAS)/python -m benchmarks $(ONLY)
 
 clean:

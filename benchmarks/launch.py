@@ -44,6 +44,7 @@ def _first_launch(space: Workspace) -> Row:
 
 def _steady(path: Path, scratch: Path) -> Iterator[Row]:
     os.environ |= {"TRITON_LIBCUDA_PATH": str(double.build()), "TRITON_HOME": str(scratch)}
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "1"
     driver = double.Double.attach()
     driver.reset()
     from cuda.bindings import driver as cu

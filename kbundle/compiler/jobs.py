@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import zstandard
@@ -39,7 +39,7 @@ class Unit:
 
     @cached_property
     def key(self) -> str:
-        return digest([astuple(self.program), self.constants, str(self.target)])
+        return digest([vars(self.program), self.constants, str(self.target)])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Unit) and self.key == other.key

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from kbundle.model.candidates import Candidate
@@ -120,13 +121,19 @@ _Record = TypeVar("_Record", Parameter, Function, Variable)
 
 
 def _sparse(record: Parameter | Function | Variable) -> dict[str, Any]:
-    values = ((field, getattr(record, field.name)) for field in fields(record))
-    return {field.name: value for field, value in values if value != field.default}
+    defaults = _DEFAULTS[type(record)]
+    return {name: value for name, value in vars(record).items() if value != defaults[name]}
 
 
 def _restore(kind: type[_Record], data: Any) -> _Record:
     readers = _READERS[kind]
     return kind(**{name: readers[name](value) for name, value in data.items() if name in readers})
+
+
+@lru_cache(maxsize=1024)
+def _parameter(*items: tuple[str, Any]) -> Parameter:
+    """A family's candidates have the same few parameters."""
+    return _restore(Parameter, dict(items))
 
 
 def dims_from_json(value: Any) -> Dim3:
@@ -138,12 +145,11 @@ def _reader(annotation: Any) -> Callable[[Any], Any]:
     if annotation == Dim3 | None:
         return dims_from_json
     if annotation == tuple[Parameter, ...]:
-        return lambda items: tuple(_restore(Parameter, item) for item in items)
+        return lambda items: tuple(_parameter(*item.items()) for item in items)
     expected = bool if annotation is bool else int if annotation in (int, int | None) else str
     return lambda value: typed(value, expected)
 
 
-_READERS = {
-    kind: {field.name: _reader(field.type) for field in fields(kind)}
-    for kind in (Parameter, Function, Variable)
-}
+_KINDS = (Parameter, Function, Variable)
+_READERS = {kind: {field.name: _reader(field.type) for field in fields(kind)} for kind in _KINDS}
+_DEFAULTS = {kind: {field.name: field.default for field in fields(kind)} for kind in _KINDS}

@@ -11,6 +11,9 @@ from kbundle.runtime.geometry import Geometry
 Submit = Callable[[], tuple[int]]
 """Starts one launch and returns the driver's status, which is falsy on success."""
 
+Probe = Callable[[], tuple[int, int]]
+"""Returns a status, and whether a launch would now go into someone else's graph."""
+
 SUCCESS = (0,)
 
 
@@ -70,8 +73,10 @@ class Device(Protocol):
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
         """Opt in to whatever `geometry` needs beyond the defaults."""
 
-    def bind(self, node: Node, stream: int, on_capture: Callable[[], None]) -> Submit:
-        """`on_capture` is called when the launch goes into someone else's graph."""
+    def bind(self, node: Node, stream: int) -> Submit: ...
+
+    def capture_probe(self, stream: int) -> Probe | None:
+        """`capturing`, at the cost of the bare driver call. None if the stream never can be."""
 
     def recover(self, submit: Submit, what: object) -> None:
         """After a failed `submit`, try again in this device's context, or raise."""

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DriverError, DriverTooOldError, NoDriverError
 from kbundle.runtime.descriptors import attributes_of, node_id, node_params, shaped
-from kbundle.runtime.device import Node, Submit
+from kbundle.runtime.device import Node, Probe, Submit
 from kbundle.runtime.foreign import streams_in_use
 from kbundle.runtime.geometry import DEFAULT_SHARED, PORTABLE_CLUSTER, Geometry
 
@@ -267,16 +267,17 @@ class Gpu:
             attribute = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             self._do(cu.cuFuncSetAttribute, handle, attribute, 1)
 
-    def bind(self, node: Node, stream: int, on_capture: Callable[[], None]) -> Submit:
+    def bind(self, node: Node, stream: int) -> Submit:
         config = shaped(cu.CUlaunchConfig(), node.geometry)
-        config.hStream = handle = cu.CUstream(stream)
+        config.hStream = cu.CUstream(stream)
         # Before capability 9.0 there is no dependent launch, and plain ordering is just as right.
         if attributes := attributes_of(node.geometry, dependent=self.profile.sm >= 90):
             config.attrs, config.numAttrs = attributes, len(attributes)
         submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
-        if stream > 1:
-            submit = _watching_for_capture(submit, handle, on_capture)
         return submit if self._alone else _in_context_only(submit, int(self._context))
+
+    def capture_probe(self, stream: int) -> Probe | None:
+        return partial(cu.cuStreamIsCapturing, cu.CUstream(stream)) if stream > 1 else None
 
     def recover(self, submit: Submit, what: object) -> None:
         with self._current():
@@ -377,17 +378,6 @@ def _beside_captures() -> Iterator[None]:
         yield
     finally:
         cu.cuThreadExchangeStreamCaptureMode(previous)
-
-
-def _watching_for_capture(submit: Submit, stream: Any, on_capture: Callable[[], None]) -> Submit:
-    is_capturing = cu.cuStreamIsCapturing
-
-    def watching() -> tuple[int]:
-        if is_capturing(stream)[1]:
-            on_capture()
-        return submit()
-
-    return watching
 
 
 def _in_context_only(submit: Submit, context: int) -> Submit:

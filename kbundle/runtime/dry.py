@@ -1,7 +1,7 @@
 """Dry runs: a device that accepts everything and does nothing, and the switch to it."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -64,8 +64,11 @@ class DryDevice:
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
         pass
 
-    def bind(self, node: Node, stream: int, on_capture: Callable[[], None]) -> Submit:
+    def bind(self, node: Node, stream: int) -> Submit:
         return _drop
+
+    def capture_probe(self, stream: int) -> None:
+        pass
 
     def recover(self, submit: Submit, what: object) -> None:
         pass

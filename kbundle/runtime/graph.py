@@ -45,7 +45,7 @@ class Graph:
             if handle > 1 and first.device.capturing(handle):
                 # Launching a graph would spoil the capture, where its launches simply join it.
                 for launch in self._nodes:
-                    launch._submit_on(handle)
+                    launch._join_capture(handle)
             else:
                 # The driver's graph objects are not thread safe.
                 with self._lock:

@@ -1,4 +1,4 @@
-"""Prepared launches. Submitting one costs two truth tests and the driver call."""
+"""Prepared launches. Submitting one costs three truth tests and the driver call."""
 
 from dataclasses import replace
 from typing import Any
@@ -29,6 +29,7 @@ class Launch:
         "_call",
         "_choice",
         "_plan",
+        "_probe",
         "_resolver",
         "_slot",
         "_stream",
@@ -42,12 +43,14 @@ class Launch:
         self._choice = self._plan.choice
         self._slot = Slot(self._plan, call.stream)
         self._slot.buffer.write(0, self._plan.packing.pack(call.values))
-        self._submit = self._slot.submit
+        self._submit, self._probe = self._slot.submit, self._slot.probe
         note(self._choice, 0)
 
     def __call__(self) -> None:
         if dry_runs:
             refuse_if_real(self._call.device)
+        if self._probe and self._probe()[1]:
+            self._slot.on_capture()
         if self._submit()[0]:
             self._call.device.recover(self._submit, self._choice.variant.candidate)
         if sinks:
@@ -84,9 +87,10 @@ class Launch:
             raise refusal(f"another geometry ({shape})")
         return choice
 
-    def _submit_on(self, stream: int) -> None:
+    def _join_capture(self, stream: int) -> None:
         device = self._call.device
-        submit = device.bind(self._slot.node, stream, self._slot.on_capture)
+        self._slot.on_capture()
+        submit = device.bind(self._slot.node, stream)
         if submit()[0]:
             device.recover(submit, self._choice.variant.candidate)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from kbundle.model.errors import ArgumentError
 from kbundle.runtime.calls import Call
-from kbundle.runtime.device import Node, Submit, submit_nothing
+from kbundle.runtime.device import Node, Probe, Submit, submit_nothing
 from kbundle.runtime.dispatch import Choice
 from kbundle.runtime.packing import Buffer, Packing
 from kbundle.runtime.recorder import note, sinks
@@ -48,6 +48,8 @@ class Plan:
             slot.pack(*(self._convert(values) if self._convert else values))
         except (struct.error, OverflowError, ValueError, TypeError):
             slot.buffer.write(0, self.packing.pack(values))
+        if slot.probe and slot.probe()[1]:
+            slot.on_capture()
         if slot.submit()[0]:
             self.device.recover(slot.submit, self.choice.variant.candidate)
         idle.append(slot)
@@ -58,7 +60,7 @@ class Plan:
 class Slot:
     """A parameter buffer with a launch bound to it, on one stream."""
 
-    __slots__ = ("buffer", "node", "on_capture", "pack", "scratch", "submit")
+    __slots__ = ("buffer", "node", "on_capture", "pack", "probe", "scratch", "submit")
 
     def __init__(self, plan: Plan, stream: int) -> None:
         device, geometry, function = plan.device, plan.choice.geometry, plan.choice.variant.function
@@ -67,6 +69,7 @@ class Slot:
         self.node = Node(plan.resident.function, geometry, self.buffer.address)
         self.scratch: list[object] = []
         self.submit: Submit = submit_nothing
+        self.probe: Probe | None = None
         if geometry.empty:
             return
         for position, parameter in enumerate(function.parameters):
@@ -77,4 +80,5 @@ class Slot:
         device.permit(plan.resident.function, function, geometry)
         key = id(self.scratch) if self.scratch else 0
         self.on_capture = partial(plan.resident.module.captured.__setitem__, key, self.scratch)
-        self.submit = device.bind(self.node, stream, self.on_capture)
+        self.submit = device.bind(self.node, stream)
+        self.probe = device.capture_probe(stream)

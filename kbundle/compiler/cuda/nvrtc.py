@@ -34,6 +34,9 @@ _IMPLICIT = {
     r'"std" has no member "(is_|enable_if|conditional|remove_|decay|integral_c)': "type_traits",
 }
 """What nvcc declares unasked. It is included only once missed: a source may have its own."""
+_UNANNOTATED = "--device-as-default-execution-space"
+"""Given only once missed, since it adds half again to the unused variables that CUB leaves in a
+cubin. A macro sweep has it at once, or each candidate would need two precompiled headers."""
 _Result = nvrtc.nvrtcResult
 
 
@@ -60,7 +63,7 @@ class Nvrtc:
         self._closing = program.closing(unit, sandbox)
         self._options = [
             *(f"-I{folder}" for folder in (*folders, *mounted)),
-            "--device-as-default-execution-space",
+            *[_UNANNOTATED] * bool(hoisted),
             "--device-int128",
             # Otherwise internal names may hold the time and the process id.
             "--frandom-seed=1",
@@ -96,7 +99,11 @@ class Nvrtc:
     ) -> Attempt:
         def attempt(implicit: list[str]) -> Attempt:
             source = self._opening + _includes(implicit) + self._closing + epilogue
-            return self._run(source, entries, [*options, *self._options], header)
+            result = self._run(source, entries, [*options, *self._options], header)
+            if _UNANNOTATED in self._options or "-default-device" not in result.log:
+                return result
+            self._options.append(_UNANNOTATED)
+            return attempt(implicit)
 
         result = attempt(self._implicit)
         while missed := [name for name in _missed(result.log) if name not in self._implicit]:

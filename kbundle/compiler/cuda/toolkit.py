@@ -115,7 +115,7 @@ def find_nvrtc() -> NvrtcToolkit | None:
 def _release(library: str, version: str) -> str:
     """The API gives no patch number, but the banner that the library puts on its PTX does."""
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
-        start = image.find(f"release {version}, V".encode())
+        start = image.rfind(f"release {version}, V".encode())
         match = re.search(rb"V([\d.]+)", image[start : start + 40]) if start >= 0 else None
         return match[1].decode() if match else f"{version} ({len(image)} bytes)"
 
