@@ -105,7 +105,7 @@ def gpus() -> tuple["Gpu", ...]:
 
 
 def forget() -> None:
-    """Start over, for when the driver itself has."""
+    """Start over, for when the driver itself has. Earlier resources are not released."""
     _known.clear()
     _initialised_in.clear()
 
@@ -314,8 +314,9 @@ class Gpu:
 
     def _owner(self, release: Any, handle: Any) -> object:
         def finalize() -> None:
-            with suppress(DriverError), self._current(), _beside_captures():
-                release(handle)
+            if _known and self in _known[0]:
+                with suppress(DriverError), self._current(), _beside_captures():
+                    release(handle)
 
         owner = _Owner()
         weakref.finalize(owner, finalize).atexit = False
