@@ -11,7 +11,8 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
 from kbundle.model.errors import BundleDamagedError, BundleError, UsageError
-from kbundle.runtime import misses, resolver, session
+from kbundle.recording import misses, session
+from kbundle.runtime import resolver
 from kbundle.runtime.arrays import Array, empty, meta, to_device
 from kbundle.runtime.dry import dry_run, is_dry_run
 from kbundle.runtime.graph import Graph, graph

@@ -15,6 +15,7 @@ from typing import Any
 import zstandard
 
 from kbundle.bundle.format import HEADER, HEADER_SIZE, MAGIC, MAX_PAGE, VERSION, Key, Part, prefix
+from kbundle.model.encoding import typed
 from kbundle.model.errors import (
     BundleDamagedError,
     BundleError,
@@ -22,7 +23,6 @@ from kbundle.model.errors import (
     NotABundleError,
     RecipeError,
 )
-from kbundle.model.files import typed
 
 _CACHED_BYTES = 16 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, RecipeError)

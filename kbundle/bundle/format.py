@@ -10,7 +10,7 @@ import zstandard
 
 from kbundle.model.candidates import bucket_from_json, bucket_order
 from kbundle.model.catalog import Family
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
 from kbundle.model.survey import Survey
 from kbundle.model.winners import Winner

@@ -17,7 +17,7 @@ from kbundle.bundle.format import (
 )
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variable, Variant
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 _SHORT_SPAN = 128

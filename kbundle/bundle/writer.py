@@ -25,8 +25,8 @@ from kbundle.bundle.format import (
 )
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
+from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
-from kbundle.model.files import compact
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10

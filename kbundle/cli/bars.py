@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column
 
 from kbundle.cli.terminal import printable
-from kbundle.model.progress import Progress
+from kbundle.system.progress import Progress
 
 
 class Bars(Progress):

@@ -9,8 +9,8 @@ from string import Template
 from kbundle.cli.render import counted, size
 from kbundle.model.candidates import describe
 from kbundle.model.errors import UsageError
-from kbundle.model.files import write_file
 from kbundle.pipeline.inspection import InspectReport
+from kbundle.system.files import write_file
 
 
 class _Markup(str):

@@ -7,7 +7,7 @@ import click
 
 from kbundle.cli import options
 from kbundle.model.errors import UsageError
-from kbundle.model.progress import Progress
+from kbundle.system.progress import Progress
 
 
 @click.command()

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import click
 
-from kbundle.model.progress import Progress
 from kbundle.model.targets import Target
+from kbundle.system.progress import Progress
 
 _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_INTERVAL = 5

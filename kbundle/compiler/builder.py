@@ -12,9 +12,9 @@ from kbundle.compiler.sources import Sources
 from kbundle.compiler.store import Store, job_name
 from kbundle.model.candidates import describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
 from kbundle.model.survey import Survey
+from kbundle.system.progress import Progress
 
 MAX_BATCH = 64
 """Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""

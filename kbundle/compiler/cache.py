@@ -15,8 +15,8 @@ from pathlib import Path
 import platformdirs
 
 from kbundle.model.errors import Error, UsageError
-from kbundle.model.files import write_file
 from kbundle.model.recipe.parser import parse_size
+from kbundle.system.files import write_file
 
 VARIABLE = "KBUNDLE_CACHE"
 LIMIT_VARIABLE = "KBUNDLE_CACHE_SIZE"

@@ -18,7 +18,7 @@ from kbundle.compiler.backends import backend, revision
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.pool import Pool
 from kbundle.model.errors import CompileError, Error, UsageError
-from kbundle.model.progress import Progress
+from kbundle.system.progress import Progress
 
 _CONNECT_TIMEOUT = 15
 _NO_WORKER_TIMEOUT = 120

@@ -10,7 +10,7 @@ import zstandard
 from kbundle.compiler.sources import Snapshot
 from kbundle.model.candidates import Value
 from kbundle.model.code import Function, Module, Variable
-from kbundle.model.files import compact, digest
+from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import Program
 from kbundle.model.survey import Survey
 from kbundle.model.targets import Target

@@ -14,7 +14,7 @@ from kbundle.model.code import Module, Variant
 from kbundle.model.recipe import Recipe
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
-from kbundle.runtime.locks import Lock
+from kbundle.system.locks import Lock
 
 
 class OnDemand:

@@ -18,7 +18,7 @@ from typing import Protocol
 
 from kbundle.compiler.jobs import CrashError, Job, Outcome
 from kbundle.model.errors import Error
-from kbundle.model.processes import ProcessGroup, describe_exit
+from kbundle.system.processes import ProcessGroup, describe_exit
 
 
 class Workers(Protocol):

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError
-from kbundle.model.files import digest
 from kbundle.model.recipe import Program
 
 _GAP = rb"(?:[ \t]|/\*.*?\*/)*"

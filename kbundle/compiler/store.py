@@ -12,7 +12,7 @@ from kbundle.compiler.backends import backend, is_current, revision
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import Job, Outcome, Unit
 from kbundle.compiler.sources import Sources
-from kbundle.model.files import compact, digest
+from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import Program
 
 

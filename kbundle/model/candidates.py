@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 
 Value = bool | int | float | str
 Bucket = tuple[Value, ...]

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from kbundle.model.candidates import Candidate
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 Dim3 = tuple[int, int, int]

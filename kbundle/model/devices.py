@@ -4,8 +4,8 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from kbundle.model.encoding import typed
 from kbundle.model.errors import suggestion
-from kbundle.model.files import typed
 from kbundle.model.targets import Target
 
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}

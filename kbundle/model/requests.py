@@ -7,7 +7,7 @@ from typing import Any
 from kbundle.model.candidates import Value, params_from_json
 from kbundle.model.code import Dim3, dims_from_json
 from kbundle.model.devices import Profile
-from kbundle.model.files import compact, parse_record, reading_record, typed
+from kbundle.model.encoding import compact, parse_record, reading_record, typed
 
 FORMAT = "kbundle-request"
 VERSION = 1

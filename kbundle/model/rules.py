@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from kbundle.model.candidates import Candidate, Space, Value, describe
+from kbundle.model.encoding import typed
 from kbundle.model.errors import ArgumentError, RecipeError
 from kbundle.model.expressions import DEVICE_NAMES, Expression
-from kbundle.model.files import typed
 from kbundle.model.targets import Target
 
 MAX_SPACE = 1_000_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kbundle.model.candidates import Space
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 _LISTS = ("entries", "args", "tune_by", "constants", "filters")

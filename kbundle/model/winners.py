@@ -6,7 +6,7 @@ from typing import Any
 
 from kbundle.model.candidates import Bucket, bucket_from_json, bucket_order
 from kbundle.model.devices import Profile
-from kbundle.model.files import typed
+from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 

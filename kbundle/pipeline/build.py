@@ -17,11 +17,11 @@ from kbundle.model.candidates import Candidate, Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import listing
-from kbundle.model.files import replacing
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
 from kbundle.model.targets import Target
 from kbundle.pipeline.freshness import fingerprint
+from kbundle.system.files import replacing
+from kbundle.system.progress import Progress
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, listing
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
-from kbundle.model.traces import token
 from kbundle.pipeline import workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
+from kbundle.recording.traces import token
+from kbundle.system.progress import Progress
 
 
 @dataclass(frozen=True, order=True)

@@ -6,8 +6,8 @@ from typing import Any
 
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.sources import Sources
+from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
-from kbundle.model.files import digest
 from kbundle.model.recipe import Program, Recipe
 
 

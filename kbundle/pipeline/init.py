@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.errors import UsageError, listing
-from kbundle.model.files import write_file
+from kbundle.system.files import write_file
 
 _FILES = ("kbundle.toml", "kernels.cu", "workload.py")
 # A wheel carries the files beside this module. A checkout has its one copy among the recipes.

@@ -10,9 +10,9 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Candidate, Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
-from kbundle.model.files import write_file
 from kbundle.model.targets import Target
 from kbundle.pipeline.sizes import by_kernel, weigh
+from kbundle.system.files import write_file
 from kbundle.tuning.records import describe_bucket, tune_by_of
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from kbundle.bundle.reader import Bundle
 from kbundle.model.catalog import Family
 from kbundle.model.devices import Profile, typical_device
+from kbundle.model.encoding import digest
 from kbundle.model.errors import BundleError, StaleError
-from kbundle.model.files import digest
 from kbundle.model.recipe import Recipe
 from kbundle.model.targets import fitting
-from kbundle.model.traces import Basis, token
 from kbundle.pipeline.freshness import change_since
+from kbundle.recording.traces import Basis, token
 from kbundle.tuning.records import Tuning, read_results
 
 

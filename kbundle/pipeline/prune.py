@@ -23,13 +23,13 @@ from kbundle.model.candidates import Bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, CompileError, StaleError, UsageError, listing
-from kbundle.model.files import write_file
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
 from kbundle.pipeline import gates
 from kbundle.pipeline.build import toolchain_of
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import Selection, select
+from kbundle.system.files import write_file
+from kbundle.system.progress import Progress
 
 MAX_MODULE_ENTRIES = 32
 """Larger modules compress better, and smaller ones make the first call quicker."""

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from kbundle.model.devices import Profile
 from kbundle.model.errors import RecordError, UsageError
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe, Workload
-from kbundle.model.traces import Launched, Trace
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
+from kbundle.recording.traces import Launched, Trace
+from kbundle.system.progress import Progress
 
 
 @dataclass(frozen=True)

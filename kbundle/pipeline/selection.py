@@ -8,14 +8,15 @@ from pathlib import Path
 
 from kbundle.model.candidates import Bucket
 from kbundle.model.devices import Profile
+from kbundle.model.encoding import reading_record
 from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError, StaleError, listing
-from kbundle.model.files import read_text, reading_record
 from kbundle.model.requests import is_miss_log, parse_miss_log
 from kbundle.model.targets import Target
-from kbundle.model.traces import Trace, token
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.replay import leftover
+from kbundle.recording.traces import Trace, token
 from kbundle.runtime.dispatch import Preferences, choose, passed_over
+from kbundle.system.files import read_text
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kbundle.compiler.pool import Pool, Workers
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe
 from kbundle.pipeline.build import BuildReport, build
 from kbundle.pipeline.check import CheckReport, check
 from kbundle.pipeline.prune import PruneReport, prune
 from kbundle.pipeline.replay import ReplayReport, replay
+from kbundle.system.progress import Progress
 from kbundle.tuning.limits import Limits
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import Any
 
 from kbundle.model.candidates import describe
 from kbundle.model.errors import NoDriverError, UsageError
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime import driver
+from kbundle.system.progress import Progress
 from kbundle.tuning import quarantine
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.records import Result, Tuning, read_results

@@ -15,12 +15,12 @@ from typing import Any, Literal
 from kbundle.bundle.format import family_to_json
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
-from kbundle.model.processes import ProcessGroup, describe_exit
-from kbundle.model.progress import Progress
 from kbundle.model.recipe import Recipe, Workload
 from kbundle.pipeline.project import Project
-from kbundle.runtime.journal import read_journals
-from kbundle.runtime.session import Session
+from kbundle.recording.journal import read_journals
+from kbundle.recording.session import Session
+from kbundle.system.processes import ProcessGroup, describe_exit
+from kbundle.system.progress import Progress
 
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""

@@ -16,8 +16,8 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, KernelMissingError, NoTargetError, listing
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target, capability, fitting
-from kbundle.model.traces import token
 from kbundle.model.winners import applicable, nearest_first
+from kbundle.recording.traces import token
 from kbundle.runtime.geometry import Geometry
 
 _SHIP = "Launch it in a workload or add it to `keep`, then run `kbundle ship`."

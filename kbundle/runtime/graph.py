@@ -7,8 +7,8 @@ from kbundle.model.errors import ArgumentError
 from kbundle.runtime.dry import dry_runs
 from kbundle.runtime.foreign import stream_handle
 from kbundle.runtime.launch import DroppedLaunch, Launch, refuse_if_real, updates
-from kbundle.runtime.locks import Lock
 from kbundle.runtime.recorder import note, sinks
+from kbundle.system.locks import Lock
 
 
 class Graph:

@@ -16,8 +16,8 @@ from kbundle.model.code import Variable, Variant
 from kbundle.model.errors import Error
 from kbundle.model.targets import Target
 from kbundle.runtime.device import Device
-from kbundle.runtime.locks import Lock
 from kbundle.runtime.memo import forget_everything
+from kbundle.system.locks import Lock
 
 
 class Lease:

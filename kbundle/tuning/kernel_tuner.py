@@ -12,10 +12,11 @@ from typing import Any
 
 from kbundle.model.candidates import Value, describe, spell
 from kbundle.model.devices import Profile, find_device
+from kbundle.model.encoding import reading_record, typed
 from kbundle.model.errors import RecordError, UsageError, listing, suggestion
-from kbundle.model.files import read_text, reading_record, typed
 from kbundle.model.rules import Rules
 from kbundle.model.targets import fitting
+from kbundle.system.files import read_text
 from kbundle.tuning.records import Result, Timing, tune_by_of
 
 

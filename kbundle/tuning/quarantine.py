@@ -6,9 +6,10 @@ An entry names the machine code and the launch rules, so fixing either lets the 
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbundle.model.files import digest, write_file
+from kbundle.model.encoding import digest
 from kbundle.model.rules import Rules
 from kbundle.runtime.dispatch import Choice
+from kbundle.system.files import write_file
 
 FOLDER = "quarantine"
 

@@ -17,11 +17,12 @@ from kbundle.model.candidates import (
     params_from_json,
 )
 from kbundle.model.devices import Profile
+from kbundle.model.encoding import parse_record, reading_record, typed
 from kbundle.model.errors import Error, RecordError, listing
-from kbundle.model.files import parse_record, read_text, reading_record, typed, write_record
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
+from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-tuning"
 VERSION = 1

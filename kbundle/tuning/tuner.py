@@ -11,16 +11,16 @@ from typing import Any
 from kbundle.model.candidates import Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
-from kbundle.model.files import digest
+from kbundle.model.encoding import digest
 from kbundle.model.recipe import Recipe, Tolerance
 from kbundle.model.rules import Rules
 from kbundle.model.winners import Winner
 from kbundle.runtime import driver, recorder
 from kbundle.runtime.calls import Call
 from kbundle.runtime.dispatch import Choice, Preferences, consider
-from kbundle.runtime.locks import Lock
 from kbundle.runtime.memo import forget_everything
 from kbundle.runtime.resolver import Operation, Resolver
+from kbundle.system.locks import Lock
 from kbundle.tuning.contest import Contest
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.quarantine import Quarantine

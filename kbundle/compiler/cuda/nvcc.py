@@ -15,9 +15,9 @@ from kbundle.compiler.cuda import program, signatures, toolkit
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, Attempt, kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import HERE, Sandbox
+from kbundle.model.encoding import digest
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.files import digest
-from kbundle.model.processes import describe_exit
+from kbundle.system.processes import describe_exit
 
 _NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
 _UNKEYED = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH")

@@ -18,7 +18,7 @@ from cuda.bindings import nvrtc
 
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.sources import Snapshot
-from kbundle.model.files import digest
+from kbundle.model.encoding import digest
 
 _HEAVY = re.compile(
     r"(?:cub|thrust|cuda)/|cooperative_groups"

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from kbundle.model.candidates import spell
 from kbundle.model.devices import Profile, find_device, typical_device
+from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError
-from kbundle.model.files import digest, read_text
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelSpec, Pending, parse_targets
 from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.survey import Survey
 from kbundle.model.targets import KNOWN_CAPABILITIES, Target, fitting
+from kbundle.system.files import read_text
 
 FILE_NAME = "kbundle.toml"
 _KEYS = ("name", "targets", "devices", "output", "max_size", "compile", "kernels", "workloads")

@@ -13,17 +13,11 @@ from kbundle.model.candidates import (
     params_from_json,
 )
 from kbundle.model.devices import Profile
-from kbundle.model.files import (
-    digest,
-    parse_record,
-    read_text,
-    reading_record,
-    typed,
-    write_record,
-)
+from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner, applicable
+from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-trace"
 VERSION = 1

@@ -17,16 +17,17 @@ from kbundle.bundle.format import family_from_json
 from kbundle.bundle.reader import Bundle
 from kbundle.model.catalog import Family
 from kbundle.model.devices import Profile
+from kbundle.model.encoding import digest
 from kbundle.model.errors import Error, KernelMissingError
-from kbundle.model.files import digest, write_file
 from kbundle.model.requests import Request
-from kbundle.model.traces import Launched
+from kbundle.recording.journal import Journal, entry
+from kbundle.recording.traces import Launched
 from kbundle.runtime import recorder
 from kbundle.runtime.dispatch import Choice, Preferences, passed_over
 from kbundle.runtime.dry import DryDevice, dry_run_throughout
 from kbundle.runtime.geometry import Geometry
-from kbundle.runtime.journal import Journal, entry
 from kbundle.runtime.resolver import DroppedError, Monitor
+from kbundle.system.files import write_file
 
 VARIABLE = "KBUNDLE_SESSION"
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kbundle.model.files import compact
-from kbundle.runtime.locks import Lock
+from kbundle.model.encoding import compact
+from kbundle.system.locks import Lock
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _PER_PAGE = _PAGE // 8

@@ -1,0 +1,1 @@
+"""Sessions, journals, traces and the miss log: observers of the runtime."""

@@ -1,0 +1,1 @@
+"""Files, processes, locks and progress: what every layer above needs of the machine."""
