@@ -1,12 +1,14 @@
 """The baseline for a full call: RMSNorm in Triton, launched by Triton's own launcher."""
 
-from collections.abc import Callable
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver
 
 import kbundle
+from tests.extras.tensors import tensor_over
 
 
 class Tensor(kbundle.Array):
@@ -40,16 +42,17 @@ def rmsnorm(
     tl.store(y + offsets, values * scale * weights, mask=columns < cols)
 
 
-def launcher(
-    x: Tensor, w: Tensor, y: Tensor, rows: int, cols: int, eps: float
-) -> Callable[[], None]:
+def launcher() -> Any:
     """Triton gets its grid, device and stream for free, which can only flatter it."""
     driver = CudaDriver()
     driver.get_current_device = lambda: 0
     driver.get_current_stream = lambda device: 0
     triton.runtime.driver.set_active(driver)
+    return rmsnorm
 
-    def call() -> None:
-        rmsnorm[(rows,)](x, w, y, rows, cols, eps, 1024)
 
-    return call
+def cuda_tensor(array: kbundle.Array) -> torch.Tensor:
+    """A real CUDA tensor over the double's memory, which a CPU build of torch can hold."""
+    torch.cuda._lazy_init = lambda: None
+    torch._C._cuda_getCurrentRawStream = {0: 0}.__getitem__
+    return tensor_over(array, getattr(torch, array.dtype), lambda flat: flat.view(array.shape))

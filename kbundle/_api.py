@@ -12,15 +12,14 @@ from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
 from kbundle.model.errors import BundleDamagedError, BundleError, UsageError
 from kbundle.recording import misses, session
-from kbundle.runtime import resolver
-from kbundle.runtime.arrays import Array, empty, meta, to_device
-from kbundle.runtime.dry import dry_run, is_dry_run
-from kbundle.runtime.graph import Graph, graph
-from kbundle.runtime.kernel import Kernel
-from kbundle.runtime.launch import Launch
-from kbundle.runtime.library import Library, Stats
-from kbundle.runtime.recorder import Recording, record
-from kbundle.runtime.resolver import Resolver
+from kbundle.recording.collection import Recording, record
+from kbundle.runtime.arguments.arrays import Array, empty, meta, to_device
+from kbundle.runtime.devices.dry import dry_run, is_dry_run
+from kbundle.runtime.launch.graph import Graph, graph
+from kbundle.runtime.launch.kernel import Kernel
+from kbundle.runtime.launch.library import Library, Stats
+from kbundle.runtime.launch.prepared import Launch
+from kbundle.runtime.launch.resolver import Observer, Resolver
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -107,21 +106,19 @@ def jit(
     return _library(catalog, fallback)
 
 
-def _library(
-    catalog: Catalog, fallback: Library | None, tuner: resolver.Tuner | None = None
-) -> Library:
+def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None = None) -> Library:
     path = os.environ.get(misses.VARIABLE)
-    monitor = misses.MissLog(path, catalog.name) if path else None
-    return Library(Resolver(catalog, _resolver_of(fallback), monitor, tuner))
+    observers = [misses.MissLog(path, catalog.name) if path else None, tuner]
+    return Library(Resolver(catalog, _resolver_of(fallback), [*filter(None, observers)]))
 
 
 def _served(participant: session.Participant, fallback: Library | None) -> Library:
-    tuner = _session_tuner(participant) if participant.session.tuning else None
-    return Library(Resolver(participant.bundle, _resolver_of(fallback), participant, tuner))
+    tuners = [_session_tuner(participant)] if participant.session.tuning else []
+    return Library(Resolver(participant.bundle, _resolver_of(fallback), [participant, *tuners]))
 
 
 @cache
-def _session_tuner(participant: session.Participant) -> resolver.Tuner:
+def _session_tuner(participant: session.Participant) -> Observer:
     from kbundle.tuning.tuner import Settings, Tuner, report_to_file
 
     settings = Settings.from_json(participant.session.tuning)

@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _has_gpu():
-    probe = [sys.executable, "-c", "from kbundle.runtime import driver; driver.gpus()"]
+    probe = [sys.executable, "-c", "from kbundle.runtime.devices import driver; driver.gpus()"]
     return subprocess.run(probe, capture_output=True).returncode == 0
 
 
@@ -56,7 +56,7 @@ _double = fixture.double
 @pytest.fixture
 def double(_double):
     """The driver double, with one H100, and kbundle knowing nothing of any earlier driver."""
-    from kbundle.runtime import driver
+    from kbundle.runtime.devices import driver
 
     driver.forget()
     yield _double

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import zstandard
 
 from kbundle.model.candidates import bucket_from_json, bucket_order
-from kbundle.model.catalog import Family
+from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
 from kbundle.model.survey import Survey
@@ -82,7 +82,7 @@ def family_to_json(family: Family) -> dict[str, Any]:
         "rules": family.rules.to_json(),
         "winners": [winner.to_json() for winner in family.winners],
         "recorded": recorded,
-        "excused": sorted(family.excused),
+        "excused": family.exemptions.to_json(),
         "built": family.built,
     }
 
@@ -100,6 +100,6 @@ def family_from_json(name: str, data: Any) -> Family:
         rules=rules,
         winners=winners,
         recorded=recorded,
-        excused=frozenset(typed(token, str) for token in data["excused"]),
+        exemptions=Exemptions.from_json(data["excused"]),
         built=typed(data["built"], int),
     )

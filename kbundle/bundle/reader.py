@@ -70,7 +70,9 @@ class Bundle:
         if (name := (kernel, target, ordinal)) not in self._variants:
             with self._table.decoding():
                 record = self._table.get(key := ["candidate", kernel, str(target), ordinal])
-                self._variants[name] = None if record is None else self._variant(key, record)
+                self._variants.setdefault(
+                    name, None if record is None else self._variant(key, record)
+                )
         return self._variants[name]
 
     def variants(self, kernel: str | None = None) -> Iterator[Variant]:

@@ -22,6 +22,7 @@ class OnDemand:
         self.name, self.label = recipe.name, str(recipe.path)
         self.compiles = 0
         self.winners: Mapping[str, tuple[Winner, ...]] = {}
+        self._families: dict[str, Family] = {}
         self._lock = Lock()
         self._builders: dict[int, Builder] = {}
         self._compiled: dict[tuple[Unit, str], Compiled] = {}
@@ -39,8 +40,9 @@ class OnDemand:
         return sorted(self.recipe.kernels)
 
     def family(self, kernel: str) -> Family | None:
-        spec = self.recipe.kernels.get(kernel)
-        return Family(spec.rules, self.winners.get(kernel, ())) if spec else None
+        if kernel not in self._families and (spec := self.recipe.kernels.get(kernel)):
+            self._families[kernel] = Family(spec.rules, self.winners.get(kernel, ()))
+        return self._families.get(kernel)
 
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterator[int]:
         rules = self.recipe.kernels[kernel].rules
@@ -76,7 +78,7 @@ class OnDemand:
                     self._modules.append(outcome.module)
                 candidate = spec.rules.candidate(ordinal)
                 variant = Variant(candidate, ordinal, target, function, number)
-                self._variants[kernel, target, ordinal] = variant
+                self._variants.setdefault((kernel, target, ordinal), variant)
 
     def refusal(self, kernel: str, target: Target, ordinal: int) -> str | None:
         found = self._variants.get((kernel, target, ordinal))

@@ -1,14 +1,46 @@
 """What a library needs of its source of kernels. A bundle is one; a compiler on demand, another."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from kbundle.model.candidates import Bucket
+from kbundle.model.candidates import Bucket, Candidate
 from kbundle.model.code import Module, Variable, Variant
+from kbundle.model.devices import Profile
+from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
-from kbundle.model.winners import Winner
+from kbundle.model.winners import Winner, WinnerIndex, applicable
+
+
+def candidate_key(candidate: Candidate, target: Target) -> str:
+    """How files name a candidate for one target."""
+    return f"{candidate.hash}@{target}"
+
+
+@dataclass(frozen=True)
+class Exemptions:
+    """What already failed during replay, so that `check` does not blame it on pruning."""
+
+    unusable_candidates: frozenset[str] = frozenset()
+    """Preferred candidates that could not launch, by `candidate_key`."""
+    known_misses: frozenset[str] = frozenset()
+    """Digests of the requests that no candidate could serve."""
+
+    def __or__(self, other: "Exemptions") -> "Exemptions":
+        return Exemptions(
+            self.unusable_candidates | other.unusable_candidates,
+            self.known_misses | other.known_misses,
+        )
+
+    def to_json(self) -> list[str]:
+        return sorted(self.unusable_candidates | self.known_misses)
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Exemptions":
+        items = frozenset(typed(item, str) for item in data)
+        candidates = frozenset(item for item in items if "@" in item)
+        return cls(candidates, items - candidates)
 
 
 @dataclass(frozen=True)
@@ -19,10 +51,18 @@ class Family:
     winners: tuple[Winner, ...] = ()
     recorded: frozenset[tuple[int, Bucket]] | None = None
     """The `params` combinations and buckets that the traces hold. None if nothing was pruned."""
-    excused: frozenset[str] = frozenset()
-    """What the replay itself did without, so that `check` does not blame it on pruning."""
+    exemptions: Exemptions = field(default_factory=Exemptions)
     built: int = 0
     """How many candidates the build compiled, over all targets."""
+    _indexes: dict[tuple[range, Profile, Target], WinnerIndex] = field(
+        default_factory=dict, init=False, compare=False, repr=False
+    )
+
+    def winner_index(self, span: range, device: Profile, target: Target) -> WinnerIndex:
+        """The winners of one `params` combination that `device` follows."""
+        if (index := self._indexes.get(key := (span, device, target))) is None:
+            index = self._indexes[key] = WinnerIndex(applicable(self.winners, *key))
+        return index
 
 
 class Catalog(Protocol):

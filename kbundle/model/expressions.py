@@ -23,13 +23,15 @@ DEVICE_NAMES = ("sm", "sm_count")
 Values = Mapping[str, Any]
 """What expressions read: parameters, device names, and facts such as `rows` or `x.shape`."""
 _Node = Callable[[Values], Any]
+_FAILURES = (ArithmeticError, TypeError, ValueError, IndexError)
 
 
 def _number(value: Any) -> Any:
-    if not isinstance(value, int | float):
+    if isinstance(value, int):
+        if value.bit_length() > MAX_BITS:
+            raise OverflowError("a value is too large")
+    elif not isinstance(value, float):
         raise TypeError(f"{value!r} is not a number")
-    if isinstance(value, int) and value.bit_length() > MAX_BITS:
-        raise OverflowError("a value is too large")
     return value
 
 
@@ -40,7 +42,8 @@ def _exponent(value: Any) -> Any:
 
 
 def _pow2(value: Any) -> int:
-    return 1 << max(operator.index(value) - 1, 0).bit_length()
+    whole = operator.index(value)
+    return 1 << (whole - 1).bit_length() if whole > 0 else 1
 
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
@@ -90,6 +93,7 @@ class Expression:
     """In canonical spelling, so that reformatting a recipe changes no digest."""
     place: str = field(compare=False)
     reads: frozenset[str] = field(compare=False)
+    _tree: ast.expr = field(compare=False, repr=False)
     _root: _Node = field(compare=False, repr=False)
 
     @classmethod
@@ -116,13 +120,22 @@ class Expression:
             canonical if len(canonical) <= MAX_LENGTH else text,
             place,
             frozenset(builder.reads),
+            tree,
             root,
         )
+
+    def given(self, known: Values) -> "Expression":
+        """The same expression, with all that `known` alone decides worked out in advance."""
+        if self.reads.isdisjoint(known):
+            return self
+        names = {name.partition(".")[0] for name in self.reads}
+        root = _Builder(self.place, (), names, known).build(self._tree, 0)
+        return Expression(self.text, self.place, self.reads.difference(known), self._tree, root)
 
     def __call__(self, values: Values) -> Any:
         try:
             return self._root(values)
-        except (ArithmeticError, TypeError, ValueError, IndexError) as error:
+        except _FAILURES as error:
             raise self.failure(values, f"cannot be evaluated: {error}") from None
         except KeyError as error:
             name = error.args[0]
@@ -132,7 +145,9 @@ class Expression:
 
     def failure(self, values: Values, cause: str) -> ArgumentError:
         known = ", ".join(f"{name}={values[name]!r}" for name in sorted(self.reads & set(values)))
-        return ArgumentError(f"{self.place}: `{self.text}` {cause}{f' ({known})' * bool(known)}.")
+        if known:
+            cause += f" ({known})"
+        return ArgumentError(f"{self.place}: `{self.text}` {cause}.")
 
 
 @dataclass
@@ -140,9 +155,22 @@ class _Builder:
     place: str
     parameters: Collection[str]
     arguments: Collection[str]
-    reads: set[str] = field(default_factory=set)
+    known: Values = field(default_factory=dict)
+    reads: list[str] = field(default_factory=list)
 
     def build(self, node: ast.expr, depth: int) -> _Node:
+        earlier = len(self.reads)
+        built = self._translate(node, depth)
+        if not self.known or any(name not in self.known for name in self.reads[earlier:]):
+            return built
+        try:
+            constant = built(self.known)
+        except _FAILURES:
+            # It must still fail, but only where a call gets as far as evaluating it.
+            return lambda _: built(self.known)
+        return lambda _: constant
+
+    def _translate(self, node: ast.expr, depth: int) -> _Node:
         if depth > MAX_DEPTH:
             raise self.refuse(f"the expression nests deeper than {MAX_DEPTH}. Simplify it.")
 
@@ -193,7 +221,7 @@ class _Builder:
     def name(self, name: str) -> _Node:
         known = [*self.parameters, *self.arguments, *DEVICE_NAMES]
         if name in known:
-            self.reads.add(name)
+            self.reads.append(name)
             return operator.itemgetter(name)
         if name in _TOML_BOOLEANS:
             return lambda _: _TOML_BOOLEANS[name]
@@ -204,7 +232,7 @@ class _Builder:
         if name not in self.arguments:
             hint = suggestion(name, self.arguments) if self.arguments else "List it in `args`."
             raise self.refuse(f"{name!r:.80} is not an argument. {hint}")
-        self.reads.add(f"{name}.{what}")
+        self.reads.append(f"{name}.{what}")
         return operator.itemgetter(f"{name}.{what}")
 
     def call(self, name: str, args: list[ast.expr], sub: Callable[[ast.expr], _Node]) -> _Node:
@@ -217,12 +245,21 @@ class _Builder:
             alignment, wanted = self.fact(args[0], "alignment"), sub(args[1])
             return lambda v: _number(alignment(v)) % _number(wanted(v)) == 0
         if name in _FUNCTIONS and len(args) in _FUNCTIONS[name][1]:
-            function, operands = _FUNCTIONS[name][0], [sub(arg) for arg in args]
-            return lambda v: function(*[_number(operand(v)) for operand in operands])
+            return _application(_FUNCTIONS[name][0], [sub(arg) for arg in args])
         raise self.refuse(f"wrong number of arguments. Write {_USAGE[name]}.")
 
     def refuse(self, message: str) -> RecipeError:
         return RecipeError(f"{self.place}: {message}")
+
+
+def _application(function: Callable[..., Any], operands: list[_Node]) -> _Node:
+    # Building a list of the operands would cost more than the arithmetic.
+    match operands:
+        case [a]:
+            return lambda v: function(_number(a(v)))
+        case [a, b]:
+            return lambda v: function(_number(a(v)), _number(b(v)))
+    return lambda v: function(*[_number(operand(v)) for operand in operands])
 
 
 def _comparison(op: ast.cmpop, left: _Node, right: _Node) -> _Node:
@@ -237,4 +274,4 @@ def _short_circuit(operands: list[_Node], stop_on: bool) -> _Node:
                 break
         return result
 
-    return evaluate
+    return evaluate if len(operands) > 1 else operands[0]

@@ -13,8 +13,10 @@ FORMAT = "kbundle-request"
 VERSION = 1
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Request:
+    """Never changed. It is not frozen because a call with a new shape makes one."""
+
     kernel: str
     device: Profile
     pinned: Mapping[str, Value]

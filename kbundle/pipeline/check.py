@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbundle.model.catalog import candidate_key
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, listing
 from kbundle.model.recipe import Recipe
 from kbundle.pipeline import workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
-from kbundle.recording.traces import token
 from kbundle.system.progress import Progress
 
 
@@ -87,10 +87,14 @@ def _keep_verdict(project: Project) -> str | None:
     lacking = {}
     for name, spec in project.recipe.kernels.items():
         shipped = project.bundle.family(name) if spec.keep else None
-        present = {token(v.candidate, v.target) for v in project.bundle.variants(name) if shipped}
+        present = {
+            candidate_key(v.candidate, v.target) for v in project.bundle.variants(name) if shipped
+        }
         for target, ordinal, _ in spec.kept():
-            key = token(candidate := spec.rules.candidate(ordinal), target)
-            if key not in present and not (shipped and key in shipped.excused):
+            key = candidate_key(candidate := spec.rules.candidate(ordinal), target)
+            if key not in present and not (
+                shipped and key in shipped.exemptions.unusable_candidates
+            ):
                 lacking[key] = f"{candidate} for {target}"
     if not lacking:
         return None

@@ -12,8 +12,8 @@ from kbundle.compiler.cache import Cache
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DriverError, listing
 from kbundle.model.targets import Target, fitting
-from kbundle.runtime import driver
-from kbundle.runtime.dispatch import no_target
+from kbundle.runtime.devices import driver
+from kbundle.runtime.dispatch.errors import no_target
 
 _TOOLS = {"cuda": ("nvrtc", "nvcc"), "triton": ("triton",), "cutile": ("cuda-tile", "tileiras")}
 

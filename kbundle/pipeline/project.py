@@ -1,17 +1,16 @@
 """A recipe together with its build and its tuning, checked to belong together."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.catalog import Family
+from kbundle.model.catalog import Exemptions, Family, candidate_key
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.encoding import digest
 from kbundle.model.errors import BundleError, StaleError
 from kbundle.model.recipe import Recipe
 from kbundle.model.targets import fitting
 from kbundle.pipeline.freshness import change_since
-from kbundle.recording.traces import Basis, token
+from kbundle.recording.traces import DispatchDigest
 from kbundle.tuning.records import Tuning, read_results
 
 
@@ -71,17 +70,21 @@ class Project:
         }
         return cls(recipe, bundle, tuning, families)
 
-    def basis(self, kernel: str, device: Profile, excused: Collection[str]) -> Basis:
+    def dispatch_digest(
+        self, kernel: str, device: Profile, exemptions: Exemptions
+    ) -> DispatchDigest:
         """What a kernel's choices on `device` rest on today."""
-        family = self.families[kernel]
+        family, unusable = self.families[kernel], exemptions.unusable_candidates
         obstacles = [
             (name, function.static_shared, function.max_threads, -(-function.registers // 8))
-            for variant in (self.bundle.variants(kernel) if excused else ())
-            for name, function in [(token(variant.candidate, variant.target), variant.function)]
-            if name in excused
+            for variant in (self.bundle.variants(kernel) if unusable else ())
+            for name, function in [
+                (candidate_key(variant.candidate, variant.target), variant.function)
+            ]
+            if name in unusable
         ]
-        basis = Basis.of(family.rules, family.winners, device)
-        return replace(basis, excused=frozenset(excused), obstacles=digest(sorted(obstacles)))
+        found = DispatchDigest.of(family.rules, family.winners, device)
+        return replace(found, exemptions=exemptions, obstacles=digest(sorted(obstacles)))
 
     @property
     def devices(self) -> list[Profile]:

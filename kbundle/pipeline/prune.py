@@ -180,7 +180,7 @@ def _contents(
         replace(
             family,
             recorded=frozenset(recorded.get(name, ())),
-            excused=frozenset(selection.excused[name]),
+            exemptions=selection.exemptions[name],
         )
         for name, family in project.families.items()
     ]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kbundle.model.catalog import Exemptions
 from kbundle.model.devices import Profile
 from kbundle.model.errors import RecordError, UsageError
 from kbundle.model.recipe import Recipe, Workload
@@ -88,23 +89,23 @@ def _record(
     if run.failure:
         raise run.failure
     counts: defaultdict[Profile, Counter[Launched]] = defaultdict(Counter)
-    excused: defaultdict[Profile, defaultdict[str, set[str]]] = defaultdict(
-        lambda: defaultdict(set)
+    exemptions: defaultdict[Profile, defaultdict[str, Exemptions]] = defaultdict(
+        lambda: defaultdict(Exemptions)
     )
     for entry, count in run.entries:
         profile = Profile.from_json(entry["device"])
         if entry["kind"] == "launch":
             counts[profile][Launched.from_json(entry["launch"])] += count
         else:
-            excused[profile][entry["kernel"]].add(entry["token"])
+            exemptions[profile][entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
     if not counts:
         raise workloads.nothing_launched(project.recipe, workload, device)
     progress.advance()
 
     def trace(profile: Profile) -> Trace:
-        names = {item.candidate.kernel for item in counts[profile]} | excused[profile].keys()
+        names = {item.candidate.kernel for item in counts[profile]} | exemptions[profile].keys()
         kernels = {
-            name: project.basis(name, profile, excused[profile][name])
+            name: project.dispatch_digest(name, profile, exemptions[profile][name])
             for name in names & project.families.keys()
         }
         return Trace(

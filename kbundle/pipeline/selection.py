@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbundle.model.candidates import Bucket
+from kbundle.model.catalog import Exemptions, candidate_key
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import reading_record
 from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError, StaleError, listing
@@ -14,8 +15,10 @@ from kbundle.model.requests import is_miss_log, parse_miss_log
 from kbundle.model.targets import Target
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.replay import leftover
-from kbundle.recording.traces import Trace, token
-from kbundle.runtime.dispatch import Preferences, choose, passed_over
+from kbundle.recording.preferred import passed_over
+from kbundle.recording.traces import Trace
+from kbundle.runtime.dispatch.choice import choose
+from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.system.files import read_text
 
 
@@ -38,7 +41,9 @@ class Selection:
     )
     """Why each kernel, target and ordinal is shipped."""
     uses: set[Use] = field(default_factory=set)
-    excused: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    exemptions: defaultdict[str, Exemptions] = field(
+        default_factory=lambda: defaultdict(Exemptions)
+    )
     traces: list[Trace] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
 
@@ -110,14 +115,18 @@ def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path)
             Use(name, trace.device, target, combination, item.bucket, item.specialized)
         )
     for name, then in trace.kernels.items():
-        now = project.basis(name, trace.device, then.excused) if name in project.families else None
+        now = (
+            project.dispatch_digest(name, trace.device, then.exemptions)
+            if name in project.families
+            else None
+        )
         if not now or now.rules != then.rules:
             raise stale(f"was made under other dispatch rules for {name}")
         if now.winners != then.winners:
             raise stale(f"was made under other tuned winners for {name}")
         if now.obstacles != then.obstacles:
             raise stale(f"passed over candidates of {name} that have changed since")
-        selection.excused[name] |= then.excused
+        selection.exemptions[name] |= then.exemptions
     selection.traces.append(trace)
 
 
@@ -169,7 +178,7 @@ def _add_requests(project: Project, selection: Selection, text: str, path: Path)
                 name, request.device, variant.target, combination, choice.bucket, choice.specialized
             )
         )
-        selection.excused[name].update(passed_over(family, choice) or ())
+        selection.exemptions[name] |= Exemptions(frozenset(passed_over(family, choice) or ()))
 
 
 def _add_keep_rules(project: Project, selection: Selection) -> None:
@@ -179,4 +188,5 @@ def _add_keep_rules(project: Project, selection: Selection) -> None:
                 reason = "keep = true" if rule.text == "True" else f"keep: {rule.text}"
                 selection.kept[name, target, ordinal].add(reason)
             else:
-                selection.excused[name].add(token(spec.rules.candidate(ordinal), target))
+                rejected = candidate_key(spec.rules.candidate(ordinal), target)
+                selection.exemptions[name] |= Exemptions(frozenset([rejected]))

@@ -12,7 +12,7 @@ from kbundle.model.errors import NoDriverError, UsageError
 from kbundle.model.recipe import Recipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
-from kbundle.runtime import driver
+from kbundle.runtime.devices import driver
 from kbundle.system.progress import Progress
 from kbundle.tuning import quarantine
 from kbundle.tuning.limits import Limits

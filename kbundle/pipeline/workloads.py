@@ -51,7 +51,7 @@ def devices_for(project: Project, on_device: bool) -> list[Profile | None]:
     """A profile for each dry run, or None for one run on the real GPUs, which must be there."""
     if not on_device:
         return list(project.devices)
-    from kbundle.runtime import driver
+    from kbundle.runtime.devices import driver
 
     driver.gpus()
     return [None]

@@ -5,25 +5,27 @@ import warnings
 
 from kbundle.model.errors import KernelMissingError
 from kbundle.model.requests import Request
-from kbundle.runtime.dispatch import Choice, Preferences
-from kbundle.runtime.resolver import Monitor
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.launch.resolver import Observer
 
 VARIABLE = "KBUNDLE_MISS_LOG"
 _MAX_LINES = 10_000
 
 
-class MissLog(Monitor):
+class MissLog(Observer):
     """Appends each new request once, in one write, so that processes can share the file."""
 
     def __init__(self, path: str, bundle: str) -> None:
         self._path, self._bundle = os.path.abspath(path), bundle
         self._logged: set[object] = set()
 
-    def chose(self, wish: Preferences, choice: Choice) -> None:
-        recorded = wish.family.recorded
-        if recorded is not None and (wish.combination, choice.bucket) not in recorded:
-            key = wish.request.device, choice.variant.candidate, choice.bucket
-            self._append(key, wish.request.log_line(self._bundle, "unrecorded bucket"))
+    def chose(self, choice: Choice) -> None:
+        family, request = choice.family, choice.request
+        combination = family.rules.combination(choice.variant.ordinal)
+        if family.recorded is not None and (combination, choice.bucket) not in family.recorded:
+            key = request.device, choice.variant.candidate, choice.bucket
+            if key not in self._logged and len(self._logged) < _MAX_LINES:
+                self._append(key, request.log_line(self._bundle, "unrecorded bucket"))
 
     def missed(self, request: Request, error: KernelMissingError) -> None:
         line = request.log_line(self._bundle, "miss")

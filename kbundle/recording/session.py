@@ -9,24 +9,27 @@ import os
 import sys
 import weakref
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from kbundle.bundle.format import family_from_json
 from kbundle.bundle.reader import Bundle
-from kbundle.model.catalog import Family
+from kbundle.model.candidates import Candidate
+from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.errors import Error, KernelMissingError
 from kbundle.model.requests import Request
 from kbundle.recording.journal import Journal, entry
+from kbundle.recording.preferred import objection, passed_over
+from kbundle.recording.skipping import NOTHING, Skipper
 from kbundle.recording.traces import Launched
-from kbundle.runtime import recorder
-from kbundle.runtime.dispatch import Choice, Preferences, passed_over
-from kbundle.runtime.dry import DryDevice, dry_run_throughout
-from kbundle.runtime.geometry import Geometry
-from kbundle.runtime.resolver import DroppedError, Monitor
+from kbundle.runtime.devices.current import substitute_throughout
+from kbundle.runtime.devices.dry import DryDevice
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.launch.resolver import Observer, Resolver
+from kbundle.runtime.launch.uses import listeners
 from kbundle.system.files import write_file
 
 VARIABLE = "KBUNDLE_SESSION"
@@ -56,7 +59,9 @@ class Session:
         return {VARIABLE: str(path)}
 
 
+@cache
 def join() -> "Participant | None":
+    """Take part in the run that the environment names, if any, until the process ends."""
     if not (path := os.environ.get(VARIABLE)):
         return None
     try:
@@ -66,10 +71,14 @@ def join() -> "Participant | None":
             f"{VARIABLE} names a run that has ended, or one of another kbundle release. "
             "Unset it, or install the same release for the workload and the command."
         ) from None
-    return (Checker if session.mode == "check" else Participant)(session)
+    if session.device:
+        substitute_throughout(DryDevice(Profile.from_json(session.device), zeros=session.zeros))
+    participant = (Checker if session.mode == "check" else Participant)(session)
+    listeners.append(participant.used)
+    return participant
 
 
-class Participant(Monitor):
+class Participant(Observer):
     """Journals what the served bundle launches."""
 
     def __init__(self, session: Session) -> None:
@@ -77,9 +86,6 @@ class Participant(Monitor):
         self.journal = Journal(Path(session.folder))
         self._families: dict[str, Family] = {}
         self._lines: weakref.WeakKeyDictionary[Choice, bytes] = weakref.WeakKeyDictionary()
-        if session.device:
-            dry_run_throughout(DryDevice(Profile.from_json(session.device), zeros=session.zeros))
-        recorder.sinks.append(self)
 
     @cached_property
     def bundle(self) -> Bundle:
@@ -88,8 +94,8 @@ class Participant(Monitor):
     def family(self, kernel: str, stored: Family | None) -> Family | None:
         return self._today(kernel)
 
-    def add(self, choice: Choice, launches: int) -> None:
-        if choice.catalog is not self.bundle:
+    def used(self, choice: Choice, launches: int) -> None:
+        if choice.catalog is not self.bundle or choice.geometry is NOTHING:
             return
         if (line := self._lines.get(choice)) is None:
             variant = choice.variant
@@ -101,18 +107,19 @@ class Participant(Monitor):
             self._first_use(choice)
         self.journal.add(line, launches)
 
-    def missed(self, request: Request, error: KernelMissingError) -> None:
-        self._excuse(request, digest(request.to_json()))
+    def missed(self, request: Request, error: KernelMissingError) -> Resolver | None:
+        self._exempt(request, Exemptions(known_misses=frozenset([digest(request.to_json())])))
+        return None
 
     def _first_use(self, choice: Choice) -> None:
         family = self._today(choice.request.kernel)
         assert family is not None
-        for token in passed_over(family, choice) or ():
-            self._excuse(choice.request, token)
+        if unusable := passed_over(family, choice):
+            self._exempt(choice.request, Exemptions(frozenset(unusable)))
 
-    def _excuse(self, request: Request, token: str) -> None:
-        device = request.device.to_json()
-        self.journal.add(entry("excused", device=device, kernel=request.kernel, token=token))
+    def _exempt(self, request: Request, exemptions: Exemptions) -> None:
+        about = {"device": request.device.to_json(), "kernel": request.kernel}
+        self.journal.add(entry("exempt", **about, exemptions=exemptions.to_json()))
 
     def _today(self, kernel: str) -> Family | None:
         if kernel not in self._families and kernel in self.session.families:
@@ -128,20 +135,24 @@ class Checker(Participant):
             return Family(replace(today.rules, targets=()))
         return stored
 
-    def missed(self, request: Request, error: KernelMissingError) -> None:
+    def missed(self, request: Request, error: KernelMissingError) -> Resolver | None:
         shipped = self.bundle.family(request.kernel)
-        if shipped and digest(request.to_json()) in shipped.excused:
-            return
-        self._report("miss", request, str(error))
-        if self.session.device:
-            raise DroppedError(str(error)) from None
+        if shipped and digest(request.to_json()) in shipped.exemptions.known_misses:
+            return None
+        if Candidate(request.kernel, request.pinned) not in self._skipper.operations:
+            self._report("miss", request, str(error))
+        return self._skipper if self.session.device else None
+
+    @cached_property
+    def _skipper(self) -> Skipper:
+        return Skipper(self.bundle, self)
 
     def _first_use(self, choice: Choice) -> None:
         shipped, got = self.bundle.family(choice.request.kernel), choice.variant
         assert shipped is not None
         today = self._today(choice.request.kernel) or shipped
-        if objection := _objection(today, shipped, choice):
-            message = f"The call gets {got.candidate} for {got.target}, but {objection}."
+        if difference := objection(today, shipped, choice):
+            message = f"The call gets {got.candidate} for {got.target}, but {difference}."
             self._report("changed", choice.request, message)
 
     def _report(self, kind: str, request: Request, message: str) -> None:
@@ -151,22 +162,3 @@ class Checker(Participant):
         place = {"file": os.path.abspath(frame.f_code.co_filename), "line": frame.f_lineno}
         about = {"device": request.device.to_json(), "kernel": request.kernel, "message": message}
         self.journal.add(entry(kind, **about, **place))
-
-
-def _objection(today: Family, shipped: Family, choice: Choice) -> str | None:
-    """How today's recipe and tuning would serve the call otherwise."""
-    variant, request = choice.variant, choice.request
-    try:
-        ordinal, earlier = today.rules.ordinal(variant.candidate.params), passed_over(today, choice)
-        if ordinal is None or earlier is None:
-            return "today's recipe does not allow that"
-        for token, better in earlier.items():
-            if token not in shipped.excused:
-                return f"today's recipe and tuning choose {better}"
-        values = Preferences(today, request).values(ordinal)
-        geometry = Geometry.of(today.rules, request, values, variant.function)
-    except Error as error:
-        return f"today's recipe reads other things of it ({error})"
-    then, now = vars(choice.geometry), vars(geometry)
-    changes = [f"{key} {now[key]}, not {then[key]}" for key in now if now[key] != then[key]]
-    return f"today's recipe launches it with {changes[0]}" if changes else None

@@ -1,7 +1,7 @@
 """Traces: what one workload launched on one device, as sorted and diffable JSON."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from kbundle.model.candidates import (
     bucket_order,
     params_from_json,
 )
+from kbundle.model.catalog import Exemptions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.rules import Rules
@@ -55,24 +56,18 @@ class Launched:
         )
 
 
-def token(candidate: Candidate, target: Target) -> str:
-    """How `excused` names a candidate."""
-    return f"{candidate.hash}@{target}"
-
-
 @dataclass(frozen=True)
-class Basis:
+class DispatchDigest:
     """What one kernel's choices rested on."""
 
     rules: str
     winners: str
-    excused: frozenset[str] = frozenset()
-    """Candidates that were preferred but unusable, and calls that no candidate could serve."""
+    exemptions: Exemptions = field(default_factory=Exemptions)
     obstacles: str = ""
-    """A digest of what made those candidates unusable, which an edit to the source may remove."""
+    """A digest of what made candidates unusable, which an edit to the source may remove."""
 
     @classmethod
-    def of(cls, rules: Rules, winners: Iterable[Winner], device: Profile) -> "Basis":
+    def of(cls, rules: Rules, winners: Iterable[Winner], device: Profile) -> "DispatchDigest":
         """Digests of just what dispatch on `device` reads: tuning another GPU is no change."""
         targets = fitting(rules.targets, device.sm)
         groups: dict[int, list[Winner]] = {}
@@ -86,13 +81,27 @@ class Basis:
         ]
         return cls(digest(replace(rules, targets=tuple(targets)).to_json()), digest(tables))
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "rules": self.rules,
+            "winners": self.winners,
+            "excused": self.exemptions.to_json(),
+            "obstacles": self.obstacles,
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> "DispatchDigest":
+        rules, winners = typed(data["rules"], str), typed(data["winners"], str)
+        exemptions = Exemptions.from_json(data["excused"])
+        return cls(rules, winners, exemptions, typed(data["obstacles"], str))
+
 
 @dataclass(frozen=True)
 class Trace:
     workload: str
     device: Profile
     launches: tuple[Launched, ...]
-    kernels: Mapping[str, Basis]
+    kernels: Mapping[str, DispatchDigest]
     on_device: bool = False
     zeros: bool = False
     command: tuple[str, ...] | None = None
@@ -116,10 +125,7 @@ class Trace:
             "device": self.device.to_json(),
             "on_device": self.on_device,
             "readback": "zeros" if self.zeros else "error",
-            "kernels": {
-                name: {**asdict(basis), "excused": sorted(basis.excused)}
-                for name, basis in self.kernels.items()
-            },
+            "kernels": {name: item.to_json() for name, item in self.kernels.items()},
             "launches": [item.to_json() for item in sorted(self.launches, key=order)],
         }
         write_record(path, FORMAT, VERSION, fields)
@@ -129,15 +135,7 @@ class Trace:
         """`text` is the file's, if it has been read already."""
         with reading_record(path, "trace", "Remove it, or run `kbundle replay` to make it again."):
             data = parse_record(read_text(path) if text is None else text, FORMAT, VERSION)
-            kernels = {
-                name: Basis(
-                    typed(basis["rules"], str),
-                    typed(basis["winners"], str),
-                    frozenset(typed(item, str) for item in basis["excused"]),
-                    typed(basis["obstacles"], str),
-                )
-                for name, basis in data["kernels"].items()
-            }
+            kernels = {name: DispatchDigest.from_json(k) for name, k in data["kernels"].items()}
             launches = tuple(map(Launched.from_json, typed(data["launches"], list)))
             if orphans := {item.candidate.kernel for item in launches} - kernels.keys():
                 raise ValueError(f"it does not say under which rules {min(orphans)} was chosen")

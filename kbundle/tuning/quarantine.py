@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kbundle.model.encoding import digest
 from kbundle.model.rules import Rules
-from kbundle.runtime.dispatch import Choice
+from kbundle.runtime.dispatch.choice import Choice
 from kbundle.system.files import write_file
 
 FOLDER = "quarantine"

@@ -3,25 +3,27 @@
 import json
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kbundle.model.candidates import Value
+from kbundle.model.candidates import Bucket, Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.recipe import Recipe, Tolerance
 from kbundle.model.rules import Rules
-from kbundle.model.winners import Winner
-from kbundle.runtime import driver, recorder
-from kbundle.runtime.calls import Call
-from kbundle.runtime.dispatch import Choice, Preferences, consider
-from kbundle.runtime.memo import forget_everything
-from kbundle.runtime.resolver import Operation, Resolver
+from kbundle.runtime.arguments.calls import Call
+from kbundle.runtime.devices import driver
+from kbundle.runtime.dispatch.choice import Choice, consider
+from kbundle.runtime.dispatch.preferences import Preferences
+from kbundle.runtime.launch import uses
+from kbundle.runtime.launch.resolver import Observer, Operation, Resolver
 from kbundle.system.locks import Lock
-from kbundle.tuning.contest import Contest
+from kbundle.tuning.bucket import BucketTuning
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.quarantine import Quarantine
 from kbundle.tuning.race import Standing
@@ -80,53 +82,70 @@ def report_to_file(folder: Path) -> Report:
 
 def report_as_warnings(event: dict[str, Any]) -> None:
     if event["event"] in ("poisoned", "note"):
-        fix = " The next run of this program leaves it out." * (event["event"] == "poisoned")
+        poisoned = event["event"] == "poisoned"
+        fix = " The next run of this program leaves it out." if poisoned else ""
         warnings.warn(f"kbundle: {event['subject']}: {event['text']}{fix}", stacklevel=1)
 
 
-class Tuner:
+class Tuner(Observer):
     def __init__(self, settings: Settings, report: Report) -> None:
         self._settings, self._report = settings, report
         self._path = Path(settings.tuning_file)
         self._results = {result.key: result for result in read_results(self._path)}
-        self._winners: dict[str, tuple[Winner, ...]] = {}
-        self._settled: set[str] = set()
+        self._families: dict[str, Family] = {}
+        self._settled: set[object] = set()
+        self._resolvers: weakref.WeakSet[Resolver] = weakref.WeakSet()
         self._lock = Lock()
         self._subject = ""
         self._quarantine: Quarantine
 
-    def family(self, family: Family) -> Family:
-        name = family.rules.name
-        if (winners := self._winners.get(name)) is None:
-            own = [result for result in list(self._results.values()) if result.kernel == name]
-            winners = tuple(Tuning.of(own, {name: family.rules}).winners.get(name, ()))
-            self._winners[name] = winners
-        return replace(family, winners=winners)
+    def family(self, kernel: str, stored: Family | None) -> Family | None:
+        """`stored`, with the winners found so far."""
+        families = self._families
+        if stored and kernel not in families:
+            own = [result for result in list(self._results.values()) if result.kernel == kernel]
+            winners = Tuning.of(own, {kernel: stored.rules}).winners.get(kernel, ())
+            families[kernel] = replace(stored, winners=tuple(winners))
+        return families.get(kernel)
 
-    def settle(self, resolver: Resolver, call: Call, operation: Operation | None) -> None:
+    def wants_call(self, choice: Choice) -> bool:
+        rules, device = choice.family.rules, choice.request.device
+        if not rules.tune.names or choice.specialized:
+            return False
+        combination = rules.combination(choice.variant.ordinal)
+        return _situation(rules, device, combination, choice.bucket) not in self._settled
+
+    def before(self, resolver: Resolver, call: Call, operation: Operation | None) -> None:
+        """Race the candidates for this call, if its bucket has no winner yet."""
         gpu, rules = call.device, call.rules
-        if not isinstance(gpu, driver.Gpu) or not rules.tune.names or recorder.is_muted():
+        if not isinstance(gpu, driver.Gpu) or not rules.tune.names or uses.is_muted():
             return
-        wish = resolver.preferences(call)
-        if wish.pinned or wish.combination is None or not wish.targets:
+        preferences = resolver.preferences(call)
+        if preferences.pinned or preferences.combination is None or not preferences.targets:
             return
-        key = result_key(rules.name, gpu.profile, wish.params, tune_by_of(rules), wish.bucket)
+        key = result_key(
+            rules.name, gpu.profile, preferences.params, tune_by_of(rules), preferences.bucket
+        )
         with self._lock:
-            if key in self._settled:
+            self._resolvers.add(resolver)
+            if (
+                situation := _situation(
+                    rules, gpu.profile, preferences.combination, preferences.bucket
+                )
+            ) in self._settled:
                 return
-            bucket = dict(zip(tune_by_of(rules), wish.bucket, strict=True))
-            self._subject = describe_bucket(rules.name, wish.params, bucket)
-            if self._is_current(key, resolver, wish):
-                self._settled.add(key)
+            bucket = dict(zip(tune_by_of(rules), preferences.bucket, strict=True))
+            self._subject = describe_bucket(rules.name, preferences.params, bucket)
+            if self._is_current(key, resolver, preferences):
+                self._settled.add(situation)
             elif gpu.capturing(call.stream):
                 self._tell("note", "not raced during a graph capture. Call it once beforehand.")
-            elif choices := _entrants(resolver, wish):
+            elif choices := _entrants(resolver, preferences):
                 # A call that is simply wrong must fail as such, and not as a race that nobody won.
                 resolver.resolve(call, checked=operation is None)
-                with recorder.muted():
-                    self._decide(resolver, call, operation, wish, choices)
-                self._settled.add(key)
-                forget_everything()
+                with uses.muted():
+                    self._decide(resolver, call, operation, preferences, choices)
+                self._settled.add(situation)
 
     def status(self, text: str) -> None:
         self._tell("status", text)
@@ -135,17 +154,19 @@ class Tuner:
         self._quarantine.admit(choice, reason)
         self._tell("poisoned", f"{choice.variant.candidate} {reason.rstrip('.')}.")
 
-    def _is_current(self, key: str, resolver: Resolver, wish: Preferences) -> bool:
+    def _is_current(self, key: str, resolver: Resolver, preferences: Preferences) -> bool:
         # Another process of the workload may have raced it since this one started.
         if key not in self._results:
             self._learn(read_results(self._path))
         if (result := self._results.get(key)) is None or key in self._settings.redo:
             return False
-        rules = wish.rules
+        rules = preferences.rules
         ordinal = rules.ordinal(result.candidate.params)
         if ordinal is None or result.space not in (None, _space(rules)):
             return False
-        built = (resolver.catalog.variant(rules.name, target, ordinal) for target in wish.targets)
+        built = (
+            resolver.catalog.variant(rules.name, target, ordinal) for target in preferences.targets
+        )
         variant = next(filter(None, built), None)
         return variant is not None and result.code in (None, variant.function.code)
 
@@ -154,19 +175,19 @@ class Tuner:
         resolver: Resolver,
         call: Call,
         operation: Operation | None,
-        wish: Preferences,
+        preferences: Preferences,
         choices: list[Choice],
     ) -> None:
-        rules, settings = wish.rules, self._settings
+        rules, settings = preferences.rules, self._settings
         self._quarantine = Quarantine(Path(settings.work_folder), rules)
         self._tell("begun", f"{len(choices)} candidate{'s' * (len(choices) > 1)}")
         barred = {
             choice: reason for choice in choices if (reason := self._quarantine.reason(choice))
         }
         tolerance = settings.tolerances.get(rules.name)
-        contest = Contest(resolver, call, operation, tolerance, settings.limits, self)
-        ranking = contest.hold([choice for choice in choices if choice not in barred])
-        barred |= contest.disqualified
+        tuning = BucketTuning(resolver, call, operation, tolerance, settings.limits, self)
+        ranking = tuning.run([choice for choice in choices if choice not in barred])
+        barred |= tuning.disqualified
         if not ranking:
             first = barred[choices[0]].rstrip(".")
             self._tell("note", f"stays untuned, since every candidate is out. The first {first}.")
@@ -177,9 +198,9 @@ class Tuner:
             kernel=rules.name,
             device=call.device.profile,
             target=best.variant.target,
-            params=wish.params,
+            params=preferences.params,
             tune_by=tune_by_of(rules),
-            bucket=wish.bucket,
+            bucket=preferences.bucket,
             winner=timings[best],
             runner_up=timings[others[0][0]] if others else None,
             default=timings.get(choices[0]),
@@ -190,46 +211,54 @@ class Tuner:
             disqualified=tuple(
                 Disqualified(_tuned(rules, c.variant), barred[c]) for c in choices if c in barred
             ),
-            unreached=contest.unreached,
+            unreached=tuning.unreached,
         )
         update_results(self._path, Path(settings.work_folder), lambda old: [*old, result])
         self._learn([result])
         self._tell("won", "", result=result.to_json())
-        for doubt in _doubts(contest, len(ranking)):
+        for doubt in _doubts(tuning, len(ranking)):
             self._tell("note", doubt)
 
     def _learn(self, results: list[Result]) -> None:
-        self._results |= {result.key: result for result in results}
-        self._winners = {}
+        fresh = [result for result in results if self._results.get(result.key) != result]
+        self._results |= {result.key: result for result in fresh}
+        self._families = {}
+        for resolver in self._resolvers:
+            resolver.memos.clear({result.kernel for result in fresh})
 
     def _tell(self, event: str, text: str, **more: Any) -> None:
         self._report({"event": event, "subject": self._subject, "text": text, **more})
 
 
-def _entrants(resolver: Resolver, wish: Preferences) -> list[Choice]:
+def _situation(rules: Rules, device: Profile, combination: int, bucket: Bucket) -> object:
+    """What one race decides for. Cheaper to make than a result's key."""
+    return rules.name, device.name, combination, bucket
+
+
+def _entrants(resolver: Resolver, preferences: Preferences) -> list[Choice]:
     """The candidates that are valid for the call and that the device can launch, in order."""
-    catalog, name = resolver.catalog, wish.rules.name
-    for target in wish.targets:
-        ordinals = list(wish.allowed(catalog.ordinals(name, target, wish.span)))
+    catalog, name = resolver.catalog, preferences.rules.name
+    for target in preferences.targets:
+        ordinals = list(preferences.allowed(catalog.ordinals(name, target, preferences.span)))
         catalog.prefetch(name, target, ordinals)
-        considered = (consider(catalog, wish, target, ordinal) for ordinal in ordinals)
+        considered = (consider(catalog, preferences, target, ordinal) for ordinal in ordinals)
         if choices := [item for item in considered if isinstance(item, Choice)]:
             return [choice for choice in choices if not choice.geometry.empty]
     return []
 
 
-def _doubts(contest: Contest, finishers: int) -> Iterator[str]:
-    if contest.unreached:
+def _doubts(tuning: BucketTuning, finishers: int) -> Iterator[str]:
+    if tuning.unreached:
         yield (
-            f"the budget ran out with {contest.unreached} of its candidates untried. "
+            f"the budget ran out with {tuning.unreached} of its candidates untried. "
             "Run `kbundle tune --retune` with a higher --budget."
         )
-    if contest.blind:
+    if tuning.blind:
         yield (
             "the call changed none of its arrays, so a wrong candidate could have passed. Give it "
             "real inputs, and outputs that do not hold the answer already."
         )
-    if contest.dissenters > finishers:
+    if tuning.dissenters > finishers:
         yield (
             "most candidates differ from the first, which is the reference. Check that one, or "
             "raise the kernel's `tolerance`, then run `kbundle tune --retune`."

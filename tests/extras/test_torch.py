@@ -5,16 +5,13 @@ from a DLPack capsule that names that device. Only torch's lazy CUDA start and i
 current stream are stood in for.
 """
 
-import ctypes
-
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import dlpack
 
 import kbundle
-from kbundle.runtime.dlpack import _capsule_pointer, _Tensor
 from tests.double import A100, H100
+from tests.extras.tensors import tensor_over
 from tests.runtime import probes
 
 
@@ -38,13 +35,7 @@ def cuda(monkeypatch, current_stream):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
 
     def make(dtype=torch.float32, view=lambda whole: whole, device=0):
-        array = kbundle.empty(64, dtype, device=device)
-        memory = (ctypes.c_char * (64 * array.itemsize)).from_address(array.address)
-        memory.owner = array
-        capsule = dlpack.to_dlpack(view(torch.frombuffer(memory, dtype=dtype)))
-        described = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        described.device_type, described.device_id = 2, device
-        tensor = dlpack.from_dlpack(capsule)
+        tensor = tensor_over(kbundle.empty(64, dtype, device=device), dtype, view)
         assert tensor.device == torch.device("cuda", device)
         return tensor
 

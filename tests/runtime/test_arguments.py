@@ -1,5 +1,6 @@
 import ctypes
 import enum
+import gc
 import struct
 
 import ml_dtypes
@@ -8,6 +9,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 import kbundle
+from kbundle.runtime.launch.launcher import BoundLaunch
 from tests.runtime.probes import Interface, compiled, new_stream, ok
 
 SCALARS = {"flag": True, "i8": -128, "u16": 65535, "i32": -(2**31), "u32": 2**32 - 1}
@@ -262,11 +264,12 @@ def test_a_stream_is_a_handle_or_any_librarys_object(kernels, double):
 
 def test_a_stream_for_each_request_does_not_grow_the_process(kernels, double):
     streams = [new_stream() for _ in range(600)]
+    before = sum(type(item) is BoundLaunch for item in gc.get_objects())
     for stream in streams:
         kernels["dependent"](1, stream=stream)
     assert [launch.stream for launch in double.launches] == streams
-    (plan,) = kernels["dependent"]._plans.values()
-    assert len(plan._idle) < 300
+    gc.collect()
+    assert sum(type(item) is BoundLaunch for item in gc.get_objects()) - before < 300
 
 
 @pytest.mark.parametrize("stream", ["default", -1, 1.0, True])
@@ -295,3 +298,36 @@ def test_a_dlpack_producer_is_told_the_stream(kernels):
     assert set(x.streams) == {1}
     kernels["pointers"](x, None, None, stream=stream)
     assert x.streams[-1] == stream
+
+
+def test_arguments_go_by_keyword_under_the_names_in_args(kernels, double):
+    scale, x = kernels["scale"], kbundle.empty(8)
+    assert (scale.args, kernels["bare"].args) == (("x", "factor", "n"), ())
+    for _ in range(2):
+        scale(x, 2.0, 8)
+        scale(x, n=8, factor=2.0)
+        scale(n=8, x=x, factor=2.0, stream=0)
+    scale.prepare(x, 2.0, n=8)()
+    scale.warm(x=x, factor=2.0, n=8)
+    assert len(double.launches) == 7
+    assert len({(launch.function, *launch.arguments) for launch in double.launches}) == 1
+    assert scale.resolve(x, 2.0, n=1000) == scale.resolve(x, 2.0, 1000) != scale.resolve(x, 2.0, 8)
+
+    @scale.operation
+    def operation(kernel, array, factor, count, *, label):
+        return count, label
+
+    assert operation(x, n=8, label="a", factor=2.0) == (8, "a")
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ({"facter": 1.0, "n": 8}, "no argument 'facter'. Did you mean 'factor'"),
+        ({"x": None, "n": 8}, "'x' is given twice"),
+        ({"n": 8}, "the call lacks 'factor'"),
+    ],
+)
+def test_a_wrong_keyword_is_named(kernels, named, message):
+    with pytest.raises(kbundle.ArgumentError, match=message):
+        kernels["scale"](None, **named)

@@ -43,7 +43,7 @@ def test_a_dry_run_that_ends_during_a_call_does_not_swallow_later_calls(kernels,
 
     def end_it(frame, event, argument):
         """As another thread might, between resolving the call and remembering it."""
-        if event == "return" and frame.f_code.co_name == "plan":
+        if event == "return" and frame.f_code.co_name == "announce":
             run.__exit__(None, None, None)
 
     run.__enter__()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kbundle
-from kbundle.runtime import driver
+from kbundle.runtime.devices import driver
 from tests.project import Project
 from tests.runtime.probes import RECIPE, capture, new_stream, on_threads
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import kbundle
-from kbundle.runtime import driver
+from kbundle.runtime.devices import driver
 from tests.double import H100, environment
 from tests.project import ROOT, Project
 from tests.tuning import stage

@@ -34,7 +34,7 @@ run = ["python", "workload.py"]
 
 @pytest.mark.gpu
 def test_fastest_right_candidate_wins_on_hardware(project):
-    from kbundle.runtime import driver
+    from kbundle.runtime.devices import driver
 
     recipe = RECIPE.format(sm=driver.gpu().profile.sm)
     project.write({"kbundle.toml": recipe, "bump.cu": SOURCE, "workload.py": WORKLOAD})

@@ -1,0 +1,1 @@
+"""Arrays, other frameworks' objects, and their checking and packing."""

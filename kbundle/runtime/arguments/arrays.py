@@ -1,0 +1,217 @@
+"""Device arrays: just enough of one to write a workload with, and the form that all others take."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from kbundle.model.dtypes import DTYPES
+from kbundle.model.errors import ArgumentError, DryRunError, suggestion
+from kbundle.model.expressions import MAX_ALIGNMENT
+from kbundle.runtime.arguments.sizes import amount
+from kbundle.runtime.devices.current import current_device, reachable
+from kbundle.runtime.devices.dry import PLACEHOLDER_BASE
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Shape = int | Sequence[int]
+
+
+class Array:
+    """A view of device memory, or a placeholder for one. Made by `empty`, `to_device` or `meta`."""
+
+    __slots__ = (
+        "__weakref__",
+        "_kind",
+        "_owner",
+        "address",
+        "device",
+        "dtype",
+        "itemsize",
+        "shape",
+        "strides",
+    )
+
+    def __init__(
+        self,
+        address: int,
+        dtype: str | None,
+        itemsize: int,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None,
+        device: int | None,
+        owner: object,
+    ) -> None:
+        self.address = address
+        self.dtype = dtype
+        self.itemsize = itemsize
+        self.shape = shape
+        self.strides = _row_major(shape) if strides is None else strides
+        """In elements."""
+        self.device = device
+        """The GPU's number. None for a placeholder."""
+        self._owner = owner
+        self._kind = dtype, device, strides is None or _is_row_major(shape, strides)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        return self._kind[2]
+
+    @property
+    def T(self) -> "Array":
+        return self._view(0, self.shape[::-1], self.strides[::-1])
+
+    def reshape(self, *shape: Any) -> "Array":
+        extents = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
+        if extents.count(-1) == 1 and (rest := -math.prod(extents)):
+            extents[extents.index(-1)] = self.size // rest
+        if math.prod(_shape(extents)) != self.size or not self.contiguous:
+            raise ArgumentError(
+                f"{self!r} cannot be viewed as {tuple(extents)}: "
+                "reshape needs a contiguous array and the same number of elements."
+            )
+        return self._view(0, _shape(extents), None)
+
+    def __getitem__(self, key: Any) -> "Array":
+        """A view, by integers and slices."""
+        indices = list(key) if isinstance(key, tuple) else [key]
+        gap = next((i for i, index in enumerate(indices) if index is ...), len(indices))
+        given = indices[:gap], indices[gap + 1 :]
+        if (spare := len(self.shape) - sum(map(len, given))) < 0:
+            raise IndexError(f"too many indices for {self!r}")
+        offset, shape, strides = 0, [], []
+        padded = [*given[0], *[slice(None)] * spare, *given[1]]
+        for index, extent, stride in zip(padded, self.shape, self.strides, strict=True):
+            if not isinstance(index, slice) and not hasattr(index, "__index__"):
+                raise ArgumentError(f"{self!r} takes integers and slices, not {index!r:.60}.")
+            if isinstance(picked := range(extent)[index], range):
+                offset += picked.start * stride if picked else 0
+                shape.append(len(picked))
+                strides.append(picked.step * stride)
+            else:
+                offset += picked * stride
+        return self._view(offset, tuple(shape), tuple(strides))
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address that the view reaches, and the bytes from there to its last."""
+        if not self.size:
+            return self.address, 0
+        reaches = [(n - 1) * s for n, s in zip(self.shape, self.strides, strict=True)]
+        below = sum(reach for reach in reaches if reach < 0)
+        return self.address + below * self.itemsize, (sum(map(abs, reaches)) + 1) * self.itemsize
+
+    def to_numpy(self) -> "NDArray[Any]":
+        """A copy in host memory, taken once all work submitted to the device is done."""
+        if self.device is None and not reachable(None):
+            raise DryRunError(f"{self!r} has no contents. Make it outside the dry run to read it.")
+        start, size = self.extent()
+        data = current_device(self.device).read(start, size)
+        from kbundle.runtime.arguments.host import elements
+
+        strides = tuple(stride * self.itemsize for stride in self.strides) if self.size else None
+        found = elements(data, self.dtype, self.itemsize, self.shape, strides, self.address - start)
+        return found if self.contiguous else found.copy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> "NDArray[Any]":
+        return self.to_numpy() if dtype is None else self.to_numpy().astype(dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.to_numpy())
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.device is None:
+            raise DryRunError(f"{self!r} has no memory that another library could use.")
+        return {
+            "version": 3,
+            "data": (self.address if self.size else 0, False),
+            "shape": self.shape,
+            "strides": None if self.contiguous else tuple(s * self.itemsize for s in self.strides),
+            "typestr": f"<{_TYPE_CODES.get(self.dtype or '', 'V')}{self.itemsize}",
+            "stream": 1,
+        }
+
+    def __repr__(self) -> str:
+        where = "placeholder" if self.device is None else f"GPU {self.device}"
+        return f"<kbundle.Array {self.dtype or 'bytes'}{list(self.shape)}, {where}>"
+
+    def _view(self, offset: int, shape: tuple[int, ...], steps: tuple[int, ...] | None) -> "Array":
+        address = self.address + offset * self.itemsize
+        return Array(address, self.dtype, self.itemsize, shape, steps, self.device, self._owner)
+
+
+_TYPE_CODES = {name: name[0] for name in DTYPES if name != "bfloat16" and "_" not in name}
+DTYPES_BY_CODE = {f"{code}{DTYPES[name].size}": name for name, code in _TYPE_CODES.items()}
+
+
+def empty(shape: Shape, dtype: Any = "float32", *, device: int | None = None) -> Array:
+    """Uninitialised device memory. In a dry run, a placeholder that takes none."""
+    name = dtype_name(dtype)
+    return _allocate(_shape(shape), name, DTYPES[name].size, device)
+
+
+def to_device(data: Any, *, device: int | None = None) -> Array:
+    """A copy of a NumPy array in device memory. In a dry run, a placeholder."""
+    import numpy
+
+    source = numpy.asarray(data)
+    if source.dtype.hasobject or source.dtype.kind in "SU":
+        raise ArgumentError(f"to_device: {source.dtype} is not a type that a kernel can read.")
+    name = source.dtype.name if source.dtype.name in DTYPES else None
+    array = _allocate(source.shape, name, source.itemsize, device)
+    if array.device is not None:
+        native = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
+        flat = numpy.ascontiguousarray(source, native).reshape(-1).view(numpy.uint8)
+        current_device(array.device).write(array.address, flat)
+    return array
+
+
+def meta(
+    shape: Shape,
+    dtype: Any = "float32",
+    *,
+    strides: Sequence[int] | None = None,
+    alignment: int = MAX_ALIGNMENT,
+) -> Array:
+    """A placeholder for `warm` and `resolve`. `strides` are in elements, `alignment` in bytes."""
+    extents, name = _shape(shape), dtype_name(dtype)
+    if strides is not None and len(strides) != len(extents):
+        raise ArgumentError(f"meta: give one stride for each of the {len(extents)} dimensions.")
+    if amount("alignment", alignment).bit_count() != 1:
+        raise ArgumentError(f"meta: alignment={alignment} is not a power of two.")
+    steps = None if strides is None else tuple(map(operator.index, strides))
+    address = PLACEHOLDER_BASE + alignment % MAX_ALIGNMENT
+    return Array(address, name, DTYPES[name].size, extents, steps, None, None)
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a dtype given by name, by C++ name, or as NumPy's or torch's own object."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").removesuffix("_")
+    name = next((key for key, known in DTYPES.items() if known.ctype == name), name)
+    if name not in DTYPES:
+        raise ArgumentError(f"unknown dtype {name!r}. {suggestion(name, DTYPES)}")
+    return name
+
+
+def _allocate(shape: tuple[int, ...], dtype: str | None, itemsize: int, on: int | None) -> Array:
+    device = current_device(on)
+    address, owner = device.allocate(math.prod(shape) * itemsize)
+    return Array(address, dtype, itemsize, shape, None, device.ordinal, owner)
+
+
+def _shape(shape: Shape) -> tuple[int, ...]:
+    return tuple(amount("shape", n) for n in (shape if isinstance(shape, Sequence) else [shape]))
+
+
+def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_row_major(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    steps = zip(shape, strides, _row_major(shape), strict=True)
+    return 0 in shape or all(extent == 1 or found == wanted for extent, found, wanted in steps)

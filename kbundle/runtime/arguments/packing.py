@@ -1,0 +1,261 @@
+"""Checks a call's arguments against a function's real signature, and lays them out for the driver.
+
+What depends only on an argument's type is checked once, here. What depends on its value is
+checked by `struct` and by the converters, on every launch.
+"""
+
+import ctypes
+import math
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from kbundle.model.code import Function, Parameter
+from kbundle.model.errors import ArgumentError, Error
+from kbundle.runtime.arguments.arrays import Array
+from kbundle.runtime.arguments.calls import Call, argument_error, number
+from kbundle.runtime.arguments.foreign import HOST_ARRAY, is_numpy
+
+ALIGNMENT = 128
+"""Enough for a tensor map, the most demanding of parameters."""
+CODES = {
+    "bool": "?",
+    "float16": "e",
+    "bfloat16": "H",
+    "float32": "f",
+    "float64": "d",
+    "int8": "b",
+    "int16": "h",
+    "int32": "i",
+    "int64": "q",
+    "uint8": "B",
+    "uint16": "H",
+    "uint32": "I",
+    "uint64": "Q",
+}
+REFUSALS = (struct.error, OverflowError, ValueError, TypeError)
+Converter = Callable[[Any], Any]
+_Extents = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""An array's address, shape and strides."""
+
+
+class _Misfit(ValueError):
+    """Completes the sentence "argument x ..."."""
+
+
+class _Field(NamedTuple):
+    """One parameter that is filled from an argument."""
+
+    argument: int
+    parameter: Parameter
+    code: str
+    """For `struct`."""
+    convert: Converter | None
+
+    def value(self, values: Sequence[Any]) -> Any:
+        return self.convert(values[self.argument]) if self.convert else values[self.argument]
+
+
+class Packing:
+    """The layout of a function's parameters, for every call with the same `Call.types`.
+
+    What the arguments fill comes first, in order, so that one `struct` call writes it all.
+    """
+
+    def __init__(self, call: Call, function: Function) -> None:
+        self._rules = call.rules
+        visible = [p for p in function.parameters if p.takes_argument]
+        if len(call.args) != len(visible):
+            raise ArgumentError(
+                f"{call.rules.name} takes {len(visible)} arguments "
+                f"({', '.join(p.type for p in visible)}), but got {len(call.args)}."
+            )
+        self._fields: list[_Field] = []
+        self.offsets: dict[int, int] = {}
+        """Where each parameter's value is, by its position in the signature."""
+        layout, index = "<", -1
+        for position, parameter in enumerate(function.parameters):
+            if parameter.kind == "scratch":
+                continue
+            index += parameter.takes_argument
+            try:
+                self._fields.append(_field(call, index, parameter))
+            except _Misfit as misfit:
+                raise call.error(index, str(misfit)) from None
+            step = ALIGNMENT if parameter.size > 16 else 1 << (parameter.size - 1).bit_length()
+            layout += f"{-struct.calcsize(layout) % step}x"
+            self.offsets[position] = struct.calcsize(layout)
+            layout += self._fields[-1].code
+        _check_ranks(call, self._fields)
+        self.layout = struct.Struct(layout)
+        self.size = self.layout.size
+        for position, parameter in enumerate(function.parameters):
+            if parameter.kind == "scratch":
+                self.offsets[position] = self.size + -self.size % 8
+                self.size = self.offsets[position] + parameter.size
+        self.converts = any(field.convert for field in self._fields)
+        """If not, `layout` takes a call's values as they are."""
+
+    def convert(self, values: Sequence[Any]) -> Sequence[Any]:
+        return [
+            convert(values[index]) if convert else values[index]
+            for index, _, _, convert in self._fields
+        ]
+
+    def pack(self, values: Sequence[Any]) -> bytes:
+        try:
+            return self.layout.pack(*self.convert(values))
+        except REFUSALS:
+            raise self._blame(values) from None
+
+    def _blame(self, values: Sequence[Any]) -> Error:
+        for field in self._fields:
+            try:
+                struct.pack("<" + field.code, field.value(values))
+            except _Misfit as misfit:
+                return argument_error(self._rules, field.argument, str(misfit))
+            except REFUSALS:
+                found = f"{values[field.argument]!r:.80}"
+                cause = f"is {found}, which does not fit `{field.parameter.type}`"
+                return argument_error(self._rules, field.argument, cause)
+        raise AssertionError("each argument can be packed, but not all of them")
+
+
+class Buffer:
+    """Storage for one launch's parameters. The bindings release the GIL, so it is never shared."""
+
+    def __init__(self, packing: Packing) -> None:
+        self._storage = ctypes.create_string_buffer(packing.size + ALIGNMENT)
+        start = -ctypes.addressof(self._storage) % ALIGNMENT
+        base = ctypes.addressof(self._storage) + start
+        self.values = memoryview(self._storage).cast("B")[start:]
+        offsets = [offset for _, offset in sorted(packing.offsets.items())]
+        self._pointers = (ctypes.c_void_p * len(offsets))(*(base + offset for offset in offsets))
+        self.address = ctypes.addressof(self._pointers) if offsets else 0
+
+    def write(self, offset: int, data: bytes) -> None:
+        self.values[offset : offset + len(data)] = data
+
+
+def _field(call: Call, index: int, parameter: Parameter) -> _Field:
+    """Check an argument's type, and work out how its value is packed."""
+    value = call.args[index]
+    code = "Q"
+    convert: Converter | None = None
+    if parameter.kind in ("shape", "stride"):
+        if not isinstance(value, Array) or parameter.axis >= len(value.shape):
+            raise _Misfit(f"must be an array of at least {parameter.axis + 1} dimensions")
+        code = CODES[f"int{8 * parameter.size}"]
+        return _Field(index, parameter, code, partial(_extent, parameter))
+    if parameter.kind == "pointer":
+        strided = index < len(call.rules.args) and call.rules.args[index] in call.rules.strided
+        _check_pointer(parameter, value, strided or parameter.any_strides)
+        if call.rules.passes_extents and isinstance(value, Array):
+            return _Field(index, parameter, code, partial(_address, parameter))
+        convert = int if type(value).__name__ == "CUdeviceptr" else None
+    elif parameter.kind == "scalar" and parameter.dtype in CODES:
+        _check_scalar(parameter, value)
+        code = CODES[parameter.dtype]
+        convert = {"bool": _boolean, "bfloat16": _bfloat16}.get(parameter.dtype)
+        if convert is None and is_numpy(value) and isinstance(number(value), bool):
+            convert = int
+    else:
+        if value is None or isinstance(value, Array):
+            raise _Misfit(_expected(parameter, value, f"its {parameter.size} bytes, by value"))
+        code, convert = f"{parameter.size}s", partial(_by_value, parameter)
+    if parameter.multiple_of > 1:
+        convert = partial(_multiple, parameter)
+    return _Field(index, parameter, code, convert)
+
+
+def _expected(parameter: Parameter, value: Any, wanted: str) -> str:
+    found = "an array" if isinstance(value, Array) else f"{value!r:.60}"
+    return f"is {found}, but the kernel takes `{parameter.type}`. Pass {wanted}"
+
+
+def _check_pointer(parameter: Parameter, value: Any, strided: bool) -> None:
+    if isinstance(value, Array):
+        if parameter.dtype and value.dtype and value.dtype != parameter.dtype:
+            raise _Misfit(
+                f"holds {value.dtype}, but the kernel takes `{parameter.type}`. "
+                f"Pass an array of {parameter.dtype}"
+            )
+        if not (value.contiguous or strided):
+            raise _Misfit(
+                f"is a strided view (shape {value.shape}, strides {value.strides}). Pass a "
+                "contiguous copy, or list it in `strided` if the kernel follows its strides"
+            )
+    elif is_numpy(value) and value.ndim:
+        raise _Misfit(HOST_ARRAY.cause)
+    elif value is not None and type(number(value)) is not int:
+        raise _Misfit(_expected(parameter, value, "a device array, an address or None"))
+
+
+def _check_scalar(parameter: Parameter, value: Any) -> None:
+    scalar = number(value)
+    if scalar is None:
+        raise _Misfit(_expected(parameter, value, "a number"))
+    if isinstance(scalar, float) and "float" not in (parameter.dtype or ""):
+        raise _Misfit(_expected(parameter, value, "an integer"))
+
+
+def _check_ranks(call: Call, fields: list[_Field]) -> None:
+    ranks = {f.argument: f.parameter.axis + 1 for f in fields if f.parameter.kind == "shape"}
+    for index, rank in ranks.items():
+        if (found := len(call.args[index].shape)) != rank:
+            raise call.error(index, f"has {found} dimensions, but the kernel takes {rank}")
+
+
+def _address(parameter: Parameter, array: _Extents) -> int:
+    return _multiple(parameter, array[0])
+
+
+def _extent(parameter: Parameter, array: _Extents) -> int:
+    _, shape, strides = array
+    value = (shape if parameter.kind == "shape" else strides)[parameter.axis]
+    if value % parameter.multiple_of or not 0 <= value < 1 << (8 * parameter.size - 1):
+        raise _Misfit(
+            f"has {parameter.kind} {value} on axis {parameter.axis}, but the kernel is compiled "
+            f"for a `{parameter.type}` that is a multiple of {parameter.multiple_of}, 0 or more"
+        )
+    return value
+
+
+def _multiple(parameter: Parameter, value: Any) -> int:
+    if int(value) % (step := parameter.multiple_of):
+        if parameter.kind == "pointer":
+            raise _Misfit(f"is not aligned to {step} bytes, as the kernel is compiled to assume")
+        raise _Misfit(f"is {value}, but the kernel is compiled to assume a multiple of {step}")
+    return int(value)
+
+
+def _boolean(value: Any) -> bool:
+    if value not in (0, 1):
+        raise ValueError(value)
+    return bool(value)
+
+
+def _bfloat16(value: Any) -> int:
+    real = float(value)
+    if real and math.isfinite(real):
+        # Round once, to nearest even. Going through float32 first would round twice.
+        step = 2.0 ** max(math.frexp(real)[1] - 8, -133)
+        real = math.copysign(round(real / step) * step, real)
+    return int.from_bytes(struct.pack("<f", real)[2:], "little")
+
+
+def _by_value(parameter: Parameter, value: Any) -> bytes:
+    if type(value).__name__ == "CUtensorMap":
+        data = ctypes.string_at(value.getPtr(), 128)
+    elif is_numpy(value):
+        data = value.tobytes()
+    else:
+        try:
+            data = bytes(memoryview(value))
+        except TypeError:
+            wanted = "a ctypes structure, a NumPy record, a CUtensorMap or bytes"
+            raise _Misfit(_expected(parameter, value, wanted)) from None
+    if len(data) != parameter.size:
+        raise _Misfit(f"has {len(data)} bytes, but `{parameter.type}` has {parameter.size}")
+    return data

@@ -1,0 +1,136 @@
+"""Reads a call quickly: all that choosing and the type checks depend on, and the values to pack.
+
+A reader is generated for each tuple of argument types, since a loop over the arguments would cost
+more than the launch. Only positions go into that code, never text from a recipe.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from kbundle.model.expressions import MAX_ALIGNMENT
+from kbundle.model.rules import Rules
+from kbundle.runtime.arguments.arrays import Array
+from kbundle.runtime.arguments.calls import fact
+from kbundle.runtime.arguments.foreign import adopt
+from kbundle.runtime.devices.current import current_device, substitutes
+from kbundle.runtime.devices.device import Device
+from kbundle.runtime.devices.streams import stream_handle, torch_stream
+
+Kind = tuple[Any, ...]
+"""Equal for calls that have the same `Call.types` and device, whatever their sizes."""
+Reading = tuple[Kind, tuple[Any, ...], tuple[Any, ...], int]
+"""A call's kind, its `varying_facts`, its `Call.values` and its stream's handle."""
+Reader = Callable[..., Reading]
+"""Takes the stream and then the arguments."""
+
+# By type and not by module: extension types that name no module claim to be from `builtins`.
+_PLAIN = (Array, int, float, type(None), bytes, bytearray, memoryview)
+_ALIGNMENT = f"(bits := {{address}} | {MAX_ALIGNMENT}) & -bits"
+_ARRAY = {
+    "": "True",
+    "address": "{a}.address",
+    "kind": "{a}._kind",
+    "shape": "{a}.shape",
+    "strides": "{a}.strides",
+    "size": "{a}.size",
+    "alignment": _ALIGNMENT.format(address="{a}.address"),
+}
+_TENSOR = {
+    "": "True",
+    "address": "{a}.data_ptr()",
+    "kind": "{a}.dtype, {a}.get_device(), {a}.is_contiguous()",
+    "shape": "tuple({a}.shape)",
+    "strides": "{a}.stride()",
+    "size": "{a}.numel()",
+    "alignment": _ALIGNMENT.format(address="{a}.data_ptr()"),
+}
+
+
+def varying_facts(rules: Rules) -> tuple[str, ...]:
+    """The facts that can differ between calls of one kind."""
+    return tuple(name for name in rules.facts if not name.endswith(".dtype"))
+
+
+def goes_to(kind: Kind, device: Device) -> bool:
+    """False if a dry run began or ended between choosing `device` and reading the call."""
+    return kind[-1] is device or (kind[-1] is None and device.ordinal is not None)
+
+
+def reader(rules: Rules, types: tuple[type, ...]) -> Reader:
+    by_types: dict[tuple[type, ...], Reader] = {}
+
+    def adopting(stream: Any, *args: Any) -> Reading:
+        adopted = adopt(args, stream)
+        if (own_types := tuple(map(type, adopted.args))) not in by_types:
+            by_types[own_types] = _generate(rules, own_types, adopting)
+        adopted.order()
+        return by_types[own_types](adopted.stream, *adopted.args)
+
+    numpy = sys.modules.get("numpy")
+    plain = (*_PLAIN, numpy.generic, numpy.ndarray) if numpy else _PLAIN
+    direct = all(issubclass(kind, plain) or _is_tensor(kind) for kind in types)
+    return _generate(rules, types, adopting) if direct else adopting
+
+
+def _is_tensor(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
+
+
+def _generate(rules: Rules, types: tuple[type, ...], adopting: Reader) -> Reader:
+    names = [f"a{index}" for index in range(len(types))]
+    arrays = {
+        name: {what: text.format(a=name) for what, text in (_TENSOR if tensor else _ARRAY).items()}
+        for name, kind in zip(names, types, strict=True)
+        if (tensor := _is_tensor(kind)) or issubclass(kind, Array)
+    }
+    key, values = ["tag"], []
+    for name, kind in zip(names, types, strict=True):
+        if (array := arrays.get(name)) is None:
+            values.append("0" if kind is type(None) else name)
+            if hasattr(kind, "ndim"):
+                key.append(f"{name}.ndim")
+        elif rules.passes_extents:
+            key += [array["kind"], f"len({name}.shape)"]
+            values.append(f"({array['address']}, {array['shape']}, {array['strides']})")
+        else:
+            key.append(array["kind"])
+            values.append(array["address"])
+    # Arrays say which GPU they are on, and asking the driver would cost more than all of this.
+    key.append("current_device() if substitutes else None" if arrays else "current_device()")
+    facts = []
+    for argument, _, what in (name.partition(".") for name in varying_facts(rules)):
+        name = names[index := rules.args.index(argument)]
+        if name in arrays:
+            facts.append(arrays[name][what])
+        elif not what and types[index] in (bool, int, float, type(None)):
+            facts.append(name)
+        else:
+            facts.append(f"fact({name}, {what!r})")
+    arguments, prelude, default = ", ".join(["stream", *names]), "", "0"
+    if tensor_name := next((n for n, t in zip(names, types, strict=True) if _is_tensor(t)), None):
+        prelude = f"if (gpu := {tensor_name}.get_device()) < 0: return adopting({arguments})"
+        default = "torch_stream(gpu)"
+    source = f"""def read({arguments}):
+        {prelude}
+        return (
+            {_tuple(key)}, {_tuple(facts)}, {_tuple(values)},
+            {default} if stream is None else stream_handle(stream),
+        )"""
+    scope: dict[str, Any] = {
+        "tag": object(),
+        "adopting": adopting,
+        "current_device": current_device,
+        "fact": fact,
+        "stream_handle": stream_handle,
+        "substitutes": substitutes,
+        "torch_stream": torch_stream,
+    }
+    exec(source, scope)
+    read: Reader = scope["read"]
+    return read
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"

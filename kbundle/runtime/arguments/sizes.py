@@ -1,0 +1,36 @@
+"""Sizes as callers give them: shapes, grids and byte counts."""
+
+import operator
+from typing import Any
+
+from kbundle.model.code import Dim3
+from kbundle.model.errors import ArgumentError
+
+Dims = int | tuple[int, ...] | list[int] | None
+Overrides = tuple[Dim3 | None, Dim3 | None, int | None]
+"""A call's `grid`, `block` and `shared`."""
+NO_OVERRIDES: Overrides = (None, None, None)
+
+
+def overrides(grid: Any, block: Any, shared: Any) -> Overrides:
+    size = None if shared is None else amount("shared", shared)
+    return _dimensions("grid", grid), _dimensions("block", block), size
+
+
+def amount(name: str, given: Any) -> int:
+    if not hasattr(given, "__index__") or operator.index(given) < 0:
+        raise ArgumentError(f"{name}: expected a whole number, 0 or more, but got {given!r}.")
+    return operator.index(given)
+
+
+def _dimensions(name: str, given: Any) -> Dim3 | None:
+    if given is None:
+        return None
+    if not isinstance(given, (tuple, list)):
+        return amount(name, given), 1, 1
+    if not 1 <= len(given) <= 3:
+        raise ArgumentError(f"{name}={given!r}: give one to three dimensions.")
+    x, y, z = [*given, 1, 1][:3]
+    if type(x) is type(y) is type(z) is int and x | y | z >= 0:
+        return x, y, z
+    return amount(name, x), amount(name, y), amount(name, z)

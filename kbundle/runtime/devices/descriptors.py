@@ -1,0 +1,43 @@
+"""A launch's geometry, in the structures that the driver reads. Nothing here calls the driver."""
+
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kbundle.runtime.devices.device import Node
+from kbundle.runtime.devices.geometry import Geometry
+
+
+def shaped(config: Any, geometry: Geometry) -> Any:
+    config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.sharedMemBytes = geometry.shared
+    return config
+
+
+def node_params(node: Node) -> Any:
+    params = shaped(cu.CUDA_KERNEL_NODE_PARAMS(), node.geometry)
+    params.func, params.kernelParams = node.function, node.parameters
+    return params
+
+
+def node_id(attribute: Any) -> Any:
+    return cu.CUkernelNodeAttrID(int(attribute.id))
+
+
+def attributes_of(geometry: Geometry, *, dependent: bool) -> list[Any]:
+    attributes = []
+
+    def add(name: str) -> Any:
+        attributes.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+        return attribute.value
+
+    if geometry.cluster:
+        cluster = add("CLUSTER_DIMENSION").clusterDim
+        cluster.x, cluster.y, cluster.z = geometry.cluster
+    if geometry.cooperative:
+        add("COOPERATIVE").cooperative = 1
+    if geometry.dependent and dependent:
+        add("PROGRAMMATIC_STREAM_SERIALIZATION").programmaticStreamSerializationAllowed = 1
+    return attributes

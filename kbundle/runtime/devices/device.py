@@ -1,0 +1,111 @@
+"""What the runtime needs of a device. A GPU is one; a dry run is another."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from kbundle.model.code import Function, Module
+from kbundle.model.devices import Profile
+from kbundle.model.errors import ArgumentError, DryRunError
+from kbundle.runtime.devices.geometry import Geometry
+
+Submit = Callable[[], tuple[int]]
+"""Starts one launch and returns the driver's status, which is falsy on success."""
+
+Probe = Callable[[], tuple[int, int]]
+"""Returns a status, and whether a launch would now go into someone else's graph."""
+
+SUCCESS = (0,)
+
+
+def submit_nothing() -> tuple[int]:
+    return SUCCESS
+
+
+@dataclass(frozen=True)
+class Objection:
+    """Why an argument cannot be used. The error is raised where its name is known."""
+
+    cause: str
+    """Completes the sentence "argument x ..."."""
+    error: type[ArgumentError | DryRunError] = ArgumentError
+
+
+@dataclass(frozen=True)
+class Node:
+    """A launch, in the device's own terms."""
+
+    function: Any
+    geometry: Geometry
+    parameters: int
+    """The address of an array of pointers, one to each parameter's value."""
+
+
+class Binding(NamedTuple):
+    """A node, ready to be launched on one stream."""
+
+    submit: Submit
+    resize: Callable[[Geometry], object]
+    """Gives it another grid, block and shared memory size. The rest must be as it was."""
+
+
+class DeviceGraph(Protocol):
+    """An instantiated graph."""
+
+    def update(self, index: int) -> None:
+        """Read one node's parameters again."""
+
+    def launch(self, stream: int) -> None: ...
+
+
+class Device(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+
+    @property
+    def ordinal(self) -> int | None:
+        """None in a dry run."""
+
+    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
+        """Why a call here cannot take an array on GPU `home`, or a placeholder if that is None."""
+
+    def locate(self, address: int) -> int:
+        """The number of the GPU that owns another library's memory."""
+
+    def wait(self, stream: int, producer: int) -> None:
+        """Hold `stream` back until what is now queued on `producer` is done."""
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        """A 256-aligned address, and an owner whose death frees it."""
+
+    def read(self, address: int, size: int) -> Any:
+        """A buffer with a copy of device memory, taken once all submitted work is done."""
+
+    def write(self, address: int, data: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def capturing(self, stream: int) -> bool: ...
+
+    def load(self, module: Module) -> Any: ...
+
+    def unload(self, modules: Sequence[Any]) -> bool:
+        """Wait for work in flight, then unload. False, with nothing done, during a capture."""
+
+    def variable(self, module: Any, symbol: str) -> int: ...
+
+    def function(self, module: Any, function: Function) -> Any:
+        """A function that is loaded in full, so that its first launch does not stall."""
+
+    def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
+        """Opt in to whatever `geometry` needs beyond the defaults."""
+
+    def bind(self, node: Node, stream: int) -> Binding: ...
+
+    def capture_probe(self, stream: int) -> Probe | None:
+        """`capturing`, at the cost of the bare driver call. None if the stream never can be."""
+
+    def recover(self, submit: Submit, what: object) -> None:
+        """After a failed `submit`, try again in this device's context, or raise."""
+
+    def graph(self, nodes: Sequence[Node]) -> DeviceGraph: ...

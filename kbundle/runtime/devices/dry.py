@@ -1,0 +1,126 @@
+"""Dry runs: a device that accepts everything and does nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from kbundle.model.code import Function, Module
+from kbundle.model.devices import Profile, find_device
+from kbundle.model.errors import DryRunError, UsageError
+from kbundle.runtime.devices.current import require_reachable, substitutes, substituting
+from kbundle.runtime.devices.device import SUCCESS, Binding, Node, Objection, Submit
+from kbundle.runtime.devices.geometry import Geometry
+
+PLACEHOLDER_BASE = 0x7E00_0000_0000
+_REAL_MEMORY = Objection(
+    "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
+    "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",
+    DryRunError,
+)
+
+
+class DryDevice:
+    ordinal = None
+
+    def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
+        self.profile = profile
+        self._zeros = zeros
+
+    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
+        return None if home is None else _REAL_MEMORY
+
+    def locate(self, address: int) -> int:
+        return 0
+
+    def wait(self, stream: int, producer: int) -> None:
+        pass
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        return PLACEHOLDER_BASE, None
+
+    def read(self, address: int, size: int) -> Any:
+        if not self._zeros:
+            raise DryRunError(
+                "A dry run has no results to read back, and a branch on made-up data would record "
+                "the wrong kernels. Skip the read when kbundle.is_dry_run(), or set "
+                'readback = "zeros" on the workload if no launch depends on it.'
+            )
+        import numpy
+
+        return numpy.zeros(size, numpy.uint8)
+
+    def write(self, address: int, data: Any) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def capturing(self, stream: int) -> bool:
+        return False
+
+    def load(self, module: Module) -> None:
+        pass
+
+    def unload(self, modules: Sequence[Any]) -> bool:
+        return True
+
+    def variable(self, module: Any, symbol: str) -> int:
+        return PLACEHOLDER_BASE
+
+    def function(self, module: Any, function: Function) -> None:
+        pass
+
+    def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
+        pass
+
+    def bind(self, node: Node, stream: int) -> Binding:
+        return Binding(self._drop, lambda _: None)
+
+    def capture_probe(self, stream: int) -> None:
+        pass
+
+    def recover(self, submit: Submit, what: object) -> None:
+        pass
+
+    def graph(self, nodes: Sequence[Node]) -> "_DryGraph":
+        return _DryGraph(self)
+
+    def _drop(self) -> tuple[int]:
+        require_reachable(self)
+        return SUCCESS
+
+
+@dataclass(frozen=True)
+class _DryGraph:
+    device: DryDevice
+
+    def update(self, index: int) -> None:
+        pass
+
+    def launch(self, stream: int) -> None:
+        require_reachable(self.device)
+
+
+_device_for = cache(DryDevice)
+
+
+@contextmanager
+def dry_run(device: str) -> Iterator[None]:
+    """Resolve, check and record launches on every thread as `device` would, and drop them.
+
+    `device` is a card ("h100") or a target ("sm_90"). Under `kbundle replay` the device being
+    replayed stays in force, so a test suite that opens its own dry runs covers every device.
+    """
+    try:
+        profile = find_device(device)
+    except ValueError as error:
+        raise UsageError(f"dry_run: {error}") from None
+    with substituting(_device_for(profile)):
+        yield
+
+
+def is_dry_run() -> bool:
+    """Whether launches are being dropped, so that there are no results to read."""
+    return bool(substitutes)

@@ -1,0 +1,91 @@
+"""A launch's shape, and whether a function can be launched in that shape on a device."""
+
+import math
+import operator
+from typing import NamedTuple
+
+from kbundle.model.code import Dim3, Function
+from kbundle.model.devices import Profile
+
+DEFAULT_SHARED = 48 * 1024
+PORTABLE_CLUSTER = 8
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_BLOCKS_PER_SM = 32
+ONE = (1, 1, 1)
+
+
+class Geometry(NamedTuple):
+    grid: Dim3
+    block: Dim3
+    shared: int = 0
+    cluster: Dim3 | None = None
+    cooperative: bool = False
+    dependent: bool = False
+    unspecified: tuple[str, ...] = ()
+    """Which of `grid` and `block` nobody gave. That will do for choosing, but not for launching."""
+
+    @property
+    def empty(self) -> bool:
+        return 0 in self.grid
+
+    def refusal(self, function: Function, device: Profile) -> str | None:
+        """Why the driver would refuse this launch, or None."""
+        if self.empty:
+            return None
+        return self._block_refusal(function, device) or self.grid_refusal(function, device)
+
+    def grid_refusal(self, function: Function, device: Profile) -> str | None:
+        """The part of `refusal` that another grid, with all else the same, can change."""
+        x, y, z = self.grid
+        if x > _MAX_GRID[0] or y > _MAX_GRID[1] or z > _MAX_GRID[2]:
+            return f"a grid of {self.grid} exceeds {_MAX_GRID}"
+        if self.cooperative and x * y * z > (most := self._resident(function, device)):
+            return f"at most {most} of its blocks can cooperate, not {x * y * z}"
+        return self._cluster_refusal(function, device) if self.cluster or function.cluster else None
+
+    def _block_refusal(self, function: Function, device: Profile) -> str | None:
+        threads, shared = math.prod(self.block), self.shared + function.static_shared
+        if not 0 < threads <= _MAX_THREADS or any(map(operator.gt, self.block, _MAX_BLOCK)):
+            return f"a block of {self.block} is outside 1 to {_MAX_THREADS} threads in {_MAX_BLOCK}"
+        if function.block and self.block != function.block:
+            return f"it is compiled for a block of {function.block}, not {self.block}"
+        if function.max_threads and threads > function.max_threads:
+            return f"{threads} threads exceed its launch bound of {function.max_threads}"
+        if threads > (most := _threads_per_register_file(function)):
+            return f"{function.registers} registers allow {most} threads a block, not {threads}"
+        if shared > device.max_shared:
+            return f"it needs {shared} bytes of shared memory and there are {device.max_shared}"
+        return None
+
+    def _cluster_refusal(self, function: Function, device: Profile) -> str | None:
+        if function.cluster and function.cluster != (self.cluster or ONE):
+            return f"it is compiled for clusters of {function.cluster}, not {self.cluster or ONE}"
+        if self.cluster is None:
+            return None
+        if device.sm < 90:
+            return "clusters need capability 9.0 or later"
+        most = 2 * PORTABLE_CLUSTER if device.sm < 110 else PORTABLE_CLUSTER
+        if not 0 < math.prod(self.cluster) <= most:
+            return f"a cluster of {self.cluster} is outside 1 to {most} blocks"
+        if any(map(operator.mod, self.grid, self.cluster)):
+            return f"clusters of {self.cluster} do not divide a grid of {self.grid}"
+        return None
+
+    def _resident(self, function: Function, device: Profile) -> int:
+        """An upper bound on the blocks that the device holds at once."""
+        threads = -(-math.prod(self.block) // 32) * 32
+        reserved = 1024 if device.sm >= 80 else 0
+        shared = max(self.shared + function.static_shared + reserved, 1)
+        return device.sm_count * min(
+            _MAX_BLOCKS_PER_SM,
+            min(device.threads_per_sm, _threads_per_register_file(function)) // threads,
+            (device.max_shared + reserved) // shared,
+        )
+
+
+def _threads_per_register_file(function: Function) -> int:
+    # An SM has four partitions of 16,384 registers, and gives them to warps in steps of 256.
+    per_warp = -(-max(function.registers, 1) // 8) * 256
+    return 4 * (16384 // per_warp) * 32

@@ -1,0 +1,57 @@
+"""Which candidate a call gets: the first usable one, in the order of its preferences."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kbundle.model.candidates import Bucket, describe
+from kbundle.model.catalog import Catalog, Family
+from kbundle.model.code import Function, Variant
+from kbundle.model.requests import Request
+from kbundle.model.targets import Target
+from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.dispatch.errors import missing
+from kbundle.runtime.dispatch.preferences import Preferences
+from kbundle.runtime.dispatch.sizing import geometry_of
+
+Vet = Callable[[Function], object]
+"""Raises if the call's arguments do not fit a function."""
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class Choice:
+    """Never changed. It is not frozen because a call with a new shape makes one."""
+
+    catalog: Catalog
+    family: Family
+    request: Request
+    variant: Variant
+    bucket: Bucket
+    geometry: Geometry
+    specialized: bool
+
+
+def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -> Choice:
+    rules, refusals = preferences.rules, []
+    for target in preferences.targets:
+        available = catalog.ordinals(rules.name, target, preferences.span)
+        for ordinal in preferences.ordered(target, available):
+            if isinstance(outcome := consider(catalog, preferences, target, ordinal, vet), Choice):
+                return outcome
+            if outcome:
+                refusals.append(f"{describe(rules.space.values(ordinal))}: {outcome}")
+    raise missing(catalog, preferences, refusals)
+
+
+def consider(
+    catalog: Catalog, preferences: Preferences, target: Target, ordinal: int, vet: Vet | None = None
+) -> Choice | str | None:
+    """One candidate as a choice, or else why it cannot run, or None if it is merely absent."""
+    family, request = preferences.family, preferences.request
+    if (variant := catalog.variant(request.kernel, target, ordinal)) is None:
+        return catalog.refusal(request.kernel, target, ordinal)
+    if vet:
+        vet(variant.function)
+    geometry = geometry_of(family.rules, request, preferences.values(ordinal), variant.function)
+    return geometry.refusal(variant.function, request.device) or Choice(
+        catalog, family, request, variant, preferences.bucket, geometry, bool(preferences.pinned)
+    )

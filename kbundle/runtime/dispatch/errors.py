@@ -1,0 +1,74 @@
+"""Explains why a request has no candidate."""
+
+import itertools
+from collections.abc import Iterable
+
+from kbundle.model.candidates import Value, describe, encode
+from kbundle.model.catalog import Catalog
+from kbundle.model.devices import Profile
+from kbundle.model.errors import KernelMissingError, NoTargetError, listing
+from kbundle.model.targets import Target, capability
+from kbundle.runtime.dispatch.preferences import Preferences
+
+_SHIP = "Launch it in a workload or add it to `keep`, then run `kbundle ship`."
+
+
+def no_target(subject: str, targets: Iterable[Target], device: Profile) -> NoTargetError:
+    reasons = "; ".join(target.requirement() for target in sorted(targets))
+    return NoTargetError(
+        f"{subject} for {device.name} (capability {capability(device.sm)}): {reasons}.\n"
+        f"Add sm_{device.sm} to `targets`, then run `kbundle ship`."
+    )
+
+
+def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> KernelMissingError:
+    rules, device = preferences.rules, preferences.request.device
+    if not rules.targets and catalog.family(rules.name):
+        return KernelMissingError(
+            f"{catalog.label} has {rules.name} for no target. Run `kbundle build` without --target."
+        )
+    if not rules.targets:
+        return KernelMissingError(f"{catalog.label} has no kernel named {rules.name!r}. {_SHIP}")
+    if not preferences.targets:
+        return no_target(f"{catalog.label} has no {rules.name}", rules.targets, device)
+    target, asked = preferences.targets[0], describe({**preferences.params, **preferences.pinned})
+    wanted = f"{rules.name} with {asked}" if asked else rules.name
+    subject = f"{catalog.label} has no {wanted} for {target}"
+    present = list(itertools.islice(catalog.ordinals(rules.name, target, preferences.span), 1000))
+    declared = preferences.combination is not None and all(
+        encode(value) in map(encode, rules.tune.choices.get(name, ()))
+        for name, value in preferences.pinned.items()
+    )
+    fix = _SHIP if declared else f"Add that value to kernels.{rules.name}. {_SHIP}"
+    if not present:
+        everything = catalog.ordinals(rules.name, target, range(rules.space.size))
+        combinations = dict.fromkeys(map(rules.combination, itertools.islice(everything, 100_000)))
+        has = listing(_grouped(rules.params.values(number)) for number in combinations)
+        return KernelMissingError(f"{subject} (it has {has or 'none'}).\n{fix}")
+    for ordinal in present:
+        if objection := preferences.objection(ordinal):
+            refusals.append(f"{describe(rules.space.values(ordinal))}: {objection}")
+    facts = ", ".join(f"{name}={value}" for name, value in preferences.request.facts.items())
+    lines = [f"\n  {refusal.removeprefix(': ')}" for refusal in refusals[:6]]
+    if len(refusals) > 6:
+        lines.append(f"\n  and {len(refusals) - 6} more")
+    where = f"{device.name} ({facts})" if facts else device.name
+    if declared and (preferences.family.recorded is None or not _any_allowed(preferences, target)):
+        fix = f"Change the call, or give kernels.{rules.name} a candidate that fits it."
+    return KernelMissingError(
+        f"{subject} that can run this call on {where}:{''.join(lines)}\n{fix}"
+    )
+
+
+def _any_allowed(preferences: Preferences, target: Target) -> bool:
+    """Whether shipping more could help. In a large space it is taken that it could."""
+    if preferences.combination is None or preferences.rules.tune.size > 1000:
+        return True
+    return any(
+        True
+        for _ in preferences.allowed(preferences.rules.declared(preferences.combination, target))
+    )
+
+
+def _grouped(params: dict[str, Value]) -> str:
+    return describe(params) if len(params) < 2 else f"({describe(params)})"

@@ -1,0 +1,1 @@
+"""Libraries, kernels, prepared launches, graphs, and what they keep loaded."""

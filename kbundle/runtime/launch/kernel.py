@@ -1,0 +1,181 @@
+"""A kernel as a program sees it."""
+
+import functools
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+from kbundle.model.candidates import Candidate, Value, describe
+from kbundle.model.errors import ArgumentError, suggestion
+from kbundle.model.rules import Rules
+from kbundle.runtime.arguments.calls import Call, in_order, number
+from kbundle.runtime.arguments.sizes import NO_OVERRIDES, Dims, Overrides, overrides
+from kbundle.runtime.launch.launcher import Launcher
+from kbundle.runtime.launch.memo import Memo
+from kbundle.runtime.launch.prepared import Launch
+from kbundle.runtime.launch.resolver import Resolution, Resolver
+from kbundle.runtime.launch.uses import note_use
+
+_Result = TypeVar("_Result")
+
+
+class Kernel:
+    """A family of candidates. Calling it picks one and launches it, from any thread."""
+
+    def __init__(self, resolver: Resolver, rules: Rules, pinned: Mapping[str, Value]) -> None:
+        self._resolver, self._rules, self._pinned = resolver, rules, pinned
+        self._memo: Memo[Launcher] = Memo(resolver, rules, checked=True)
+        self._readers, self._kinds = self._memo.readers, self._memo.kinds
+        self._specialized: dict[Any, Kernel] = {}
+
+    @property
+    def name(self) -> str:
+        return self._rules.name
+
+    @property
+    def args(self) -> tuple[str, ...]:
+        """The names of its arguments, in order. Empty if the recipe gives none."""
+        return self._rules.args
+
+    @property
+    def params(self) -> Mapping[str, Value]:
+        """The parameters that `specialize`, or an operation, has fixed."""
+        return MappingProxyType(self._pinned)
+
+    def __call__(
+        self,
+        /,
+        *args: Any,
+        stream: Any = None,
+        grid: Dims = None,
+        block: Dims = None,
+        shared: int | None = None,
+        **named: Any,
+    ) -> None:
+        if named:
+            args = in_order(self._rules, args, named)
+        overridden = grid is not None or block is not None or shared is not None
+        sizes = overrides(grid, block, shared) if overridden else NO_OVERRIDES
+        try:
+            kind, facts, values, handle = self._readers[tuple(map(type, args))](stream, *args)
+            memo = self._kinds[kind]
+            found = memo.answers.get((facts, sizes) if overridden else facts)
+            found = found or memo.answer(facts, sizes, values)
+        except Exception:
+            # A new kind of call, or a bad one. The resolver tells which, and why.
+            found = None
+        if found:
+            return found[0].launch(found[1], values, handle)
+        call = self._call(args, {}, stream, sizes, launching=True)
+        self._resolver.announce(call)
+        launcher, resolution = self._memo.resolve(call, args, stream, Resolution.launcher)
+        return launcher.launch(resolution.choice, resolution.call.values, call.stream)
+
+    def specialize(self, /, **params: Value) -> "Kernel":
+        """This kernel with some parameters fixed."""
+        names = self._rules.space.names
+        pinned = dict(self._pinned)
+        for name, given in params.items():
+            if name not in names:
+                raise ArgumentError(
+                    f"{self.name} has no parameter {name!r}. {suggestion(name, names)}"
+                )
+            if (value := str(given) if isinstance(given, str) else number(given)) is None:
+                raise ArgumentError(
+                    f"{self.name}: {name}={given!r:.60} is not a number, a string or a bool."
+                )
+            pinned[name] = value
+        key = frozenset((name, type(value), value) for name, value in pinned.items())
+        if key not in self._specialized:
+            self._specialized[key] = Kernel(self._resolver, self._rules, pinned)
+        return self._specialized[key]
+
+    def resolve(
+        self,
+        /,
+        *args: Any,
+        stream: Any = None,
+        grid: Dims = None,
+        block: Dims = None,
+        shared: int | None = None,
+        **named: Any,
+    ) -> Candidate:
+        """The candidate that this call would get. Nothing is loaded, launched or recorded."""
+        call = self._call(args, named, stream, overrides(grid, block, shared), launching=False)
+        candidate = self._resolver.resolve(call).choice.variant.candidate
+        return Candidate(candidate.kernel, dict(candidate.params))
+
+    def warm(
+        self,
+        /,
+        *args: Any,
+        stream: Any = None,
+        grid: Dims = None,
+        block: Dims = None,
+        shared: int | None = None,
+        **named: Any,
+    ) -> None:
+        """Do all that this call would, short of launching. Arrays may be `kbundle.meta`."""
+        call = self._call(args, named, stream, overrides(grid, block, shared), launching=False)
+        resolution = self._resolver.resolve(call)
+        resolution.load()
+        note_use(resolution.choice, 0)
+
+    def prepare(
+        self,
+        /,
+        *args: Any,
+        stream: Any = None,
+        grid: Dims = None,
+        block: Dims = None,
+        shared: int | None = None,
+        **named: Any,
+    ) -> Launch:
+        """This call, bound and packed but not submitted."""
+        call = self._call(args, named, stream, overrides(grid, block, shared), launching=True)
+        self._resolver.announce(call)
+        return Launch(self._resolver, call, stream)
+
+    def operation(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
+        """Decorate a function of several launches, so that they are chosen and tuned as one.
+
+        The result is called with this kernel's arguments. `function` gets them too, after this
+        kernel fixed to the chosen candidate, all by position. Other keywords pass through.
+        """
+        memo: Memo[Kernel] = Memo(self._resolver, self._rules, checked=False)
+
+        def fixed_to(resolution: Resolution) -> Kernel:
+            return self.specialize(**resolution.choice.variant.candidate.params)
+
+        @functools.wraps(function)
+        def operation(*args: Any, **keywords: Any) -> Any:
+            if named := {n: keywords.pop(n) for n in self.args[len(args) :] if n in keywords}:
+                args = in_order(self._rules, args, named)
+            stream = keywords.get("stream")
+            try:
+                kind, facts, values, _ = memo.readers[tuple(map(type, args))](stream, *args)
+                known = memo.kinds[kind]
+                found = known.answers.get(facts) or known.answer(facts, NO_OVERRIDES, values)
+            except Exception:
+                found = None
+            if not found:
+                call = self._call(args, {}, stream, NO_OVERRIDES, launching=True)
+                self._resolver.announce(
+                    call, lambda params: function(self.specialize(**params), *args, **keywords)
+                )
+                kernel, resolution = memo.resolve(call, args, stream, fixed_to)
+                found = kernel, resolution.choice
+            note_use(found[1], 0)
+            return function(found[0], *args, **keywords)
+
+        return operation
+
+    def __repr__(self) -> str:
+        fixed = f" with {describe(self._pinned)}" if self._pinned else ""
+        return f"<kbundle.Kernel {self.name}({', '.join(self._rules.args)}){fixed}>"
+
+    def _call(
+        self, args: Any, named: Mapping[str, Any], stream: Any, sizes: Overrides, launching: bool
+    ) -> Call:
+        args = in_order(self._rules, args, named) if named else args
+        return Call.of(self._rules, self._pinned, args, stream, sizes, launching=launching)

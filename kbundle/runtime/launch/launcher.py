@@ -1,0 +1,125 @@
+"""A loaded candidate, ready to be launched with any geometry, addresses and scalars."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from kbundle.model.code import Variant
+from kbundle.model.errors import ArgumentError
+from kbundle.runtime.arguments.packing import REFUSALS, Buffer, Packing
+from kbundle.runtime.devices.device import Binding, Device, Node, Probe, Submit, submit_nothing
+from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.launch.residency import Resident
+from kbundle.runtime.launch.uses import listeners, note_use
+
+_STREAMS = 256
+
+
+class Launcher:
+    """Serves one kind of call, from any thread."""
+
+    def __init__(
+        self, device: Device, variant: Variant, packing: Packing, resident: Resident
+    ) -> None:
+        self.device = device
+        self.variant = variant
+        self.packing = packing
+        self.resident = resident
+        self._convert = packing.convert if packing.converts else None
+        self._idle: defaultdict[int, list[BoundLaunch]] = defaultdict(list)
+
+    def launch(self, choice: Choice, values: Sequence[Any], stream: int) -> None:
+        """The hot path. A buffer is taken off a list and put back, since both are atomic."""
+        idle = self._idle[stream]
+        try:
+            bound = idle.pop()
+        except IndexError:
+            # A server may make a stream for each request, and nothing says when one has gone.
+            if len(self._idle) > _STREAMS:
+                self._idle.clear()
+            bound = BoundLaunch(self, stream)
+        try:
+            bound.pack(*(self._convert(values) if self._convert else values))
+        except REFUSALS:
+            bound.buffer.write(0, self.packing.pack(values))
+        if bound.geometry is not choice.geometry:
+            bound.reshape(choice.geometry)
+        if bound.probe and bound.probe()[1]:
+            bound.on_capture()
+        if bound.submit()[0]:
+            self.device.recover(bound.submit, self.variant.candidate)
+        idle.append(bound)
+        if listeners:
+            note_use(choice, 1)
+
+
+class BoundLaunch:
+    """A parameter buffer and scratch memory, with a launch bound to them on one stream."""
+
+    def __init__(self, launcher: Launcher, stream: int) -> None:
+        # Not the launcher itself: a cycle would hold the module's lease until a collection.
+        self._device, self._variant = launcher.device, launcher.variant
+        self._resident, self._stream = launcher.resident, stream
+        self.buffer = Buffer(launcher.packing)
+        self.pack = partial(launcher.packing.layout.pack_into, self.buffer.values, 0)
+        self.geometry: Geometry | None = None
+        self.submit: Submit = submit_nothing
+        self.probe: Probe | None = None
+        self._binding: Binding | None = None
+        self._bound_as: tuple[object, ...] = ()
+        """All of the binding's geometry but its grid."""
+        self._scratch_needs = [
+            (launcher.packing.offsets[position], parameter.scratch)
+            for position, parameter in enumerate(launcher.variant.function.parameters)
+            if parameter.scratch
+        ]
+        self._scratch: list[object] = []
+        self._scratch_blocks = 0
+
+    @property
+    def node(self) -> Node:
+        assert self.geometry is not None
+        return Node(self._resident.function, self.geometry, self.buffer.address)
+
+    def reshape(self, geometry: Geometry) -> None:
+        if unspecified := geometry.unspecified:
+            raise ArgumentError(
+                f"{self._variant.candidate.kernel}: the recipe gives no {' or '.join(unspecified)}."
+                f" Pass {', '.join(f'{name}=' for name in unspecified)} with the call."
+            )
+        self.geometry = geometry
+        if 0 in geometry.grid:
+            self.submit, self.probe, self._binding = submit_nothing, None, None
+            return
+        if self._scratch_needs:
+            self._reserve_scratch(math.prod(geometry.grid))
+        if self._binding and self._bound_as == geometry[1:]:
+            self._binding.resize(geometry)
+            return
+        self._device.permit(self._resident.function, self._variant.function, geometry)
+        if self._binding and self._bound_as[2:] == geometry[3:]:
+            self._binding.resize(geometry)
+        else:
+            self._binding = self._device.bind(self.node, self._stream)
+            self.submit = self._binding.submit
+            self.probe = self._device.capture_probe(self._stream)
+        self._bound_as = geometry[1:]
+
+    def on_capture(self) -> None:
+        """The launch is going into another library's graph, which may be replayed at any time."""
+        self._resident.module.captured[id(self._scratch) if self._scratch else 0] = self._scratch
+
+    def _reserve_scratch(self, blocks: int) -> None:
+        if blocks <= self._scratch_blocks:
+            return
+        # Doubling, so that growing grids do not each wait for the driver's allocator.
+        blocks = max(blocks, 2 * self._scratch_blocks)
+        scratch = []
+        for offset, size in self._scratch_needs:
+            address, owner = self._device.allocate(size * blocks)
+            self.buffer.write(offset, address.to_bytes(8, "little"))
+            scratch.append(owner)
+        self._scratch, self._scratch_blocks = scratch, blocks

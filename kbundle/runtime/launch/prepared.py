@@ -1,0 +1,117 @@
+"""Prepared launches. Submitting one costs three truth tests and the driver call."""
+
+from dataclasses import replace
+from typing import Any
+
+from kbundle.model.errors import ArgumentError, KernelMissingError
+from kbundle.runtime.arguments.arrays import Array
+from kbundle.runtime.arguments.calls import Call, no_argument
+from kbundle.runtime.arguments.foreign import adopt
+from kbundle.runtime.devices.current import require_reachable, substitutes
+from kbundle.runtime.devices.device import Objection
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.launch.launcher import BoundLaunch
+from kbundle.runtime.launch.resolver import Resolver
+from kbundle.runtime.launch.uses import listeners, note_use
+
+updates = [object()]
+"""Replaced whenever any launch is updated, so that a graph can tell in one test that none was."""
+
+
+class Launch:
+    """A call that is resolved, packed and bound to its stream. It keeps its arrays alive.
+
+    Any thread may submit it. `update` must not overlap another thread's use of it.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_bound",
+        "_call",
+        "_choice",
+        "_owner",
+        "_probe",
+        "_resolver",
+        "_stream",
+        "_submit",
+    )
+
+    def __init__(self, resolver: Resolver, call: Call, stream: object) -> None:
+        self._resolver, self._call = resolver, call
+        self._stream = stream  # Held so that its owner does not destroy it.
+        resolution = resolver.resolve(call)
+        self._owner, self._choice = resolution.resolver, resolution.choice
+        self._bound = BoundLaunch(resolution.launcher(), call.stream)
+        self._bound.reshape(self._choice.geometry)
+        self._bound.buffer.write(0, resolution.packing().pack(resolution.call.values))
+        self._submit, self._probe = self._bound.submit, self._bound.probe
+        note_use(self._choice, 0)
+
+    def __call__(self) -> None:
+        if substitutes:
+            require_reachable(self._call.device)
+        if self._probe and self._probe()[1]:
+            self._bound.on_capture()
+        if self._submit()[0]:
+            self._call.device.recover(self._submit, self._choice.variant.candidate)
+        if listeners:
+            note_use(self._choice, 1)
+
+    def update(self, /, **arguments: Any) -> None:
+        """Change scalars and pointers, here and in every graph of this launch: all or none."""
+        call = replace(self._call, args=self._changed(arguments))
+        call.check_arrays(launching=True)
+        choice = self._choice
+        packed = self._owner.packing(call, choice.variant.function).pack(call.values)
+        read = {fact.partition(".")[0] for fact in call.rules.facts}
+        if not read.isdisjoint(arguments) and call.request() != self._call.request():
+            choice = self._same_choice(call, ", ".join(arguments))
+        self._bound.buffer.write(0, packed)
+        self._call, self._choice = call, choice
+        updates[0] = object()
+        note_use(choice, 0)
+
+    def _same_choice(self, call: Call, changed: str) -> Choice:
+        def refusal(needs: str) -> ArgumentError:
+            subject = f"{call.rules.name}: changing {changed}"
+            return ArgumentError(f"{subject} would need {needs}. Prepare another launch.")
+
+        old = self._choice
+        try:
+            choice = self._resolver.resolve(call).choice
+        except KernelMissingError as error:
+            raise refusal("a candidate that the library lacks") from error
+        if choice.variant.candidate != old.variant.candidate:
+            raise refusal(f"{choice.variant.candidate}, not {old.variant.candidate}")
+        if (new := choice.geometry) != old.geometry:
+            shape = f"grid {new.grid}, block {new.block}, shared {new.shared}"
+            raise refusal(f"another geometry ({shape})")
+        return choice
+
+    def _join_capture(self, stream: int) -> None:
+        device = self._call.device
+        self._bound.on_capture()
+        submit = device.bind(self._bound.node, stream).submit
+        if submit()[0]:
+            device.recover(submit, self._choice.variant.candidate)
+
+    def _changed(self, arguments: dict[str, Any]) -> tuple[Any, ...]:
+        call, names = self._call, self._call.rules.args
+        adopted = adopt(list(arguments.values()), call.stream)
+        args = list(call.args)
+        for name, new in zip(arguments, adopted.args, strict=True):
+            if name not in names:
+                raise no_argument(call.rules, name)
+            index = names.index(name)
+            old, args[index] = args[index], new
+            if isinstance(new, Objection):
+                raise call.error(index, new.cause, new.error)
+            both_arrays = isinstance(old, Array) and isinstance(new, Array)
+            if both_arrays and (old.shape, old.strides) != (new.shape, new.strides):
+                raise call.error(
+                    index,
+                    f"has shape {new.shape} and strides {new.strides}, but the launch was prepared "
+                    f"for {old.shape} and {old.strides}. Prepare another launch",
+                )
+        adopted.order()
+        return tuple(args)
