@@ -6,7 +6,8 @@ from benchmarks.plain_nvrtc import compile_one
 from benchmarks.report import Row, faster, seconds
 from benchmarks.workspace import RMSNORM, workspace
 from kbundle.compiler.planning import Plan, Planned
-from kbundle.model.recipe import Recipe, read_recipe
+from kbundle.compiler.recipes import read_recipe
+from kbundle.model.recipe import Recipe
 from kbundle.model.recipe.program import macro_text
 
 GEMM = """
@@ -53,7 +54,7 @@ def _cold(what: str, tables: str, factor: float) -> Row:
     with workspace() as space:
         space.recipe(tables)
         (space.folder / "sweep.cu").write_text(SWEEP_SOURCE)
-        recipe = read_recipe(space.folder)
+        recipe = read_recipe(space.folder).complete({})
         candidates = Plan(recipe).candidates
         serial = seconds(lambda: [alone(recipe, planned) for planned in candidates])
         ours = space.kbundle("build", "-j2", "--strict").seconds

@@ -12,7 +12,7 @@ from benchmarks.report import Row, at_most, best_of, duration, faster
 from benchmarks.workspace import RMSNORM, workspace
 from kbundle.bundle.reader import Bundle
 from kbundle.compiler.planning import Plan
-from kbundle.model.recipe import read_recipe
+from kbundle.compiler.recipes import read_recipe
 from tests.bundle import synthetic
 
 
@@ -35,7 +35,7 @@ def run() -> Iterator[Row]:
 
 
 def _size(folder: Path, subject: str) -> Row:
-    recipe = read_recipe(folder)
+    recipe = read_recipe(folder).complete({})
     bundle = Bundle(recipe.output)
     kept = {(v.candidate, v.target): v.function.symbol for v in bundle.variants()}
     # `--entry` keeps the file's other kernels out of the baseline too.

@@ -86,7 +86,7 @@ def jit(
 
     With `tune`, the first call in each bucket races the candidates and updates `tuning.json`.
     """
-    from kbundle.model.recipe import read_recipe
+    from kbundle.compiler.recipes import read_recipe
 
     parsed = read_recipe(recipe)
     if _participant and parsed.name == _participant.session.name:

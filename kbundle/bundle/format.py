@@ -12,7 +12,7 @@ from kbundle.model.candidates import bucket_from_json, bucket_order
 from kbundle.model.catalog import Family
 from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
-from kbundle.model.survey import Survey
+from kbundle.model.source_info import SourceInfo
 from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
@@ -57,19 +57,20 @@ class Origin:
     """What a bundle was made from."""
 
     toolchain: Mapping[str, str]
-    surveys: Mapping[str, Survey] = field(default_factory=dict)
+    source_info: Mapping[str, SourceInfo] = field(default_factory=dict)
+    """By kernel table, so that a recipe can be completed again without its sources."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     """Only in a build: digests that tell whether the recipe or a source has changed since."""
 
     def to_json(self) -> dict[str, Any]:
-        surveys = {name: survey.to_json() for name, survey in self.surveys.items()}
-        return {"toolchain": self.toolchain, "surveys": surveys, "inputs": self.inputs}
+        by_table = {name: info.to_json() for name, info in self.source_info.items()}
+        return {"toolchain": self.toolchain, "surveys": by_table, "inputs": self.inputs}
 
     @classmethod
     def from_json(cls, data: Any) -> "Origin":
         return cls(
             {name: typed(version, str) for name, version in data["toolchain"].items()},
-            {name: Survey.from_json(survey) for name, survey in data["surveys"].items()},
+            {name: SourceInfo.from_json(info) for name, info in data["surveys"].items()},
             typed(data["inputs"], dict),
         )
 

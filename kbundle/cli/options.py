@@ -13,7 +13,7 @@ from kbundle.model.errors import Error, UsageError
 
 if TYPE_CHECKING:
     from kbundle.compiler.pool import Workers
-    from kbundle.model.recipe import Recipe
+    from kbundle.model.recipe import ParsedRecipe
 
 PATH = click.Path(path_type=Path, readable=False)
 _INTERRUPTED = 130
@@ -61,8 +61,8 @@ budget = click.option(
 )
 
 
-def read(location: Path) -> "Recipe":
-    from kbundle.model.recipe import read_recipe
+def read(location: Path) -> "ParsedRecipe":
+    from kbundle.compiler.recipes import read_recipe
 
     return read_recipe(location)
 

@@ -112,7 +112,7 @@ def info(progress: Progress) -> object:
 @options.reporting
 def gc(max_size: str | None, progress: Progress) -> object:
     """Remove the least recently used entries beyond a size."""
-    from kbundle.model.recipe.parser import parse_size
+    from kbundle.model.sizes import parse_size
     from kbundle.pipeline.cache import cache
 
     try:

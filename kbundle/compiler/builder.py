@@ -12,8 +12,9 @@ from kbundle.compiler.sources import Sources
 from kbundle.compiler.store import Store, job_name
 from kbundle.model.candidates import describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import Recipe
-from kbundle.model.survey import Survey
+from kbundle.model.recipe import KernelTable, ParsedRecipe, Recipe
+from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
 
 MAX_BATCH = 64
@@ -29,13 +30,16 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Surveyed:
-    surveys: dict[str, Survey]
+class DescribedSources:
+    info: dict[str, SourceInfo]
+    """By kernel table."""
     outcomes: list[tuple[Unit, Outcome]]
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, workers: Workers, progress: Progress | None = None) -> None:
+    def __init__(
+        self, recipe: ParsedRecipe | Recipe, workers: Workers, progress: Progress | None = None
+    ) -> None:
         self._recipe, self._workers = recipe, workers
         self._progress = progress or Progress()
         self.sources = Sources(recipe.folder)
@@ -49,29 +53,24 @@ class Builder:
                     "Paths start from the recipe's folder."
                 )
 
-    def survey(self) -> Surveyed:
-        """Describe the source of each table that is pending.
+    def describe_sources(self, tables: Mapping[str, KernelTable]) -> DescribedSources:
+        """Ask each table's compiler what its source says.
 
         `#if __CUDA_ARCH__` can hide a kernel from a pattern, so those are read for every target.
         """
-        asked = {}
-        for name, pending in self._recipe.pending.items():
-            for target in pending.targets if pending.program.is_pattern else pending.targets[-1:]:
-                unit, entry = Unit.of(pending.program, pending.example, target)
-                asked[name, target] = replace(self._job(unit, [entry]), survey=True)
-        outcomes = dict(zip(asked, self._exactly("Reading", list(asked.values())), strict=True))
-        surveys = {}
-        for name in self._recipe.pending:
-            own = {
-                target: outcome for (table, target), outcome in outcomes.items() if table == name
-            }
-            found = {target: outcome.survey for target, outcome in own.items() if outcome.survey}
-            matched = len(found) == len(own) and any(survey.entries for survey in found.values())
-            for outcome in () if matched else sorted(own.values(), key=lambda o: bool(o.survey)):
-                for message in outcome.rejected.values():
-                    raise CompileError(f"{self._recipe.path}: kernels.{name}: {message}")
-            surveys[name] = Survey.across(found)
-        return Surveyed(surveys, [(asked[key].unit, outcome) for key, outcome in outcomes.items()])
+        jobs = {}
+        for name, table in tables.items():
+            for target in table.targets if table.program.is_pattern else table.targets[-1:]:
+                unit, entry = Unit.of(table, table.first_params, target)
+                jobs[name, target] = replace(self._job(unit, [entry]), describe=True)
+        outcomes = self._run_unsplit("Reading", list(jobs.values()))
+        by_table: dict[str, dict[Target, Outcome]] = {name: {} for name in tables}
+        for (name, target), outcome in zip(jobs, outcomes, strict=True):
+            by_table[name][target] = outcome
+        return DescribedSources(
+            info={name: self._source_info(name, own) for name, own in by_table.items()},
+            outcomes=list(zip((job.unit for job in jobs.values()), outcomes, strict=True)),
+        )
 
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, Compiled]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
@@ -94,12 +93,22 @@ class Builder:
             replace(self._job(unit, symbols), symbols=tuple(symbols.values()))
             for unit, symbols in modules
         ]
-        return self._exactly("Recompiling", jobs)
+        return self._run_unsplit("Recompiling", jobs)
 
     def tidy(self) -> None:
         """Bring the cache back within its limit, if this builder added to it."""
         if self._grew:
             self._cache.collect(self._cache.limit)
+
+    def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
+        """A pattern may match nothing for some targets, so long as it matches for one."""
+        found = {target: o.source_info for target, o in outcomes.items() if o.source_info}
+        if len(found) < len(outcomes) or not any(info.entries for info in found.values()):
+            # A source that does not compile is reported ahead of a pattern that matches nothing.
+            for outcome in sorted(outcomes.values(), key=lambda o: o.source_info is not None):
+                for message in outcome.rejected.values():
+                    raise CompileError(f"{self._recipe.path}: kernels.{table}: {message}")
+        return SourceInfo.merge(found)
 
     def _job(self, unit: Unit, entries: Iterable[str]) -> Job:
         return Job(unit, tuple(entries), self.sources.snapshot(unit.program))
@@ -122,9 +131,11 @@ class Builder:
         for job, outcome in self._run("Compiling", jobs, split=split):
             results[job.unit].update(dict.fromkeys(job.entries, Compiled(outcome, cached=False)))
 
-    def _exactly(self, title: str, jobs: list[Job]) -> list[Outcome]:
+    def _run_unsplit(self, title: str, jobs: list[Job]) -> list[Outcome]:
+        """The outcome of each job as a whole, from the cache or else from a worker."""
+
         def key(job: Job) -> tuple[Unit, str]:
-            return job.unit, job_name(job.entries, job.symbols, job.survey)
+            return job.unit, job_name(job.entries, job.symbols, job.describe)
 
         found = {key(job): outcome for job in jobs if (outcome := self._store.outcome(*key(job)))}
         missing = [job for job in jobs if key(job) not in found]

@@ -15,7 +15,7 @@ from pathlib import Path
 import platformdirs
 
 from kbundle.model.errors import Error, UsageError
-from kbundle.model.recipe.parser import parse_size
+from kbundle.model.sizes import parse_size
 from kbundle.system.files import write_file
 
 VARIABLE = "KBUNDLE_CACHE"

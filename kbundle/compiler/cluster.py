@@ -14,9 +14,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kbundle.compiler.backends import backend, revision
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
+from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Pool
+from kbundle.compiler.revision import revision
 from kbundle.model.errors import CompileError, Error, UsageError
 from kbundle.system.progress import Progress
 
@@ -67,13 +68,13 @@ class Cluster:
     def _run(self, job: Job) -> Outcome:
         program, losses = job.unit.program, 0
         errand = pickle.dumps(
-            _Errand(job, revision(), backend(program.language).toolchain(program))
+            _Errand(job, revision(), LANGUAGES[program.language].toolchain(program))
         )
         while losses < _MAX_LOSSES:
             address, name = self._reserve()
             try:
                 if (outcome := self._ask(address, errand)) is not None:
-                    local = backend(program.language).version
+                    local = LANGUAGES[program.language].version
                     _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
                     return outcome
                 losses += 1
@@ -172,7 +173,7 @@ class _Errand:
 
 
 def _on_worker(job: Job, wanted_revision: str, wanted: Toolchain) -> bytes:
-    version = backend(job.unit.program.language).version
+    version = LANGUAGES[job.unit.program.language].version
     try:
         _compare({"kbundle revision": revision()}, {"kbundle revision": wanted_revision})
         _compare({tool: version(tool) for tool in wanted}, wanted)

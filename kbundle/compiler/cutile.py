@@ -19,18 +19,20 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from kbundle.compiler import python_kernels
-from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
-from kbundle.compiler.python_kernels import Rejected, installed, multiple, placed, require
+from kbundle.compiler.python.backend import PythonBackend
+from kbundle.compiler.python.loading import Rejected, run_job, set_environment
+from kbundle.compiler.python.parameters import multiple, placed
+from kbundle.compiler.python.versions import installed, require
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Value
 from kbundle.model.code import Module, Parameter
 from kbundle.model.dtypes import DTYPES, dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
-from kbundle.model.survey import Survey
+from kbundle.model.source_info import SourceInfo
 
 _OLDEST = {"cuda-tile": (1, 9), "tileiras": (13, 2)}
 _WHEELS = ("nvidia-cuda-tileiras", "nvidia-cuda-nvcc", "nvidia-nvvm")
@@ -39,14 +41,42 @@ _TYPE = re.compile(r"\s*([\w ]+?)\s*(?:\[([^]]*)\]\s*(?::\s*(\d{1,10})\s*)?)?")
 _AXIS = re.compile(r"\s*:\s*(\d{1,10})?\s*")
 
 
-def toolchain(program: Program) -> Toolchain:
-    return {tool: require(program, tool, version(tool), old) for tool, old in _OLDEST.items()}
+class CuTile(PythonBackend):
+    name = "cutile"
+    tools = tuple(_OLDEST)
+    passes_extents = True
+
+    def toolchain(self, program: Program) -> Toolchain:
+        return {
+            tool: require(program, tool, self.version(tool), old) for tool, old in _OLDEST.items()
+        }
+
+    def version(self, tool: str) -> str:
+        if tool == "tileiras":
+            return _tileiras()
+        return installed(tool) if tool == "cuda-tile" else ABSENT
+
+    def run(self, job: Job, sandbox: Sandbox) -> Outcome:
+        tools, name = self.toolchain(job.unit.program), job.entries[0]
+        temporary = sandbox.scratch / "cutile"
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir()
+        set_environment(CUDA_TILE_CACHE_DIR="off", CUDA_TILE_TEMP_DIR=str(temporary))
+        import cuda.tile as ct
+
+        def work(kernel: Any) -> Outcome:
+            if not isinstance(kernel, ct.kernel):
+                raise Rejected(f"{name} is not a @cuda.tile.kernel function. Name one as `entry`.")
+            passed = _arguments(name, kernel, job.unit.constants)
+            if job.describe:
+                names = (*kernel._annotated_function.pysig.parameters, *_HINTS)
+                return Outcome(tools, source_info=SourceInfo(args=tuple(passed), constants=names))
+            return _compile(kernel, passed, job, tools)
+
+        return run_job(job, sandbox, tools, work)
 
 
-def version(tool: str) -> str:
-    if tool == "tileiras":
-        return _tileiras()
-    return installed(tool) if tool == "cuda-tile" else ABSENT
+BACKEND = CuTile()
 
 
 @cache
@@ -62,26 +92,6 @@ def _tileiras() -> str:
             answer = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
             return str(re.findall(r"\bV(\d+\.\d+\.\d+)", answer)[0])
     return ABSENT
-
-
-def run(job: Job, sandbox: Sandbox) -> Outcome:
-    tools, name = toolchain(job.unit.program), job.entries[0]
-    temporary = sandbox.scratch / "cutile"
-    shutil.rmtree(temporary, ignore_errors=True)
-    temporary.mkdir()
-    python_kernels.set_environment(CUDA_TILE_CACHE_DIR="off", CUDA_TILE_TEMP_DIR=str(temporary))
-    import cuda.tile as ct
-
-    def work(kernel: Any) -> Outcome:
-        if not isinstance(kernel, ct.kernel):
-            raise Rejected(f"{name} is not a @cuda.tile.kernel function. Name one as `entry`.")
-        passed = _arguments(name, kernel, job.unit.constants)
-        if job.survey:
-            names = (*kernel._annotated_function.pysig.parameters, *_HINTS)
-            return Outcome(tools, survey=Survey(args=tuple(passed), constants=names))
-        return _compile(kernel, passed, job, tools)
-
-    return python_kernels.run_job(job, sandbox, tools, work)
 
 
 def _arguments(name: str, kernel: Any, given: Mapping[str, Value]) -> dict[str, Any]:

@@ -7,12 +7,12 @@ from functools import cached_property
 
 import zstandard
 
-from kbundle.compiler.sources import Snapshot
+from kbundle.compiler.source_files import Snapshot
 from kbundle.model.candidates import Value
 from kbundle.model.code import Function, Module, Variable
 from kbundle.model.encoding import compact, digest
-from kbundle.model.recipe import Program
-from kbundle.model.survey import Survey
+from kbundle.model.recipe import KernelSpec, KernelTable, Program
+from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
 Toolchain = Mapping[str, str]
@@ -31,10 +31,10 @@ class Unit:
 
     @classmethod
     def of(
-        cls, program: Program, params: Mapping[str, Value], target: Target
+        cls, kernel: KernelSpec | KernelTable, params: Mapping[str, Value], target: Target
     ) -> tuple["Unit", str]:
         """A candidate's unit, and its entry there."""
-        bound, constants = program.bind(params)
+        bound, constants = kernel.language.bind(kernel.program, params)
         return cls(replace(bound, entry=""), constants, target), bound.entry
 
     @cached_property
@@ -55,8 +55,8 @@ class Job:
     snapshot: Snapshot
     symbols: tuple[str, ...] | None = None
     """The entries' symbols. Given these, the module must hold no other kernel."""
-    survey: bool = False
-    """Describe the one entry, which may be a pattern, instead of compiling it."""
+    describe: bool = False
+    """Answer with a `SourceInfo` for the one entry, which may be a pattern, and compile nothing."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Outcome:
     module: Module | None = None
     functions: Mapping[str, Function] = field(default_factory=dict)
     rejected: Mapping[str, str] = field(default_factory=dict)
-    survey: Survey | None = None
+    source_info: SourceInfo | None = None
     note: str = ""
     """Something that the build's report should say of this source."""
     reads: tuple[str, ...] = ()
@@ -79,10 +79,10 @@ class Outcome:
         module = self.module
         fields = {
             "toolchain": self.toolchain,
-            "module": module and [module.cuda, [v.to_json() for v in module.variables]],
+            "module": [module.cuda, [v.to_json() for v in module.variables]] if module else None,
             "functions": {entry: item.to_json() for entry, item in self.functions.items()},
             "rejected": self.rejected,
-            "survey": self.survey and self.survey.to_json(),
+            "survey": self.source_info.to_json() if self.source_info else None,
             "note": self.note,
             "reads": self.reads,
         }
@@ -101,7 +101,7 @@ class Outcome:
             module=module,
             functions={entry: Function.from_json(f) for entry, f in fields["functions"].items()},
             rejected=fields["rejected"],
-            survey=fields["survey"] and Survey.from_json(fields["survey"]),
+            source_info=SourceInfo.from_json(fields["survey"]) if fields["survey"] else None,
             note=fields["note"],
             reads=tuple(fields["reads"]),
         )

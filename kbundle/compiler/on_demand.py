@@ -4,22 +4,22 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 
-from kbundle.compiler.backends import backend
 from kbundle.compiler.builder import Builder, Compiled
 from kbundle.compiler.jobs import Unit
+from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.planning import Plan, check_arity
 from kbundle.compiler.pool import Pool
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.system.locks import Lock
 
 
 class OnDemand:
-    def __init__(self, recipe: Recipe) -> None:
-        self.name, self.label = recipe.name, str(recipe.path)
+    def __init__(self, parsed: ParsedRecipe) -> None:
+        self.name, self.label = parsed.name, str(parsed.path)
         self.compiles = 0
         self.winners: Mapping[str, tuple[Winner, ...]] = {}
         self._lock = Lock()
@@ -28,12 +28,13 @@ class OnDemand:
         self._numbers: dict[tuple[Unit, Module], int] = {}
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
-        self.recipe = recipe
-        self.recipe = recipe.completed(self._builder().survey().surveys)
+        self._parsed = parsed
+        described = self._builder().describe_sources(parsed.source_dependent)
+        self.recipe = parsed.complete(described.info)
 
     def toolchain(self) -> dict[str, str]:
         programs = self.recipe.programs.values()
-        return {k: v for p in programs for k, v in backend(p.language).toolchain(p).items()}
+        return {k: v for p in programs for k, v in LANGUAGES[p.language].toolchain(p).items()}
 
     def kernels(self) -> list[str]:
         return sorted(self.recipe.kernels)
@@ -56,7 +57,7 @@ class OnDemand:
     def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
         spec = self.recipe.kernels[kernel]
         places = {
-            ordinal: Unit.of(spec.program, spec.rules.space.values(ordinal), target)
+            ordinal: Unit.of(spec, spec.rules.space.values(ordinal), target)
             for ordinal in ordinals
             if spec.rules.declares(ordinal, target)
         }
@@ -109,7 +110,7 @@ class OnDemand:
         if (pid := os.getpid()) not in self._builders:
             pool = Pool()
             weakref.finalize(self, pool.close)
-            self._builders[pid] = Builder(self.recipe, pool)
+            self._builders[pid] = Builder(self._parsed, pool)
         return self._builders[pid]
 
 

@@ -45,7 +45,7 @@ class Plan:
         self.candidates = []
         for spec, target, ordinal in chosen:
             candidate = spec.rules.candidate(ordinal)
-            unit, entry = Unit.of(spec.program, candidate.params, target)
+            unit, entry = Unit.of(spec, candidate.params, target)
             self.candidates.append(Planned(candidate, ordinal, units.setdefault(unit, unit), entry))
 
     def entries(self) -> dict[Unit, list[str]]:

@@ -10,7 +10,7 @@ import posixpath
 import shutil
 from pathlib import Path
 
-from kbundle.compiler.sources import Snapshot
+from kbundle.compiler.source_files import Snapshot
 
 HERE = "/proc/self/cwd/"
 _PRIVATE = ".kbundle"

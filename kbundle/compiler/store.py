@@ -8,9 +8,10 @@ those files to the outcomes.
 import json
 from collections.abc import Iterator
 
-from kbundle.compiler.backends import backend, is_current, revision
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import Job, Outcome, Unit
+from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.revision import revision
 from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import Program
@@ -26,7 +27,7 @@ class Store:
         for reads in self._lists(unit.program):
             for data in self._cache.values(self._content_key(unit, reads)):
                 outcome = Outcome.from_bytes(data)
-                if not outcome.survey and is_current(unit.program.language, outcome.toolchain):
+                if not outcome.source_info and _is_current(unit, outcome):
                     yield outcome
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
@@ -34,14 +35,14 @@ class Store:
         for reads in self._lists(unit.program):
             if data := self._cache.get(self._content_key(unit, reads), name):
                 outcome = Outcome.from_bytes(data)
-                if is_current(unit.program.language, outcome.toolchain):
+                if _is_current(unit, outcome):
                     return outcome
         return None
 
     def save(self, job: Job, outcome: Outcome) -> None:
         if not outcome.cacheable:
             return
-        program, name = job.unit.program, job_name(job.entries, job.symbols, job.survey)
+        program, name = job.unit.program, job_name(job.entries, job.symbols, job.describe)
         self._cache.put(self._content_key(job.unit, outcome.reads), name, outcome.to_bytes())
         if outcome.reads not in (known := self._lists(program)):
             known.append(outcome.reads)
@@ -58,9 +59,14 @@ class Store:
         return digest(["reads", program.include, self._sources.digest(program, (program.source,))])
 
     def _content_key(self, unit: Unit, reads: tuple[str, ...]) -> str:
-        toolchain = backend(unit.program.language).toolchain(unit.program)
+        toolchain = LANGUAGES[unit.program.language].toolchain(unit.program)
         return digest([revision(), toolchain, unit.key, self._sources.digest(unit.program, reads)])
 
 
-def job_name(entries: tuple[str, ...], symbols: tuple[str, ...] | None, survey: bool) -> str:
-    return digest([entries, symbols, survey])
+def _is_current(unit: Unit, outcome: Outcome) -> bool:
+    version = LANGUAGES[unit.program.language].version
+    return all(version(tool) == used for tool, used in outcome.toolchain.items())
+
+
+def job_name(entries: tuple[str, ...], symbols: tuple[str, ...] | None, describe: bool) -> str:
+    return digest([entries, symbols, describe])

@@ -15,18 +15,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from kbundle.compiler import python_kernels
-from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
-from kbundle.compiler.python_kernels import Rejected, installed, multiple, placed, require
+from kbundle.compiler.python.backend import PythonBackend
+from kbundle.compiler.python.loading import Rejected, run_job, set_environment
+from kbundle.compiler.python.parameters import multiple, placed
+from kbundle.compiler.python.versions import installed, require
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.code import Module, Parameter
 from kbundle.model.dtypes import DTYPES, dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
-from kbundle.model.survey import Survey
+from kbundle.model.recipe.settings import Setting
+from kbundle.model.rules import EXPRESSION_LISTS
+from kbundle.model.source_info import SourceInfo
 
 _OLDEST = (3, 6)
 _NONE = "<None>"
@@ -55,36 +59,63 @@ _VIEWS = {
 }
 
 
-def toolchain(program: Program) -> Toolchain:
-    return {"triton": require(program, "triton", version("triton"), _OLDEST)}
+class Triton(PythonBackend):
+    name = "triton"
+    tools = ("triton",)
+
+    def check_table(self, table: Setting, info: SourceInfo) -> None:
+        _check_against_autotuner(table, info)
+
+    def toolchain(self, program: Program) -> Toolchain:
+        return {"triton": require(program, "triton", self.version("triton"), _OLDEST)}
+
+    def version(self, tool: str) -> str:
+        if tool != "triton":
+            return ABSENT
+        # PyTorch's nightly builds have brought it under the second name.
+        found = installed("triton")
+        return installed("pytorch-triton") if found == ABSENT else found
+
+    def run(self, job: Job, sandbox: Sandbox) -> Outcome:
+        tools, cache = self.toolchain(job.unit.program), sandbox.scratch / "triton"
+        # Triton's cache key misses some globals, so a job must not see another's entries.
+        shutil.rmtree(cache, ignore_errors=True)
+        set_environment(TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import driver
+
+        target = GPUTarget("cuda", job.unit.target.sm, 32)
+        driver.set_active(_Driver(target))
+
+        def work(entry: Any) -> Outcome:
+            kernel = _Kernel.of(job.entries[0], entry)
+            if job.describe:
+                return Outcome(tools, source_info=_describe(kernel, job.unit.constants))
+            return _compile(kernel, job, target, tools)
+
+        return run_job(job, sandbox, tools, work)
 
 
-def version(tool: str) -> str:
-    if tool != "triton":
-        return ABSENT
-    # PyTorch's nightly builds have brought it under the second name.
-    found = installed("triton")
-    return installed("pytorch-triton") if found == ABSENT else found
+BACKEND = Triton()
 
 
-def run(job: Job, sandbox: Sandbox) -> Outcome:
-    tools, cache = toolchain(job.unit.program), sandbox.scratch / "triton"
-    # Triton's cache key misses some globals, so a job must not see another's entries.
-    shutil.rmtree(cache, ignore_errors=True)
-    python_kernels.set_environment(TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    target = GPUTarget("cuda", job.unit.target.sm, 32)
-    driver.set_active(_Driver(target))
-
-    def work(entry: Any) -> Outcome:
-        kernel = _Kernel.of(job.entries[0], entry)
-        if job.survey:
-            return Outcome(tools, survey=_survey(kernel, job.unit.constants))
-        return _compile(kernel, job, target, tools)
-
-    return python_kernels.run_job(job, sandbox, tools, work)
+def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
+    """The recipe's `tune` replaces the function's configs, and does not add to them."""
+    given = {**table["params"].table(), **table["tune"].table()}
+    if not table["tune"] and (both := [name for name in info.tune.names if name in given]):
+        raise given[both[0]].error(
+            "@triton.autotune sets this too. To replace its configs, list the candidates in `tune`."
+        )
+    read = set(re.findall(r"\w+", repr([table[key].value for key in EXPRESSION_LISTS])))
+    if table["tune"] and (lost := [n for n in info.tune.names if n in read - given.keys()]):
+        raise table["tune"].error(
+            f"this replaces the configs of @triton.autotune, so it must list {lost[0]} too."
+        )
+    if info.filters and not table["where"] and not table["tune"]:
+        raise table.error(
+            f"`prune_configs_by` runs {', '.join(info.filters)}, and a bundle holds no Python. "
+            "Restate it as `where`, or set where = [] if every config is valid for every call."
+        )
 
 
 @dataclass(frozen=True)
@@ -165,15 +196,15 @@ class _Kernel:
         return [p for p in free if not p.is_constexpr]
 
 
-def _survey(kernel: _Kernel, example: Mapping[str, Value]) -> Survey:
+def _describe(kernel: _Kernel, example: Mapping[str, Value]) -> SourceInfo:
     names = (*kernel.function.arg_names, *_OPTIONS)
     tuner, tune = kernel.autotuner, _configs(kernel, names) if kernel.autotuner else Space()
     args = tuple(p.name for p in kernel.arguments({**tune.values(0), **example}))
     if tuner is None:
-        return Survey(args=args, constants=names)
+        return SourceInfo(args=args, constants=names)
     key = tuple(name for name in tuner.keys if name in args or name in example)
     filters = ("early_config_prune",) if tuner.early_config_prune else ()
-    return Survey(args=args, tune=tune, tune_by=key, constants=names, filters=filters)
+    return SourceInfo(args=args, tune=tune, tune_by=key, constants=names, filters=filters)
 
 
 def _configs(kernel: _Kernel, known: tuple[str, ...]) -> Space:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kbundle.bundle.format import Origin
 from kbundle.bundle.writer import Contents, write_bundle
-from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.builder import Builder, Compiled
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.planning import Plan, Planned, check_arity
@@ -17,7 +17,7 @@ from kbundle.model.candidates import Candidate, Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import Target
 from kbundle.pipeline.freshness import fingerprint
 from kbundle.system.files import replacing
@@ -49,7 +49,7 @@ class BuildReport:
 
 
 def build(
-    recipe: Recipe,
+    parsed: ParsedRecipe,
     *,
     targets: Sequence[Target] = (),
     strict: bool = False,
@@ -57,9 +57,9 @@ def build(
     progress: Progress | None = None,
 ) -> BuildReport:
     with closing(workers()) as pool:
-        builder = Builder(recipe, pool, progress)
-        surveyed = builder.survey()
-        declared = recipe.completed(surveyed.surveys)
+        builder = Builder(parsed, pool, progress)
+        described = builder.describe_sources(parsed.source_dependent)
+        declared = parsed.complete(described.info)
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
         plan = Plan(recipe)
         results = builder.compile(plan.entries())
@@ -74,8 +74,8 @@ def build(
         if (message := done.outcome.rejected.get(p.entry)) is not None
     ]
     if not (error := _verdict(recipe, found, len(failed) if strict else 0)):
-        inputs = fingerprint(declared, builder.sources, [*outcomes, *surveyed.outcomes])
-        origin = Origin(toolchain_of(outcomes), surveyed.surveys, inputs)
+        inputs = fingerprint(declared, builder.sources, [*outcomes, *described.outcomes])
+        origin = Origin(toolchain_of(outcomes), described.info, inputs)
         built = Counter(variant.candidate.kernel for variant in variants)
         families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
         with replacing(recipe.build_path) as file:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
@@ -37,7 +37,7 @@ class CheckReport:
 
 
 def check(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     names: Sequence[str] = (),
     command: Sequence[str] = (),
@@ -98,6 +98,6 @@ def _keep_verdict(project: Project) -> str | None:
     return f"{project.recipe.output.name} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
 
-def _shorten(file: str, recipe: Recipe) -> str:
+def _shorten(file: str, recipe: ParsedRecipe) -> str:
     inside = Path(file).resolve().is_relative_to(folder := recipe.folder.resolve())
     return os.path.relpath(Path(file).resolve(), folder) if inside else file

@@ -7,15 +7,14 @@ from pathlib import Path
 
 import kbundle
 from kbundle.bundle.reader import Bundle
-from kbundle.compiler.backends import ABSENT, backend
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cache import Cache
+from kbundle.compiler.languages import LANGUAGES
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DriverError, listing
 from kbundle.model.targets import Target, fitting
 from kbundle.runtime import driver
 from kbundle.runtime.dispatch import no_target
-
-_TOOLS = {"cuda": ("nvrtc", "nvcc"), "triton": ("triton",), "cutile": ("cuda-tile", "tileiras")}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class DoctorReport:
 def doctor(path: Path | None = None) -> DoctorReport:
     versions = {"kbundle": kbundle.__version__, "python": platform.python_version()}
     versions["cuda-bindings"] = importlib.metadata.version("cuda-bindings")
-    found = {t: backend(language).version(t) for language, tools in _TOOLS.items() for t in tools}
+    found = {tool: each.version(tool) for each in LANGUAGES.values() for tool in each.tools}
     compilers = {tool: None if version == ABSENT else version for tool, version in found.items()}
     report = DoctorReport(versions, compilers, Cache.default().folder, bundle=path)
     try:

@@ -1,6 +1,6 @@
 """Whether a build still matches its recipe and sources. Telling needs no compiler."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import astuple
 from typing import Any
 
@@ -27,10 +27,14 @@ def fingerprint(
     return {"kernels": _kernels(recipe), "files": files}
 
 
-def change_since(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
-    """What has changed since `fingerprint` gave `inputs`, in words, or None."""
+def change_since(recipe: Recipe, inputs: Mapping[str, Any], new_tables: Set[str]) -> str | None:
+    """What has changed since `fingerprint` gave `inputs`, in words, or None.
+
+    `new_tables` are those that the build did not describe, and that `recipe` therefore lacks.
+    """
     then, now = inputs.get("kernels", {}), _kernels(recipe)
-    if edited := sorted(name for name in {*then, *now} if then.get(name) != now.get(name)):
+    changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
+    if edited := sorted(changed | new_tables):
         return f"the recipe's {listing(f'kernels.{name}' for name in edited)} changed"
     sources = Sources(recipe.folder)
     for source, language, include, whole, each in inputs["files"]:
@@ -42,8 +46,7 @@ def change_since(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
 
 
 def _kernels(recipe: Recipe) -> dict[str, str]:
-    unknown = dict.fromkeys(recipe.pending, "not surveyed")
-    return unknown | {
+    return {
         name: digest([astuple(spec.program), spec.rules.to_json()])
         for name, spec in recipe.kernels.items()
     }

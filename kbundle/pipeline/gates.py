@@ -7,7 +7,7 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Value
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import RecipeBase
 from kbundle.model.targets import fitting
 from kbundle.model.winners import applicable
 from kbundle.pipeline.project import Project
@@ -74,7 +74,7 @@ def tuning_verdict(missing: list[BucketName], outdated: list[BucketName]) -> str
     )
 
 
-def size_verdict(recipe: Recipe, bundle: Bundle, previous: Bundle | None) -> str | None:
+def size_verdict(recipe: RecipeBase, bundle: Bundle, previous: Bundle | None) -> str | None:
     if recipe.max_size is None or bundle.size <= recipe.max_size:
         return None
     after = by_kernel(weigh(bundle))

@@ -8,7 +8,7 @@ from kbundle.model.catalog import Family
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.encoding import digest
 from kbundle.model.errors import BundleError, StaleError
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import fitting
 from kbundle.pipeline.freshness import change_since
 from kbundle.recording.traces import Basis, token
@@ -24,9 +24,9 @@ class Project:
     """Today's rules and winners."""
 
     @classmethod
-    def built(cls, recipe: Recipe, *, retuning: bool = False) -> "Project":
+    def built(cls, parsed: ParsedRecipe, *, retuning: bool = False) -> "Project":
         """With the all-candidates bundle, which must be up to date."""
-        path = recipe.build_path
+        path = parsed.build_path
         if not path.exists():
             raise StaleError(f"{path} does not exist. Run `kbundle build` first.")
         try:
@@ -35,8 +35,9 @@ class Project:
         except BundleError as error:
             cause = str(error).rpartition(". ")[0]
             raise type(error)(f"{cause}. Run `kbundle build` to make it again.") from None
-        recipe = recipe.completed(origin.surveys)
-        if change := change_since(recipe, origin.inputs):
+        recipe = parsed.complete(origin.source_info)
+        new_tables = parsed.source_dependent.keys() - origin.source_info.keys()
+        if change := change_since(recipe, origin.inputs, new_tables):
             raise StaleError(f"{path} is out of date: {change}. Run `kbundle build`.")
         project = cls._assemble(recipe, bundle, {f.rules.name: f for f in bundle.families()})
         if not retuning:
@@ -44,12 +45,12 @@ class Project:
         return project
 
     @classmethod
-    def shipped(cls, recipe: Recipe) -> "Project":
+    def shipped(cls, parsed: ParsedRecipe) -> "Project":
         """With the pruned bundle. Neither sources nor work files are needed."""
-        if not recipe.output.exists():
-            raise StaleError(f"{recipe.output} does not exist. Run `kbundle ship` first.")
-        bundle = Bundle(recipe.output)
-        recipe = recipe.completed(bundle.origin.surveys)
+        if not parsed.output.exists():
+            raise StaleError(f"{parsed.output} does not exist. Run `kbundle ship` first.")
+        bundle = Bundle(parsed.output)
+        recipe = parsed.complete(bundle.origin.source_info)
         families = {name: Family(spec.rules) for name, spec in recipe.kernels.items()}
         if recipe.tuning_path.exists():
             project = cls._assemble(recipe, bundle, families)

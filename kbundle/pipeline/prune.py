@@ -23,7 +23,7 @@ from kbundle.model.candidates import Bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, CompileError, StaleError, UsageError, listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import gates
 from kbundle.pipeline.build import toolchain_of
 from kbundle.pipeline.project import Project
@@ -51,7 +51,7 @@ class PruneReport:
 
 
 def prune(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     traces: Sequence[Path] = (),
     output: Path | None = None,
@@ -96,7 +96,7 @@ _Members = Mapping[str, list[Variant]]
 """The candidates of one module, by entry. Two kernels of a recipe may share an entry."""
 
 
-def _previous(recipe: Recipe, output: Path) -> Bundle | None:
+def _previous(recipe: ParsedRecipe, output: Path) -> Bundle | None:
     if not output.exists():
         return None
     if output.resolve() == recipe.build_path.resolve():
@@ -126,9 +126,7 @@ def _groups(project: Project, selection: Selection) -> list[tuple[Unit, _Members
     for (name, target, ordinal), reasons in sorted(selection.kept.items()):
         variant = project.bundle.variant(name, target, ordinal)
         assert variant is not None
-        unit, entry = Unit.of(
-            project.recipe.kernels[name].program, variant.candidate.params, target
-        )
+        unit, entry = Unit.of(project.recipe.kernels[name], variant.candidate.params, target)
         kept = replace(variant, kept_by=tuple(sorted(reasons)))
         units.setdefault(unit, {}).setdefault(entry, []).append(kept)
     groups: list[tuple[Unit, _Members]] = []
@@ -188,7 +186,7 @@ def _contents(
         "kbundle": kbundle.__version__,
         "zstd": ".".join(map(str, zstandard.ZSTD_VERSION)),
     }
-    origin = Origin(toolchain, project.bundle.origin.surveys)
+    origin = Origin(toolchain, project.bundle.origin.source_info)
     kinds = [unit.program.source for unit in units]
     return Contents(project.recipe.name, True, origin, families, variants, modules, kinds)
 

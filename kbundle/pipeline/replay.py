@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kbundle.model.devices import Profile
 from kbundle.model.errors import RecordError, UsageError
-from kbundle.model.recipe import Recipe, Workload
+from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.recording.traces import Launched, Trace
@@ -33,7 +33,7 @@ class ReplayReport:
 
 
 def replay(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     names: Sequence[str] = (),
     command: Sequence[str] = (),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from kbundle.compiler.pool import Pool, Workers
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline.build import BuildReport, build
 from kbundle.pipeline.check import CheckReport, check
 from kbundle.pipeline.prune import PruneReport, prune
@@ -28,7 +28,7 @@ class ShipReport:
 
 
 def ship(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     strict: bool = False,
     tuning: Limits | None = None,

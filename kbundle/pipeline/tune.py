@@ -9,7 +9,7 @@ from typing import Any
 
 from kbundle.model.candidates import describe
 from kbundle.model.errors import NoDriverError, UsageError
-from kbundle.model.recipe import Recipe, Workload
+from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime import driver
@@ -44,7 +44,7 @@ def require_gpu() -> None:
 
 
 def tune(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     names: Sequence[str] = (),
     command: Sequence[str] = (),

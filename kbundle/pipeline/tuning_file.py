@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbundle.model.errors import UsageError, listing, suggestion
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.rules import Rules
 from kbundle.pipeline.project import Project
 from kbundle.tuning.kernel_tuner import Import, best_of
@@ -21,7 +21,7 @@ class TuningFileReport:
     notes: list[str] = field(default_factory=list)
 
 
-def merge(recipe: Recipe, files: Sequence[Path]) -> TuningFileReport:
+def merge(recipe: ParsedRecipe, files: Sequence[Path]) -> TuningFileReport:
     """Where several have a result for the same device and bucket, the last one named wins.
 
     Results that today's recipe cannot use stay out, or an old copy of the file would undo a fix.
@@ -37,7 +37,7 @@ def merge(recipe: Recipe, files: Sequence[Path]) -> TuningFileReport:
     return report
 
 
-def import_winner(recipe: Recipe, request: Import) -> TuningFileReport:
+def import_winner(recipe: ParsedRecipe, request: Import) -> TuningFileReport:
     kernels = _rules(recipe)
     if (name := request.kernel) not in kernels:
         raise UsageError(f"--kernel: the recipe has no {name!r}. {suggestion(name, kernels)}")
@@ -48,7 +48,7 @@ def import_winner(recipe: Recipe, request: Import) -> TuningFileReport:
     return report
 
 
-def clean(recipe: Recipe) -> TuningFileReport:
+def clean(recipe: ParsedRecipe) -> TuningFileReport:
     """Drop the results that today's recipe cannot use."""
     kernels, results = _rules(recipe), read_results(recipe.tuning_path)
     if removed := len(results) - len(Tuning.of(results, kernels).usable):
@@ -58,13 +58,17 @@ def clean(recipe: Recipe) -> TuningFileReport:
     return TuningFileReport(recipe.tuning_path, [], removed)
 
 
-def _add(recipe: Recipe, results: list[Result]) -> TuningFileReport:
+def _add(recipe: ParsedRecipe, results: list[Result]) -> TuningFileReport:
     present = {result.key: result for result in read_results(recipe.tuning_path)}
     if new := [result for result in results if present.get(result.key) != result]:
         update_results(recipe.tuning_path, recipe.work_folder, lambda old: [*old, *new])
     return TuningFileReport(recipe.tuning_path, new)
 
 
-def _rules(recipe: Recipe) -> Mapping[str, Rules]:
-    complete = Project.built(recipe, retuning=True).recipe if recipe.pending else recipe
-    return {name: spec.rules for name, spec in complete.kernels.items()}
+def _rules(recipe: ParsedRecipe) -> Mapping[str, Rules]:
+    """Needs a build only if some kernel's rules depend on its source."""
+    if recipe.source_dependent:
+        kernels = Project.built(recipe, retuning=True).recipe.kernels
+    else:
+        kernels = recipe.self_contained
+    return {name: spec.rules for name, spec in kernels.items()}

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from kbundle.bundle.format import family_to_json
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
-from kbundle.model.recipe import Recipe, Workload
+from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import read_journals
 from kbundle.recording.session import Session
@@ -32,7 +32,7 @@ class Run:
     failure: WorkloadError | None
 
 
-def select(recipe: Recipe, names: Sequence[str], command: Sequence[str]) -> list[Workload]:
+def select(recipe: RecipeBase, names: Sequence[str], command: Sequence[str]) -> list[Workload]:
     """The named workloads, or all of them, or else one made of a command."""
     if command:
         if len(names) > 1:
@@ -96,7 +96,9 @@ def run(
     return Run(entries, failure or None)
 
 
-def nothing_launched(recipe: Recipe, workload: Workload, device: Profile | None) -> WorkloadError:
+def nothing_launched(
+    recipe: RecipeBase, workload: Workload, device: Profile | None
+) -> WorkloadError:
     return WorkloadError(
         f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}. It "
         f"must call kbundle.load({recipe.output.name!r}) and launch or warm a kernel, in a "
@@ -105,7 +107,7 @@ def nothing_launched(recipe: Recipe, workload: Workload, device: Profile | None)
 
 
 def _start(
-    group: ProcessGroup, recipe: Recipe, workload: Workload, variables: dict[str, str]
+    group: ProcessGroup, recipe: RecipeBase, workload: Workload, variables: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     program, *arguments = workload.run
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])

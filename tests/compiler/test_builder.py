@@ -9,7 +9,7 @@ import pytest
 from kbundle import CompileError
 from kbundle.compiler.jobs import CrashError
 from kbundle.compiler.pool import Pool
-from kbundle.model.recipe import read_recipe
+from kbundle.compiler.recipes import read_recipe
 from kbundle.pipeline.build import build
 from tests import sample
 

@@ -12,8 +12,8 @@ import pytest
 from kbundle.bundle.reader import Bundle
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.pool import Pool
+from kbundle.compiler.recipes import read_recipe
 from kbundle.model.errors import Error
-from kbundle.model.recipe import read_recipe
 from kbundle.model.targets import Target
 from kbundle.pipeline.build import build
 from tests.double import environment

@@ -84,8 +84,8 @@ def test_precompiled_header_changes_no_code_and_hides_no_read(tmp_path):
 @needs_nvcc
 def test_umbrella_cub_header_goes_to_nvcc_and_its_kernels_match_no_pattern(bench):
     source = "#include <cub/cub.cuh>\n__global__ void k() {}"
-    outcome = bench(source, "*", survey=True, compiler="auto")
-    assert outcome.survey.entries == ("k",)
+    outcome = bench(source, "*", describe=True, compiler="auto")
+    assert outcome.source_info.entries == ("k",)
     assert outcome.note.endswith("NVRTC cannot take the umbrella header cub/cub.cuh.")
 
 

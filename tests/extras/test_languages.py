@@ -218,7 +218,7 @@ def test_a_warm_build_imports_no_compiler(three_languages):
     report, imports = process.communicate()
     assert json.loads(report)["compiled"] == 0
     modules = [line.rpartition("|")[2].strip() for line in imports.splitlines()]
-    assert "kbundle.compiler.python_kernels" in modules
+    assert "kbundle.compiler.python.loading" in modules
     assert not [name for name in modules if name.startswith(("triton", "cuda.tile"))]
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.recipe import read_recipe
+from kbundle.compiler.recipes import read_recipe
 from tests.double import Launch
 from tests.host.program import HostProgram, require_compiler
 
@@ -19,7 +19,7 @@ class Player:
 
     def __init__(self, folder: Path, bundle: Path | None = None) -> None:
         require_compiler()
-        kernels = read_recipe(folder).kernels
+        kernels = read_recipe(folder).self_contained
 
         entries = defaultdict(set)
         for kernel in kernels.values():

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kbundle.compiler.planning import Plan
+from kbundle.compiler.recipes import read_recipe
 from kbundle.model.errors import RecipeError
-from kbundle.model.recipe import read_recipe
 from kbundle.model.targets import Target
 from tests import sample
 
@@ -19,7 +19,7 @@ RECIPE = textwrap.dedent(sample.RECIPE)
 def read(tmp_path):
     def read(text):
         (tmp_path / "kbundle.toml").write_bytes(text.encode() if isinstance(text, str) else text)
-        return read_recipe(tmp_path)
+        return read_recipe(tmp_path).complete({})
 
     return read
 

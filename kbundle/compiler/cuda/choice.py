@@ -11,7 +11,7 @@ from kbundle.compiler.cuda import program, toolkit
 from kbundle.compiler.cuda.batch import SourceError, Tool, compile_batch, refusal
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
-from kbundle.compiler.cuda.patterns import survey
+from kbundle.compiler.cuda.patterns import match_pattern
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.errors import Error
@@ -37,7 +37,7 @@ def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
 
 
 def _work(tool: Tool, job: Job) -> Outcome:
-    return survey(tool, job) if job.survey else compile_batch(tool, job)
+    return match_pattern(tool, job) if job.describe else compile_batch(tool, job)
 
 
 def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError) -> Outcome:

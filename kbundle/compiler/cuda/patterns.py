@@ -9,14 +9,14 @@ from kbundle.compiler.cuda.batch import SourceError, Tool, kernel_symbols
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.jobs import Job, Outcome
 from kbundle.model.errors import listing
-from kbundle.model.survey import Survey
+from kbundle.model.source_info import SourceInfo
 
 _ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
 """A function as a template argument, which is demangled with its parameters."""
 _LIBRARIES = ("cub::", "thrust::", "cuda::")
 
 
-def survey(tool: Tool, job: Job) -> Outcome:
+def match_pattern(tool: Tool, job: Job) -> Outcome:
     """Stops at PTX, so nothing is assembled twice. Raises SourceError."""
     (pattern,), source = job.entries, job.unit.program.source
     if not (attempt := tool.translate([])).succeeded:
@@ -43,10 +43,10 @@ def survey(tool: Tool, job: Job) -> Outcome:
             if names
             else "It has none. A template counts only where the source instantiates it."
         )
-        # Another target may have a match, so this is a survey as well as a complaint.
-        return Outcome(tool.toolchain, survey=Survey(), rejected={pattern: problem})
+        # Another target may have a match, so this is an empty answer as well as a rejection.
+        return Outcome(tool.toolchain, source_info=SourceInfo(), rejected={pattern: problem})
     else:
-        return Outcome(tool.toolchain, survey=Survey(entries=tuple(matched)))
+        return Outcome(tool.toolchain, source_info=SourceInfo(entries=tuple(matched)))
     return Outcome(tool.toolchain, rejected={pattern: problem})
 
 

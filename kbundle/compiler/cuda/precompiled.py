@@ -17,7 +17,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from kbundle.compiler.jobs import Unit
-from kbundle.compiler.sources import Snapshot
+from kbundle.compiler.source_files import Snapshot
 from kbundle.model.encoding import digest
 
 _HEAVY = re.compile(

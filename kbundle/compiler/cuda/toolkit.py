@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.jobs import Toolchain
 from kbundle.model.recipe import Program
 

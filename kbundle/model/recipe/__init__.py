@@ -1,15 +1,20 @@
 """`kbundle.toml`, validated once. Past this package nothing re-checks a recipe."""
 
-from kbundle.model.recipe.kernels import KernelSpec, Pending, Tolerance
-from kbundle.model.recipe.parser import Recipe, Workload, read_recipe
+from kbundle.model.recipe.kernels import KernelSpec, KernelTable, Tolerance
+from kbundle.model.recipe.language import Language
+from kbundle.model.recipe.parser import parse_recipe
 from kbundle.model.recipe.program import Program
+from kbundle.model.recipe.stages import ParsedRecipe, Recipe, RecipeBase, Workload
 
 __all__ = [
     "KernelSpec",
-    "Pending",
+    "KernelTable",
+    "Language",
+    "ParsedRecipe",
     "Program",
     "Recipe",
+    "RecipeBase",
     "Tolerance",
     "Workload",
-    "read_recipe",
+    "parse_recipe",
 ]

@@ -1,29 +1,25 @@
 """One `[kernels.NAME]` table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.errors import suggestion
 from kbundle.model.expressions import DEVICE_NAMES, Expression
-from kbundle.model.recipe.functions import (
-    check_against_autotuner,
-    check_against_function,
-    in_own_names,
-    surveyed_key,
-)
-from kbundle.model.recipe.program import Program, parse_program
+from kbundle.model.recipe.language import LANGUAGE_KEYS, Language
+from kbundle.model.recipe.program import Program
+from kbundle.model.recipe.program_keys import parse_program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS, MAX_SPACE, Rules, holds
-from kbundle.model.survey import Survey
+from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
 COMPILE_KEYS = ("include", "options", "defines", "compiler")
 _KEYS = (
-    *COMPILE_KEYS,
+    *LANGUAGE_KEYS,
     *EXPRESSION_LISTS,
-    *("source", "entry", "language", "signature", "targets", "args", "params", "infer", "tune"),
+    *("source", "entry", "language", "include", "targets", "args", "params", "infer", "tune"),
     *("shared", "strided", "cooperative", "dependent_launch", "keep", "tolerance", "sample"),
 )
 
@@ -36,11 +32,15 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class KernelSpec:
+    """One kernel, known in full."""
+
+    language: Language
     program: Program
     rules: Rules
     keep: tuple[Expression, ...] = ()
     tolerance: Tolerance | None = None
     own_targets: bool = False
+    """Whether its table or its source limits its targets, so that `--target` adds none."""
 
     def kept(self) -> Iterator[tuple[Target, int, Expression]]:
         """Each declared candidate that `keep` wants, once for each rule that it meets."""
@@ -55,18 +55,24 @@ class KernelSpec:
 
 
 @dataclass(frozen=True)
-class Pending:
-    """A table whose rules are not read yet, since they may need a survey of the source."""
+class KernelTable:
+    """A table as parsed. Its rules are read by `complete`, since the source may add to them."""
 
     name: str
+    language: Language
     program: Program
     targets: tuple[Target, ...]
-    table: Setting
+    settings: Setting
 
     @classmethod
     def parse(
-        cls, name: str, table: Setting, defaults: Setting, targets: tuple[Target, ...]
-    ) -> "Pending":
+        cls,
+        name: str,
+        table: Setting,
+        defaults: Setting,
+        targets: tuple[Target, ...],
+        languages: Mapping[str, Language],
+    ) -> "KernelTable":
         table.table(_KEYS)
         if not name or not name.isprintable():
             raise table.error("a kernel's name must be printable and not empty.")
@@ -74,33 +80,36 @@ class Pending:
             targets = parse_targets(table["targets"])
         if not targets:
             raise table.error('no targets. Add targets = ["sm_90"] at the top of the recipe.')
-        program = parse_program(table, defaults)
-        return cls(name, program, program.real_targets(targets), table)
+        program = parse_program(table, defaults, languages)
+        language = languages[program.language]
+        return cls(name, language, program, language.real_targets(targets), table)
 
     @property
-    def needs_survey(self) -> bool:
-        return self.program.language != "cuda" or self.program.is_pattern
+    def needs_source_info(self) -> bool:
+        return self.language.needs_source_info(self.program)
 
     @property
-    def example(self) -> dict[str, Value]:
+    def first_params(self) -> dict[str, Value]:
         """The first value of each parameter that the table declares."""
-        return {**_space(self.table["params"]).values(0), **_space(self.table["tune"]).values(0)}
+        params, tune = _space(self.settings["params"]), _space(self.settings["tune"])
+        return {**params.values(0), **tune.values(0)}
 
-    def complete(self, survey: Survey) -> dict[str, KernelSpec]:
+    def complete(self, info: SourceInfo) -> dict[str, KernelSpec]:
+        """The table's kernel, or one for each match of its pattern."""
         if not self.program.is_pattern:
-            return {self.name: self._spec(self.name, self.program, survey)}
+            return {self.name: self._spec(self.name, self.program, info)}
         return {
-            entry: self._spec(entry, replace(self.program, entry=entry), survey)
-            for entry in survey.entries
+            entry: self._spec(entry, replace(self.program, entry=entry), info)
+            for entry in info.entries
         }
 
-    def _spec(self, name: str, program: Program, survey: Survey) -> KernelSpec:
-        table = self.table
+    def _spec(self, name: str, program: Program, info: SourceInfo) -> KernelSpec:
+        table, language = self.settings, self.language
         params = _space(table["params"])
-        tune = _space(table["tune"]) if table["tune"] else survey.tune
-        args = tuple(item.identifier() for item in table["args"].items()) or survey.args
+        tune = _space(table["tune"]) if table["tune"] else info.tune
+        args = tuple(item.identifier() for item in table["args"].items()) or info.args
         names = params.names + tune.names
-        check_against_autotuner(table, survey)
+        language.check_table(table, info)
         _check_names(table, [*args, *names])
         _check_size(table, params, tune)
 
@@ -112,11 +121,11 @@ class Pending:
             key: tuple(map(expression, table[key].items())) for key in EXPRESSION_LISTS
         }
         if not table["tune_by"]:
-            surveyed = replace(table["tune_by"], value=surveyed_key(survey, args, tune))
-            lists["tune_by"] = tuple(map(expression, surveyed.items()))
+            inherited = replace(table["tune_by"], value=_source_tune_by(info, args, tune))
+            lists["tune_by"] = tuple(map(expression, inherited.items()))
         rules = Rules(
             name=name,
-            targets=survey.only.get(name, self.targets),
+            targets=info.entry_targets.get(name, self.targets),
             args=args,
             params=params,
             tune=tune,
@@ -126,17 +135,15 @@ class Pending:
             cooperative=table["cooperative"].flag(),
             dependent_launch=table["dependent_launch"].flag(),
             sample=table["sample"].count() if table["sample"] else None,
-            passes_extents=program.language == "cutile",
+            passes_extents=language.passes_extents,
             **lists,
         )
         keep = tuple(map(expression, table["keep"].items()))
         _check_reads(table, rules, keep)
-        if program.language != "cuda":
-            check_against_function(table, program, rules, survey)
-            program = in_own_names(program, rules, survey)
+        program = language.complete_program(table, program, rules, info)
         tolerance = _tolerance(table["tolerance"])
-        own_targets = bool(table["targets"]) or name in survey.only
-        return KernelSpec(program, rules, keep, tolerance, own_targets)
+        own_targets = bool(table["targets"]) or name in info.entry_targets
+        return KernelSpec(language, program, rules, keep, tolerance, own_targets)
 
 
 def parse_targets(setting: Setting) -> tuple[Target, ...]:
@@ -155,6 +162,12 @@ def _space(setting: Setting) -> Space:
             raise values.error("the list is empty. Give at least one value.")
         axes.append(Axis.of(values.identifier(name), distinct.values()))
     return Space(tuple(axes))
+
+
+def _source_tune_by(info: SourceInfo, args: tuple[str, ...], tune: Space) -> list[str]:
+    """The source's own `tune_by`, in the names that the table gives its arguments."""
+    renamed = dict(zip(info.args, args, strict=False))
+    return [renamed.get(name, name) for name in info.tune_by if name not in tune.names]
 
 
 def _argument(item: Setting, args: tuple[str, ...]) -> str:

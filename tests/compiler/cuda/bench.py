@@ -32,7 +32,7 @@ class Bench:
         macros=None,
         headers=None,
         symbols=None,
-        survey=False,
+        describe=False,
         compiler="nvrtc",
         **program,
     ):
@@ -40,10 +40,10 @@ class Bench:
         for name, text in {"k.cu": source, **(headers or {})}.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
-        described = Program("k.cu", "", compiler=compiler, **program)
+        described = Program("k.cu", "", "cuda", compiler=compiler, **program)
         unit = Unit(described, macros or {}, Target.parse(target))
         snapshot = Sources(folder).snapshot(described)
-        return self._pool.submit(Job(unit, entries, snapshot, symbols, survey)).result()
+        return self._pool.submit(Job(unit, entries, snapshot, symbols, describe)).result()
 
     def close(self):
         self._pool.close()

@@ -23,14 +23,14 @@ SOURCE = """
 
 @both_compilers
 def test_star_lists_every_kernel_under_a_name_that_compiles(bench, compiler):
-    entries = bench(SOURCE, "*", survey=True, compiler=compiler).survey.entries
+    entries = bench(SOURCE, "*", describe=True, compiler=compiler).source_info.entries
     tiled = "tiled<float, 4u, (Mode)1>"
     assert entries == ("add_f32", "add_internal", "hidden", "map<&negate>", "ops::scale", tiled)
     assert tuple(bench(SOURCE, *entries, compiler=compiler).functions) == entries
 
 
 def test_glob_takes_only_what_it_matches(bench):
-    assert bench(SOURCE, "add_*", survey=True).survey.entries == ("add_f32", "add_internal")
+    assert bench(SOURCE, "add_*", describe=True).source_info.entries == ("add_f32", "add_internal")
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def test_glob_takes_only_what_it_matches(bench):
     ],
 )
 def test_pattern_with_no_usable_match_says_why(bench, source, words):
-    outcome = bench(source, "mul*", survey=True)
-    assert not (outcome.survey and outcome.survey.entries)
+    outcome = bench(source, "mul*", describe=True)
+    assert not (outcome.source_info and outcome.source_info.entries)
     assert words in outcome.rejected["mul*"]
 
 

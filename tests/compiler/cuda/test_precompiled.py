@@ -13,7 +13,7 @@ CUB = "cub/block/block_reduce.cuh"
 def hoisted(project):
     def hoisted(source, macros=("THREADS",), **headers):
         project.write({"k.cu": source, **{f"include/{n}.h": t for n, t in headers.items()}})
-        program = Program("k.cu", "", include=("include",))
+        program = Program("k.cu", "", "cuda", include=("include",))
         unit = Unit(program, dict.fromkeys(macros, 1), Target(90))
         folders = (toolkit.STAND_INS, *toolkit.find_nvrtc().include)
         return precompiled.hoistable(unit, Sources(project.folder).snapshot(program), folders)

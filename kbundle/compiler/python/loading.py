@@ -1,11 +1,10 @@
-"""What Triton and cuTile share: importing a user's source, and leaving no trace of it behind.
+"""Imports a user's source in a worker, and leaves no trace of it behind.
 
 A worker outlives its jobs, and two snapshots may each have a `helpers.py`. So every job imports
 afresh from the sandbox, where paths are the same on every machine.
 """
 
 import importlib.machinery
-import importlib.metadata
 import importlib.util
 import linecache
 import os
@@ -13,20 +12,16 @@ import posixpath
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from kbundle.compiler.backends import ABSENT
-from kbundle.compiler.cubin import Slot
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.python.imports import import_roots
 from kbundle.compiler.sandbox import HERE, Sandbox
-from kbundle.compiler.sources import import_roots
-from kbundle.model.code import Function, Parameter
-from kbundle.model.errors import CompileError, listing, suggestion
+from kbundle.model.errors import listing, suggestion
 from kbundle.model.recipe import Program
 
 _PACKAGE = "_kbundle_source"
@@ -76,44 +71,6 @@ def set_environment(**settings: str) -> None:
     for name in [name for name in os.environ if _SWITCHES.match(name)]:
         del os.environ[name]
     os.environ.update(settings)
-
-
-@cache
-def installed(distribution: str) -> str:
-    try:
-        return importlib.metadata.version(distribution)
-    except importlib.metadata.PackageNotFoundError:
-        return ABSENT
-
-
-def require(program: Program, tool: str, found: str, oldest: tuple[int, int]) -> str:
-    """`found`, if that version of `tool` will do."""
-    if tuple(map(int, re.findall(r"\d+", found)[:2])) < oldest:
-        state = "is not installed" if found == ABSENT else f"is {found} here"
-        raise CompileError(
-            f"{program.source}: this needs {tool} {oldest[0]}.{oldest[1]} or later, which {state}. "
-            f"Install kbundle with its `{program.language}` extra."
-        )
-    return found
-
-
-def multiple(name: str, digits: str | None) -> int:
-    """The number after a colon in a signature."""
-    if (number := int(digits or 1)).bit_count() != 1 or number >= 1 << 31:
-        raise Rejected(f"signature.{name}: {number} is not a power of two. Write one, such as 16.")
-    return number
-
-
-def placed(function: Function, slots: Sequence[Slot], parameters: list[Parameter]) -> Function:
-    """`function` with these parameters, each where the cubin's own table has it."""
-    expected, found = [p.size for p in parameters], [slot.size for slot in slots]
-    if expected != found:
-        raise CompileError(
-            f"{function.symbol} was compiled with parameters of {found} bytes, where kbundle "
-            f"expects {expected}. Upgrade kbundle, or install the compiler that its extra names."
-        )
-    pairs = zip(parameters, slots, strict=True)
-    return replace(function, parameters=tuple(replace(p, offset=slot.offset) for p, slot in pairs))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ _LISTS = ("entries", "args", "tune_by", "constants", "filters")
 
 
 @dataclass(frozen=True)
-class Survey:
+class SourceInfo:
     """What a kernel's source says that its table need not repeat."""
 
     entries: tuple[str, ...] = ()
@@ -24,21 +24,22 @@ class Survey:
     """The names that a Python kernel's compiler takes values for."""
     filters: tuple[str, ...] = ()
     """Python functions that rule out rows of `tune`, and that a bundle cannot run."""
-    only: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
-    """The targets of each match that the source does not define for all of them."""
+    entry_targets: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
+    """The targets of each entry that the source defines for some targets only."""
 
     @classmethod
-    def across(cls, surveys: Mapping[Target, "Survey"]) -> "Survey":
-        """One survey from those of each target."""
+    def merge(cls, by_target: Mapping[Target, "SourceInfo"]) -> "SourceInfo":
+        """The entries of every target. All else is taken from the newest target."""
         targets: dict[str, list[Target]] = {}
-        for target, survey in sorted(surveys.items()):
-            for entry in survey.entries:
+        for target, info in sorted(by_target.items()):
+            for entry in info.entries:
                 targets.setdefault(entry, []).append(target)
-        only = {entry: tuple(on) for entry, on in targets.items() if len(on) < len(surveys)}
-        return replace(surveys[max(surveys)], entries=tuple(sorted(targets)), only=only)
+        partial = {entry: tuple(on) for entry, on in targets.items() if len(on) < len(by_target)}
+        newest = by_target[max(by_target)]
+        return replace(newest, entries=tuple(sorted(targets)), entry_targets=partial)
 
     def to_json(self) -> dict[str, Any]:
-        only = {entry: [str(target) for target in on] for entry, on in self.only.items()}
+        only = {entry: [str(target) for target in on] for entry, on in self.entry_targets.items()}
         return {
             **{key: getattr(self, key) for key in _LISTS},
             "tune": self.tune.to_json(),
@@ -46,9 +47,9 @@ class Survey:
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> "Survey":
+    def from_json(cls, data: Any) -> "SourceInfo":
         lists: dict[str, Any] = {
             key: tuple(typed(text, str) for text in data[key]) for key in _LISTS
         }
         only = {entry: tuple(map(Target.parse, on)) for entry, on in data["only"].items()}
-        return cls(tune=Space.from_json(data["tune"]), only=only, **lists)
+        return cls(tune=Space.from_json(data["tune"]), entry_targets=only, **lists)

@@ -1,0 +1,46 @@
+"""The interface behind which each language sits."""
+
+from abc import ABC, abstractmethod
+
+from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.sandbox import Sandbox
+from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.model.recipe import Language, Program
+
+ABSENT = "absent"
+
+
+class Backend(Language, ABC):
+    """A language, with the means to find its files and compile them.
+
+    Reading a recipe imports its languages' modules, so they import their compilers only in `run`.
+    """
+
+    tools: tuple[str, ...] = ()
+    """Those whose versions `kbundle doctor` lists."""
+
+    def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
+        """The other files that compiling `file` may read."""
+        return Dependencies()
+
+    def implicit_folders(self, program: Program) -> list[str]:
+        """Folders from which the compiler may read files that no source names."""
+        return []
+
+    @abstractmethod
+    def toolchain(self, program: Program) -> Toolchain:
+        """The tools that `program` goes to first. Raises CompileError if there are none.
+
+        This runs in the main process on every build, so it must be quick.
+        """
+
+    @abstractmethod
+    def version(self, tool: str) -> str:
+        """The version on this machine of a tool that an outcome names, or ABSENT."""
+
+    @abstractmethod
+    def run(self, job: Job, sandbox: Sandbox) -> Outcome:
+        """Compile the job's entries or describe its source, in a worker process.
+
+        Bad code is an outcome. A `kbundle.Error` ends the build, and anything else is a crash.
+        """

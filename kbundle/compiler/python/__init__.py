@@ -1,0 +1,1 @@
+"""What the languages whose kernels are Python functions share."""

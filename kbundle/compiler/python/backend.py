@@ -1,0 +1,86 @@
+"""The base of the languages whose `entry` names a Python function, which the table must fit."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kbundle.compiler.backend import Backend
+from kbundle.compiler.python.imports import scan_imports
+from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.model.candidates import Value
+from kbundle.model.errors import suggestion
+from kbundle.model.recipe.program import PLACEHOLDER, Program
+from kbundle.model.recipe.settings import Setting
+from kbundle.model.rules import EXPRESSION_LISTS, Rules
+from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
+
+_FAMILIES = {100: (100, 103), 120: (120, 121)}
+
+
+class PythonBackend(Backend):
+    title = "Python"
+    suffixes = (".py",)
+    keys = ("signature",)
+
+    def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
+        """From 9.0 on, Triton and cuTile write code for one capability only, whatever is asked.
+
+        Under the name sm_100 it would be offered to a 10.3 device, which cannot load it.
+        """
+        real = set()
+        for target in targets:
+            members = _FAMILIES.get(target.sm) if target.suffix == "f" else None
+            real |= {Target(sm, "a" if sm >= 90 else "") for sm in members or [target.sm]}
+        return tuple(sorted(real))
+
+    def needs_source_info(self, program: Program) -> bool:
+        return True
+
+    def complete_program(
+        self, table: Setting, program: Program, rules: Rules, info: SourceInfo
+    ) -> Program:
+        """Calls each argument what the function calls it, not what `args` does."""
+        _check_against_function(table, program, rules, info)
+        own = dict(zip(rules.args, info.args, strict=True))
+        return replace(
+            program,
+            signature=tuple((own.get(name, name), kind) for name, kind in program.signature),
+            strided=tuple(own[name] for name in rules.strided) if self.passes_extents else (),
+        )
+
+    def bind(
+        self, program: Program, params: Mapping[str, Value]
+    ) -> tuple[Program, dict[str, Value]]:
+        bound, _ = program.bind(params)
+        # A parameter of the signature may be a constant of the function as well.
+        return replace(bound, function=bound.entry), dict(params)
+
+    def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
+        return scan_imports(program, file, files)
+
+
+def _check_against_function(
+    table: Setting, program: Program, rules: Rules, info: SourceInfo
+) -> None:
+    """Refuse what a Python kernel would otherwise ignore."""
+    pairs = zip(rules.args, info.args, strict=False)
+    if len(rules.args) != len(info.args) or any(a != b and a in info.args for a, b in pairs):
+        raise table["args"].error(
+            f"{program.entry} takes ({', '.join(info.args)}). "
+            "Name those in that order, or remove this key."
+        )
+    for name, item in table["signature"].table().items():
+        if name not in (*rules.args, *info.args):
+            raise item.error(f"a call passes no such argument. {suggestion(name, info.args)}")
+    for key in ("block", "cluster"):
+        if table[key]:
+            raise table[key].error(f"the {program.language} compiler sets this. Remove the key.")
+    if PLACEHOLDER.search(program.entry):
+        return  # Only the first function was described, and the others may take other names.
+    used = {*info.constants, *PLACEHOLDER.findall(" ".join(k for _, k in program.signature))}
+    used.update(name for key in EXPRESSION_LISTS for e in getattr(rules, key) for name in e.reads)
+    for key in ("params", "tune"):
+        for name, item in table[key].table().items():
+            if name not in used:
+                hint = suggestion(name, info.constants)
+                raise item.error(f"{program.entry} has no such constant or option. {hint}")

@@ -1,0 +1,38 @@
+"""Follows `import` statements to the user's own files, without running any."""
+
+import ast
+import posixpath
+from collections.abc import Iterable
+
+from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.model.recipe import Program
+
+
+def import_roots(program: Program) -> list[str]:
+    """Where a Python source's imports are looked for."""
+    return list(dict.fromkeys([posixpath.dirname(program.source) or ".", *program.include, "."]))
+
+
+def scan_imports(program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
+    try:
+        nodes = list(ast.walk(ast.parse(file.data)))
+    except (SyntaxError, ValueError):
+        nodes = []
+    here = posixpath.dirname(file.path) or "."
+    roots = import_roots(program)
+    modules: list[tuple[Iterable[str], str]] = []
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules += [(roots, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            bases = [posixpath.join(here, *[".."] * (node.level - 1))] if node.level else roots
+            modules += [(bases, f"{node.module or ''}.{alias.name}") for alias in node.names]
+    candidates = [f"{here}/__init__.py"]
+    if files.exists(posixpath.normpath(candidates[0])):
+        candidates.append(f"{here}/../__init__.py")
+    for folders, module in modules:
+        parts = [part for part in module.split(".") if part]
+        stems = ("/".join([f, *parts[:n]]) for f in folders for n in range(len(parts) + 1))
+        candidates += [stem + end for stem in stems for end in (".py", "/__init__.py")]
+    paths = set(map(posixpath.normpath, candidates))
+    return Dependencies(tuple(sorted(filter(files.exists, paths))))

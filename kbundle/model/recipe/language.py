@@ -1,0 +1,59 @@
+"""What the recipe parser asks of a kernel language. It knows none of them by name."""
+
+from collections.abc import Mapping
+
+from kbundle.model.candidates import Value
+from kbundle.model.recipe.program import Program
+from kbundle.model.recipe.settings import Setting
+from kbundle.model.rules import Rules
+from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
+
+LANGUAGE_KEYS = ("options", "defines", "compiler", "signature")
+"""The keys of a kernel's table that only some languages take."""
+
+
+class Language:
+    """A language sets the first three fields, and overrides only what is special about it."""
+
+    name: str
+    """The value of `language`."""
+    title: str
+    """What a message calls its source files."""
+    suffixes: tuple[str, ...]
+    """File endings that mark a source as this language's. It may have others too."""
+    keys: tuple[str, ...] = ()
+    """Which of LANGUAGE_KEYS it takes."""
+    compilers: tuple[str, ...] = ()
+    """The values of `compiler` besides "auto"."""
+    takes_patterns = False
+    """Whether `entry` may be a pattern."""
+    passes_extents = False
+    """Whether its calling convention hands each array's shape and strides to the kernel."""
+
+    def key_refusal(self, key: str, owners: str) -> str:
+        """Why a table may not have `key`, which the languages titled `owners` take."""
+        return f"this key is for {owners}, not {self.name}. Remove it."
+
+    def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
+        """What the code that is compiled for `targets` runs on."""
+        return targets
+
+    def needs_source_info(self, program: Program) -> bool:
+        """Whether a compiler must describe the source before the table's rules can be read."""
+        return program.is_pattern
+
+    def check_table(self, table: Setting, info: SourceInfo) -> None:
+        """Refuse a table that contradicts its source. This runs before its rules are read."""
+
+    def complete_program(
+        self, table: Setting, program: Program, rules: Rules, info: SourceInfo
+    ) -> Program:
+        """The program to compile, now that the rules are read. Refuses rules that do not fit it."""
+        return program
+
+    def bind(
+        self, program: Program, params: Mapping[str, Value]
+    ) -> tuple[Program, dict[str, Value]]:
+        """One candidate's program, and the constants that it is compiled with."""
+        return program.bind(params)

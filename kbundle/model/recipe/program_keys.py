@@ -1,0 +1,74 @@
+"""Parses the keys of a kernel's table that say where its code is and how to compile it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from kbundle.model.errors import suggestion
+from kbundle.model.recipe.language import LANGUAGE_KEYS, Language
+from kbundle.model.recipe.options import parse_options
+from kbundle.model.recipe.program import PLACEHOLDER, Program, macro_text
+from kbundle.model.recipe.settings import Setting
+
+
+def parse_program(table: Setting, defaults: Setting, languages: Mapping[str, Language]) -> Program:
+    """`defaults` is the `[compile]` table. A language gets only the keys of it that it takes."""
+    name = table["language"].choice(languages) if table["language"] else next(iter(languages))
+    language = languages[name]
+    flags = parse_options(table["options"] or defaults["options"])
+    include = [item.path() for owner in (table, defaults) for item in owner["include"].items()]
+    defines = dict(flags.defines)
+    for owner in (defaults, table):
+        for macro, item in owner["defines"].table().items():
+            defines[item.identifier(macro)] = macro_text(item.scalar())
+    program = Program(
+        source=table["source"].path(),
+        entry=table["entry"].line().strip(),
+        language=name,
+        include=tuple(dict.fromkeys(include + flags.include)),
+        options=tuple(flags.options) if "options" in language.keys else (),
+        defines=tuple(sorted(defines.items())) if "defines" in language.keys else (),
+        signature=tuple((arg, kind.line()) for arg, kind in table["signature"].table().items()),
+    )
+    _check_entry(table, program)
+    _check_language(table, program, languages)
+    compiler = table["compiler"] or defaults["compiler"]
+    if compiler and "compiler" in language.keys:
+        return replace(program, compiler=compiler.choice(("auto", *language.compilers)))
+    return program
+
+
+def _check_entry(table: Setting, program: Program) -> None:
+    names = [*table["params"].table(), *table["tune"].table()]
+    templates = {"entry": program.entry, "signature": " ".join(k for _, k in program.signature)}
+    for key, template in templates.items():
+        for name in PLACEHOLDER.findall(template):
+            if name not in names:
+                hint = suggestion(name, names) if names else "Declare it in `params` or `tune`."
+                raise table[key].error(f"unknown parameter {name!r}. {hint}")
+    if not program.entry:
+        raise table["entry"].error("the entry is empty. Name the kernel function.")
+    if program.is_pattern and PLACEHOLDER.search(program.entry):
+        raise table["entry"].error("a pattern cannot hold parameters. Use one or the other.")
+
+
+def _check_language(table: Setting, program: Program, languages: Mapping[str, Language]) -> None:
+    """Refuse what belongs to another language. Looking at one imports it, so this seldom does."""
+    language, source = languages[program.language], program.source
+    if not source.endswith(language.suffixes) and (
+        owners := [other for other in languages.values() if source.endswith(other.suffixes)]
+    ):
+        names = " or ".join(f'"{other.name}"' for other in owners)
+        raise table["source"].error(f"this is {_titles(owners)}. Set language = {names}.")
+    for key in LANGUAGE_KEYS:
+        # An empty table of types says nothing, and so is harmless in any language.
+        given = bool(program.signature if key == "signature" else table[key])
+        if given and key not in language.keys:
+            titles = _titles(other for other in languages.values() if key in other.keys)
+            raise table[key].error(language.key_refusal(key, titles))
+    if program.is_pattern and not language.takes_patterns:
+        titles = _titles(other for other in languages.values() if other.takes_patterns)
+        raise table["entry"].error(f"patterns are for {titles}. Give each function a table.")
+
+
+def _titles(languages: Iterable[Language]) -> str:
+    return " or ".join(dict.fromkeys(language.title for language in languages))
