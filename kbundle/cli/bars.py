@@ -6,11 +6,11 @@ from rich import progress as rich
 from rich.console import Console
 from rich.table import Column
 
-from kbundle.cli.terminal import printable
+from kbundle.cli.text import printable
 from kbundle.system.progress import Progress
 
 
-class Bars(Progress):
+class BarProgress(Progress):
     def __init__(self) -> None:
         status = Column(no_wrap=True, overflow="ellipsis", ratio=1)
         self._display = rich.Progress(

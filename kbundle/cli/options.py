@@ -61,10 +61,10 @@ budget = click.option(
 )
 
 
-def read(location: Path) -> "ParsedRecipe":
-    from kbundle.compiler.recipes import read_recipe
+def read_recipe(location: Path) -> "ParsedRecipe":
+    from kbundle.compiler import recipes
 
-    return read_recipe(location)
+    return recipes.read_recipe(location)
 
 
 def compiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,19 +99,19 @@ def reporting(function: Callable[..., Any]) -> Callable[..., None]:
         from kbundle.cli import terminal
 
         try:
-            with terminal.watching() as progress:
+            with terminal.progress_display() as progress:
                 report = function(progress=progress, **options)
             terminal.show(report, "json" if as_json else "markdown" if markdown else "text")
         except BrokenPipeError:
             raise
         except (Error, OSError) as error:
-            terminal.complain(error, as_json=as_json)
+            terminal.show_error(error, as_json=as_json)
             sys.exit(2 if isinstance(error, UsageError) else 1)
         except KeyboardInterrupt:
             click.echo("Interrupted. Finished work is kept, and earlier files are whole.", err=True)
             sys.exit(_INTERRUPTED)
         if failure := getattr(report, "error", None):
-            terminal.complain(failure, as_json=False)
+            terminal.show_error(failure, as_json=False)
             sys.exit(1)
 
     return command

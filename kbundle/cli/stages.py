@@ -38,7 +38,7 @@ def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
         parsed = [Target.parse(target) for target in targets]
     except ValueError as error:
         raise UsageError(f"--target: {error}.") from None
-    return build(options.read(recipe), targets=parsed, **rest)
+    return build(options.read_recipe(recipe), targets=parsed, **rest)
 
 
 @click.command(cls=options.WithProgram)
@@ -54,7 +54,7 @@ def replay(recipe: Path, **rest: Any) -> object:
     """
     from kbundle.pipeline.replay import replay
 
-    return replay(options.read(recipe), **rest)
+    return replay(options.read_recipe(recipe), **rest)
 
 
 @click.command()
@@ -74,7 +74,7 @@ def prune(recipe: Path, **rest: Any) -> object:
     """Write the bundle of launched and kept candidates."""
     from kbundle.pipeline.prune import prune
 
-    return prune(options.read(recipe), **rest)
+    return prune(options.read_recipe(recipe), **rest)
 
 
 @click.command(cls=options.WithProgram)
@@ -89,7 +89,7 @@ def check(recipe: Path, **rest: Any) -> object:
     """
     from kbundle.pipeline.check import check
 
-    return check(options.read(recipe), **rest)
+    return check(options.read_recipe(recipe), **rest)
 
 
 @click.command()
@@ -107,7 +107,7 @@ def ship(recipe: Path, tune: bool, budget: float, **rest: Any) -> object:
     from kbundle.tuning.limits import Limits
 
     tuning = Limits(budget) if tune else None
-    return ship(options.read(recipe), tuning=tuning, **rest)
+    return ship(options.read_recipe(recipe), tuning=tuning, **rest)
 
 
 COMMANDS = (init, build, replay, prune, check, ship)

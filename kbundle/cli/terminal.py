@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import io
 import json
-import re
 import sys
 import time
 from collections.abc import Iterator, Mapping
@@ -14,19 +13,14 @@ from typing import Any, Literal
 
 import click
 
+from kbundle.cli.text import printable
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
 
-_CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_INTERVAL = 5
 
 
-def printable(text: object) -> str:
-    """Users' text, without the characters by which it could command a terminal."""
-    return _CONTROL.sub("", str(text))
-
-
-class _Lines(Progress):
+class _LineProgress(Progress):
     def begin(self, title: str, total: int) -> None:
         self._title, self._total, self._done, self._last = title, total, 0, time.monotonic()
         self.log(f"{title}: 0 of {total}")
@@ -42,30 +36,30 @@ class _Lines(Progress):
 
 
 @contextmanager
-def watching() -> Iterator[Progress]:
+def progress_display() -> Iterator[Progress]:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     if not sys.stderr.isatty():
-        yield _Lines()
+        yield _LineProgress()
         return
-    from kbundle.cli.bars import Bars
+    from kbundle.cli.bars import BarProgress
 
-    with Bars() as bars:
+    with BarProgress() as bars:
         yield bars
 
 
-def show(report: Any, form: Literal["text", "json", "markdown"] = "text") -> None:
+def show(report: Any, form: Literal["text", "json", "markdown"]) -> None:
     if form == "json":
         click.echo(json.dumps(report, default=_jsonable, indent=1))
         return
-    # Each pipeline module has a namesake here, so only the one that is needed is imported.
+    # A renderer is named after its pipeline module, so only the one that is needed is imported.
     stage = type(report).__module__.rpartition(".")[2]
     module = importlib.import_module(f"kbundle.cli.render.{stage}")
     (module.render_markdown if form == "markdown" else module.render)(report)
 
 
-def complain(error: object, *, as_json: bool) -> None:
+def show_error(error: object, *, as_json: bool) -> None:
     if isinstance(error, OSError) and error.strerror:
         error = f"{error.filename or 'the system refused'}: {error.strerror}."
     if as_json:

@@ -59,7 +59,7 @@ def tune(
         raise UsageError("--merge, --clean and --import run no workload and race nothing.")
     if not cache and (kernel or bucket or param or rename or device):
         raise UsageError("--kernel, --bucket, --param, --rename and --device go with --import.")
-    parsed = options.read(recipe)
+    parsed = options.read_recipe(recipe)
     if merge:
         return tuning_file.merge(parsed, merge)
     if clean:

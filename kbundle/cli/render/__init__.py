@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from kbundle.cli.terminal import printable
+from kbundle.cli.text import printable
 
 _WIDE = 10_000
 
