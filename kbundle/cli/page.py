@@ -103,7 +103,7 @@ def _candidates(report: InspectReport) -> _Markup:
         ]
         for item in report.candidates
     )
-    spills = sum(bool(item.local) for item in report.candidates)
+    spills = sum(1 for item in report.candidates if item.local)
     summary = f"{counted(len(report.candidates), 'candidate')}, {spills or 'none'} with spills"
     listed = _table(["Candidate", "Target", ">Registers", ">Shared", ">Spill", "Hash"], rows)
     return _tag("details", _tag("summary", summary), listed)

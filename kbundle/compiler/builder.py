@@ -1,5 +1,6 @@
 """Gets entries compiled: from the cache where it can, and in batches on the workers otherwise."""
 
+import math
 import queue
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -185,10 +186,11 @@ def _batches(missing: Mapping[Unit, list[str]], workers: int) -> list[tuple[Unit
     """Even rounds of work for every worker, the largest first."""
     if not (total := sum(map(len, missing.values()))):
         return []
-    size = -(-total // (workers * -(-total // (workers * MAX_BATCH))))
+    rounds = math.ceil(total / (workers * MAX_BATCH))
+    size = math.ceil(total / (workers * rounds))
     batches = []
     for unit, entries in missing.items():
-        count = -(-len(entries) // size) if divisible(entries) else min(len(entries), 1)
+        count = math.ceil(len(entries) / size) if divisible(entries) else min(len(entries), 1)
         # Neighbours cost about the same, so dealing them out evens the batches.
         batches += [(unit, entries[start::count]) for start in range(count)]
     return sorted(batches, key=lambda batch: -len(batch[1]))

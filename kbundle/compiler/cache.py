@@ -62,7 +62,7 @@ class Cache:
         if stored[:_CHECKSUM] != _checksum(group, name, data):
             return None
         with suppress(OSError):
-            os.utime(path)  # Collection goes by last use.
+            os.utime(path)  # `collect` removes the least recently used.
         return data
 
     def values(self, group: str) -> Iterator[bytes]:
@@ -76,11 +76,12 @@ class Cache:
         """Only what a cache writes, so whatever else is in the folder is never removed."""
         found = []
         for parent, _, names in os.walk(self.folder / "entries"):
-            for name in names if _NAME.fullmatch(os.path.basename(parent)) else ():
+            if not _NAME.fullmatch(os.path.basename(parent)):
+                continue
+            for name in filter(_NAME.fullmatch, names):
                 with suppress(OSError):
-                    if _NAME.fullmatch(name):
-                        status = os.stat(path := os.path.join(parent, name))
-                        found.append(Entry(path, status.st_size, status.st_mtime))
+                    status = os.stat(path := os.path.join(parent, name))
+                    found.append(Entry(path, status.st_size, status.st_mtime))
         return found
 
     def collect(self, limit: int) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,7 +76,7 @@ class Cubin:
             static_shared=max(shared - _RESERVED_SHARED, 0) if self._target.sm >= 90 else shared,
             # Recursion makes the stack's size unknown, which is written as all ones.
             local=max((size for size in stack if size < 1 << 31), default=0),
-            max_threads=bound and bound[0] * bound[1] * bound[2],
+            max_threads=math.prod(bound) if bound else None,
             block=dims.get(_REQUIRED_THREADS),
             cluster=dims.get(_CLUSTER),
         )

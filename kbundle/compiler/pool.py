@@ -4,6 +4,7 @@
 break as a whole when one worker is killed.
 """
 
+import math
 import os
 import pickle
 import queue
@@ -120,7 +121,7 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, -(-quota // period))
+        cores = min(cores, math.ceil(quota / period))
     return cores
 
 

@@ -4,6 +4,7 @@ The code assumes only what the signature states. Triton's own launcher recompile
 or an integer stops being a multiple of 16, and a bundle cannot.
 """
 
+import importlib
 import inspect
 import os
 import re
@@ -131,7 +132,7 @@ class _Driver:
         return 0
 
     def get_active_torch_device(self) -> Any:
-        return __import__("torch").device("cuda", 0)
+        return importlib.import_module("torch").device("cuda", 0)
 
 
 @dataclass(frozen=True)
@@ -353,14 +354,16 @@ def _unwritten(ttir: str) -> set[int]:
 
 
 def _note(kernel: _Kernel) -> str:
-    tuner = kernel.autotuner
-    hooks = tuner and {
+    if (tuner := kernel.autotuner) is None:
+        return ""
+    hooks = {
         "pre_hook": tuner.user_defined_pre_hook,
         "post_hook": tuner.user_defined_post_hook,
         "perf_model": tuner.perf_model,
     }
-    unused = listing(name for name, present in (hooks or {}).items() if present)
-    return unused and f"`kbundle tune` races {kernel.name} without its autotuner's {unused}."
+    if not (unused := [name for name, present in hooks.items() if present]):
+        return ""
+    return f"`kbundle tune` races {kernel.name} without its autotuner's {listing(unused)}."
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def build(
         for p, done in found
         if (message := done.outcome.rejected.get(p.entry)) is not None
     ]
-    if not (error := _verdict(recipe, found, len(failed) if strict else 0)):
+    if not (error := _build_error(recipe, found, len(failed) if strict else 0)):
         inputs = fingerprint(declared, builder.sources, [*outcomes, *described.outcomes])
         origin = Origin(toolchain_of(outcomes), described.info, inputs)
         built = Counter(variant.candidate.kernel for variant in variants)
@@ -120,7 +120,9 @@ def _variants(
     return variants, modules
 
 
-def _verdict(recipe: Recipe, found: list[tuple[Planned, Compiled]], forbidden: int) -> str | None:
+def _build_error(
+    recipe: Recipe, found: list[tuple[Planned, Compiled]], forbidden: int
+) -> str | None:
     served: dict[tuple[str, int, Target], bool] = {}
     for planned, done in found:
         rules = recipe.kernels[planned.candidate.kernel].rules

@@ -85,13 +85,17 @@ def size_verdict(recipe: RecipeBase, bundle: Bundle, previous: Bundle | None) ->
     growth = {key: share.bytes - before.get(key, Share()).bytes for key, share in after.items()}
     if max(growth.values()) <= 0:
         before, growth = {}, {key: share.bytes for key, share in after.items()}
-    lines = [
-        f"  {kernel} for {target}: {'+' * bool(before)}{size:,} bytes, "
-        + f"{before.get((kernel, target), Share()).candidates} -> " * bool(before)
-        + f"{after[kernel, target].candidates} candidates"
-        for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]
-        if size > 0
-    ]
+    lines = []
+    for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]:
+        if size <= 0:
+            break
+        count = after[kernel, target].candidates
+        if before:
+            earlier = before.get((kernel, target), Share()).candidates
+            change = f"+{size:,} bytes, {earlier} -> {count} candidates"
+        else:
+            change = f"{size:,} bytes, {count} candidates"
+        lines.append(f"  {kernel} for {target}: {change}")
     return "\n".join(
         [
             f"{recipe.path}: max_size is {recipe.max_size:,} bytes and the bundle takes "

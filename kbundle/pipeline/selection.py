@@ -80,8 +80,12 @@ def _files(path: Path) -> list[Path]:
 
 def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path) -> None:
     def stale(cause: str) -> StaleError:
-        words = ["kbundle", "replay", *["--on-device"] * trace.on_device]
-        words += ["--workload", trace.workload, *(["--", *trace.command] if trace.command else [])]
+        words = ["kbundle", "replay"]
+        if trace.on_device:
+            words.append("--on-device")
+        words += ["--workload", trace.workload]
+        if trace.command:
+            words += ["--", *trace.command]
         return StaleError(f"{path} {cause}. Run `{shlex.join(words)}`.")
 
     if workload := project.recipe.workloads.get(trace.workload):
@@ -146,7 +150,7 @@ def _add_requests(project: Project, selection: Selection, text: str, path: Path)
             f"{path} logs only the misses of {others}, and this recipe is {project.recipe.name}. "
             'Leave it out, or correct its "bundle" fields after a rename.'
         )
-    skipped = f", and skipped {len(lines) - len(own)} made of {others}" * bool(others)
+    skipped = f", and skipped {len(lines) - len(own)} made of {others}" if others else ""
     selection.notes.add(f"Took {len(own)} requests from {path}{skipped}.")
     for place, request in own:
         try:

@@ -119,9 +119,8 @@ class _Watcher:
 
     def _handle(self, event: dict[str, Any]) -> None:
         kind, subject, text = event["event"], event["subject"], event["text"]
-        self._races += kind == "begun"
-        self.poisoned |= kind == "poisoned"
         if kind == "begun":
+            self._races += 1
             self._progress.log(f"Racing {subject}: {text}")
         elif kind == "status":
             self._progress.status(text)
@@ -134,6 +133,7 @@ class _Watcher:
             self._progress.log(f"  {describe(winner.tune)} wins at {winner.time_us:.1f} us")
             self._progress.status("")
         elif kind == "poisoned":
+            self.poisoned = True
             self._progress.log(f"  {text}")
         elif (note := f"{subject}: {text}") not in self._report.notes:
             self._report.notes.append(note)

@@ -37,9 +37,9 @@ def why(path: Path, kernel: str) -> WhyReport:
     wins: dict[tuple[str, Target], list[Won]] = {}
     for won in winners_of(family):
         wins.setdefault((won.hash, won.target), []).append(won)
-    kept = [
-        Kept(c.hash, c.params, v.target, list(v.kept_by), wins.get((c.hash, v.target), []))
-        for v in bundle.variants(kernel)
-        for c in [v.candidate]
-    ]
+    kept = []
+    for variant in bundle.variants(kernel):
+        candidate, target = variant.candidate, variant.target
+        own_wins = wins.get((candidate.hash, target), [])
+        kept.append(Kept(candidate.hash, candidate.params, target, list(variant.kept_by), own_wins))
     return WhyReport(kernel, family.built, kept)

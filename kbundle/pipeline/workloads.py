@@ -92,8 +92,9 @@ def run(
             group.kill()
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
-    failure = trouble and WorkloadError(f"{subject} (`{shlex.join(workload.run)}`) {trouble}")
-    return Run(entries, failure or None)
+    if not trouble:
+        return Run(entries, None)
+    return Run(entries, WorkloadError(f"{subject} (`{shlex.join(workload.run)}`) {trouble}"))
 
 
 def nothing_launched(

@@ -57,7 +57,9 @@ def size(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
+    if count != 1:
+        noun += "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{count:,} {noun}"
 
 
 def near(path: Path) -> str:

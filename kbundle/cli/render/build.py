@@ -19,7 +19,7 @@ def render(report: BuildReport) -> None:
         quote(message if number < _MESSAGES else message.partition("\n")[0])
     for text in report.notes:
         note(text)
-    rejected = f", {len(report.failed)} rejected" * bool(report.failed)
+    rejected = f", {len(report.failed)} rejected" if report.failed else ""
     say(
         f"{counted(report.candidates, 'candidate')} for {', '.join(map(str, report.targets))}, "
         f"{size(report.cubin_bytes)} of cubins "

@@ -15,7 +15,7 @@ def render(report: TuneReport) -> None:
         say(f"{name} was disqualified: {reason}", label="Out", color="yellow")
     for text in report.notes:
         note(text)
-    restarts = f", {counted(report.restarts, 'restart')}" * bool(report.restarts)
+    restarts = f", {counted(report.restarts, 'restart')}" if report.restarts else ""
     say(
         f"{counted(len(report.results), 'bucket')} into {near(report.tuning)} "
         f"({report.kept} from earlier{restarts})",

@@ -17,7 +17,7 @@ def winners(results: list[Result]) -> None:
     groups: dict[str, list[Result]] = {}
     for result in results:
         title = f"{describe_bucket(result.kernel, result.params, {})} on {result.device.id}"
-        keys = f", by {', '.join(result.tune_by)}" * bool(result.tune_by)
+        keys = f", by {', '.join(result.tune_by)}" if result.tune_by else ""
         groups.setdefault(title + keys, []).append(result)
     for title, group in sorted(groups.items()):
         say(title, color="cyan")

@@ -12,6 +12,6 @@ def render(report: WhyReport) -> None:
         if item.wins:
             buckets = (f"({describe(won.bucket)}) on {won.device}" for won in item.wins)
             quote(f"the tuned winner of {listing(buckets, most=4)}")
-    unwanted = ": no workload launches it and no rule keeps it" * (not report.candidates)
+    unwanted = "" if report.candidates else ": no workload launches it and no rule keeps it"
     built = counted(report.built, "candidate")
     say(f"{len(report.candidates)} of {built} of {report.kernel}{unwanted}", label="Shipped")

@@ -63,7 +63,7 @@ class Nvrtc:
         self._closing = program.closing(unit, sandbox)
         self._options = [
             *(f"-I{folder}" for folder in (*folders, *mounted)),
-            *[_UNANNOTATED] * bool(hoisted),
+            *([_UNANNOTATED] if hoisted else []),
             "--device-int128",
             # Otherwise internal names may hold the time and the process id.
             "--frandom-seed=1",

@@ -54,7 +54,10 @@ def _entry(symbol: str) -> str:
     """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
     name, depth = _ADDRESS.sub(r"&\1", plain_name(symbol).removeprefix("void ")), 0
     for position in reversed(range(len(name))):
-        depth += (name[position] == ")") - (name[position] == "(")
+        if name[position] == ")":
+            depth += 1
+        elif name[position] == "(":
+            depth -= 1
         if depth == 0:
             return name[:position] if name.endswith(")") else name
     return name

@@ -39,7 +39,10 @@ def split_arguments(text: str) -> list[str]:
     """Split at the commas that are outside every bracket."""
     pieces, depth = [""], 0
     for character in text:
-        depth += (character in "(<[{") - (character in ")>]}")
+        if character in "(<[{":
+            depth += 1
+        elif character in ")>]}":
+            depth -= 1
         if character == "," and depth == 0:
             pieces.append("")
         else:

@@ -68,7 +68,9 @@ def lacking(tools: Toolchain) -> str | None:
         HOST: "install g++, which nvcc needs",
     }
     absent = next((tool for tool, version in tools.items() if version == ABSENT), None)
-    return absent and remedies.get(absent, f"install the {absent}, which -ccbin names")
+    if absent is None:
+        return None
+    return remedies.get(absent, f"install the {absent}, which -ccbin names")
 
 
 @cache

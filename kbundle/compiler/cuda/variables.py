@@ -38,10 +38,11 @@ def variables(ptx: str, kernels: Collection[str], sources: Iterable[bytes]) -> t
     initializers = {name for match in every for name in _NAME.findall(match[6] or "")}
     written = initializers & mutable
     used = set(written)
-    for body, names in _reachable(ptx, {*kernels, *initializers}) if mutable else ():
-        if named := mutable & names:
-            used |= named
-            written |= _escaping(body, named)
+    if mutable:
+        for body, names in _reachable(ptx, {*kernels, *initializers}):
+            if named := mutable & names:
+                used |= named
+                written |= _escaping(body, named)
     # NVRTC also emits every constexpr constant, and its PTX looks like any other variable's.
     annotated = _annotated(sources) if mutable - used else set()
     found = []

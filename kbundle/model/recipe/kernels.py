@@ -45,7 +45,9 @@ class KernelSpec:
     def kept(self) -> Iterator[tuple[Target, int, Expression]]:
         """Each declared candidate that `keep` wants, once for each rule that it meets."""
         rules = self.rules
-        for target in rules.targets if self.keep else ():
+        if not self.keep:
+            return
+        for target in rules.targets:
             for combination in range(rules.params.size):
                 for ordinal in rules.declared(combination, target):
                     params = rules.space.values(ordinal)
