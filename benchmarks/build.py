@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from benchmarks.plain_nvrtc import compile_one
 from benchmarks.report import Row, faster, seconds
 from benchmarks.workspace import RMSNORM, workspace
-from kbundle.compiler.planning import Plan, Planned
+from kbundle.compiler.planning import BuildPlan, PlannedCandidate
 from kbundle.compiler.recipes import read_recipe
 from kbundle.model.recipe import Recipe
 from kbundle.model.recipe.program import macro_text
@@ -43,7 +43,7 @@ def run() -> Iterator[Row]:
     yield _cold("macro sweep over CUB", SWEEP, 4)
 
 
-def alone(recipe: Recipe, planned: Planned, options: Sequence[str] = ()) -> bytes:
+def alone(recipe: Recipe, planned: PlannedCandidate, options: Sequence[str] = ()) -> bytes:
     unit = planned.unit
     macros = [f"-D{name}={macro_text(value)}" for name, value in unit.constants.items()]
     source = recipe.folder / unit.program.source
@@ -55,7 +55,7 @@ def _cold(what: str, tables: str, factor: float) -> Row:
         space.recipe(tables)
         (space.folder / "sweep.cu").write_text(SWEEP_SOURCE)
         recipe = read_recipe(space.folder).complete({})
-        candidates = Plan(recipe).candidates
+        candidates = BuildPlan(recipe).candidates
         serial = seconds(lambda: [alone(recipe, planned) for planned in candidates])
         ours = space.kbundle("build", "-j2", "--strict").seconds
     return faster(f"Cold build, {what}, {len(candidates)} candidates", serial, ours, factor)

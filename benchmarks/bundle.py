@@ -11,7 +11,7 @@ from benchmarks.build import GEMM, alone
 from benchmarks.report import Row, at_most, best_of, duration, faster
 from benchmarks.workspace import RMSNORM, workspace
 from kbundle.bundle.reader import Bundle
-from kbundle.compiler.planning import Plan
+from kbundle.compiler.planning import BuildPlan
 from kbundle.compiler.recipes import read_recipe
 from tests.bundle import synthetic
 
@@ -41,7 +41,7 @@ def _size(folder: Path, subject: str) -> Row:
     # `--entry` keeps the file's other kernels out of the baseline too.
     singles = sum(
         len(zstandard.compress(alone(recipe, planned, [f"-Xptxas=--entry={symbol}"]), 19))
-        for planned in Plan(recipe).candidates
+        for planned in BuildPlan(recipe).candidates
         if (symbol := kept.get((planned.candidate, planned.unit.target)))
     )
     ratio = singles / bundle.size

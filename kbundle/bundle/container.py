@@ -14,7 +14,16 @@ from typing import Any
 
 import zstandard
 
-from kbundle.bundle.format import HEADER, HEADER_SIZE, MAGIC, MAX_PAGE, VERSION, Key, Part, prefix
+from kbundle.bundle.format import (
+    HEADER,
+    HEADER_SIZE,
+    MAGIC,
+    MAX_PAGE,
+    VERSION,
+    Key,
+    Part,
+    compression_dictionary,
+)
 from kbundle.model.encoding import typed
 from kbundle.model.errors import (
     BundleDamagedError,
@@ -146,7 +155,9 @@ class Container:
         try:
             if not 0 < zstandard.frame_content_size(frame) == size:
                 raise self.damaged("a part does not have the size that the index gives")
-            return zstandard.ZstdDecompressor(dict_data=prefix(base)).decompress(frame)
+            return zstandard.ZstdDecompressor(dict_data=compression_dictionary(base)).decompress(
+                frame
+            )
         except zstandard.ZstdError as error:
             raise self.damaged(f"a part does not unpack ({error})") from None
 

@@ -45,7 +45,7 @@ class Part(NamedTuple):
         return cls(typed(offset, int), typed(stored, int), typed(size, int), typed(sha256, str))
 
 
-def prefix(base: bytes | None) -> zstandard.ZstdCompressionDict | None:
+def compression_dictionary(base: bytes | None) -> zstandard.ZstdCompressionDict | None:
     """A similar module, as the history that a frame may copy from."""
     if base is None:
         return None

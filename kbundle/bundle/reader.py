@@ -21,7 +21,7 @@ from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 _SHORT_SPAN = 128
-"""A longer one is read only as far as a call needs."""
+"""Spans up to this many ordinals are cached. A longer one is read only as far as a call needs."""
 
 
 class Bundle:

@@ -20,8 +20,8 @@ from kbundle.bundle.format import (
     Key,
     Origin,
     Part,
+    compression_dictionary,
     family_to_json,
-    prefix,
 )
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -30,7 +30,7 @@ from kbundle.model.errors import BundleError
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
-_SMALL, _FAST = 19, 1
+_SMALLEST_LEVEL, _FASTEST_LEVEL = 19, 1
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Contents:
 
 def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
     """Write to a new, seekable file, and return the size."""
-    level = _SMALL if contents.pruned else _FAST
+    level = _SMALLEST_LEVEL if contents.pruned else _FASTEST_LEVEL
     modules = contents.modules
     if (total := sum(len(module.image) for module in modules)) > MAX_TOTAL:
         raise _too_large("the modules have", total, MAX_TOTAL)
@@ -105,7 +105,7 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
 
 
 def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:
-    """Short enough that a look-up parses little. A large record gets a page to itself."""
+    """Each page and its first key. Pages are short, and a large record gets one to itself."""
     pages: list[tuple[Key, list[bytes]]] = []
     room = 0
     for record in records:
@@ -142,5 +142,7 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
     parameters = zstandard.ZstdCompressionParameters.from_level(
         level, source_size=len(data), dict_size=len(base or b""), write_content_size=True
     )
-    compressor = zstandard.ZstdCompressor(compression_params=parameters, dict_data=prefix(base))
+    compressor = zstandard.ZstdCompressor(
+        compression_params=parameters, dict_data=compression_dictionary(base)
+    )
     return compressor.compress(data)

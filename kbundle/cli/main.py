@@ -3,7 +3,7 @@
 import click
 
 import kbundle
-from kbundle.cli import questions, stages, tune
+from kbundle.cli import queries, stages, tune
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -16,5 +16,5 @@ def main() -> None:
     """
 
 
-for command in (*stages.COMMANDS, tune.tune, *questions.COMMANDS):
+for command in (*stages.COMMANDS, tune.tune, *queries.COMMANDS):
     main.add_command(command)

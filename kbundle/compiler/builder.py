@@ -10,7 +10,7 @@ from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.sources import Sources
-from kbundle.compiler.store import Store, job_name
+from kbundle.compiler.store import OutcomeStore, job_name
 from kbundle.model.candidates import describe
 from kbundle.model.errors import CompileError, RecipeError
 from kbundle.model.recipe import KernelTable, ParsedRecipe, Recipe
@@ -23,7 +23,7 @@ MAX_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Compiled:
+class EntryResult:
     """The outcome that has one entry's function or rejection."""
 
     outcome: Outcome
@@ -45,7 +45,7 @@ class Builder:
         self._progress = progress or Progress()
         self.sources = Sources(recipe.folder)
         self._cache = Cache.default()
-        self._store = Store(self._cache, self.sources)
+        self._store = OutcomeStore(self._cache, self.sources)
         self._grew = False
         for name, program in recipe.programs.items():
             if not self.sources.exists(program.source):
@@ -73,7 +73,7 @@ class Builder:
             outcomes=list(zip((job.unit for job in jobs.values()), outcomes, strict=True)),
         )
 
-    def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, Compiled]]:
+    def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
         results = {unit: self._cached(unit, entries) for unit, entries in wanted.items()}
         missing = {u: [e for e in entries if e not in results[u]] for u, entries in wanted.items()}
@@ -114,23 +114,23 @@ class Builder:
     def _job(self, unit: Unit, entries: Iterable[str]) -> Job:
         return Job(unit, tuple(entries), self.sources.snapshot(unit.program))
 
-    def _cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, Compiled]:
+    def _cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         wanted = set(entries)
         outcomes = []
         for outcome in self._store.outcomes(unit):
             if covered := wanted.intersection([*outcome.functions, *outcome.rejected]):
                 outcomes.append((covered, outcome))
         found = {}
-        # The widest batch has the last word, which keeps a unit that was compiled whole, whole.
+        # The widest batch is applied last, so a unit that was compiled as one module stays one.
         for covered, outcome in sorted(outcomes, key=lambda o: len(wanted & o[1].functions.keys())):
-            found.update(dict.fromkeys(covered, Compiled(outcome, cached=True)))
+            found.update(dict.fromkeys(covered, EntryResult(outcome, cached=True)))
         return found
 
     def _collect(
-        self, results: dict[Unit, dict[str, Compiled]], jobs: list[Job], *, split: bool
+        self, results: dict[Unit, dict[str, EntryResult]], jobs: list[Job], *, split: bool
     ) -> None:
         for job, outcome in self._run("Compiling", jobs, split=split):
-            results[job.unit].update(dict.fromkeys(job.entries, Compiled(outcome, cached=False)))
+            results[job.unit].update(dict.fromkeys(job.entries, EntryResult(outcome, cached=False)))
 
     def _run_unsplit(self, title: str, jobs: list[Job]) -> list[Outcome]:
         """The outcome of each job as a whole, from the cache or else from a worker."""
@@ -165,7 +165,7 @@ class Builder:
             except CrashError as crash:
                 halves = [job.entries[::2], job.entries[1::2]] if split else [job.entries]
                 if retry and not (split and len(job.entries) > 1):
-                    raise _crashed(job, crash) from None
+                    raise _crash_error(job, crash) from None
                 self._progress.log(f"The compiler crashed on {job.unit.program.source}: {crash}")
                 for entries in filter(None, halves):
                     submit(replace(job, entries=entries), retry=True)
@@ -177,32 +177,32 @@ class Builder:
                 yield job, outcome
 
 
-def divisible(entries: Iterable[str]) -> bool:
-    """Only templates are. Any other kernel is compiled whenever its file is, wanted or not."""
+def can_split(entries: Iterable[str]) -> bool:
+    """Only templates can be compiled apart. Any other kernel is compiled whenever its file is."""
     return any("<" in entry for entry in entries)
 
 
 def _batches(missing: Mapping[Unit, list[str]], workers: int) -> list[tuple[Unit, list[str]]]:
-    """Even rounds of work for every worker, the largest first."""
+    """Batches sized so that every worker gets the same number of them, the largest first."""
     if not (total := sum(map(len, missing.values()))):
         return []
     rounds = math.ceil(total / (workers * MAX_BATCH))
     size = math.ceil(total / (workers * rounds))
     batches = []
     for unit, entries in missing.items():
-        count = math.ceil(len(entries) / size) if divisible(entries) else min(len(entries), 1)
+        count = math.ceil(len(entries) / size) if can_split(entries) else min(len(entries), 1)
         # Neighbours cost about the same, so dealing them out evens the batches.
         batches += [(unit, entries[start::count]) for start in range(count)]
     return sorted(batches, key=lambda batch: -len(batch[1]))
 
 
-def _splits_state(done: Mapping[str, Compiled]) -> bool:
+def _splits_state(done: Mapping[str, EntryResult]) -> bool:
     used = (found.outcome for entry, found in done.items() if entry in found.outcome.functions)
     modules = {id(outcome): outcome.module for outcome in used}.values()
     return len(modules) > 1 and any(module and module.stateful for module in modules)
 
 
-def _crashed(job: Job, crash: CrashError) -> CompileError:
+def _crash_error(job: Job, crash: CrashError) -> CompileError:
     unit = job.unit
     what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries)} kernels"
     macros = f" with {describe(unit.constants)}" if unit.constants else ""

@@ -28,7 +28,7 @@ _POLL = 0.25
 _MAX_LOSSES = 3
 
 
-class _Unsuitable(Exception):
+class _WorkerRefused(Exception):
     """Completes the sentence "worker X is refused: ..."."""
 
 
@@ -67,19 +67,19 @@ class Cluster:
 
     def _run(self, job: Job) -> Outcome:
         program, losses = job.unit.program, 0
-        errand = pickle.dumps(
-            _Errand(job, revision(), LANGUAGES[program.language].toolchain(program))
+        payload = pickle.dumps(
+            _RemoteJob(job, revision(), LANGUAGES[program.language].toolchain(program))
         )
         while losses < _MAX_LOSSES:
             address, name = self._reserve()
             try:
-                if (outcome := self._ask(address, errand)) is not None:
+                if (outcome := self._run_on(address, payload)) is not None:
                     local = LANGUAGES[program.language].version
                     _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
                     return outcome
                 losses += 1
                 self._progress.log(f"Worker {name} was lost. Its batch goes to another.")
-            except _Unsuitable as reason:
+            except _WorkerRefused as reason:
                 with self._lock:
                     if address not in self._refused:
                         self._refused[address] = f"Worker {name} is refused: {reason}."
@@ -90,11 +90,11 @@ class Cluster:
                 self._freed.set()
         raise CrashError(f"{losses} workers were lost while they ran it")
 
-    def _ask(self, address: str, errand: bytes) -> Outcome | None:
+    def _run_on(self, address: str, payload: bytes) -> Outcome | None:
         """None if the worker is lost."""
         # As bytes for `pickle.loads`, so that the scheduler need not have kbundle installed.
         key = f"kbundle-{uuid.uuid4().hex}"
-        future = self._client.submit(pickle.loads, errand, key=key, workers=[address])
+        future = self._client.submit(pickle.loads, payload, key=key, workers=[address])
         try:
             while address in self._workers() and not self._closed.is_set():
                 with suppress(TimeoutError):
@@ -103,7 +103,7 @@ class Cluster:
             else:
                 return None
         except (ImportError, AttributeError) as error:
-            raise _Unsuitable(f"it lacks this release of kbundle ({error})") from None
+            raise _WorkerRefused(f"it lacks this release of kbundle ({error})") from None
         except (CancelledError, OSError):
             return None
         except Exception as error:
@@ -161,7 +161,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class _Errand:
+class _RemoteJob:
     """Unpickling one runs it, and gives the pickled answer."""
 
     job: Job
@@ -178,14 +178,14 @@ def _on_worker(job: Job, wanted_revision: str, wanted: Toolchain) -> bytes:
         _compare({"kbundle revision": revision()}, {"kbundle revision": wanted_revision})
         _compare({tool: version(tool) for tool in wanted}, wanted)
         return pickle.dumps(_compilers.run(job))
-    except (_Unsuitable, CrashError, Error) as error:
+    except (_WorkerRefused, CrashError, Error) as error:
         return pickle.dumps(error)
 
 
 def _compare(theirs: Toolchain, ours: Toolchain) -> None:
     for tool, version in theirs.items():
         if version != ours[tool]:
-            raise _Unsuitable(f"it has {tool} {version}, and this machine has {ours[tool]}")
+            raise _WorkerRefused(f"it has {tool} {version}, and this machine has {ours[tool]}")
 
 
 class _Compilers:

@@ -8,10 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from elftools.common.exceptions import ELFError
-from elftools.construct.core import ConstructError
-from elftools.elf.elffile import ELFFile
-
 from kbundle.model.code import Dim3, Function, Parameter
 from kbundle.model.errors import CompileError
 from kbundle.model.targets import Target
@@ -22,13 +18,21 @@ _MAX_THREADS, _REQUIRED_THREADS, _CLUSTER = 0x05, 0x10, 0x3D
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45
 _FRAME, _STACK, _REGISTERS = 0x11, 0x12, 0x2F
 _RESERVED_SHARED = 1024
-_MALFORMED = (ELFError, ConstructError, struct.error, ValueError, LookupError, OverflowError)
+_MALFORMED = (struct.error, ValueError, LookupError, OverflowError)
 
 
 @dataclass(frozen=True)
-class Slot:
+class ParameterSlot:
+    """Where one parameter lies in a kernel's parameter block."""
+
     offset: int
     size: int
+
+
+@dataclass(frozen=True)
+class _Section:
+    offset: int = 0
+    size: int = 0
 
 
 class Cubin:
@@ -57,14 +61,14 @@ class Cubin:
         """The kernels' symbols."""
         return sorted(self._kernels)
 
-    def slots(self, symbol: str) -> list[Slot]:
+    def parameter_slots(self, symbol: str) -> list[ParameterSlot]:
         """Where each parameter lies. Offsets differ by target, so C's rules cannot give them."""
         return self._attributes[symbol][0]
 
     def function(self, symbol: str, parameters: tuple[Parameter, ...]) -> Function:
         dims, index = self._attributes[symbol][1], self._kernels[symbol]
         code = self._data(f".text.{symbol}")
-        shared = self._sections.get(f".nv.shared.{symbol}", Slot(0, 0)).size
+        shared = self._sections.get(f".nv.shared.{symbol}", _Section()).size
         bound = dims.get(_MAX_THREADS)
         stack = [self._usage.get((attribute, index), 0) for attribute in (_FRAME, _STACK)]
         return Function(
@@ -82,7 +86,7 @@ class Cubin:
         )
 
     def _data(self, section: str) -> bytes:
-        place = self._sections.get(section, Slot(0, 0))
+        place = self._sections.get(section, _Section())
         return self._image[place.offset : place.offset + place.size]
 
     def _symbols(self) -> Iterator[tuple[Any, ...]]:
@@ -102,19 +106,29 @@ class Cubin:
             position += 4 + length
 
 
-def _sections(image: bytes) -> dict[str, Slot]:
-    elf: Any = ELFFile(io.BytesIO(image))
-    if elf["e_machine"] != "EM_CUDA" or elf.elfclass != 64:
-        raise ValueError("it is for another machine")
-    return {s.name: Slot(s["sh_offset"], s["sh_size"]) for s in elf.iter_sections()}
+def _sections(image: bytes) -> dict[str, _Section]:
+    # Imported late: it is slow to import, and only workers read cubins.
+    from elftools.common.exceptions import ELFError
+    from elftools.construct.core import ConstructError
+    from elftools.elf.elffile import ELFFile
+
+    try:
+        elf: Any = ELFFile(io.BytesIO(image))
+        if elf["e_machine"] != "EM_CUDA" or elf.elfclass != 64:
+            raise ValueError("it is for another machine")
+        return {s.name: _Section(s["sh_offset"], s["sh_size"]) for s in elf.iter_sections()}
+    except (ELFError, ConstructError) as error:
+        raise ValueError(str(error)) from None
 
 
-def _decode(records: Iterator[tuple[int, bytes]]) -> tuple[list[Slot], dict[int, Dim3]]:
+def _decode(records: Iterator[tuple[int, bytes]]) -> tuple[list[ParameterSlot], dict[int, Dim3]]:
     slots, dims = {}, {}
     for attribute, payload in records:
         if attribute in (_PARAMETER, _LARGE_PARAMETER):
             _, ordinal, offset, word = struct.unpack("<IHHI", payload)
-            slots[ordinal] = Slot(offset, word >> 18 if attribute == _PARAMETER else word & 0xFFFF)
+            slots[ordinal] = ParameterSlot(
+                offset, word >> 18 if attribute == _PARAMETER else word & 0xFFFF
+            )
         elif attribute in (_MAX_THREADS, _REQUIRED_THREADS, _CLUSTER):
             x, y, z = struct.unpack("<III", payload)
             dims[attribute] = x, y, z

@@ -24,8 +24,8 @@ from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
 from kbundle.compiler.python.loading import Rejected, run_job, set_environment
-from kbundle.compiler.python.parameters import multiple, placed
-from kbundle.compiler.python.versions import installed, require
+from kbundle.compiler.python.parameters import parse_multiple, with_parameters
+from kbundle.compiler.python.versions import installed_version, require_version
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Value
 from kbundle.model.code import Module, Parameter
@@ -48,13 +48,14 @@ class CuTile(PythonBackend):
 
     def toolchain(self, program: Program) -> Toolchain:
         return {
-            tool: require(program, tool, self.version(tool), old) for tool, old in _OLDEST.items()
+            tool: require_version(program, tool, self.version(tool), old)
+            for tool, old in _OLDEST.items()
         }
 
     def version(self, tool: str) -> str:
         if tool == "tileiras":
             return _tileiras()
-        return installed(tool) if tool == "cuda-tile" else ABSENT
+        return installed_version(tool) if tool == "cuda-tile" else ABSENT
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         tools, name = self.toolchain(job.unit.program), job.entries[0]
@@ -82,7 +83,7 @@ BACKEND = CuTile()
 @cache
 def _tileiras() -> str:
     """The version of the one that cuTile will find: the wheels' if they agree, else a toolkit's."""
-    wheels = [installed(name) for name in _WHEELS]
+    wheels = [installed_version(name) for name in _WHEELS]
     if ABSENT not in wheels and len({tuple(found.split(".")[:2]) for found in wheels}) == 1:
         return wheels[0]
     homes = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"])
@@ -152,7 +153,9 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
             ) from None
         raise Rejected(str(error)) from None
     cubin = Cubin(image := file.getvalue(), job.unit.target)
-    described = placed(cubin.function(symbol, ()), cubin.slots(symbol), parameters)
+    described = with_parameters(
+        cubin.function(symbol, ()), cubin.parameter_slots(symbol), parameters
+    )
     # The driver takes the threads and the cluster from the cubin. A launch counts tile blocks.
     described = replace(described, block=(1, 1, 1), cluster=None)
     cuda = int(tools["tileiras"].partition(".")[0])
@@ -181,8 +184,8 @@ def _constraint(name: str, node: Any, program: Program) -> tuple[Any, list[Param
     if match[2] is None:
         scalar = Parameter("scalar", text, 0, DTYPES[dtype].size, dtype)
         return compilation.ScalarConstraint(element), [scalar]
-    strided, alignment = name in program.strided, multiple(name, match[3])
-    lengths = [multiple(name, axis[1]) for axis in axes if axis]
+    strided, alignment = name in program.strided, parse_multiple(name, match[3])
+    lengths = [parse_multiple(name, axis[1]) for axis in axes if axis]
     strides = [
         1 if strided else min(math.prod(lengths[axis + 1 :]), 1 << 30) for axis in range(len(axes))
     ]

@@ -108,4 +108,4 @@ class Outcome:
 
 
 class CrashError(Exception):
-    """The compiler died or failed for a reason that is no verdict on the code."""
+    """The compiler died or failed for a reason other than an error in the code."""

@@ -4,10 +4,10 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 
-from kbundle.compiler.builder import Builder, Compiled
+from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.languages import LANGUAGES
-from kbundle.compiler.planning import Plan, check_arity
+from kbundle.compiler.planning import BuildPlan, check_arity
 from kbundle.compiler.pool import Pool
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -24,7 +24,7 @@ class OnDemand:
         self.winners: Mapping[str, tuple[Winner, ...]] = {}
         self._lock = Lock()
         self._builders: dict[int, Builder] = {}
-        self._compiled: dict[tuple[Unit, str], Compiled] = {}
+        self._compiled: dict[tuple[Unit, str], EntryResult] = {}
         self._numbers: dict[tuple[Unit, Module], int] = {}
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
@@ -94,13 +94,13 @@ class OnDemand:
         for unit, entry in dict.fromkeys(places):
             wanted.setdefault(unit, []).append(entry)
         results = self._builder().compile(wanted)
-        fresh = _fresh(results)
+        fresh = _newly_compiled(results)
         # A kernel that is compiled later may write a variable that this one reads.
         shared = [unit for unit, done in results.items() if any(map(_has_state, done.values()))]
         if shared:
-            everything = Plan(self.recipe, {unit.target for unit in shared}).entries()
+            everything = BuildPlan(self.recipe, {unit.target for unit in shared}).entries()
             results |= self._builder().compile({unit: everything[unit] for unit in shared})
-        self.compiles += len(fresh | _fresh(results))
+        self.compiles += len(fresh | _newly_compiled(results))
         for unit, done in results.items():
             for entry, found in done.items():
                 self._compiled.setdefault((unit, entry), found)
@@ -114,10 +114,10 @@ class OnDemand:
         return self._builders[pid]
 
 
-def _fresh(results: Mapping[Unit, Mapping[str, Compiled]]) -> set[tuple[Unit, str]]:
+def _newly_compiled(results: Mapping[Unit, Mapping[str, EntryResult]]) -> set[tuple[Unit, str]]:
     return {(unit, e) for unit, done in results.items() for e in done if not done[e].cached}
 
 
-def _has_state(found: Compiled) -> bool:
+def _has_state(found: EntryResult) -> bool:
     module = found.outcome.module
     return bool(module and any(not variable.constant for variable in module.variables))

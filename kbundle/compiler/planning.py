@@ -15,14 +15,16 @@ MAX_CANDIDATES = 250_000
 
 
 @dataclass(frozen=True, slots=True)
-class Planned:
+class PlannedCandidate:
     candidate: Candidate
     ordinal: int
     unit: Unit
     entry: str
 
 
-class Plan:
+class BuildPlan:
+    """Every candidate to compile, in declared order. `targets` narrows it to some of them."""
+
     def __init__(self, recipe: Recipe, targets: Collection[Target] | None = None) -> None:
         chosen: list[tuple[KernelSpec, Target, int]] = []
         for name, spec in recipe.kernels.items():
@@ -46,7 +48,9 @@ class Plan:
         for spec, target, ordinal in chosen:
             candidate = spec.rules.candidate(ordinal)
             unit, entry = Unit.of(spec, candidate.params, target)
-            self.candidates.append(Planned(candidate, ordinal, units.setdefault(unit, unit), entry))
+            self.candidates.append(
+                PlannedCandidate(candidate, ordinal, units.setdefault(unit, unit), entry)
+            )
 
     def entries(self) -> dict[Unit, list[str]]:
         grouped: dict[Unit, dict[str, None]] = {}

@@ -53,7 +53,7 @@ class Pool:
             worker = self._idle.get_nowait()
         except queue.Empty:
             worker = self._start()
-        answer = worker.ask(job)
+        answer = worker.run(job)
         self._idle.put(worker)
         if isinstance(answer, Exception):
             raise answer
@@ -66,7 +66,7 @@ class Pool:
             if self._group:
                 self._group.close()
         while not self._idle.empty():
-            self._idle.get().hang_up()
+            self._idle.get().close()
 
     def _start(self) -> "_Worker":
         with self._starting:
@@ -90,7 +90,7 @@ class _Worker:
                 env={**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "0"},
             )
 
-    def ask(self, job: Job) -> Outcome | Error | CrashError:
+    def run(self, job: Job) -> Outcome | Error | CrashError:
         jobs, answers = self._process.stdin, self._process.stdout
         assert jobs is not None
         assert answers is not None
@@ -99,17 +99,17 @@ class _Worker:
             jobs.flush()
             answer: Outcome | Error | CrashError = pickle.load(answers)
         except (OSError, EOFError, pickle.UnpicklingError):
-            self.hang_up()
-            raise CrashError(self._last_words()) from None
+            self.close()
+            raise CrashError(self._crash_message()) from None
         return answer
 
-    def hang_up(self) -> None:
+    def close(self) -> None:
         for pipe in (self._process.stdin, self._process.stdout):
             with suppress(OSError):
                 if pipe:
                     pipe.close()
 
-    def _last_words(self) -> str:
+    def _crash_message(self) -> str:
         how = f"it {describe_exit(self._process.wait())}"
         with suppress(OSError, IndexError):
             how += ": " + self._log.read_text(errors="replace").strip().splitlines()[-1]

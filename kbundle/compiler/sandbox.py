@@ -40,11 +40,11 @@ class Sandbox:
                 copy.write_bytes(data)
 
     def path(self, path: str) -> str:
-        """What to call one of the snapshot's files or folders."""
+        """The compiler's path to one of the snapshot's files or folders."""
         return HERE + _inside(path)
 
     def private(self, name: str) -> str:
-        """What to call a file of kbundle's own."""
+        """The compiler's path to a file that kbundle generates."""
         return f"{HERE}{_PRIVATE}/{name}"
 
     def mount(self, name: str, folder: str) -> str:
@@ -53,7 +53,7 @@ class Sandbox:
             os.symlink(folder, link)
         return link
 
-    def plain(self, log: str) -> str:
+    def shorten_paths(self, log: str) -> str:
         """A compiler's message with the paths as the recipe writes them."""
         for prefix in (f"{HERE}{_PRIVATE}/root", f"{HERE}{_PRIVATE}/", HERE, f"{os.getcwd()}/"):
             log = log.replace(prefix, "")

@@ -17,22 +17,22 @@ from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import Program
 
 
-class Store:
+class OutcomeStore:
     def __init__(self, cache: Cache, sources: Sources) -> None:
         self._cache, self._sources = cache, sources
         self._read_lists: dict[str, list[tuple[str, ...]]] = {}
 
     def outcomes(self, unit: Unit) -> Iterator[Outcome]:
         """Every batch of this unit that is still valid."""
-        for reads in self._lists(unit.program):
+        for reads in self._known_reads(unit.program):
             for data in self._cache.values(self._content_key(unit, reads)):
                 outcome = Outcome.from_bytes(data)
                 if not outcome.source_info and _is_current(unit, outcome):
                     yield outcome
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
-        """The outcome of one very job, by its `job_name`."""
-        for reads in self._lists(unit.program):
+        """The outcome of exactly the job that has this `job_name`."""
+        for reads in self._known_reads(unit.program):
             if data := self._cache.get(self._content_key(unit, reads), name):
                 outcome = Outcome.from_bytes(data)
                 if _is_current(unit, outcome):
@@ -44,13 +44,13 @@ class Store:
             return
         program, name = job.unit.program, job_name(job.entries, job.symbols, job.describe)
         self._cache.put(self._content_key(job.unit, outcome.reads), name, outcome.to_bytes())
-        if outcome.reads not in (known := self._lists(program)):
+        if outcome.reads not in (known := self._known_reads(program)):
             known.append(outcome.reads)
             self._cache.put(
                 self._source_key(program), digest(outcome.reads), compact(outcome.reads)
             )
 
-    def _lists(self, program: Program) -> list[tuple[str, ...]]:
+    def _known_reads(self, program: Program) -> list[tuple[str, ...]]:
         if (key := self._source_key(program)) not in self._read_lists:
             self._read_lists[key] = [tuple(json.loads(data)) for data in self._cache.values(key)]
         return self._read_lists[key]

@@ -21,8 +21,8 @@ from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
 from kbundle.compiler.python.loading import Rejected, run_job, set_environment
-from kbundle.compiler.python.parameters import multiple, placed
-from kbundle.compiler.python.versions import installed, require
+from kbundle.compiler.python.parameters import parse_multiple, with_parameters
+from kbundle.compiler.python.versions import installed_version, require_version
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.code import Module, Parameter
@@ -68,14 +68,14 @@ class Triton(PythonBackend):
         _check_against_autotuner(table, info)
 
     def toolchain(self, program: Program) -> Toolchain:
-        return {"triton": require(program, "triton", self.version("triton"), _OLDEST)}
+        return {"triton": require_version(program, "triton", self.version("triton"), _OLDEST)}
 
     def version(self, tool: str) -> str:
         if tool != "triton":
             return ABSENT
         # PyTorch's nightly builds have brought it under the second name.
-        found = installed("triton")
-        return installed("pytorch-triton") if found == ABSENT else found
+        found = installed_version("triton")
+        return installed_version("pytorch-triton") if found == ABSENT else found
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         tools, cache = self.toolchain(job.unit.program), sandbox.scratch / "triton"
@@ -86,7 +86,7 @@ class Triton(PythonBackend):
         from triton.runtime import driver
 
         target = GPUTarget("cuda", job.unit.target.sm, 32)
-        driver.set_active(_Driver(target))
+        driver.set_active(_TargetDriver(target))
 
         def work(entry: Any) -> Outcome:
             kernel = _Kernel.of(job.entries[0], entry)
@@ -120,8 +120,8 @@ def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
 
 
 @dataclass(frozen=True)
-class _Driver:
-    """Answers for the target. Sources ask at import, and `tl.target_info` asks while compiling."""
+class _TargetDriver:
+    """Stands in for Triton's driver, which sources and `tl.target_info` ask for the target."""
 
     target: Any
 
@@ -274,7 +274,7 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            raise _verdict(error, kernel, log) from None
+            raise _compile_failure(error, kernel, log) from None
     facts, image = compiled.metadata, compiled.asm["cubin"]
     if (facts.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise Rejected(
@@ -290,7 +290,9 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
         parameters.append(Parameter("scratch", "*i8", 0, 8, scratch=size))
     cubin = Cubin(image, job.unit.target)
     described = replace(
-        placed(cubin.function(facts.name, ()), cubin.slots(facts.name), parameters),
+        with_parameters(
+            cubin.function(facts.name, ()), cubin.parameter_slots(facts.name), parameters
+        ),
         block=(32 * facts.num_warps, 1, 1),
         cluster=(facts.num_ctas, 1, 1) if facts.num_ctas > 1 else None,
         dynamic_shared=facts.shared,
@@ -317,7 +319,7 @@ def _parameter(argument: Any, declared: Mapping[str, str]) -> Parameter:
             f'signature.{name}: {text!r} is not a type. Write one like "i32", "*fp16" or '
             f'"*fp32:16", from {listing(_TYPES.values(), most=len(_TYPES))}.'
         )
-    step = multiple(name, match[3])
+    step = parse_multiple(name, match[3])
     if match[1]:
         return Parameter("pointer", match[1] + _TYPES[dtype], 0, 8, dtype, multiple_of=step)
     if step > 1 and "int" not in dtype:
@@ -379,7 +381,7 @@ def _captured_stderr() -> Iterator[IO[bytes]]:
             os.close(saved)
 
 
-def _verdict(error: BaseException, kernel: _Kernel, log: IO[bytes]) -> Exception:
+def _compile_failure(error: BaseException, kernel: _Kernel, log: IO[bytes]) -> Exception:
     from triton.compiler.errors import CompilationError
 
     if "`ptxas` failed with error code -" in str(error):

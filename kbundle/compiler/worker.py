@@ -45,7 +45,9 @@ def _run(job: Job, sandbox: Sandbox) -> Outcome:
     return replace(
         outcome,
         reads=outcome.reads or sandbox.reads(job.unit.program.source),
-        rejected={entry: sandbox.plain(log).strip() for entry, log in outcome.rejected.items()},
+        rejected={
+            entry: sandbox.shorten_paths(log).strip() for entry, log in outcome.rejected.items()
+        },
     )
 
 

@@ -1,1 +1,1 @@
-"""What every stage agrees on: candidates, targets, rules and the files that users keep."""
+"""The data that every stage shares: recipes, candidates, targets, rules. It opens no file."""

@@ -45,7 +45,7 @@ class Profile:
         return cls(typed(data["name"], str), *numbers)
 
 
-# The first card of each capability stands for it.
+# The first card of each capability is its typical device.
 BUILT_IN = {
     "t4": Profile.typical("Tesla T4", 75, 40),
     "a100": Profile.typical("NVIDIA A100-SXM4-80GB", 80, 108),
@@ -69,7 +69,7 @@ _IDS = {profile.name: name for name, profile in BUILT_IN.items()}
 
 
 def typical_device(sm: int) -> Profile:
-    """A well-known card of capability `sm`, or a generic one with its nearest kin's SM count."""
+    """A well-known card of capability `sm`, or a generic one with the nearest card's SM count."""
     nearest = min(BUILT_IN.values(), key=lambda profile: abs(profile.sm - sm))
     return nearest if nearest.sm == sm else Profile.typical(f"sm_{sm}", sm, nearest.sm_count)
 

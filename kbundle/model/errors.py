@@ -17,7 +17,7 @@ class RecipeError(UsageError):
 
 
 class CompileError(Error):
-    """There is no compiler, it crashed, or it rejected what cannot be spared."""
+    """There is no compiler, it crashed, or it rejected a candidate that is needed."""
 
 
 class WorkloadError(Error):

@@ -1,4 +1,4 @@
-"""A kernel's dispatch rules: all that a recipe says of it which matters after compilation."""
+"""A kernel's dispatch rules: the part of its recipe that is still needed after compilation."""
 
 import hashlib
 import itertools

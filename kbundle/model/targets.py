@@ -35,7 +35,7 @@ class Target:
 
     @cached_property
     def capabilities(self) -> list[int]:
-        """Every capability, made or not, that runs this target's code."""
+        """Every capability that runs this target's code, even if no GPU has it."""
         if self.suffix == "a" or self.sm in _TEGRA:
             return [self.sm]
         return [sm for sm in range(self.sm, self.sm // 10 * 10 + 10) if sm not in _TEGRA]

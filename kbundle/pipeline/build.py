@@ -9,9 +9,9 @@ from pathlib import Path
 from kbundle.bundle.format import Origin
 from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.backend import ABSENT
-from kbundle.compiler.builder import Builder, Compiled
+from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Outcome, Unit
-from kbundle.compiler.planning import Plan, Planned, check_arity
+from kbundle.compiler.planning import BuildPlan, PlannedCandidate, check_arity
 from kbundle.compiler.pool import Pool, Workers
 from kbundle.model.candidates import Candidate, Value
 from kbundle.model.catalog import Family
@@ -61,7 +61,7 @@ def build(
         described = builder.describe_sources(parsed.source_dependent)
         declared = parsed.complete(described.info)
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
-        plan = Plan(recipe)
+        plan = BuildPlan(recipe)
         results = builder.compile(plan.entries())
         builder.tidy()
 
@@ -103,7 +103,7 @@ def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
 
 
 def _variants(
-    recipe: Recipe, found: list[tuple[Planned, Compiled]]
+    recipe: Recipe, found: list[tuple[PlannedCandidate, EntryResult]]
 ) -> tuple[list[Variant], list[Module]]:
     variants: list[Variant] = []
     modules: list[Module] = []
@@ -121,7 +121,7 @@ def _variants(
 
 
 def _build_error(
-    recipe: Recipe, found: list[tuple[Planned, Compiled]], forbidden: int
+    recipe: Recipe, found: list[tuple[PlannedCandidate, EntryResult]], forbidden: int
 ) -> str | None:
     served: dict[tuple[str, int, Target], bool] = {}
     for planned, done in found:

@@ -16,7 +16,7 @@ import kbundle
 from kbundle.bundle.format import MAGIC, Origin
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents, write_bundle
-from kbundle.compiler.builder import Builder, divisible
+from kbundle.compiler.builder import Builder, can_split
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.pool import Pool, Workers, usable_cores
 from kbundle.model.candidates import Bucket
@@ -133,7 +133,7 @@ def _groups(project: Project, selection: Selection) -> list[tuple[Unit, _Members
     # Sorting is stable, so modules that resemble each other end up next to each other.
     for unit, members in sorted(units.items(), key=lambda i: (i[0].program.source, i[0].target)):
         entries = list(members)
-        whole = len(entries) <= MAX_MODULE_ENTRIES or not divisible(entries)
+        whole = len(entries) <= MAX_MODULE_ENTRIES or not can_split(entries)
         if whole or project.bundle.module(members[entries[0]][0].module).stateful:
             groups.append((unit, members))
             continue

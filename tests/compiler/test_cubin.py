@@ -81,5 +81,5 @@ def test_damaged_cubin_raises_nothing_but_compile_error(clustered, random, edits
     with suppress(CompileError):
         cubin = Cubin(bytes(image), Target(90))
         for symbol in cubin.kernels:
-            assert all(slot.size >= 0 for slot in cubin.slots(symbol))
+            assert all(slot.size >= 0 for slot in cubin.parameter_slots(symbol))
             assert cubin.function(symbol, ()).code_size <= len(image)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kbundle.compiler.planning import Plan
+from kbundle.compiler.planning import BuildPlan
 from kbundle.compiler.recipes import read_recipe
 from kbundle.model.errors import RecipeError
 from kbundle.model.targets import Target
@@ -125,7 +125,7 @@ def test_too_many_candidates_are_refused_before_any_is_listed(read):
 
 def test_a_sample_is_seeded_has_the_default_and_differs_by_combination(read):
     def drawn():
-        plan = Plan(read(_huge("sample = 20").replace("n <= THREADS * 100", "A > 2")))
+        plan = BuildPlan(read(_huge("sample = 20").replace("n <= THREADS * 100", "A > 2")))
         return [p.candidate.params for p in plan.candidates if p.candidate.kernel == "scale"]
 
     first = drawn()

@@ -62,6 +62,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}"
 
 
-def near(path: Path) -> str:
+def short_path(path: Path) -> str:
     """A path as the user would type it from here."""
     return min(os.path.relpath(path), str(path), key=len)

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, quote, say
+from kbundle.cli.render import counted, quote, say, short_path
 from kbundle.pipeline.check import CheckReport, Finding
 
 
@@ -7,7 +7,7 @@ def render(report: CheckReport) -> None:
     _list("Changed", report.changed)
     if not report.error:
         say(
-            f"{near(report.bundle)} serves {counted(report.launches, 'launch')} in "
+            f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "
             f"{counted(report.runs, 'run')}, with no miss",
             label="Checked",
         )

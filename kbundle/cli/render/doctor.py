@@ -1,4 +1,4 @@
-from kbundle.cli.render import near, say
+from kbundle.cli.render import say, short_path
 from kbundle.model.targets import capability
 from kbundle.pipeline.doctor import DoctorReport
 
@@ -24,4 +24,4 @@ def render(report: DoctorReport) -> None:
     for fit in report.fits:
         if report.bundle and not fit.problem:
             targets = ", ".join(map(str, fit.targets))
-            say(f"{near(report.bundle)} runs on {fit.device}, with {targets}", label="Bundle")
+            say(f"{short_path(report.bundle)} runs on {fit.device}, with {targets}", label="Bundle")

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, say, size, table
+from kbundle.cli.render import counted, say, short_path, size, table
 from kbundle.pipeline.inspection import ExtractReport, InspectReport, VerifyReport
 
 _ROWS = 200
@@ -8,7 +8,7 @@ _BAR = 28
 def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
     match report:
         case VerifyReport():
-            say(f"{near(report.bundle)}, {size(report.bytes)}, is whole", label="Verified")
+            say(f"{short_path(report.bundle)}, {size(report.bytes)}, is whole", label="Verified")
             say(report.sha256, label="SHA-256")
         case ExtractReport():
             for file in report.files:

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, note, say, size
+from kbundle.cli.render import counted, note, say, short_path, size
 from kbundle.model.errors import listing
 from kbundle.pipeline.prune import PruneReport
 
@@ -7,7 +7,8 @@ def render(report: PruneReport) -> None:
     if not report.error:
         say(
             f"{report.candidates:,} of {counted(report.built, 'candidate')} in "
-            f"{near(report.bundle)}, {size(report.bytes)} ({size(report.cubin_bytes)} unpacked)",
+            f"{short_path(report.bundle)}, {size(report.bytes)} "
+            f"({size(report.cubin_bytes)} unpacked)",
             label="Shipped",
         )
     if report.untuned:

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, note, quote, say
+from kbundle.cli.render import counted, note, quote, say, short_path
 from kbundle.pipeline.replay import ReplayReport
 
 
@@ -9,4 +9,4 @@ def render(report: ReplayReport) -> None:
         counts = f"{counted(trace.candidates, 'candidate')}, {counted(trace.launches, 'launch')}"
         quote(f"     {trace.workload} on {trace.device}: {counts}")
     for path in report.removed:
-        note(f"Removed {near(path)}: the recipe no longer has that workload or device.")
+        note(f"Removed {short_path(path)}: the recipe no longer has that workload or device.")

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, note, say
+from kbundle.cli.render import counted, note, say, short_path
 from kbundle.cli.render.tuning_file import winners
 from kbundle.model.candidates import describe
 from kbundle.pipeline.tune import TuneReport
@@ -17,7 +17,7 @@ def render(report: TuneReport) -> None:
         note(text)
     restarts = f", {counted(report.restarts, 'restart')}" if report.restarts else ""
     say(
-        f"{counted(len(report.results), 'bucket')} into {near(report.tuning)} "
+        f"{counted(len(report.results), 'bucket')} into {short_path(report.tuning)} "
         f"({report.kept} from earlier{restarts})",
         label="Tuned",
     )

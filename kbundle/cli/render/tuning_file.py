@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, note, say, table
+from kbundle.cli.render import counted, note, say, short_path, table
 from kbundle.model.candidates import bucket_order, describe, spell
 from kbundle.pipeline.tuning_file import TuningFileReport
 from kbundle.tuning.records import Result, describe_bucket
@@ -9,7 +9,7 @@ def render(report: TuningFileReport) -> None:
     for text in report.notes:
         note(text)
     change = f"{counted(len(report.results), 'result')} added, {report.removed} dropped"
-    say(f"{near(report.tuning)}: {change}", label="Tuning")
+    say(f"{short_path(report.tuning)}: {change}", label="Tuning")
 
 
 def winners(results: list[Result]) -> None:

@@ -43,7 +43,7 @@ class Cuda(Backend):
             raise CompileError(
                 f"{program.source}: there is no CUDA compiler here. {_GET_NVRTC.capitalize()}."
             )
-        if remedy := toolkit.lacking(tools):
+        if remedy := toolkit.missing_tool_remedy(tools):
             raise CompileError(f"{program.source}: nvcc cannot run here. To use it, {remedy}.")
         return tools
 
@@ -56,9 +56,9 @@ class Cuda(Backend):
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         # Imported late: this loads NVRTC's bindings, which reading a recipe must not.
-        from kbundle.compiler.cuda import choice
+        from kbundle.compiler.cuda import fallback
 
-        return choice.run(job, sandbox, with_nvcc="nvcc" in self.toolchain(job.unit.program))
+        return fallback.run(job, sandbox, with_nvcc="nvcc" in self.toolchain(job.unit.program))
 
 
 BACKEND = Cuda()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from kbundle.compiler.cubin import Cubin
-from kbundle.compiler.cuda import program, signatures
+from kbundle.compiler.cuda import signatures, wrapper
 from kbundle.compiler.cuda.variables import variables
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.model.code import Module
@@ -20,12 +20,12 @@ class SourceError(Exception):
     """The source does not compile, whichever entries are asked for."""
 
     def __init__(self, errors: Sequence[str]) -> None:
-        super().__init__(program.summary(errors))
+        super().__init__(wrapper.summary(errors))
         self.errors = errors
 
 
 @dataclass(frozen=True)
-class Attempt:
+class CompileAttempt:
     succeeded: bool
     log: str
     ptx: str = ""
@@ -35,7 +35,7 @@ class Attempt:
     """For each entry, the symbol that spells its signature."""
 
 
-class Tool(Protocol):
+class Compiler(Protocol):
     """A CUDA C++ compiler, set up for one translation unit."""
 
     @property
@@ -44,10 +44,10 @@ class Tool(Protocol):
     @property
     def cuda(self) -> int: ...
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
+    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         """Compile to a cubin. With `only`, it has the code of those symbols and of no other."""
 
-    def translate(self, entries: Sequence[str]) -> Attempt:
+    def translate(self, entries: Sequence[str]) -> CompileAttempt:
         """Stop at PTX."""
 
     def diagnose(self, epilogue: str) -> str:
@@ -58,25 +58,25 @@ def kernel_symbols(ptx: str) -> list[str]:
     return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)
 
 
-def refusal(toolchain: Toolchain, rejected: Mapping[str, str]) -> Outcome:
+def rejected_outcome(toolchain: Toolchain, rejected: Mapping[str, str]) -> Outcome:
     # A file that is missing today may be there tomorrow, under a name that no key covers.
     cacheable = not any(map(_MISSING_FILE.search, rejected.values()))
     return Outcome(toolchain, rejected=rejected, cacheable=cacheable)
 
 
-def compile_batch(tool: Tool, job: Job) -> Outcome:
-    """Raises SourceError, which is not one entry's fault and so may be the compiler's."""
+def compile_batch(compiler: Compiler, job: Job) -> Outcome:
+    """Raises SourceError if no entry is to blame, in which case another compiler may succeed."""
     entries = list(job.entries)
     known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
     rejected: dict[str, str] = {}
 
-    def assemble(some: Sequence[str]) -> Attempt:
-        return tool.assemble(some, [known[entry] for entry in some] if known else None)
+    def assemble(some: Sequence[str]) -> CompileAttempt:
+        return compiler.assemble(some, [known[entry] for entry in some] if known else None)
 
     while entries and not (attempt := assemble(entries)).succeeded:
-        if program.errors(attempt.log):
-            blamed = _blame_front_end(tool, entries, attempt.log)
-        elif known is None and (names := tool.translate(entries)).succeeded:
+        if wrapper.errors(attempt.log):
+            blamed = _blame_front_end(compiler, entries, attempt.log)
+        elif known is None and (names := compiler.translate(entries)).succeeded:
             # The assembler failed. It may have been on a kernel of this file that nobody wants.
             known = dict(names.symbols)
             if not (blamed := _blame_assembler(known, attempt.log)):
@@ -87,17 +87,17 @@ def compile_batch(tool: Tool, job: Job) -> Outcome:
         entries = [entry for entry in entries if entry not in rejected]
 
     if not entries:
-        return refusal(tool.toolchain, rejected)
+        return rejected_outcome(compiler.toolchain, rejected)
     cubin = Cubin(attempt.cubin, job.unit.target)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
         raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
     functions, kernels = {}, set(cubin.kernels)
     for entry in entries:
         if (symbol := attempt.symbols[entry]) not in kernels:
-            rejected[entry] = program.not_a_kernel(entry)
+            rejected[entry] = wrapper.not_a_kernel(entry)
             continue
         try:
-            parameters = signatures.parameters(attempt.probes[entry], cubin.slots(symbol))
+            parameters = signatures.parameters(attempt.probes[entry], cubin.parameter_slots(symbol))
         except ValueError:
             rejected[entry] = (
                 f"entry `{entry}`: its parameter types are too intricate to read. "
@@ -106,23 +106,25 @@ def compile_batch(tool: Tool, job: Job) -> Outcome:
         else:
             functions[entry] = cubin.function(symbol, parameters)
     found = variables(attempt.ptx, kernels, job.snapshot.files.values())
-    module = Module(attempt.cubin, tool.cuda, found)
-    return replace(refusal(tool.toolchain, rejected), module=module, functions=functions)
+    module = Module(attempt.cubin, compiler.cuda, found)
+    return replace(
+        rejected_outcome(compiler.toolchain, rejected), module=module, functions=functions
+    )
 
 
-def _blame_front_end(tool: Tool, entries: Sequence[str], log: str) -> dict[str, str]:
-    """Each step that may be skipped saves parsing the headers again."""
-    errors = program.errors(log)
-    if any(map(_MISSING_FILE.search, map(program.headline, errors))):
+def _blame_front_end(compiler: Compiler, entries: Sequence[str], log: str) -> dict[str, str]:
+    """Each faulty entry's message. Cheap tests go first, as `diagnose` parses the headers."""
+    errors = wrapper.errors(log)
+    if any(map(_MISSING_FILE.search, map(wrapper.headline, errors))):
         raise SourceError(errors)
-    if len(entries) == 1 and all(map(program.is_deliberate, errors)):
-        return {entries[0]: program.explain(entries[0], errors)}
-    if not all(map(program.names_entry, errors)) and (own := program.errors(tool.diagnose(""))):
+    if len(entries) == 1 and all(map(wrapper.is_deliberate, errors)):
+        return {entries[0]: wrapper.explain(entries[0], errors)}
+    if not all(map(wrapper.names_entry, errors)) and (own := wrapper.errors(compiler.diagnose(""))):
         raise SourceError(own)
     if len(entries) == 1:
-        return {entries[0]: program.explain(entries[0], errors)}
-    return program.blame(entries, log, log) or program.blame(
-        entries, log, tool.diagnose(program.instantiations(entries))
+        return {entries[0]: wrapper.explain(entries[0], errors)}
+    return wrapper.blame(entries, log, log) or wrapper.blame(
+        entries, log, compiler.diagnose(wrapper.instantiations(entries))
     )
 
 
@@ -133,12 +135,12 @@ def _blame_assembler(symbols: Mapping[str, str], log: str) -> dict[str, str]:
 
 
 def _bisect(
-    entries: Sequence[str], log: str, assemble: Callable[[Sequence[str]], Attempt]
+    entries: Sequence[str], log: str, assemble: Callable[[Sequence[str]], CompileAttempt]
 ) -> dict[str, str]:
     """The last resort, for an error that names no entry."""
     if len(entries) == 1:
-        errors = program.errors(log)
-        return {entries[0]: program.explain(entries[0], errors) if errors else _unwarned(log)}
+        errors = wrapper.errors(log)
+        return {entries[0]: wrapper.explain(entries[0], errors) if errors else _error_lines(log)}
     blamed: dict[str, str] = {}
     for half in (entries[: len(entries) // 2], entries[len(entries) // 2 :]):
         if not (attempt := assemble(half)).succeeded:
@@ -149,5 +151,5 @@ def _bisect(
     return blamed
 
 
-def _unwarned(log: str) -> str:
+def _error_lines(log: str) -> str:
     return "\n".join(line for line in log.splitlines() if re.search("(?i)error|fatal", line)) or log

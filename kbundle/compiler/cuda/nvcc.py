@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kbundle.compiler.cuda import program, signatures, toolkit
-from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, Attempt, kernel_symbols
+from kbundle.compiler.cuda import signatures, toolkit, wrapper
+from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt, kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import HERE, Sandbox
 from kbundle.model.encoding import digest
@@ -20,13 +20,13 @@ from kbundle.model.errors import CompileError, RecipeError
 from kbundle.system.processes import describe_exit
 
 _NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
-_UNKEYED = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH")
+_IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH")
 _TABLE = re.compile(
     r"^[.\w ]+ __kbundle_entry_(\d+)\[2\] = \{(?:generic\()?([\w$]+)\)?, generic\(([\w$]+)\)\};\n",
     re.MULTILINE,
 )
 _OUTSIDE_FILE = re.compile(rf'^(\s*\.file\s+\d+ ")(?!{HERE})/[^"]*/include/', re.MULTILINE)
-_VERDICT = re.compile(r"^ptxas.* (?:error|fatal) +:|\bError\b|\berror: ", re.MULTILINE)
+_CODE_ERROR = re.compile(r"^ptxas.* (?:error|fatal) +:|\bError\b|\berror: ", re.MULTILINE)
 _CRASH = re.compile(
     r"(?i)died due to signal|\bkilled\b|terminated signal|segmentation fault|core dumped"
     r"|internal (?:compiler )?error|out of memory|memory allocation|no space left"
@@ -43,14 +43,14 @@ class Nvcc:
         self.toolchain = {"nvcc": nvcc.version, host_tool: host.version}
         self.cuda = int(nvcc.version.partition(".")[0])
         self._unit, self._sandbox = unit, sandbox
-        self._source = program.opening(unit, sandbox) + program.closing(unit, sandbox)
-        self._translated: dict[tuple[str, ...], Attempt] = {}
+        self._source = wrapper.opening(unit, sandbox) + wrapper.closing(unit, sandbox)
+        self._translated: dict[tuple[str, ...], CompileAttempt] = {}
         self._command = [
             nvcc.path,
             f"--compiler-bindir={host.path}",
             f"--gpu-architecture={unit.target}",
             "-Wno-deprecated-gpu-targets",
-            # NVRTC takes this as read, and a source should not stop compiling when it moves here.
+            # NVRTC always allows this, and a source must still compile after falling back.
             "--expt-relaxed-constexpr",
             *(f"-I{self._include(folder)}" for folder in unit.program.include),
             *(
@@ -60,7 +60,7 @@ class Nvcc:
             ),
         ]
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
+    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         """The symbols are always known here, so no other kernel is ever assembled."""
         if not (attempt := self.translate(entries)).succeeded:
             return attempt
@@ -71,7 +71,7 @@ class Nvcc:
         cubin, log = self._run(self._write("kbundle.ptx", attempt.ptx), options)
         return replace(attempt, succeeded=cubin is not None, log=log, cubin=cubin or b"")
 
-    def translate(self, entries: Sequence[str]) -> Attempt:
+    def translate(self, entries: Sequence[str]) -> CompileAttempt:
         if (key := tuple(entries)) not in self._translated:
             self._translated[key] = self._translate(entries)
         return self._translated[key]
@@ -79,25 +79,25 @@ class Nvcc:
     def diagnose(self, epilogue: str) -> str:
         return self._to_ptx(epilogue)[1]
 
-    def _translate(self, entries: Sequence[str]) -> Attempt:
+    def _translate(self, entries: Sequence[str]) -> CompileAttempt:
         table = "".join(
-            f'{program.line_of(index)}\nextern "C" {{ __device__ void* __kbundle_entry_{index}[] = '
+            f'{wrapper.line_of(index)}\nextern "C" {{ __device__ void* __kbundle_entry_{index}[] = '
             f"{{(void*)({entry}), &{signatures.probe(entry)}}}; }}\n"
             for index, entry in enumerate(entries)
         )
         output, log = self._to_ptx(table)
         if output is None:
-            return Attempt(False, log)
+            return CompileAttempt(False, log)
         ptx = _OUTSIDE_FILE.sub(r"\1include/", os.fsdecode(output))
         rows = {entries[int(index)]: names for index, *names in _TABLE.findall(ptx)}
         symbols = {entry: rows[entry][0] if entry in rows else "" for entry in entries}
         probes = {entry: names[1] for entry, names in rows.items()}
-        return Attempt(True, log, _TABLE.sub("", ptx), symbols=symbols, probes=probes)
+        return CompileAttempt(True, log, _TABLE.sub("", ptx), symbols=symbols, probes=probes)
 
     def _to_ptx(self, epilogue: str) -> tuple[bytes | None, str]:
         # nvcc hashes its input's real path into internal names, and this one is the same anywhere.
-        wrapper = self._write(program.NAME, self._source + epilogue)
-        return self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={wrapper}"])
+        generated = self._write(wrapper.NAME, self._source + epilogue)
+        return self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={generated}"])
 
     def _include(self, folder: str) -> str:
         # nvcc splits a path at commas, and hands it to a shell.
@@ -112,7 +112,9 @@ class Nvcc:
     def _run(self, source: str, options: list[str]) -> tuple[bytes | None, str]:
         """The output, or None if nvcc found fault with the code, and the log."""
         (output := Path(self._sandbox.private("output"))).unlink(missing_ok=True)
-        environment = {name: value for name, value in os.environ.items() if name not in _UNKEYED}
+        environment = {
+            name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES
+        }
         done = subprocess.run(
             [*self._command, *options, source, "-o", str(output)],
             stdout=subprocess.PIPE,
@@ -122,7 +124,7 @@ class Nvcc:
         log = done.stdout.decode(errors="replace")
         if done.returncode == 0 and output.exists():
             return output.read_bytes(), log
-        own, where = program.tool_lines(log).strip(), self._unit.program.source
+        own, where = wrapper.tool_lines(log).strip(), self._unit.program.source
         # A shell reports a tool that a signal ended as 128 plus the signal. ptxas fails with 255.
         if done.returncode < 0 or 128 < done.returncode < 255 or _CRASH.search(own):
             raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")
@@ -136,6 +138,6 @@ class Nvcc:
                 f"{where}: nvcc {self.toolchain['nvcc']} refuses one of `options`, or the target "
                 f"{self._unit.target}: {own.rstrip('.')}. Remove or correct it."
             )
-        if not program.errors(log) and not _VERDICT.search(own):
+        if not wrapper.errors(log) and not _CODE_ERROR.search(own):
             raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")
         return None, log

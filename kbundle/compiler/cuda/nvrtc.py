@@ -9,8 +9,8 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbundle.compiler.cuda import precompiled, program, signatures
-from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, Attempt
+from kbundle.compiler.cuda import precompiled, signatures, wrapper
+from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
 from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import Sandbox
@@ -33,10 +33,11 @@ _IMPLICIT = {
     r'"std" has no member "numeric_limits"': "limits",
     r'"std" has no member "(is_|enable_if|conditional|remove_|decay|integral_c)': "type_traits",
 }
-"""What nvcc declares unasked. It is included only once missed: a source may have its own."""
+"""The header for each name that nvcc declares implicitly, by NVRTC's error for it. A header is
+added only after that error, since a source may declare the name itself."""
 _UNANNOTATED = "--device-as-default-execution-space"
-"""Given only once missed, since it adds half again to the unused variables that CUB leaves in a
-cubin. A macro sweep has it at once, or each candidate would need two precompiled headers."""
+"""Added only after an error asks for it, since it makes CUB leave 50% more unused variables in a
+cubin. A macro sweep always has it, or each candidate would need two precompiled headers."""
 _Result = nvrtc.nvrtcResult
 
 
@@ -55,12 +56,12 @@ class Nvrtc:
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
         folders = [*map(sandbox.path, unit.program.include), sandbox.mount("std", STAND_INS)]
         hoisted = precompiled.hoistable(unit, sandbox.snapshot, (STAND_INS, *toolkit.include))
-        self._opening = program.opening(unit, sandbox)
+        self._opening = wrapper.opening(unit, sandbox)
         if hoisted:
             self._opening += _includes(hoisted) + "#pragma nv_hdrstop\n"
-        self._precompiled = precompiled.Header(sandbox.scratch) if hoisted else None
+        self._precompiled = precompiled.PrecompiledHeader(sandbox.scratch) if hoisted else None
         self._implicit: list[str] = []
-        self._closing = program.closing(unit, sandbox)
+        self._closing = wrapper.closing(unit, sandbox)
         self._options = [
             *(f"-I{folder}" for folder in (*folders, *mounted)),
             *([_UNANNOTATED] if hoisted else []),
@@ -69,17 +70,17 @@ class Nvrtc:
             "--frandom-seed=1",
             # NVRTC's own cache would start the driver, and kbundle has a cache already.
             "--no-cache",
-            *_translated(unit.program.options),
+            *_nvrtc_options(unit.program.options),
         ]
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> Attempt:
+    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         options = [f"--gpu-architecture={self._unit.target}"]
         if only:
             options.append(f"--ptxas-options=--entry={','.join(dict.fromkeys(only))}")
         # What ships never depends on which headers a worker happened to have precompiled.
         return self._compile("", entries, options, None if only else self._precompiled)
 
-    def translate(self, entries: Sequence[str]) -> Attempt:
+    def translate(self, entries: Sequence[str]) -> CompileAttempt:
         return self._compile("", entries, [self._virtual])
 
     def diagnose(self, epilogue: str) -> str:
@@ -95,9 +96,9 @@ class Nvrtc:
         epilogue: str,
         entries: Sequence[str],
         options: list[str],
-        header: precompiled.Header | None = None,
-    ) -> Attempt:
-        def attempt(implicit: list[str]) -> Attempt:
+        header: precompiled.PrecompiledHeader | None = None,
+    ) -> CompileAttempt:
+        def attempt(implicit: list[str]) -> CompileAttempt:
             source = self._opening + _includes(implicit) + self._closing + epilogue
             result = self._run(source, entries, [*options, *self._options], header)
             if _UNANNOTATED in self._options or "-default-device" not in result.log:
@@ -106,7 +107,9 @@ class Nvrtc:
             return attempt(implicit)
 
         result = attempt(self._implicit)
-        while missed := [name for name in _missed(result.log) if name not in self._implicit]:
+        while missed := [
+            name for name in _missing_headers(result.log) if name not in self._implicit
+        ]:
             retried = attempt(self._implicit + missed)
             if "invalid redeclaration" in retried.log and "invalid redeclaration" not in result.log:
                 break
@@ -119,12 +122,12 @@ class Nvrtc:
         source: str,
         entries: Sequence[str],
         options: list[str],
-        header: precompiled.Header | None,
-    ) -> Attempt:
+        header: precompiled.PrecompiledHeader | None,
+    ) -> CompileAttempt:
         if header:
             options = [*options, *header.options([self._opening, *options])]
         handle = _call(
-            nvrtc.nvrtcCreateProgram, os.fsencode(source), program.NAME.encode(), 0, [], []
+            nvrtc.nvrtcCreateProgram, os.fsencode(source), wrapper.NAME.encode(), 0, [], []
         )
         try:
             probes = {entry: f"&{signatures.probe(entry)}" for entry in entries}
@@ -133,16 +136,16 @@ class Nvrtc:
             words = [os.fsencode(option) for option in options]
             (status,) = nvrtc.nvrtcCompileProgram(handle, len(words), words)
             if header:
-                header.settle(handle)
+                header.discard_if_unfinished(handle)
             log = _text(_fetch(handle, "ProgramLog"))
             self._check(status, log)
             if status != _Result.NVRTC_SUCCESS or "--fdevice-syntax-only" in options:
-                return Attempt(status == _Result.NVRTC_SUCCESS, log)
+                return CompileAttempt(status == _Result.NVRTC_SUCCESS, log)
 
             def lowered(expression: str) -> str:
                 return _text(_call(nvrtc.nvrtcGetLoweredName, handle, expression.encode()))
 
-            return Attempt(
+            return CompileAttempt(
                 succeeded=True,
                 log=log,
                 ptx=_text(_fetch(handle, "PTX")),
@@ -154,7 +157,7 @@ class Nvrtc:
             nvrtc.nvrtcDestroyProgram(handle)
 
     def _check(self, status: Any, log: str) -> None:
-        own = program.tool_lines(log)
+        own = wrapper.tool_lines(log)
         if status == _Result.NVRTC_ERROR_INVALID_OPTION or BAD_PTXAS_OPTION.search(own):
             raise RecipeError(
                 f"{self._unit.program.source}: NVRTC refuses one of `options`, or the target "
@@ -167,7 +170,7 @@ class Nvrtc:
 
 
 def _drop_byte_order_marks(sandbox: Sandbox) -> None:
-    """NVRTC takes one for a stray token. The times stay, since they tell what has been read."""
+    """NVRTC takes one for a stray token. Access times are restored: they track reads."""
     for name, data in sandbox.snapshot.files.items():
         if data.startswith(BOM_UTF8):
             before = (copy := Path(sandbox.path(name))).stat()
@@ -175,7 +178,7 @@ def _drop_byte_order_marks(sandbox: Sandbox) -> None:
             os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def _translated(options: Sequence[str]) -> Iterator[str]:
+def _nvrtc_options(options: Sequence[str]) -> Iterator[str]:
     for option in options:
         name, _, value = option.partition("=")
         if name == "--ptxas-options":
@@ -189,8 +192,8 @@ def _includes(headers: Sequence[str]) -> str:
     return "".join(f"#include <{name}>\n" for name in headers)
 
 
-def _missed(log: str) -> list[str]:
-    headlines = "\n".join(map(program.headline, program.errors(log)))
+def _missing_headers(log: str) -> list[str]:
+    headlines = "\n".join(map(wrapper.headline, wrapper.errors(log)))
     return [name for pattern, name in _IMPLICIT.items() if re.search(pattern, headlines)]
 
 

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from fnmatch import fnmatchcase
 
-from kbundle.compiler.cuda import program
-from kbundle.compiler.cuda.batch import SourceError, Tool, kernel_symbols
+from kbundle.compiler.cuda import wrapper
+from kbundle.compiler.cuda.batch import Compiler, SourceError, kernel_symbols
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.jobs import Job, Outcome
 from kbundle.model.errors import listing
@@ -16,11 +16,11 @@ _ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
 _LIBRARIES = ("cub::", "thrust::", "cuda::")
 
 
-def match_pattern(tool: Tool, job: Job) -> Outcome:
+def match_pattern(compiler: Compiler, job: Job) -> Outcome:
     """Stops at PTX, so nothing is assembled twice. Raises SourceError."""
     (pattern,), source = job.entries, job.unit.program.source
-    if not (attempt := tool.translate([])).succeeded:
-        raise SourceError(program.errors(attempt.log) or [attempt.log])
+    if not (attempt := compiler.translate([])).succeeded:
+        raise SourceError(wrapper.errors(attempt.log) or [attempt.log])
     spelled = {symbol: _entry(symbol) for symbol in kernel_symbols(attempt.ptx)}
     names = Counter(name for name in spelled.values() if not name.startswith(_LIBRARIES))
     matched = sorted(name for name in names if fnmatchcase(name, pattern))
@@ -44,10 +44,10 @@ def match_pattern(tool: Tool, job: Job) -> Outcome:
             else "It has none. A template counts only where the source instantiates it."
         )
         # Another target may have a match, so this is an empty answer as well as a rejection.
-        return Outcome(tool.toolchain, source_info=SourceInfo(), rejected={pattern: problem})
+        return Outcome(compiler.toolchain, source_info=SourceInfo(), rejected={pattern: problem})
     else:
-        return Outcome(tool.toolchain, source_info=SourceInfo(entries=tuple(matched)))
-    return Outcome(tool.toolchain, rejected={pattern: problem})
+        return Outcome(compiler.toolchain, source_info=SourceInfo(entries=tuple(matched)))
+    return Outcome(compiler.toolchain, rejected={pattern: problem})
 
 
 def _entry(symbol: str) -> str:

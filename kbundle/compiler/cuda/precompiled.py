@@ -92,7 +92,7 @@ def _tested_macros(toolkit: tuple[str, ...]) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", b" ".join(found).decode(errors="replace")))
 
 
-class Header:
+class PrecompiledHeader:
     """A worker's one precompiled header. It is hundreds of megabytes, and valid in one process."""
 
     def __init__(self, scratch: Path) -> None:
@@ -112,7 +112,7 @@ class Header:
         self._creating = path
         return ["--pch-messages=false", f"--create-pch={path}"]
 
-    def settle(self, handle: Any) -> None:
+    def discard_if_unfinished(self, handle: Any) -> None:
         """After a compile, drop a header that it left unfinished."""
         if self._creating and nvrtc.nvrtcGetPCHCreateStatus(handle)[0]:
             self._creating.unlink(missing_ok=True)

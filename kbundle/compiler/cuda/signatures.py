@@ -8,7 +8,7 @@ import ctypes
 import re
 from functools import cache
 
-from kbundle.compiler.cubin import Slot
+from kbundle.compiler.cubin import ParameterSlot
 from kbundle.model.code import Kind, Parameter
 from kbundle.model.dtypes import dtype_named
 
@@ -28,7 +28,7 @@ def probe(entry: str) -> str:
     return f"__kbundle::__signature<{function_type(entry)}>"
 
 
-def parameters(probe_symbol: str, slots: list[Slot]) -> tuple[Parameter, ...]:
+def parameters(probe_symbol: str, slots: list[ParameterSlot]) -> tuple[Parameter, ...]:
     """Raises ValueError if the types cannot be read."""
     spelled = demangle(probe_symbol).replace("__kbundle::opaque", "struct")
     types = split_arguments(spelled[spelled.index("<void (") + 7 : spelled.rindex(")")])
@@ -74,7 +74,7 @@ def _cxx_runtime() -> ctypes.CDLL:
     return library
 
 
-def _parameter(spelling: str, slot: Slot) -> Parameter:
+def _parameter(spelling: str, slot: ParameterSlot) -> Parameter:
     if spelling.endswith("*") or re.search(r"\(\*\) ?[(\[].*[)\]]$", spelling):
         words = spelling.removesuffix("*").split()
         const = words[-1] == "const" or words[-2:] == ["const", "volatile"]

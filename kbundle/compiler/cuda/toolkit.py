@@ -27,26 +27,26 @@ class NvrtcToolkit:
 
 
 @dataclass(frozen=True)
-class Executable:
+class CompilerBinary:
     path: str
     version: str
 
 
-def find_nvcc() -> Executable | None:
-    """KBUNDLE_NVCC has the first word, and set to nothing it means that there is none."""
+def find_nvcc() -> CompilerBinary | None:
+    """KBUNDLE_NVCC overrides the search. If it is set but empty, there is no nvcc."""
     if (chosen := os.environ.get("KBUNDLE_NVCC")) is None:
         # PATH goes first: pathfinder's last resort starts another Python.
         chosen = shutil.which("nvcc") or _installed_nvcc()
-    return _ask(shutil.which(chosen), r"release [\d.]+, V([\d.]+)") if chosen else None
+    return _identify(shutil.which(chosen), r"release [\d.]+, V([\d.]+)") if chosen else None
 
 
-def find_host(tool: str) -> Executable | None:
+def find_host(tool: str) -> CompilerBinary | None:
     """The compiler that nvcc preprocesses with: HOST, or HOST and then what `-ccbin` named."""
     if chosen := tool.removeprefix(HOST).strip() or os.environ.get("NVCC_CCBIN"):
         names = [os.path.join(chosen, "g++") if os.path.isdir(chosen) else chosen]
     else:
         names = ["g++", "c++", os.environ.get("CXX", "clang++")]
-    return _ask(next(filter(None, map(shutil.which, names)), None), r" (\d+\.\d+\.\d+)\s")
+    return _identify(next(filter(None, map(shutil.which, names)), None), r" (\d+\.\d+\.\d+)\s")
 
 
 def host_tool(program: Program) -> str:
@@ -61,8 +61,8 @@ def nvcc_tools(program: Program) -> Toolchain:
     return {"nvcc": nvcc.version, tool: host.version if host else ABSENT}
 
 
-def lacking(tools: Toolchain) -> str | None:
-    """What to do about the first of `nvcc_tools` that is absent."""
+def missing_tool_remedy(tools: Toolchain) -> str | None:
+    """How to install the first of `nvcc_tools` that is absent, or None if all are there."""
     remedies = {
         "nvcc": "install nvcc (kbundle's `nvcc` extra has it)",
         HOST: "install g++, which nvcc needs",
@@ -85,7 +85,7 @@ def _installed_nvcc() -> str | None:
 
 
 @cache
-def _ask(path: str | None, pattern: str) -> Executable | None:
+def _identify(path: str | None, pattern: str) -> CompilerBinary | None:
     if path is None:
         return None
     try:
@@ -93,7 +93,7 @@ def _ask(path: str | None, pattern: str) -> Executable | None:
     except OSError:
         return None
     match = re.search(pattern, answer.stdout.decode(errors="replace"))
-    return Executable(os.path.abspath(path), match[1]) if match else None
+    return CompilerBinary(os.path.abspath(path), match[1]) if match else None
 
 
 @cache

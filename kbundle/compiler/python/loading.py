@@ -33,7 +33,7 @@ _SWITCHES = re.compile(
 
 
 class Rejected(Exception):
-    """A verdict on the kernel, in words for its author."""
+    """The kernel cannot be compiled as it is written. The message is for its author."""
 
 
 def run_job(
@@ -41,13 +41,13 @@ def run_job(
 ) -> Outcome:
     """Import the job's source, and hand what its entry names to `work`."""
     program, (entry,) = job.unit.program, job.entries
-    # Whether importing a file mattered cannot be told, so all of them count.
+    # There is no telling which imports shaped the code, so every file counts as read.
     reads = tuple(job.snapshot.files)
     with _importable(program, sandbox):
         try:
             module = _import(program, sandbox)
         except (Exception, SystemExit) as error:
-            # Not cached: installing a package may be the cure, and that changes no key.
+            # Not cached: installing a package may fix it, and that changes no key.
             message = _import_failure(program, error)
             return Outcome(toolchain, rejected={entry: message}, reads=reads, cacheable=False)
         foreign: list[str] = []

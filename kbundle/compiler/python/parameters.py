@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cubin import Slot
+from kbundle.compiler.cubin import ParameterSlot
 from kbundle.compiler.python.loading import Rejected
 from kbundle.model.code import Function, Parameter
 from kbundle.model.errors import CompileError
 
 
-def multiple(name: str, digits: str | None) -> int:
+def parse_multiple(name: str, digits: str | None) -> int:
     """The number after a colon in a signature."""
     if (number := int(digits or 1)).bit_count() != 1 or number >= 1 << 31:
         raise Rejected(f"signature.{name}: {number} is not a power of two. Write one, such as 16.")
     return number
 
 
-def placed(function: Function, slots: Sequence[Slot], parameters: list[Parameter]) -> Function:
+def with_parameters(
+    function: Function, slots: Sequence[ParameterSlot], parameters: list[Parameter]
+) -> Function:
     """`function` with these parameters, each where the cubin's own table has it."""
     expected, found = [p.size for p in parameters], [slot.size for slot in slots]
     if expected != found:

@@ -9,7 +9,7 @@ from kbundle.model.recipe import Program
 
 
 @cache
-def installed(distribution: str) -> str:
+def installed_version(distribution: str) -> str:
     import importlib.metadata  # Slow, and reading a recipe needs no version.
 
     try:
@@ -18,7 +18,7 @@ def installed(distribution: str) -> str:
         return ABSENT
 
 
-def require(program: Program, tool: str, found: str, oldest: tuple[int, int]) -> str:
+def require_version(program: Program, tool: str, found: str, oldest: tuple[int, int]) -> str:
     """`found`, if that version of `tool` will do."""
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < oldest:
         state = "is not installed" if found == ABSENT else f"is {found} here"

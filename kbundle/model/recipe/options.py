@@ -61,7 +61,7 @@ _NO_EFFECT = {
     *("fPIC", "fopenmp", "pthread", "Wall", "Wextra", "res-usage", "resource-usage"),
     *("device-as-default-execution-space", "use-local-env", "forward-unknown-to-host-linker"),
 }
-"""They shape host code or nvcc's own chatter, or ask for what kbundle does anyway."""
+"""They affect only host code or nvcc's messages, or ask for what kbundle does anyway."""
 _REFUSED = {
     "list the architectures in `targets` instead": "gpu-architecture gpu-code generate-code",
     "a module must be complete without linking, so #include what the kernels call instead": (

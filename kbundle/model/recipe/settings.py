@@ -1,4 +1,4 @@
-"""A TOML value that knows its place in the recipe, so that every complaint can name it."""
+"""A TOML value that knows its place in the recipe, so that every error can name it."""
 
 import math
 import posixpath

@@ -50,7 +50,7 @@ def line_of(index: int) -> str:
 def instantiations(entries: Sequence[str]) -> str:
     """Each entry on a line of its own, which the compiler then names in its errors.
 
-    Errors that come of a name expression say nothing of which one it was.
+    An error caused by a name expression does not say which expression it was.
     """
     lines = []
     for index, entry in enumerate(entries):
@@ -85,7 +85,7 @@ def names_entry(error: str) -> bool:
 
 
 def blame(entries: Sequence[str], log: str, traced: str) -> dict[str, str]:
-    """Share out the errors of `log`, given the log of the same program with `instantiations`.
+    """Assign the errors of `log` to entries, given that of the program with `instantiations`.
 
     Empty if any of them is the source's own.
     """
@@ -126,7 +126,7 @@ def not_a_kernel(entry: str) -> str:
 
 
 def tool_lines(log: str) -> str:
-    """What the tools say of themselves, without the lines that quote or judge the source."""
+    """The tools' own messages, without the lines that quote the source or diagnose it."""
     lines = log.splitlines()
     return "\n".join(
         line

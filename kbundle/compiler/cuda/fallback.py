@@ -1,14 +1,14 @@
-"""Takes a job to NVRTC, and on to nvcc if the source itself is what NVRTC cannot take.
+"""Runs a job with NVRTC, and falls back to nvcc if NVRTC cannot compile the source at all.
 
-One entry's error never moves a job, or `prune`, which recompiles a subset, could choose otherwise.
+One entry's error never causes that: `prune` recompiles a subset, and must get the same compiler.
 """
 
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cuda import program, toolkit
-from kbundle.compiler.cuda.batch import SourceError, Tool, compile_batch, refusal
+from kbundle.compiler.cuda import toolkit, wrapper
+from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch, rejected_outcome
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
 from kbundle.compiler.cuda.patterns import match_pattern
@@ -27,27 +27,27 @@ _CONSTRUCTS = {
 
 
 def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
-    tool = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
+    compiler = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
     try:
-        return _work(tool, job)
+        return _work(compiler, job)
     except SourceError as error:
         if with_nvcc:
-            return refusal(tool.toolchain, dict.fromkeys(job.entries, str(error)))
-        return _fall_back(job, sandbox, tool.toolchain, error)
+            return rejected_outcome(compiler.toolchain, dict.fromkeys(job.entries, str(error)))
+        return _fall_back(job, sandbox, compiler.toolchain, error)
 
 
-def _work(tool: Tool, job: Job) -> Outcome:
-    return match_pattern(tool, job) if job.describe else compile_batch(tool, job)
+def _work(compiler: Compiler, job: Job) -> Outcome:
+    return match_pattern(compiler, job) if job.describe else compile_batch(compiler, job)
 
 
 def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError) -> Outcome:
     def refuse(tools: Toolchain, message: str) -> Outcome:
-        return refusal({**tried, **tools}, dict.fromkeys(job.entries, message))
+        return rejected_outcome({**tried, **tools}, dict.fromkeys(job.entries, message))
 
-    if job.unit.program.compiler == "nvrtc" or all(map(program.is_deliberate, error.errors)):
+    if job.unit.program.compiler == "nvrtc" or all(map(wrapper.is_deliberate, error.errors)):
         return refuse({}, _advice(error.errors, 'set compiler = "auto" to use nvcc'))
     tools = toolkit.nvcc_tools(job.unit.program)
-    if remedy := toolkit.lacking(tools):
+    if remedy := toolkit.missing_tool_remedy(tools):
         return refuse(tools, _advice(error.errors, remedy))
     try:
         outcome = _work(Nvcc(job.unit, sandbox), job)
@@ -56,29 +56,29 @@ def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError)
     except Error as unusable:
         message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
         return replace(refuse(tools, message), cacheable=False)
-    return replace(outcome, note=sandbox.plain(_note(error.errors)))
+    return replace(outcome, note=sandbox.shorten_paths(_note(error.errors)))
 
 
-def _construct(errors: Sequence[str]) -> str | None:
+def _nvcc_only_construct(errors: Sequence[str]) -> str | None:
     """The first construct among the errors that needs nvcc, with its place."""
     for error in errors:
         for pattern, words in _CONSTRUCTS.items():
-            if match := re.search(pattern, program.headline(error)):
-                where = program.place(error)
+            if match := re.search(pattern, wrapper.headline(error)):
+                where = wrapper.place(error)
                 suffix = "" if "/.kbundle/cuda" in where else f" at {where}"
                 return words.format(*match.groups()) + suffix
     return None
 
 
 def _note(errors: Sequence[str]) -> str:
-    first = f"{program.place(errors[0])}: {program.headline(errors[0]).rstrip(':')}"
-    return f"compiled with nvcc, since NVRTC cannot take {_construct(errors) or first}."
+    first = f"{wrapper.place(errors[0])}: {wrapper.headline(errors[0]).rstrip(':')}"
+    return f"compiled with nvcc, since NVRTC cannot take {_nvcc_only_construct(errors) or first}."
 
 
 def _advice(errors: Sequence[str], remedy: str) -> str:
-    """The errors, and after them the way out if they come of using NVRTC."""
-    lines = [program.summary(errors)]
-    if found := _construct(errors):
+    """The errors, followed by the fix if a limit of NVRTC caused them."""
+    lines = [wrapper.summary(errors)]
+    if found := _nvcc_only_construct(errors):
         if found.startswith("the header"):
             remedy = f"If it is yours, add its folder to `include`. Otherwise {remedy}"
         if "cub/cub.cuh" in found:

@@ -8,7 +8,7 @@ from kbundle.cli import options
 from kbundle.model.errors import UsageError
 from kbundle.system.progress import Progress
 
-_BESIDE = Path("-")
+_BESIDE_BUNDLE = Path("-")
 
 
 @click.command()
@@ -17,7 +17,7 @@ _BESIDE = Path("-")
     "--html",
     type=options.PATH,
     is_flag=False,
-    flag_value=_BESIDE,
+    flag_value=_BESIDE_BUNDLE,
     metavar="[FILE]",
     help="Also write a self-contained page.  [default: BUNDLE.html]",
 )
@@ -30,7 +30,7 @@ def inspect(bundle: Path, html: Path | None, progress: Progress) -> object:
     if html:
         from kbundle.cli.page import write_page
 
-        page = bundle.with_name(f"{bundle.name}.html") if html == _BESIDE else html
+        page = bundle.with_name(f"{bundle.name}.html") if html == _BESIDE_BUNDLE else html
         write_page(report, page)
         progress.log(f"Wrote {page}")
     return report
