@@ -1,5 +1,6 @@
 """Gets entries compiled: from the cache where it can, and in batches on the workers otherwise."""
 
+import math
 import queue
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -9,11 +10,12 @@ from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.sources import Sources
-from kbundle.compiler.store import Store, job_name
+from kbundle.compiler.store import OutcomeStore, job_name
 from kbundle.model.candidates import describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import Recipe
-from kbundle.model.survey import Survey
+from kbundle.model.recipe import KernelTable, ParsedRecipe, Recipe
+from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
 
 MAX_BATCH = 64
@@ -21,7 +23,7 @@ MAX_BATCH = 64
 
 
 @dataclass(frozen=True)
-class Compiled:
+class EntryResult:
     """The outcome that has one entry's function or rejection."""
 
     outcome: Outcome
@@ -29,18 +31,21 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Surveyed:
-    surveys: dict[str, Survey]
+class DescribedSources:
+    info: dict[str, SourceInfo]
+    """By kernel table."""
     outcomes: list[tuple[Unit, Outcome]]
 
 
 class Builder:
-    def __init__(self, recipe: Recipe, workers: Workers, progress: Progress | None = None) -> None:
+    def __init__(
+        self, recipe: ParsedRecipe | Recipe, workers: Workers, progress: Progress | None = None
+    ) -> None:
         self._recipe, self._workers = recipe, workers
         self._progress = progress or Progress()
         self.sources = Sources(recipe.folder)
         self._cache = Cache.default()
-        self._store = Store(self._cache, self.sources)
+        self._store = OutcomeStore(self._cache, self.sources)
         self._grew = False
         for name, program in recipe.programs.items():
             if not self.sources.exists(program.source):
@@ -49,31 +54,26 @@ class Builder:
                     "Paths start from the recipe's folder."
                 )
 
-    def survey(self) -> Surveyed:
-        """Describe the source of each table that is pending.
+    def describe_sources(self, tables: Mapping[str, KernelTable]) -> DescribedSources:
+        """Ask each table's compiler what its source says.
 
         `#if __CUDA_ARCH__` can hide a kernel from a pattern, so those are read for every target.
         """
-        asked = {}
-        for name, pending in self._recipe.pending.items():
-            for target in pending.targets if pending.program.is_pattern else pending.targets[-1:]:
-                unit, entry = Unit.of(pending.program, pending.example, target)
-                asked[name, target] = replace(self._job(unit, [entry]), survey=True)
-        outcomes = dict(zip(asked, self._exactly("Reading", list(asked.values())), strict=True))
-        surveys = {}
-        for name in self._recipe.pending:
-            own = {
-                target: outcome for (table, target), outcome in outcomes.items() if table == name
-            }
-            found = {target: outcome.survey for target, outcome in own.items() if outcome.survey}
-            matched = len(found) == len(own) and any(survey.entries for survey in found.values())
-            for outcome in () if matched else sorted(own.values(), key=lambda o: bool(o.survey)):
-                for message in outcome.rejected.values():
-                    raise CompileError(f"{self._recipe.path}: kernels.{name}: {message}")
-            surveys[name] = Survey.across(found)
-        return Surveyed(surveys, [(asked[key].unit, outcome) for key, outcome in outcomes.items()])
+        jobs = {}
+        for name, table in tables.items():
+            for target in table.targets if table.program.is_pattern else table.targets[-1:]:
+                unit, entry = Unit.of(table, table.first_params, target)
+                jobs[name, target] = replace(self._job(unit, [entry]), describe=True)
+        outcomes = self._run_unsplit("Reading", list(jobs.values()))
+        by_table: dict[str, dict[Target, Outcome]] = {name: {} for name in tables}
+        for (name, target), outcome in zip(jobs, outcomes, strict=True):
+            by_table[name][target] = outcome
+        return DescribedSources(
+            info={name: self._source_info(name, own) for name, own in by_table.items()},
+            outcomes=list(zip((job.unit for job in jobs.values()), outcomes, strict=True)),
+        )
 
-    def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, Compiled]]:
+    def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
         results = {unit: self._cached(unit, entries) for unit, entries in wanted.items()}
         missing = {u: [e for e in entries if e not in results[u]] for u, entries in wanted.items()}
@@ -94,37 +94,49 @@ class Builder:
             replace(self._job(unit, symbols), symbols=tuple(symbols.values()))
             for unit, symbols in modules
         ]
-        return self._exactly("Recompiling", jobs)
+        return self._run_unsplit("Recompiling", jobs)
 
     def tidy(self) -> None:
         """Bring the cache back within its limit, if this builder added to it."""
         if self._grew:
             self._cache.collect(self._cache.limit)
 
+    def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
+        """A pattern may match nothing for some targets, so long as it matches for one."""
+        found = {target: o.source_info for target, o in outcomes.items() if o.source_info}
+        if len(found) < len(outcomes) or not any(info.entries for info in found.values()):
+            # A source that does not compile is reported ahead of a pattern that matches nothing.
+            for outcome in sorted(outcomes.values(), key=lambda o: o.source_info is not None):
+                for message in outcome.rejected.values():
+                    raise CompileError(f"{self._recipe.path}: kernels.{table}: {message}")
+        return SourceInfo.merge(found)
+
     def _job(self, unit: Unit, entries: Iterable[str]) -> Job:
         return Job(unit, tuple(entries), self.sources.snapshot(unit.program))
 
-    def _cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, Compiled]:
+    def _cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         wanted = set(entries)
         outcomes = []
         for outcome in self._store.outcomes(unit):
             if covered := wanted.intersection([*outcome.functions, *outcome.rejected]):
                 outcomes.append((covered, outcome))
         found = {}
-        # The widest batch has the last word, which keeps a unit that was compiled whole, whole.
+        # The widest batch is applied last, so a unit that was compiled as one module stays one.
         for covered, outcome in sorted(outcomes, key=lambda o: len(wanted & o[1].functions.keys())):
-            found.update(dict.fromkeys(covered, Compiled(outcome, cached=True)))
+            found.update(dict.fromkeys(covered, EntryResult(outcome, cached=True)))
         return found
 
     def _collect(
-        self, results: dict[Unit, dict[str, Compiled]], jobs: list[Job], *, split: bool
+        self, results: dict[Unit, dict[str, EntryResult]], jobs: list[Job], *, split: bool
     ) -> None:
         for job, outcome in self._run("Compiling", jobs, split=split):
-            results[job.unit].update(dict.fromkeys(job.entries, Compiled(outcome, cached=False)))
+            results[job.unit].update(dict.fromkeys(job.entries, EntryResult(outcome, cached=False)))
 
-    def _exactly(self, title: str, jobs: list[Job]) -> list[Outcome]:
+    def _run_unsplit(self, title: str, jobs: list[Job]) -> list[Outcome]:
+        """The outcome of each job as a whole, from the cache or else from a worker."""
+
         def key(job: Job) -> tuple[Unit, str]:
-            return job.unit, job_name(job.entries, job.symbols, job.survey)
+            return job.unit, job_name(job.entries, job.symbols, job.describe)
 
         found = {key(job): outcome for job in jobs if (outcome := self._store.outcome(*key(job)))}
         missing = [job for job in jobs if key(job) not in found]
@@ -153,7 +165,7 @@ class Builder:
             except CrashError as crash:
                 halves = [job.entries[::2], job.entries[1::2]] if split else [job.entries]
                 if retry and not (split and len(job.entries) > 1):
-                    raise _crashed(job, crash) from None
+                    raise _crash_error(job, crash) from None
                 self._progress.log(f"The compiler crashed on {job.unit.program.source}: {crash}")
                 for entries in filter(None, halves):
                     submit(replace(job, entries=entries), retry=True)
@@ -165,31 +177,32 @@ class Builder:
                 yield job, outcome
 
 
-def divisible(entries: Iterable[str]) -> bool:
-    """Only templates are. Any other kernel is compiled whenever its file is, wanted or not."""
+def can_split(entries: Iterable[str]) -> bool:
+    """Only templates can be compiled apart. Any other kernel is compiled whenever its file is."""
     return any("<" in entry for entry in entries)
 
 
 def _batches(missing: Mapping[Unit, list[str]], workers: int) -> list[tuple[Unit, list[str]]]:
-    """Even rounds of work for every worker, the largest first."""
+    """Batches sized so that every worker gets the same number of them, the largest first."""
     if not (total := sum(map(len, missing.values()))):
         return []
-    size = -(-total // (workers * -(-total // (workers * MAX_BATCH))))
+    rounds = math.ceil(total / (workers * MAX_BATCH))
+    size = math.ceil(total / (workers * rounds))
     batches = []
     for unit, entries in missing.items():
-        count = -(-len(entries) // size) if divisible(entries) else min(len(entries), 1)
+        count = math.ceil(len(entries) / size) if can_split(entries) else min(len(entries), 1)
         # Neighbours cost about the same, so dealing them out evens the batches.
         batches += [(unit, entries[start::count]) for start in range(count)]
     return sorted(batches, key=lambda batch: -len(batch[1]))
 
 
-def _splits_state(done: Mapping[str, Compiled]) -> bool:
+def _splits_state(done: Mapping[str, EntryResult]) -> bool:
     used = (found.outcome for entry, found in done.items() if entry in found.outcome.functions)
     modules = {id(outcome): outcome.module for outcome in used}.values()
     return len(modules) > 1 and any(module and module.stateful for module in modules)
 
 
-def _crashed(job: Job, crash: CrashError) -> CompileError:
+def _crash_error(job: Job, crash: CrashError) -> CompileError:
     unit = job.unit
     what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries)} kernels"
     macros = f" with {describe(unit.constants)}" if unit.constants else ""

@@ -4,37 +4,38 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 
-from kbundle.compiler.backends import backend
-from kbundle.compiler.builder import Builder, Compiled
+from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Unit
-from kbundle.compiler.planning import Plan, check_arity
+from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.planning import BuildPlan, check_arity
 from kbundle.compiler.pool import Pool
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.system.locks import Lock
 
 
 class OnDemand:
-    def __init__(self, recipe: Recipe) -> None:
-        self.name, self.label = recipe.name, str(recipe.path)
+    def __init__(self, parsed: ParsedRecipe) -> None:
+        self.name, self.label = parsed.name, str(parsed.path)
         self.compiles = 0
         self.winners: Mapping[str, tuple[Winner, ...]] = {}
         self._families: dict[str, Family] = {}
         self._lock = Lock()
         self._builders: dict[int, Builder] = {}
-        self._compiled: dict[tuple[Unit, str], Compiled] = {}
+        self._compiled: dict[tuple[Unit, str], EntryResult] = {}
         self._numbers: dict[tuple[Unit, Module], int] = {}
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
-        self.recipe = recipe
-        self.recipe = recipe.completed(self._builder().survey().surveys)
+        self._parsed = parsed
+        described = self._builder().describe_sources(parsed.source_dependent)
+        self.recipe = parsed.complete(described.info)
 
     def toolchain(self) -> dict[str, str]:
         programs = self.recipe.programs.values()
-        return {k: v for p in programs for k, v in backend(p.language).toolchain(p).items()}
+        return {k: v for p in programs for k, v in LANGUAGES[p.language].toolchain(p).items()}
 
     def kernels(self) -> list[str]:
         return sorted(self.recipe.kernels)
@@ -58,7 +59,7 @@ class OnDemand:
     def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
         spec = self.recipe.kernels[kernel]
         places = {
-            ordinal: Unit.of(spec.program, spec.rules.space.values(ordinal), target)
+            ordinal: Unit.of(spec, spec.rules.space.values(ordinal), target)
             for ordinal in ordinals
             if spec.rules.declares(ordinal, target)
         }
@@ -95,13 +96,13 @@ class OnDemand:
         for unit, entry in dict.fromkeys(places):
             wanted.setdefault(unit, []).append(entry)
         results = self._builder().compile(wanted)
-        fresh = _fresh(results)
+        fresh = _newly_compiled(results)
         # A kernel that is compiled later may write a variable that this one reads.
         shared = [unit for unit, done in results.items() if any(map(_has_state, done.values()))]
         if shared:
-            everything = Plan(self.recipe, {unit.target for unit in shared}).entries()
+            everything = BuildPlan(self.recipe, {unit.target for unit in shared}).entries()
             results |= self._builder().compile({unit: everything[unit] for unit in shared})
-        self.compiles += len(fresh | _fresh(results))
+        self.compiles += len(fresh | _newly_compiled(results))
         for unit, done in results.items():
             for entry, found in done.items():
                 self._compiled.setdefault((unit, entry), found)
@@ -111,14 +112,14 @@ class OnDemand:
         if (pid := os.getpid()) not in self._builders:
             pool = Pool()
             weakref.finalize(self, pool.close)
-            self._builders[pid] = Builder(self.recipe, pool)
+            self._builders[pid] = Builder(self._parsed, pool)
         return self._builders[pid]
 
 
-def _fresh(results: Mapping[Unit, Mapping[str, Compiled]]) -> set[tuple[Unit, str]]:
+def _newly_compiled(results: Mapping[Unit, Mapping[str, EntryResult]]) -> set[tuple[Unit, str]]:
     return {(unit, e) for unit, done in results.items() for e in done if not done[e].cached}
 
 
-def _has_state(found: Compiled) -> bool:
+def _has_state(found: EntryResult) -> bool:
     module = found.outcome.module
     return bool(module and any(not variable.constant for variable in module.variables))

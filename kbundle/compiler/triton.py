@@ -4,6 +4,7 @@ The code assumes only what the signature states. Triton's own launcher recompile
 or an integer stops being a multiple of 16, and a bundle cannot.
 """
 
+import importlib
 import inspect
 import os
 import re
@@ -15,18 +16,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from kbundle.compiler import python_kernels
-from kbundle.compiler.backends import ABSENT
+from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
-from kbundle.compiler.python_kernels import Rejected, installed, multiple, placed, require
+from kbundle.compiler.python.backend import PythonBackend
+from kbundle.compiler.python.loading import Rejected, run_job, set_environment
+from kbundle.compiler.python.parameters import parse_multiple, with_parameters
+from kbundle.compiler.python.versions import installed_version, require_version
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Axis, Space, Value, encode
 from kbundle.model.code import Module, Parameter
 from kbundle.model.dtypes import DTYPES, dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
-from kbundle.model.survey import Survey
+from kbundle.model.recipe.settings import Setting
+from kbundle.model.rules import EXPRESSION_LISTS
+from kbundle.model.source_info import SourceInfo
 
 _OLDEST = (3, 6)
 _NONE = "<None>"
@@ -55,41 +60,68 @@ _VIEWS = {
 }
 
 
-def toolchain(program: Program) -> Toolchain:
-    return {"triton": require(program, "triton", version("triton"), _OLDEST)}
+class Triton(PythonBackend):
+    name = "triton"
+    tools = ("triton",)
+
+    def check_table(self, table: Setting, info: SourceInfo) -> None:
+        _check_against_autotuner(table, info)
+
+    def toolchain(self, program: Program) -> Toolchain:
+        return {"triton": require_version(program, "triton", self.version("triton"), _OLDEST)}
+
+    def version(self, tool: str) -> str:
+        if tool != "triton":
+            return ABSENT
+        # PyTorch's nightly builds have brought it under the second name.
+        found = installed_version("triton")
+        return installed_version("pytorch-triton") if found == ABSENT else found
+
+    def run(self, job: Job, sandbox: Sandbox) -> Outcome:
+        tools, cache = self.toolchain(job.unit.program), sandbox.scratch / "triton"
+        # Triton's cache key misses some globals, so a job must not see another's entries.
+        shutil.rmtree(cache, ignore_errors=True)
+        set_environment(TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
+        from triton.backends.compiler import GPUTarget
+        from triton.runtime import driver
+
+        target = GPUTarget("cuda", job.unit.target.sm, 32)
+        driver.set_active(_TargetDriver(target))
+
+        def work(entry: Any) -> Outcome:
+            kernel = _Kernel.of(job.entries[0], entry)
+            if job.describe:
+                return Outcome(tools, source_info=_describe(kernel, job.unit.constants))
+            return _compile(kernel, job, target, tools)
+
+        return run_job(job, sandbox, tools, work)
 
 
-def version(tool: str) -> str:
-    if tool != "triton":
-        return ABSENT
-    # PyTorch's nightly builds have brought it under the second name.
-    found = installed("triton")
-    return installed("pytorch-triton") if found == ABSENT else found
+BACKEND = Triton()
 
 
-def run(job: Job, sandbox: Sandbox) -> Outcome:
-    tools, cache = toolchain(job.unit.program), sandbox.scratch / "triton"
-    # Triton's cache key misses some globals, so a job must not see another's entries.
-    shutil.rmtree(cache, ignore_errors=True)
-    python_kernels.set_environment(TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    target = GPUTarget("cuda", job.unit.target.sm, 32)
-    driver.set_active(_Driver(target))
-
-    def work(entry: Any) -> Outcome:
-        kernel = _Kernel.of(job.entries[0], entry)
-        if job.survey:
-            return Outcome(tools, survey=_survey(kernel, job.unit.constants))
-        return _compile(kernel, job, target, tools)
-
-    return python_kernels.run_job(job, sandbox, tools, work)
+def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
+    """The recipe's `tune` replaces the function's configs, and does not add to them."""
+    given = {**table["params"].table(), **table["tune"].table()}
+    if not table["tune"] and (both := [name for name in info.tune.names if name in given]):
+        raise given[both[0]].error(
+            "@triton.autotune sets this too. To replace its configs, list the candidates in `tune`."
+        )
+    read = set(re.findall(r"\w+", repr([table[key].value for key in EXPRESSION_LISTS])))
+    if table["tune"] and (lost := [n for n in info.tune.names if n in read - given.keys()]):
+        raise table["tune"].error(
+            f"this replaces the configs of @triton.autotune, so it must list {lost[0]} too."
+        )
+    if info.filters and not table["where"] and not table["tune"]:
+        raise table.error(
+            f"`prune_configs_by` runs {', '.join(info.filters)}, and a bundle holds no Python. "
+            "Restate it as `where`, or set where = [] if every config is valid for every call."
+        )
 
 
 @dataclass(frozen=True)
-class _Driver:
-    """Answers for the target. Sources ask at import, and `tl.target_info` asks while compiling."""
+class _TargetDriver:
+    """Stands in for Triton's driver, which sources and `tl.target_info` ask for the target."""
 
     target: Any
 
@@ -100,7 +132,7 @@ class _Driver:
         return 0
 
     def get_active_torch_device(self) -> Any:
-        return __import__("torch").device("cuda", 0)
+        return importlib.import_module("torch").device("cuda", 0)
 
 
 @dataclass(frozen=True)
@@ -165,15 +197,15 @@ class _Kernel:
         return [p for p in free if not p.is_constexpr]
 
 
-def _survey(kernel: _Kernel, example: Mapping[str, Value]) -> Survey:
+def _describe(kernel: _Kernel, example: Mapping[str, Value]) -> SourceInfo:
     names = (*kernel.function.arg_names, *_OPTIONS)
     tuner, tune = kernel.autotuner, _configs(kernel, names) if kernel.autotuner else Space()
     args = tuple(p.name for p in kernel.arguments({**tune.values(0), **example}))
     if tuner is None:
-        return Survey(args=args, constants=names)
+        return SourceInfo(args=args, constants=names)
     key = tuple(name for name in tuner.keys if name in args or name in example)
     filters = ("early_config_prune",) if tuner.early_config_prune else ()
-    return Survey(args=args, tune=tune, tune_by=key, constants=names, filters=filters)
+    return SourceInfo(args=args, tune=tune, tune_by=key, constants=names, filters=filters)
 
 
 def _configs(kernel: _Kernel, known: tuple[str, ...]) -> Space:
@@ -242,7 +274,7 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            raise _verdict(error, kernel, log) from None
+            raise _compile_failure(error, kernel, log) from None
     facts, image = compiled.metadata, compiled.asm["cubin"]
     if (facts.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise Rejected(
@@ -258,7 +290,9 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
         parameters.append(Parameter("scratch", "*i8", 0, 8, scratch=size))
     cubin = Cubin(image, job.unit.target)
     described = replace(
-        placed(cubin.function(facts.name, ()), cubin.slots(facts.name), parameters),
+        with_parameters(
+            cubin.function(facts.name, ()), cubin.parameter_slots(facts.name), parameters
+        ),
         block=(32 * facts.num_warps, 1, 1),
         cluster=(facts.num_ctas, 1, 1) if facts.num_ctas > 1 else None,
         dynamic_shared=facts.shared,
@@ -285,7 +319,7 @@ def _parameter(argument: Any, declared: Mapping[str, str]) -> Parameter:
             f'signature.{name}: {text!r} is not a type. Write one like "i32", "*fp16" or '
             f'"*fp32:16", from {listing(_TYPES.values(), most=len(_TYPES))}.'
         )
-    step = multiple(name, match[3])
+    step = parse_multiple(name, match[3])
     if match[1]:
         return Parameter("pointer", match[1] + _TYPES[dtype], 0, 8, dtype, multiple_of=step)
     if step > 1 and "int" not in dtype:
@@ -322,14 +356,16 @@ def _unwritten(ttir: str) -> set[int]:
 
 
 def _note(kernel: _Kernel) -> str:
-    tuner = kernel.autotuner
-    hooks = tuner and {
+    if (tuner := kernel.autotuner) is None:
+        return ""
+    hooks = {
         "pre_hook": tuner.user_defined_pre_hook,
         "post_hook": tuner.user_defined_post_hook,
         "perf_model": tuner.perf_model,
     }
-    unused = listing(name for name, present in (hooks or {}).items() if present)
-    return unused and f"`kbundle tune` races {kernel.name} without its autotuner's {unused}."
+    if not (unused := [name for name, present in hooks.items() if present]):
+        return ""
+    return f"`kbundle tune` races {kernel.name} without its autotuner's {listing(unused)}."
 
 
 @contextmanager
@@ -345,7 +381,7 @@ def _captured_stderr() -> Iterator[IO[bytes]]:
             os.close(saved)
 
 
-def _verdict(error: BaseException, kernel: _Kernel, log: IO[bytes]) -> Exception:
+def _compile_failure(error: BaseException, kernel: _Kernel, log: IO[bytes]) -> Exception:
     from triton.compiler.errors import CompilationError
 
     if "`ptxas` failed with error code -" in str(error):

@@ -7,7 +7,7 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Value
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import RecipeBase
 from kbundle.model.targets import fitting
 from kbundle.model.winners import applicable
 from kbundle.pipeline.project import Project
@@ -74,7 +74,7 @@ def tuning_verdict(missing: list[BucketName], outdated: list[BucketName]) -> str
     )
 
 
-def size_verdict(recipe: Recipe, bundle: Bundle, previous: Bundle | None) -> str | None:
+def size_verdict(recipe: RecipeBase, bundle: Bundle, previous: Bundle | None) -> str | None:
     if recipe.max_size is None or bundle.size <= recipe.max_size:
         return None
     after = by_kernel(weigh(bundle))
@@ -85,13 +85,17 @@ def size_verdict(recipe: Recipe, bundle: Bundle, previous: Bundle | None) -> str
     growth = {key: share.bytes - before.get(key, Share()).bytes for key, share in after.items()}
     if max(growth.values()) <= 0:
         before, growth = {}, {key: share.bytes for key, share in after.items()}
-    lines = [
-        f"  {kernel} for {target}: {'+' * bool(before)}{size:,} bytes, "
-        + f"{before.get((kernel, target), Share()).candidates} -> " * bool(before)
-        + f"{after[kernel, target].candidates} candidates"
-        for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]
-        if size > 0
-    ]
+    lines = []
+    for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]:
+        if size <= 0:
+            break
+        count = after[kernel, target].candidates
+        if before:
+            earlier = before.get((kernel, target), Share()).candidates
+            change = f"+{size:,} bytes, {earlier} -> {count} candidates"
+        else:
+            change = f"{size:,} bytes, {count} candidates"
+        lines.append(f"  {kernel} for {target}: {change}")
     return "\n".join(
         [
             f"{recipe.path}: max_size is {recipe.max_size:,} bytes and the bundle takes "

@@ -9,7 +9,7 @@ from typing import Any
 
 from kbundle.model.candidates import describe
 from kbundle.model.errors import NoDriverError, UsageError
-from kbundle.model.recipe import Recipe, Workload
+from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
@@ -44,7 +44,7 @@ def require_gpu() -> None:
 
 
 def tune(
-    recipe: Recipe,
+    recipe: ParsedRecipe,
     *,
     names: Sequence[str] = (),
     command: Sequence[str] = (),
@@ -119,9 +119,8 @@ class _Watcher:
 
     def _handle(self, event: dict[str, Any]) -> None:
         kind, subject, text = event["event"], event["subject"], event["text"]
-        self._races += kind == "begun"
-        self.poisoned |= kind == "poisoned"
         if kind == "begun":
+            self._races += 1
             self._progress.log(f"Racing {subject}: {text}")
         elif kind == "status":
             self._progress.status(text)
@@ -134,6 +133,7 @@ class _Watcher:
             self._progress.log(f"  {describe(winner.tune)} wins at {winner.time_us:.1f} us")
             self._progress.status("")
         elif kind == "poisoned":
+            self.poisoned = True
             self._progress.log(f"  {text}")
         elif (note := f"{subject}: {text}") not in self._report.notes:
             self._report.notes.append(note)

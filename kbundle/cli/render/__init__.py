@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from kbundle.cli.terminal import printable
+from kbundle.cli.text import printable
 
 _WIDE = 10_000
 
@@ -57,9 +57,11 @@ def size(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
+    if count != 1:
+        noun += "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{count:,} {noun}"
 
 
-def near(path: Path) -> str:
+def short_path(path: Path) -> str:
     """A path as the user would type it from here."""
     return min(os.path.relpath(path), str(path), key=len)

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, near, note, say, table
+from kbundle.cli.render import counted, note, say, short_path, table
 from kbundle.model.candidates import bucket_order, describe, spell
 from kbundle.pipeline.tuning_file import TuningFileReport
 from kbundle.tuning.records import Result, describe_bucket
@@ -9,7 +9,7 @@ def render(report: TuningFileReport) -> None:
     for text in report.notes:
         note(text)
     change = f"{counted(len(report.results), 'result')} added, {report.removed} dropped"
-    say(f"{near(report.tuning)}: {change}", label="Tuning")
+    say(f"{short_path(report.tuning)}: {change}", label="Tuning")
 
 
 def winners(results: list[Result]) -> None:
@@ -17,7 +17,7 @@ def winners(results: list[Result]) -> None:
     groups: dict[str, list[Result]] = {}
     for result in results:
         title = f"{describe_bucket(result.kernel, result.params, {})} on {result.device.id}"
-        keys = f", by {', '.join(result.tune_by)}" * bool(result.tune_by)
+        keys = f", by {', '.join(result.tune_by)}" if result.tune_by else ""
         groups.setdefault(title + keys, []).append(result)
     for title, group in sorted(groups.items()):
         say(title, color="cyan")
