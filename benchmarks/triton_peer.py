@@ -46,6 +46,7 @@ def launcher() -> Any:
     """Triton gets its grid, device and stream for free, which can only flatter it."""
     driver = CudaDriver()
     driver.get_current_device = lambda: 0
+    driver.get_device_capability = lambda device: (9, 0)
     driver.get_current_stream = lambda device: 0
     triton.runtime.driver.set_active(driver)
     return rmsnorm

@@ -7,7 +7,7 @@ from an untrusted bundle can do nothing but yield a value or raise.
 import ast
 import operator
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ DEVICE_NAMES = ("sm", "sm_count")
 
 Values = Mapping[str, Any]
 """What expressions read: parameters, device names, and facts such as `rows` or `x.shape`."""
-_Node = Callable[[Values], Any]
+Evaluator = Callable[[Any], Any]
 _FAILURES = (ArithmeticError, TypeError, ValueError, IndexError)
 
 
@@ -94,7 +94,7 @@ class Expression:
     place: str = field(compare=False)
     reads: frozenset[str] = field(compare=False)
     _tree: ast.expr = field(compare=False, repr=False)
-    _root: _Node = field(compare=False, repr=False)
+    _root: Evaluator = field(compare=False, repr=False)
 
     @classmethod
     def parse(
@@ -124,13 +124,15 @@ class Expression:
             root,
         )
 
-    def given(self, known: Values) -> "Expression":
-        """The same expression, with all that `known` alone decides worked out in advance."""
-        if self.reads.isdisjoint(known):
-            return self
+    def given(self, known: Values, varying: Sequence[str]) -> Evaluator:
+        """The expression as a function of a tuple of the `varying` values.
+
+        All that `known` alone decides is worked out in advance. Where the expression would raise,
+        the function raises too, but without the explanation.
+        """
         names = {name.partition(".")[0] for name in self.reads}
-        root = _Builder(self.place, (), names, known).build(self._tree, 0)
-        return Expression(self.text, self.place, self.reads.difference(known), self._tree, root)
+        keys = {name: position for position, name in enumerate(varying)}
+        return _Builder(self.place, (), names, known, keys).build(self._tree, 0)
 
     def __call__(self, values: Values) -> Any:
         try:
@@ -156,25 +158,27 @@ class _Builder:
     parameters: Collection[str]
     arguments: Collection[str]
     known: Values = field(default_factory=dict)
+    keys: Mapping[str, int] = field(default_factory=dict)
+    """Where the values are, if not under their names."""
     reads: list[str] = field(default_factory=list)
 
-    def build(self, node: ast.expr, depth: int) -> _Node:
+    def build(self, node: ast.expr, depth: int) -> Evaluator:
         earlier = len(self.reads)
         built = self._translate(node, depth)
-        if not self.known or any(name not in self.known for name in self.reads[earlier:]):
+        if any(name not in self.known for name in self.reads[earlier:]):
             return built
         try:
-            constant = built(self.known)
+            constant = built(())
         except _FAILURES:
             # It must still fail, but only where a call gets as far as evaluating it.
-            return lambda _: built(self.known)
-        return lambda _: constant
+            return built
+        return _Constant(constant)
 
-    def _translate(self, node: ast.expr, depth: int) -> _Node:
+    def _translate(self, node: ast.expr, depth: int) -> Evaluator:
         if depth > MAX_DEPTH:
             raise self.refuse(f"the expression nests deeper than {MAX_DEPTH}. Simplify it.")
 
-        def sub(child: ast.expr) -> _Node:
+        def sub(child: ast.expr) -> Evaluator:
             return self.build(child, depth + 1)
 
         match node:
@@ -218,24 +222,30 @@ class _Builder:
             f"x.shape[i], x.strides[i], x.size and {', '.join(_USAGE)}."
         )
 
-    def name(self, name: str) -> _Node:
+    def name(self, name: str) -> Evaluator:
         known = [*self.parameters, *self.arguments, *DEVICE_NAMES]
         if name in known:
-            self.reads.append(name)
-            return operator.itemgetter(name)
+            return self.read(name)
         if name in _TOML_BOOLEANS:
             return lambda _: _TOML_BOOLEANS[name]
         raise self.refuse(f"unknown name {name!r}. {suggestion(name, known)}")
 
-    def fact(self, array: ast.expr, what: str) -> _Node:
+    def fact(self, array: ast.expr, what: str) -> Evaluator:
         name = ast.unparse(array)
         if name not in self.arguments:
             hint = suggestion(name, self.arguments) if self.arguments else "List it in `args`."
             raise self.refuse(f"{name!r:.80} is not an argument. {hint}")
-        self.reads.append(f"{name}.{what}")
-        return operator.itemgetter(f"{name}.{what}")
+        return self.read(f"{name}.{what}")
 
-    def call(self, name: str, args: list[ast.expr], sub: Callable[[ast.expr], _Node]) -> _Node:
+    def read(self, name: str) -> Evaluator:
+        self.reads.append(name)
+        if name in self.known:
+            return lambda _: self.known[name]
+        return operator.itemgetter(self.keys.get(name, name))
+
+    def call(
+        self, name: str, args: list[ast.expr], sub: Callable[[ast.expr], Evaluator]
+    ) -> Evaluator:
         if name not in _USAGE:
             raise self.refuse(f"unknown function {name!r}. {suggestion(name, _USAGE)}")
         if name == "ctype" and len(args) == 1:
@@ -252,22 +262,39 @@ class _Builder:
         return RecipeError(f"{self.place}: {message}")
 
 
-def _application(function: Callable[..., Any], operands: list[_Node]) -> _Node:
+@dataclass(frozen=True, slots=True)
+class _Constant:
+    value: Any
+
+    def __call__(self, values: Any) -> Any:
+        return self.value
+
+    @property
+    def is_number(self) -> bool:
+        return type(self.value) is int and self.value.bit_length() <= MAX_BITS
+
+
+def _application(function: Callable[..., Any], operands: list[Evaluator]) -> Evaluator:
     # Building a list of the operands would cost more than the arithmetic.
     match operands:
         case [a]:
             return lambda v: function(_number(a(v)))
+        case [a, _Constant(value=constant, is_number=True)]:
+            return lambda v: function(_number(a(v)), constant)
         case [a, b]:
             return lambda v: function(_number(a(v)), _number(b(v)))
     return lambda v: function(*[_number(operand(v)) for operand in operands])
 
 
-def _comparison(op: ast.cmpop, left: _Node, right: _Node) -> _Node:
+def _comparison(op: ast.cmpop, left: Evaluator, right: Evaluator) -> Evaluator:
     compare = _COMPARISONS[type(op)]
+    if isinstance(right, _Constant):
+        constant = right.value
+        return lambda v: compare(left(v), constant)
     return lambda v: compare(left(v), right(v))
 
 
-def _short_circuit(operands: list[_Node], stop_on: bool) -> _Node:
+def _short_circuit(operands: list[Evaluator], stop_on: bool) -> Evaluator:
     def evaluate(values: Values) -> Any:
         for operand in operands:
             if bool(result := operand(values)) is stop_on:

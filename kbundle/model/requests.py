@@ -12,11 +12,13 @@ from kbundle.model.encoding import compact, parse_record, reading_record, typed
 FORMAT = "kbundle-request"
 VERSION = 1
 
+Overrides = tuple[Dim3 | None, Dim3 | None, int | None]
+"""A call's `grid`, `block` and `shared`."""
+NO_OVERRIDES: Overrides = (None, None, None)
 
-@dataclass(slots=True)
+
+@dataclass(frozen=True)
 class Request:
-    """Never changed. It is not frozen because a call with a new shape makes one."""
-
     kernel: str
     device: Profile
     pinned: Mapping[str, Value]
@@ -25,6 +27,10 @@ class Request:
     grid: Dim3 | None = None
     block: Dim3 | None = None
     shared: int | None = None
+
+    @property
+    def overrides(self) -> Overrides:
+        return self.grid, self.block, self.shared
 
     def to_json(self) -> dict[str, Any]:
         return {

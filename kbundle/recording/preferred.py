@@ -37,7 +37,7 @@ def objection(today: Family, shipped: Family, choice: Choice) -> str | None:
             if key not in shipped.exemptions.unusable_candidates:
                 return f"today's recipe and tuning choose {better}"
         values = Preferences(today, request).values(ordinal)
-        geometry = geometry_of(today.rules, request, values, variant.function)
+        geometry = geometry_of(today.rules, request.overrides, values, variant.function)
     except Error as error:
         return f"today's recipe reads other things of it ({error})"
     then, now = choice.geometry._asdict(), geometry._asdict()

@@ -136,7 +136,7 @@ class BucketTuning:
                 run = partial(self._operation, choice.variant.candidate.params)
             else:
                 launch = resolution.launcher().launch
-                run = partial(launch, choice, self._call.values, self._call.stream)
+                run = partial(launch, choice.geometry, self._call.values, self._call.stream)
         except ArgumentError as error:
             raise _Refused(f"cannot take the call: {error}") from None
         self._timer.restore()

@@ -124,7 +124,7 @@ def test_new_shapes_and_buckets_are_not_resolved_in_full_and_memory_stays_bounde
     for n in range(1, 3 * CAPACITY):
         scale(x, 1.0, n)
     assert observer.resolved == 1
-    (memo,) = scale._kinds.values()
+    (memo,) = scale._memo.kinds.values()
     assert CAPACITY * 0.8 < len(memo.answers) <= CAPACITY
 
 

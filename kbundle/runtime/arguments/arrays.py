@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,7 @@ class Array:
         "_kind",
         "_owner",
         "address",
+        "contiguous",
         "device",
         "dtype",
         "itemsize",
@@ -52,15 +54,13 @@ class Array:
         self.device = device
         """The GPU's number. None for a placeholder."""
         self._owner = owner
-        self._kind = dtype, device, strides is None or _is_row_major(shape, strides)
+        self.contiguous = strides is None or _is_row_major(shape, strides)
+        # What a call's type checks read. A string keeps its hash, which a tuple does not.
+        self._kind = sys.intern(f"{dtype} {device} {self.contiguous}")
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def contiguous(self) -> bool:
-        return self._kind[2]
 
     @property
     def T(self) -> "Array":

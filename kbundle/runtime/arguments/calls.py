@@ -10,11 +10,10 @@ from typing import Any
 from kbundle.model.candidates import Value
 from kbundle.model.errors import ArgumentError, Error, suggestion
 from kbundle.model.expressions import MAX_ALIGNMENT
-from kbundle.model.requests import Request
+from kbundle.model.requests import NO_OVERRIDES, Overrides, Request
 from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.foreign import HOST_ARRAY, adopt, is_numpy
-from kbundle.runtime.arguments.sizes import NO_OVERRIDES, Overrides
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.device import Device, Objection
 

@@ -21,8 +21,8 @@ Kind = tuple[Any, ...]
 """Equal for calls that have the same `Call.types` and device, whatever their sizes."""
 Reading = tuple[Kind, tuple[Any, ...], tuple[Any, ...], int]
 """A call's kind, its `varying_facts`, its `Call.values` and its stream's handle."""
-Reader = Callable[..., Reading]
-"""Takes the stream and then the arguments."""
+Reader = Callable[[Any, tuple[Any, ...]], Reading]
+"""Takes the stream and the arguments."""
 
 # By type and not by module: extension types that name no module claim to be from `builtins`.
 _PLAIN = (Array, int, float, type(None), bytes, bytearray, memoryview)
@@ -57,20 +57,34 @@ def goes_to(kind: Kind, device: Device) -> bool:
     return kind[-1] is device or (kind[-1] is None and device.ordinal is not None)
 
 
-def reader(rules: Rules, types: tuple[type, ...]) -> Reader:
-    by_types: dict[tuple[type, ...], Reader] = {}
+class Readers:
+    """One kernel's readers. Each passes arguments of other types than its own to the right one."""
 
-    def adopting(stream: Any, *args: Any) -> Reading:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._by_types: dict[tuple[type, ...], Reader] = {}
+        self.read: Reader = self.by_type
+        """The latest one used, since testing for its types is quicker than looking them up."""
+
+    def by_type(self, stream: Any, args: tuple[Any, ...]) -> Reading:
+        if (reader := self._by_types.get(types := tuple(map(type, args)))) is None:
+            numpy = sys.modules.get("numpy")
+            plain = (*_PLAIN, numpy.generic, numpy.ndarray) if numpy else _PLAIN
+            if not all(issubclass(kind, plain) or _is_tensor(kind) for kind in types):
+                return self._adopting(stream, args)
+            reader = self._by_types[types] = self._generated(types)
+        self.read = reader
+        return reader(stream, args)
+
+    def _adopting(self, stream: Any, args: tuple[Any, ...]) -> Reading:
         adopted = adopt(args, stream)
-        if (own_types := tuple(map(type, adopted.args))) not in by_types:
-            by_types[own_types] = _generate(rules, own_types, adopting)
+        if (types := tuple(map(type, adopted.args))) not in self._by_types:
+            self._by_types[types] = self._generated(types)
         adopted.order()
-        return by_types[own_types](adopted.stream, *adopted.args)
+        return self._by_types[types](adopted.stream, adopted.args)
 
-    numpy = sys.modules.get("numpy")
-    plain = (*_PLAIN, numpy.generic, numpy.ndarray) if numpy else _PLAIN
-    direct = all(issubclass(kind, plain) or _is_tensor(kind) for kind in types)
-    return _generate(rules, types, adopting) if direct else adopting
+    def _generated(self, types: tuple[type, ...]) -> Reader:
+        return _generate(self._rules, types, self.by_type, self._adopting)
 
 
 def _is_tensor(kind: type) -> bool:
@@ -78,7 +92,7 @@ def _is_tensor(kind: type) -> bool:
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
-def _generate(rules: Rules, types: tuple[type, ...], adopting: Reader) -> Reader:
+def _generate(rules: Rules, types: tuple[type, ...], other: Reader, adopting: Reader) -> Reader:
     names = [f"a{index}" for index in range(len(types))]
     arrays = {
         name: {what: text.format(a=name) for what, text in (_TENSOR if tensor else _ARRAY).items()}
@@ -108,18 +122,23 @@ def _generate(rules: Rules, types: tuple[type, ...], adopting: Reader) -> Reader
             facts.append(name)
         else:
             facts.append(f"fact({name}, {what!r})")
-    arguments, prelude, default = ", ".join(["stream", *names]), "", "0"
+    prelude, default = "", "0"
     if tensor_name := next((n for n, t in zip(names, types, strict=True) if _is_tensor(t)), None):
-        prelude = f"if (gpu := {tensor_name}.get_device()) < 0: return adopting({arguments})"
+        prelude = f"if (gpu := {tensor_name}.get_device()) < 0: return adopting(stream, args)"
         default = "torch_stream(gpu)"
-    source = f"""def read({arguments}):
+    strangers = " or ".join(f"type({name}) is not type_of_{name}" for name in names) or "False"
+    source = f"""def read(stream, args):
+        {_tuple(names)} = args
+        if {strangers}: return other(stream, args)
         {prelude}
         return (
             {_tuple(key)}, {_tuple(facts)}, {_tuple(values)},
             {default} if stream is None else stream_handle(stream),
         )"""
     scope: dict[str, Any] = {
+        **{f"type_of_{name}": kind for name, kind in zip(names, types, strict=True)},
         "tag": object(),
+        "other": other,
         "adopting": adopting,
         "current_device": current_device,
         "fact": fact,

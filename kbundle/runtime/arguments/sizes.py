@@ -5,14 +5,14 @@ from typing import Any
 
 from kbundle.model.code import Dim3
 from kbundle.model.errors import ArgumentError
+from kbundle.model.requests import NO_OVERRIDES, Overrides
 
 Dims = int | tuple[int, ...] | list[int] | None
-Overrides = tuple[Dim3 | None, Dim3 | None, int | None]
-"""A call's `grid`, `block` and `shared`."""
-NO_OVERRIDES: Overrides = (None, None, None)
 
 
 def overrides(grid: Any, block: Any, shared: Any) -> Overrides:
+    if grid is None and block is None and shared is None:
+        return NO_OVERRIDES
     size = None if shared is None else amount("shared", shared)
     return _dimensions("grid", grid), _dimensions("block", block), size
 

@@ -1,9 +1,11 @@
 """A launch's geometry, in the structures that the driver reads. Nothing here calls the driver."""
 
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as cu
 
+from kbundle.model.code import Dim3
 from kbundle.runtime.devices.device import Node
 from kbundle.runtime.devices.geometry import Geometry
 
@@ -13,6 +15,13 @@ def shaped(config: Any, geometry: Geometry) -> Any:
     config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
     config.sharedMemBytes = geometry.shared
     return config
+
+
+def grid_setter(config: Any) -> Callable[[Dim3], None]:
+    def set_grid(grid: Dim3) -> None:
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+
+    return set_grid
 
 
 def node_params(node: Node) -> Any:

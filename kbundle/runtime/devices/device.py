@@ -4,16 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from kbundle.model.code import Function, Module
+from kbundle.model.code import Dim3, Function, Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DryRunError
 from kbundle.runtime.devices.geometry import Geometry
 
 Submit = Callable[[], tuple[int]]
 """Starts one launch and returns the driver's status, which is falsy on success."""
-
-Probe = Callable[[], tuple[int, int]]
-"""Returns a status, and whether a launch would now go into someone else's graph."""
 
 SUCCESS = (0,)
 
@@ -41,10 +38,19 @@ class Node:
     """The address of an array of pointers, one to each parameter's value."""
 
 
+class Probe(NamedTuple):
+    """Tells whether a launch would now go into someone else's graph."""
+
+    ask: Callable[[], object]
+    capturing: object
+    """Its truth is the latest answer."""
+
+
 class Binding(NamedTuple):
     """A node, ready to be launched on one stream."""
 
     submit: Submit
+    set_grid: Callable[[Dim3], object]
     resize: Callable[[Geometry], object]
     """Gives it another grid, block and shared memory size. The rest must be as it was."""
 

@@ -11,7 +11,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -19,7 +19,13 @@ from cuda.bindings import driver as cu
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DriverError, DriverTooOldError, NoDriverError
-from kbundle.runtime.devices.descriptors import attributes_of, node_id, node_params, shaped
+from kbundle.runtime.devices.descriptors import (
+    attributes_of,
+    grid_setter,
+    node_id,
+    node_params,
+    shaped,
+)
 from kbundle.runtime.devices.device import Binding, Node, Objection, Probe, Submit
 from kbundle.runtime.devices.geometry import DEFAULT_SHARED, PORTABLE_CLUSTER, Geometry
 from kbundle.runtime.devices.streams import streams_in_use
@@ -285,10 +291,18 @@ class Gpu:
         submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
         if not self._alone:
             submit = _in_context_only(submit, int(self._context))
-        return Binding(submit, partial(shaped, config))
+        return Binding(submit, grid_setter(config), partial(shaped, config))
 
     def capture_probe(self, stream: int) -> Probe | None:
-        return partial(cu.cuStreamIsCapturing, cu.CUstream(stream)) if stream > 1 else None
+        if stream <= 1:
+            return None
+        # Through the bindings, which make an enum of each result, asking costs as much as a launch.
+        ask, state = ctypes.CFUNCTYPE(None)(self._is_capturing), ctypes.c_int()
+        return Probe(partial(ask, ctypes.c_void_p.from_param(stream), ctypes.byref(state)), state)
+
+    @cached_property
+    def _is_capturing(self) -> int:
+        return int(_call(cu.cuGetProcAddress, b"cuStreamIsCapturing", 10000, 0)[0])
 
     def recover(self, submit: Submit, what: object) -> None:
         with self._current():

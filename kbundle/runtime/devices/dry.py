@@ -76,7 +76,7 @@ class DryDevice:
         pass
 
     def bind(self, node: Node, stream: int) -> Binding:
-        return Binding(self._drop, lambda _: None)
+        return Binding(self._drop, lambda _: None, lambda _: None)
 
     def capture_probe(self, stream: int) -> None:
         pass

@@ -17,10 +17,8 @@ Vet = Callable[[Function], object]
 """Raises if the call's arguments do not fit a function."""
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(frozen=True, eq=False)
 class Choice:
-    """Never changed. It is not frozen because a call with a new shape makes one."""
-
     catalog: Catalog
     family: Family
     request: Request
@@ -51,7 +49,8 @@ def consider(
         return catalog.refusal(request.kernel, target, ordinal)
     if vet:
         vet(variant.function)
-    geometry = geometry_of(family.rules, request, preferences.values(ordinal), variant.function)
+    values = preferences.values(ordinal)
+    geometry = geometry_of(family.rules, request.overrides, values, variant.function)
     return geometry.refusal(variant.function, request.device) or Choice(
         catalog, family, request, variant, preferences.bucket, geometry, bool(preferences.pinned)
     )

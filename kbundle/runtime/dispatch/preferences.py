@@ -10,7 +10,6 @@ from typing import Any
 from kbundle.model.candidates import Bucket, Value, encode, spell
 from kbundle.model.catalog import Family
 from kbundle.model.errors import ArgumentError, listing
-from kbundle.model.expressions import Expression, Values
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target, fitting
 
@@ -30,7 +29,7 @@ class Preferences:
         self._latest = -1, values
         self.bucket: Bucket = ()
         if self.combination is not None:
-            self.bucket = bucket_of(self.rules.tune_by, values)
+            self.bucket = tuple(as_value(key(values)) for key in self.rules.tune_by)
 
     @property
     def span(self) -> range:
@@ -86,7 +85,7 @@ class Preferences:
             # The same spelling first: `int` and `int32_t` may both be listed, as may 1 and true.
             matches = [choice for choice in choices if inferred == choice]
             exact = [c for c in matches if len(matches) == 1 or spell(c) == spell(inferred)]
-            return (exact or matches or [_plain(inferred)])[0]
+            return (exact or matches or [as_value(inferred)])[0]
         if len(choices) > 1:
             raise ArgumentError(
                 f"{self.rules.name}: the call does not say which {name} it needs "
@@ -96,9 +95,6 @@ class Preferences:
         return choices[0]
 
 
-def bucket_of(tune_by: Iterable[Expression], values: Values) -> Bucket:
-    return tuple([_plain(key(values)) for key in tune_by])
-
-
-def _plain(value: object) -> Value:
-    return value if isinstance(value, (int, float)) else str(value)
+def as_value(result: object) -> Value:
+    """What an expression's result counts as, in a bucket or as a parameter."""
+    return result if isinstance(result, int | float) else str(result)

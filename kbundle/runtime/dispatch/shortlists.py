@@ -1,101 +1,132 @@
 """`choose`, for calls that differ only in their sizes, with all that they share done once.
 
 The order of candidates depends only on the params and the bucket, so its beginning is kept for
-each pair. A call then evaluates its bucket, the `where` conditions down that list, and one
-geometry, in expressions from which the candidate's constants have been folded out.
+each pair. A call then evaluates its bucket, the `where` conditions down that list, and one grid,
+in expressions from which the candidate's constants have been folded out.
 """
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from kbundle.model.bounded import remember
 from kbundle.model.candidates import Bucket
-from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Function, Variant
-from kbundle.model.expressions import Expression, Values
-from kbundle.model.requests import Request
-from kbundle.model.rules import Rules
+from kbundle.model.expressions import Evaluator, Expression, Values
+from kbundle.model.requests import Overrides, Request
 from kbundle.model.targets import Target
 from kbundle.runtime.devices.geometry import Geometry
-from kbundle.runtime.dispatch.choice import Choice, Vet
-from kbundle.runtime.dispatch.preferences import Preferences, bucket_of
-from kbundle.runtime.dispatch.sizing import extents, geometry_of, scaled
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.dispatch.preferences import Preferences, as_value
+from kbundle.runtime.dispatch.sizing import geometry_of
 
+Facts = tuple[Any, ...]
+"""The values of the facts that vary."""
 _LONGEST = 256
 
 
 class Shortlists:
-    """Serves requests with the same device, `specialize` values and `fixed` facts as `first`."""
+    """Serves requests that differ from `first`'s only in the `varying` facts and the overrides."""
 
-    def __init__(self, catalog: Catalog, family: Family, first: Request, fixed: Values) -> None:
-        self._catalog, self._family = catalog, family
-        self._fixed = {**fixed, "sm": first.device.sm, "sm_count": first.device.sm_count}
-        rules = (rule for name, rule in family.rules.infer.items() if name not in first.pinned)
-        self._infer = [rule for rule in _given(tuple(rules), self._fixed) if rule.reads]
-        self._combinations: dict[object, _Combination] = {}
+    def __init__(self, first: Choice, varying: Sequence[str]) -> None:
+        request, rules = first.request, first.family.rules
+        fixed = {name: value for name, value in request.facts.items() if name not in varying}
+        fixed |= {"sm": request.device.sm, "sm_count": request.device.sm_count}
+        self._first, self._scope = first, _Scope(fixed, varying)
+        inferring = (rule for name, rule in rules.infer.items() if name not in request.pinned)
+        self._infer = self._scope.varying_of(inferring)
+        self._combinations: dict[str, _Combination] = {}
 
-    def choose(self, request: Request, vet: Vet) -> Choice | None:
+    def choose(
+        self, facts: Facts, sizes: Overrides, passed_over: list[Function]
+    ) -> tuple[Variant, Geometry, Bucket] | None:
         """What `choose` would give. If this returns None or raises, that must be asked instead.
 
-        `vet` sees only the functions that are passed over: the caller packs for the chosen one.
+        Functions that `choose` would vet and then refuse are added to `passed_over`.
         """
-        key = self._infer and repr([rule(request.facts) for rule in self._infer])
-        if (combination := self._combinations.get(key or None)) is None:
-            preferences = Preferences(self._family, request)
+        # By spelling, since 1, 1.0 and true are equal and may yet be different parameters.
+        inferred = repr(self._infer(facts)) if self._infer else ""
+        if (combination := self._combinations.get(inferred)) is None:
+            preferences = Preferences(self._first.family, self._request(facts, sizes))
             if preferences.combination is None:
                 return None
-            combination = _Combination(self._catalog, preferences, self._fixed)
-            remember(self._combinations, key or None, combination)
-        return combination.choose(request, vet)
+            combination = _Combination(self._first, preferences, self._scope)
+            remember(self._combinations, inferred, combination)
+        key = combination.tune_by(facts)
+        shortlist = combination.shortlists.get(key, ())
+        for option in shortlist:
+            if geometry := option.fit(facts, sizes, passed_over):
+                return option.variant, geometry, key
+        for option in combination.beyond(key, len(shortlist)):
+            shortlist += (option,)
+            if geometry := option.fit(facts, sizes, passed_over):
+                remember(combination.shortlists, key, shortlist)
+                return option.variant, geometry, key
+        return None
+
+    def as_choice(
+        self, facts: Facts, sizes: Overrides, variant: Variant, geometry: Geometry, key: Bucket
+    ) -> Choice:
+        """The whole account of what `choose` found, which only observers need."""
+        request, bucket = self._request(facts, sizes), tuple(map(as_value, key))
+        first = self._first
+        return Choice(
+            first.catalog, first.family, request, variant, bucket, geometry, first.specialized
+        )
+
+    def _request(self, facts: Facts, sizes: Overrides) -> Request:
+        first = self._first.request
+        known = {**first.facts, **dict(zip(self._scope.varying, facts, strict=True))}
+        return Request(first.kernel, first.device, first.pinned, known, *sizes)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """What expressions read: some values that are known, and the names of those that vary."""
+
+    known: Values
+    varying: Sequence[str]
+
+    def extended(self, more: Values) -> "_Scope":
+        return replace(self, known={**self.known, **more})
+
+    def values(self, facts: Facts) -> Values:
+        return dict(zip(self.varying, facts, strict=True), **self.known)
+
+    def each(self, expressions: Iterable[Expression]) -> list[Evaluator]:
+        return [expression.given(self.known, self.varying) for expression in expressions]
+
+    def varying_of(self, expressions: Iterable[Expression]) -> Evaluator | None:
+        """The results of those expressions that are not the same for every call."""
+        changing = [item for item in expressions if not item.reads.isdisjoint(self.varying)]
+        return _together(self.each(changing)) if changing else None
 
 
 class _Combination:
-    """The shortlists of one combination of params, by bucket."""
+    """The shortlists of one combination of params."""
 
-    def __init__(self, catalog: Catalog, preferences: Preferences, fixed: Values) -> None:
-        self._catalog, self._preferences, self._fixed = catalog, preferences, fixed
-        self._family, self._specialized = preferences.family, bool(preferences.pinned)
-        self._tune_by = _given(preferences.rules.tune_by, {**fixed, **preferences.params})
+    def __init__(self, first: Choice, preferences: Preferences, scope: _Scope) -> None:
+        self._first, self._preferences, self._scope = first, preferences, scope
         self._options: dict[tuple[Target, int], _Option] = {}
-        self._shortlists: dict[Bucket, tuple[_Option, ...]] = {}
+        self.tune_by = _together(scope.extended(preferences.params).each(preferences.rules.tune_by))
+        self.shortlists: dict[Bucket, tuple[_Option, ...]] = {}
 
-    def choose(self, request: Request, vet: Vet) -> Choice | None:
-        bucket = bucket_of(self._tune_by, request.facts)
-        shortlist = self._shortlists.get(bucket, ())
-        for option in shortlist:
-            if found := option.fit(request, vet):
-                break
-        else:
-            if not (found := self._extend(bucket, shortlist, request, vet)):
-                return None
-        variant, geometry = found
-        return Choice(
-            self._catalog, self._family, request, variant, bucket, geometry, self._specialized
-        )
-
-    def _extend(
-        self, bucket: Bucket, shortlist: tuple["_Option", ...], request: Request, vet: Vet
-    ) -> tuple[Variant, Geometry] | None:
+    def beyond(self, key: Bucket, listed: int) -> Iterator["_Option"]:
         # From the start each time, since threads could not share a half-read iterator.
-        for option in itertools.islice(self._order(bucket), len(shortlist), _LONGEST):
-            shortlist += (option,)
-            if found := option.fit(request, vet):
-                remember(self._shortlists, bucket, shortlist)
-                return found
-        return None
+        return itertools.islice(self._order(tuple(map(as_value, key))), listed, _LONGEST)
 
     def _order(self, bucket: Bucket) -> Iterator["_Option"]:
-        preferences, rules = self._preferences, self._family.rules
+        preferences, rules = self._preferences, self._preferences.rules
         for target in preferences.targets:
-            available = self._catalog.ordinals(rules.name, target, preferences.span)
+            available = self._first.catalog.ordinals(rules.name, target, preferences.span)
             for ordinal in preferences.order(target, bucket, available):
                 if (option := self._options.get((target, ordinal))) is None:
                     if preferences.mismatch(ordinal):
                         continue
-                    known = {**self._fixed, **rules.space.values(ordinal)}
-                    option = _Option(self._catalog, rules, target, ordinal, known)
+                    scope = self._scope.extended(rules.space.values(ordinal))
+                    option = _Option(self._first, target, ordinal, scope)
                     remember(self._options, (target, ordinal), option)
                 yield option
 
@@ -103,53 +134,59 @@ class _Combination:
 class _Option:
     """One candidate for one target."""
 
-    def __init__(
-        self, catalog: Catalog, rules: Rules, target: Target, ordinal: int, known: Values
-    ) -> None:
-        self._catalog, self._target, self._ordinal = catalog, target, ordinal
-        self._rules = rules = replace(
-            rules,
-            where=_given(rules.where, known),
-            grid=_given(rules.grid, known),
-            block=_given(rules.block, known),
-            cluster=_given(rules.cluster, known),
-            shared=rules.shared and rules.shared.given(known),
-        )
-        beside_grid = (*rules.block, *rules.cluster, rules.shared)
-        self._only_grid_varies = not any(item and item.reads for item in beside_grid)
-        self._accepted: Geometry | None = None
-        """An earlier call's geometry, if the next needs no more than another grid."""
+    variant: Variant
+    """Known once `fit` has given a geometry."""
 
-    @cached_property
-    def _variant(self) -> Variant | None:
-        # Not before `where` has passed, since a `jit` catalog compiles what it is asked for.
-        return self._catalog.variant(self._rules.name, self._target, self._ordinal)
+    def __init__(self, first: Choice, target: Target, ordinal: int, scope: _Scope) -> None:
+        self._rules = rules = first.family.rules
+        self._look_up = partial(first.catalog.variant, rules.name, target, ordinal)
+        self._device, self._scope = first.request.device, scope
+        self._where = scope.each(rules.where)
+        self._grid = _three(scope.each(rules.grid))
+        self._blocks = scope.varying_of(filter(None, (*rules.block, *rules.cluster, rules.shared)))
+        self._accepted: dict[object, tuple[Any, ...]] = {}
+        """Earlier geometries less their grids, by all that decided them."""
 
-    def fit(self, request: Request, vet: Vet) -> tuple[Variant, Geometry] | None:
-        for condition in self._rules.where:
-            if not condition(request.facts):
+    def fit(self, facts: Facts, sizes: Overrides, passed_over: list[Function]) -> Geometry | None:
+        for condition in self._where:
+            if not condition(facts):
                 return None
-        if (variant := self._variant) is None:
+        grid, block, shared = sizes
+        key = self._blocks and self._blocks(facts), block, shared, not grid
+        if rest := self._accepted.get(key):
+            function, (x, y, z) = self.variant.function, grid or self._grid(facts)
+            if type(x) is type(y) is type(z) is int and x > 0 and y > 0 and z > 0:
+                geometry = tuple.__new__(Geometry, ((x * function.grid_scale, y, z), *rest))
+                if not geometry.grid_refusal(function, self._device):
+                    return geometry
+        # Not before `where` has passed, since a `jit` catalog compiles what it is asked for.
+        if (variant := self._look_up()) is None:
             return None
-        if geometry := self._geometry(request, variant.function):
-            return variant, geometry
-        vet(variant.function)
-        return None
-
-    def _geometry(self, request: Request, function: Function) -> Geometry | None:
-        usual = self._only_grid_varies and request.block is None and request.shared is None
-        if usual and self._accepted:
-            grid = request.grid or extents(self._rules.grid, request.facts)
-            if grid and 0 not in grid:
-                geometry = Geometry._make((scaled(grid, function), *self._accepted[1:]))
-                return None if geometry.grid_refusal(function, request.device) else geometry
-        geometry = geometry_of(self._rules, request, request.facts, function)
-        if geometry.refusal(function, request.device):
+        self.variant = variant
+        geometry = geometry_of(self._rules, sizes, self._scope.values(facts), variant.function)
+        if geometry.refusal(variant.function, self._device):
+            passed_over.append(variant.function)
             return None
-        if usual and not geometry.empty and not geometry.unspecified:
-            self._accepted = geometry
+        if not geometry.empty and not geometry.unspecified:
+            remember(self._accepted, key, geometry[1:])
         return geometry
 
 
-def _given(expressions: tuple[Expression, ...], known: Values) -> tuple[Expression, ...]:
-    return tuple(expression.given(known) for expression in expressions)
+def _together(parts: list[Evaluator]) -> Evaluator:
+    """One function for a tuple of results. A loop would cost more than short ones do."""
+    match parts:
+        case [a]:
+            return lambda facts: (a(facts),)
+        case [a, b]:
+            return lambda facts: (a(facts), b(facts))
+    return lambda facts: tuple([part(facts) for part in parts])
+
+
+def _three(parts: list[Evaluator]) -> Evaluator:
+    """The same, padded with ones."""
+    match parts:
+        case [x]:
+            return lambda facts: (x(facts), 1, 1)
+        case [x, y]:
+            return lambda facts: (x(facts), y(facts), 1)
+    return _together(parts)

@@ -2,41 +2,35 @@
 
 from kbundle.model.code import Dim3, Function
 from kbundle.model.expressions import Expression, Values
-from kbundle.model.requests import Request
+from kbundle.model.requests import Overrides
 from kbundle.model.rules import Rules
 from kbundle.runtime.devices.geometry import ONE, Geometry
 
 
-def geometry_of(rules: Rules, request: Request, values: Values, function: Function) -> Geometry:
-    grid = request.grid or extents(rules.grid, values)
-    block = request.block or extents(rules.block, values) or function.block
-    shared = request.shared
+def geometry_of(rules: Rules, sizes: Overrides, values: Values, function: Function) -> Geometry:
+    grid, block, shared = sizes
+    grid = grid or _extents(rules.grid, values)
+    block = block or _extents(rules.block, values) or function.block
     if shared is None:
         shared = _extent(rules.shared, values) if rules.shared else 0
-    cluster = extents(rules.cluster, values) or function.cluster
+    cluster = _extents(rules.cluster, values) or function.cluster
+    x, y, z = grid or cluster or ONE
     return Geometry(
-        scaled(grid or cluster or ONE, function),
-        block or ONE,
-        shared + function.dynamic_shared,
-        None if cluster == ONE else cluster,
-        rules.cooperative,
-        rules.dependent_launch,
-        () if grid and block else ("block",) if grid else ("grid",) if block else ("grid", "block"),
+        grid=(x * function.grid_scale, y, z),
+        block=block or ONE,
+        shared=shared + function.dynamic_shared,
+        cluster=None if cluster == ONE else cluster,
+        cooperative=rules.cooperative,
+        dependent=rules.dependent_launch,
+        unspecified=tuple(name for name, given in [("grid", grid), ("block", block)] if not given),
     )
 
 
-def scaled(grid: Dim3, function: Function) -> Dim3:
-    return grid if function.grid_scale == 1 else (grid[0] * function.grid_scale, grid[1], grid[2])
-
-
-def extents(expressions: tuple[Expression, ...], values: Values) -> Dim3 | None:
-    if not (count := len(expressions)):
+def _extents(expressions: tuple[Expression, ...], values: Values) -> Dim3 | None:
+    if not expressions:
         return None
-    return (
-        _extent(expressions[0], values),
-        _extent(expressions[1], values) if count > 1 else 1,
-        _extent(expressions[2], values) if count > 2 else 1,
-    )
+    x, y, z = [*(_extent(expression, values) for expression in expressions), 1, 1][:3]
+    return x, y, z
 
 
 def _extent(expression: Expression, values: Values) -> int:

@@ -7,14 +7,15 @@ from typing import Any, TypeVar
 
 from kbundle.model.candidates import Candidate, Value, describe
 from kbundle.model.errors import ArgumentError, suggestion
+from kbundle.model.requests import NO_OVERRIDES, Overrides
 from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.calls import Call, in_order, number
-from kbundle.runtime.arguments.sizes import NO_OVERRIDES, Dims, Overrides, overrides
+from kbundle.runtime.arguments.sizes import Dims, overrides
 from kbundle.runtime.launch.launcher import Launcher
 from kbundle.runtime.launch.memo import Memo
 from kbundle.runtime.launch.prepared import Launch
 from kbundle.runtime.launch.resolver import Resolution, Resolver
-from kbundle.runtime.launch.uses import note_use
+from kbundle.runtime.launch.uses import listeners, note_use
 
 _Result = TypeVar("_Result")
 
@@ -25,7 +26,6 @@ class Kernel:
     def __init__(self, resolver: Resolver, rules: Rules, pinned: Mapping[str, Value]) -> None:
         self._resolver, self._rules, self._pinned = resolver, rules, pinned
         self._memo: Memo[Launcher] = Memo(resolver, rules, checked=True)
-        self._readers, self._kinds = self._memo.readers, self._memo.kinds
         self._specialized: dict[Any, Kernel] = {}
 
     @property
@@ -54,22 +54,25 @@ class Kernel:
     ) -> None:
         if named:
             args = in_order(self._rules, args, named)
-        overridden = grid is not None or block is not None or shared is not None
-        sizes = overrides(grid, block, shared) if overridden else NO_OVERRIDES
+        sizes = NO_OVERRIDES
         try:
-            kind, facts, values, handle = self._readers[tuple(map(type, args))](stream, *args)
-            memo = self._kinds[kind]
-            found = memo.answers.get((facts, sizes) if overridden else facts)
-            found = found or memo.answer(facts, sizes, values)
+            kind, facts, values, handle = self._memo.readers.read(stream, args)
+            memo, key = self._memo.kinds[kind], facts
+            if grid is not None or block is not None or shared is not None:
+                key = facts, (sizes := overrides(grid, block, shared))
+            found = memo.answers.get(key)
+            if not found or (listeners and not found[2]):
+                found = memo.answer(facts, sizes, values)
         except Exception:
             # A new kind of call, or a bad one. The resolver tells which, and why.
             found = None
-        if found:
-            return found[0].launch(found[1], values, handle)
-        call = self._call(args, {}, stream, sizes, launching=True)
-        self._resolver.announce(call)
-        launcher, resolution = self._memo.resolve(call, args, stream, Resolution.launcher)
-        return launcher.launch(resolution.choice, resolution.call.values, call.stream)
+        if not found:
+            return self._launch_afresh(args, stream, overrides(grid, block, shared))
+        launcher, geometry, choice = found
+        launcher.launch(geometry, values, handle)
+        if listeners and choice:
+            note_use(choice, 1)
+        return None
 
     def specialize(self, /, **params: Value) -> "Kernel":
         """This kernel with some parameters fixed."""
@@ -153,9 +156,11 @@ class Kernel:
                 args = in_order(self._rules, args, named)
             stream = keywords.get("stream")
             try:
-                kind, facts, values, _ = memo.readers[tuple(map(type, args))](stream, *args)
+                kind, facts, values, _ = memo.readers.read(stream, args)
                 known = memo.kinds[kind]
-                found = known.answers.get(facts) or known.answer(facts, NO_OVERRIDES, values)
+                found = known.answers.get(facts)
+                if not found or (listeners and not found[2]):
+                    found = known.answer(facts, NO_OVERRIDES, values)
             except Exception:
                 found = None
             if not found:
@@ -164,9 +169,11 @@ class Kernel:
                     call, lambda params: function(self.specialize(**params), *args, **keywords)
                 )
                 kernel, resolution = memo.resolve(call, args, stream, fixed_to)
-                found = kernel, resolution.choice
-            note_use(found[1], 0)
-            return function(found[0], *args, **keywords)
+                found = kernel, resolution.choice.geometry, resolution.choice
+            kernel, _, choice = found
+            if choice:
+                note_use(choice, 0)
+            return function(kernel, *args, **keywords)
 
         return operation
 
@@ -179,3 +186,10 @@ class Kernel:
     ) -> Call:
         args = in_order(self._rules, args, named) if named else args
         return Call.of(self._rules, self._pinned, args, stream, sizes, launching=launching)
+
+    def _launch_afresh(self, args: Any, stream: Any, sizes: Overrides) -> None:
+        call = self._call(args, {}, stream, sizes, launching=True)
+        self._resolver.announce(call)
+        launcher, resolution = self._memo.resolve(call, args, stream, Resolution.launcher)
+        launcher.launch(resolution.choice.geometry, resolution.call.values, call.stream)
+        note_use(resolution.choice, 1)

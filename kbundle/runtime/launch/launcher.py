@@ -11,9 +11,7 @@ from kbundle.model.errors import ArgumentError
 from kbundle.runtime.arguments.packing import REFUSALS, Buffer, Packing
 from kbundle.runtime.devices.device import Binding, Device, Node, Probe, Submit, submit_nothing
 from kbundle.runtime.devices.geometry import Geometry
-from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.residency import Resident
-from kbundle.runtime.launch.uses import listeners, note_use
 
 _STREAMS = 256
 
@@ -31,7 +29,7 @@ class Launcher:
         self._convert = packing.convert if packing.converts else None
         self._idle: defaultdict[int, list[BoundLaunch]] = defaultdict(list)
 
-    def launch(self, choice: Choice, values: Sequence[Any], stream: int) -> None:
+    def launch(self, geometry: Geometry, values: Sequence[Any], stream: int) -> None:
         """The hot path. A buffer is taken off a list and put back, since both are atomic."""
         idle = self._idle[stream]
         try:
@@ -45,15 +43,15 @@ class Launcher:
             bound.pack(*(self._convert(values) if self._convert else values))
         except REFUSALS:
             bound.buffer.write(0, self.packing.pack(values))
-        if bound.geometry is not choice.geometry:
-            bound.reshape(choice.geometry)
-        if bound.probe and bound.probe()[1]:
-            bound.on_capture()
+        if bound.geometry is not geometry:
+            bound.reshape(geometry)
+        if probe := bound.probe:
+            probe.ask()
+            if probe.capturing:
+                bound.on_capture()
         if bound.submit()[0]:
             self.device.recover(bound.submit, self.variant.candidate)
         idle.append(bound)
-        if listeners:
-            note_use(choice, 1)
 
 
 class BoundLaunch:
@@ -85,32 +83,36 @@ class BoundLaunch:
         return Node(self._resident.function, self.geometry, self.buffer.address)
 
     def reshape(self, geometry: Geometry) -> None:
+        grid, rest = geometry[0], geometry[1:]
+        if self._binding and rest == self._bound_as and 0 not in grid:
+            if self._scratch_needs:
+                self._reserve_scratch(math.prod(grid))
+            self._binding.set_grid(grid)
+        else:
+            self._rebind(geometry)
+        self.geometry, self._bound_as = geometry, rest
+
+    def on_capture(self) -> None:
+        """The launch is going into another library's graph, which may be replayed at any time."""
+        self._resident.module.captured[id(self._scratch) if self._scratch else 0] = self._scratch
+
+    def _rebind(self, geometry: Geometry) -> None:
         if unspecified := geometry.unspecified:
             raise ArgumentError(
                 f"{self._variant.candidate.kernel}: the recipe gives no {' or '.join(unspecified)}."
                 f" Pass {', '.join(f'{name}=' for name in unspecified)} with the call."
             )
-        self.geometry = geometry
-        if 0 in geometry.grid:
+        if geometry.empty:
             self.submit, self.probe, self._binding = submit_nothing, None, None
             return
-        if self._scratch_needs:
-            self._reserve_scratch(math.prod(geometry.grid))
-        if self._binding and self._bound_as == geometry[1:]:
+        self._reserve_scratch(math.prod(geometry.grid))
+        self._device.permit(self._resident.function, self._variant.function, geometry)
+        if self._binding and self.geometry and self.geometry.cluster == geometry.cluster:
             self._binding.resize(geometry)
             return
-        self._device.permit(self._resident.function, self._variant.function, geometry)
-        if self._binding and self._bound_as[2:] == geometry[3:]:
-            self._binding.resize(geometry)
-        else:
-            self._binding = self._device.bind(self.node, self._stream)
-            self.submit = self._binding.submit
-            self.probe = self._device.capture_probe(self._stream)
-        self._bound_as = geometry[1:]
-
-    def on_capture(self) -> None:
-        """The launch is going into another library's graph, which may be replayed at any time."""
-        self._resident.module.captured[id(self._scratch) if self._scratch else 0] = self._scratch
+        node = Node(self._resident.function, geometry, self.buffer.address)
+        self._binding = self._device.bind(node, self._stream)
+        self.submit, self.probe = self._binding.submit, self._device.capture_probe(self._stream)
 
     def _reserve_scratch(self, blocks: int) -> None:
         if blocks <= self._scratch_blocks:

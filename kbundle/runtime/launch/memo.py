@@ -6,30 +6,32 @@ to the resolver, so every error comes from there.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 from kbundle.model.bounded import remember
 from kbundle.model.code import Function, Variant
-from kbundle.model.requests import Request
+from kbundle.model.requests import NO_OVERRIDES, Overrides
 from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.calls import Call
-from kbundle.runtime.arguments.readers import Kind, Reader, goes_to, reader, varying_facts
-from kbundle.runtime.arguments.sizes import NO_OVERRIDES, Overrides
+from kbundle.runtime.arguments.readers import Kind, Readers, goes_to, varying_facts
+from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.dispatch.choice import Choice
-from kbundle.runtime.dispatch.shortlists import Shortlists
+from kbundle.runtime.dispatch.shortlists import Facts, Shortlists
 from kbundle.runtime.launch.resolver import Resolution, Resolver
+from kbundle.runtime.launch.uses import listeners
 
 _T = TypeVar("_T")
 """What a candidate is run with: a launcher, or for an operation, a kernel fixed to it."""
+Answer = tuple[_T, Geometry, Choice | None]
+"""The choice is left out while nobody is there to be told of it."""
 
 
 class Memo(Generic[_T]):
     """`checked` is as for `Resolver.resolve`."""
 
     def __init__(self, resolver: Resolver, rules: Rules, *, checked: bool) -> None:
-        self._resolver, self._rules, self._checked = resolver, rules, checked
-        self.readers: dict[tuple[type, ...], Reader] = {}
+        self._resolver, self._checked = resolver, checked
+        self.readers = Readers(rules)
         self.kinds: dict[Kind, KindMemo[_T]] = {}
         for source in resolver.chain():
             source.memos.add(rules.name, self)
@@ -38,9 +40,7 @@ class Memo(Generic[_T]):
         self, call: Call, args: tuple[Any, ...], stream: Any, make: Callable[[Resolution], _T]
     ) -> tuple[_T, Resolution]:
         """Ask the resolver about `call`, which was made of `args` and `stream`, and remember."""
-        if (types := tuple(map(type, args))) not in self.readers:
-            self.readers[types] = reader(self._rules, types)
-        kind, facts, _, _ = self.readers[types](stream, *args)
+        kind, facts, _, _ = self.readers.by_type(stream, args)
         # Fetched first, so that an answer which a `clear` overtakes goes where nobody looks.
         memo = KindMemo[_T](self._resolver, call, self._checked)
         if goes_to(kind, call.device):
@@ -56,60 +56,54 @@ class KindMemo(Generic[_T]):
     """Holds none of a call's arrays, so it keeps no memory alive."""
 
     def __init__(self, resolver: Resolver, call: Call, checked: bool) -> None:
-        self._resolver, self._rules, self._checked = resolver, call.rules, checked
-        self._types, self._names = call.types, varying_facts(call.rules)
-        self._request = partial(Request, call.rules.name, call.device.profile, call.pinned)
-        self.answers: dict[object, tuple[_T, Choice]] = {}
+        self._resolver, self._observers = resolver, resolver.observers
+        self._rules, self._types, self._checked = call.rules, call.types, checked
+        self.answers: dict[object, Answer[_T]] = {}
         """By a call's facts, paired with its overrides if it has any."""
         self._runners: dict[int, tuple[_T, Variant]] = {}
         """By the variant's id, which is quicker to hash than its fields."""
-        self._fixed: dict[str, Any] = {}
         self._shortlists: Shortlists | None = None
 
-    def answer(
-        self, facts: tuple[Any, ...], sizes: Overrides, values: Sequence[Any]
-    ) -> tuple[_T, Choice] | None:
+    def answer(self, facts: Facts, sizes: Overrides, values: Sequence[Any]) -> Answer[_T] | None:
         """For a call with new sizes. If this returns None or raises, ask the resolver."""
-        if self._shortlists is None:
+        passed_over: list[Function] = []
+        shortlists = self._shortlists
+        if not (shortlists and (found := shortlists.choose(facts, sizes, passed_over))):
             return None
-        known = dict(zip(self._names, facts, strict=True), **self._fixed)
-        choice = self._shortlists.choose(self._request(known, *sizes), partial(self._vet, values))
-        if choice is None or id(choice.variant) not in self._runners:
+        if not (known := self._runners.get(id(found[0]))):
             return None
-        if observers := self._resolver.observers:
-            if any(observer.wants_call(choice) for observer in observers):
+        if passed_over and not self._vet(passed_over, values):
+            return None
+        choice = None
+        if listeners or self._observers:
+            choice = shortlists.as_choice(facts, sizes, *found)
+            if any(observer.wants_call(choice) for observer in self._observers):
                 return None
-            for observer in observers:
+            for observer in self._observers:
                 observer.chose(choice)
-        runner = self._runners[id(choice.variant)][0]
-        return remember(self.answers, _key(facts, sizes), (runner, choice))
+        key = facts if sizes is NO_OVERRIDES else (facts, sizes)
+        return remember(self.answers, key, (known[0], found[1], choice))
 
-    def learn(
-        self, resolution: Resolution, facts: tuple[Any, ...], make: Callable[[Resolution], _T]
-    ) -> _T:
-        choice = resolution.choice
+    def learn(self, resolution: Resolution, facts: Facts, make: Callable[[Resolution], _T]) -> _T:
+        choice, sizes = resolution.choice, resolution.call.overrides
         if not resolution.repeatable:
             return make(resolution)
         if id(choice.variant) not in self._runners:
             self._runners[id(choice.variant)] = make(resolution), choice.variant
         runner = self._runners[id(choice.variant)][0]
-        remember(self.answers, _key(facts, resolution.call.overrides), (runner, choice))
-        own, known = resolution.resolver is self._resolver, choice.request.facts
-        # A kind that lacks a fact, as an address lacks a shape, is too rare to be worth a list.
-        if self._shortlists is None and own and all(name in known for name in self._names):
-            self._fixed = {name: known[name] for name in known.keys() - self._names}
-            self._shortlists = Shortlists(
-                choice.catalog, choice.family, choice.request, self._fixed
-            )
+        key = facts if sizes is NO_OVERRIDES else (facts, sizes)
+        remember(self.answers, key, (runner, choice.geometry, choice))
+        if self._shortlists is None and resolution.resolver is self._resolver:
+            varying = varying_facts(self._rules)
+            # A kind that lacks a fact, as an address lacks a shape, is too rare to be worth lists.
+            if all(name in choice.request.facts for name in varying):
+                self._shortlists = Shortlists(choice, varying)
         return runner
 
-    def _vet(self, values: Sequence[Any], function: Function) -> None:
-        if not self._checked:
-            return
-        if (packing := self._resolver.known_packing(self._rules, self._types, function)) is None:
-            raise LookupError("the arguments' types have not been checked against this function")
-        packing.pack(values)
-
-
-def _key(facts: tuple[Any, ...], sizes: Overrides) -> object:
-    return facts if sizes == NO_OVERRIDES else (facts, sizes)
+    def _vet(self, functions: list[Function], values: Sequence[Any]) -> bool:
+        """False if the arguments' types have yet to be checked against one of them."""
+        for function in functions if self._checked else ():
+            if not (packing := self._resolver.known_packing(self._rules, self._types, function)):
+                return False
+            packing.pack(values)
+        return True

@@ -26,32 +26,40 @@ class Launch:
 
     __slots__ = (
         "__weakref__",
+        "_ask",
         "_bound",
         "_call",
+        "_capturing",
         "_choice",
         "_owner",
-        "_probe",
         "_resolver",
         "_stream",
         "_submit",
     )
 
     def __init__(self, resolver: Resolver, call: Call, stream: object) -> None:
-        self._resolver, self._call = resolver, call
         self._stream = stream  # Held so that its owner does not destroy it.
         resolution = resolver.resolve(call)
+        self._call = resolution.call
+        # Updates are resolved on the terms that this call was.
+        self._resolver = resolver if resolution.repeatable else resolution.resolver
         self._owner, self._choice = resolution.resolver, resolution.choice
         self._bound = BoundLaunch(resolution.launcher(), call.stream)
         self._bound.reshape(self._choice.geometry)
         self._bound.buffer.write(0, resolution.packing().pack(resolution.call.values))
-        self._submit, self._probe = self._bound.submit, self._bound.probe
+        self._submit = self._bound.submit
+        probe = self._bound.probe
+        self._ask = probe.ask if probe else None
+        self._capturing = probe.capturing if probe else None
         note_use(self._choice, 0)
 
     def __call__(self) -> None:
         if substitutes:
             require_reachable(self._call.device)
-        if self._probe and self._probe()[1]:
-            self._bound.on_capture()
+        if self._ask:
+            self._ask()
+            if self._capturing:
+                self._bound.on_capture()
         if self._submit()[0]:
             self._call.device.recover(self._submit, self._choice.variant.candidate)
         if listeners:
