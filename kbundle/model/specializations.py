@@ -1,0 +1,194 @@
+"""What Triton would compile for a call of a captured kernel, as data."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from kbundle.model.candidates import Candidate, Value, params_from_json
+from kbundle.model.encoding import compact, digest, typed
+
+Encoded = Any
+"""A Python value in JSON: None, a boolean, number or string as itself, and anything else as an
+object whose "text" spells it for people and for stable hashes."""
+
+_PASSED = re.compile(r"(.+?)(?::(\d+)|(=1))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Passed:
+    """An argument whose value is given at each launch."""
+
+    type: str
+    """As Triton writes it: `i32`, `*fp16`, `tensordesc<fp16[64, 64]>`."""
+    multiple_of: int = 1
+    is_one: bool = False
+    """Triton makes an integer that happens to be 1 a constant."""
+
+    def __str__(self) -> str:
+        if self.is_one:
+            return f"{self.type}=1"
+        return f"{self.type}:{self.multiple_of}" if self.multiple_of > 1 else self.type
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A `tl.constexpr` argument, or one that can be nothing else, such as None or a function."""
+
+    value: Encoded
+
+    def __str__(self) -> str:
+        return self.value["text"] if isinstance(self.value, dict) else repr(self.value)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple of arguments."""
+
+    items: tuple["Argument", ...]
+    name: str = ""
+    fields: tuple[str, ...] = ()
+    """With `name`, those of a named tuple."""
+
+    def __str__(self) -> str:
+        labels = [f"{name}=" for name in self.fields] or [""] * len(self.items)
+        items = (f"{label}{item}" for label, item in zip(labels, self.items, strict=True))
+        return f"{self.name}({', '.join(items)})"
+
+
+Argument = Passed | Constant | Group
+Path = tuple[int, ...]
+"""An argument's position, and then its position in each tuple around it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Specialization:
+    kernel: str
+    arguments: Mapping[str, Argument]
+    """All of the function's, in order."""
+    options: Mapping[str, Encoded] = field(default_factory=dict)
+    """The compile options that are not at their defaults."""
+    environment: Mapping[str, Value] = field(default_factory=dict)
+    """The variables that are set, of those by which Triton changes its code."""
+    symbol: str | None = None
+    """What the function's own `repr` calls this candidate, if it has one."""
+
+    @cached_property
+    def candidate(self) -> Candidate:
+        params = {name: as_param(argument) for name, argument in self.arguments.items()}
+        for name, value in self.options.items():
+            params[f"options.{name}" if name in params else name] = as_param(Constant(value))
+        params |= {f"env.{name}": value for name, value in self.environment.items()}
+        return Candidate(self.kernel, params)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.to_json())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Specialization) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def leaves(self) -> Iterator[tuple[Path, Passed | Constant]]:
+        return _leaves(Group(tuple(self.arguments.values())), ())
+
+    def serves(self, call: "Specialization") -> bool:
+        """Whether code for this assumes nothing that is false of `call`."""
+        if self._without_assumptions != call._without_assumptions:
+            return False
+        for (_, assumed), (_, actual) in zip(self.leaves(), call.leaves(), strict=True):
+            if not (isinstance(assumed, Passed) and isinstance(actual, Passed)):
+                continue
+            if actual.multiple_of % assumed.multiple_of or (assumed.is_one and not actual.is_one):
+                return False
+        return True
+
+    @property
+    def assumptions(self) -> int:
+        """How many arguments the code assumes something of."""
+        passed = (leaf for _, leaf in self.leaves() if isinstance(leaf, Passed))
+        return sum(leaf.is_one or leaf.multiple_of > 1 for leaf in passed)
+
+    def generic(self) -> "Specialization":
+        """The variant that assumes nothing of its integers."""
+        return self._mapped(lambda leaf: leaf if leaf.type[0] == "*" else Passed(leaf.type))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kernel": self.kernel,
+            "arguments": [[name, _to_json(item)] for name, item in self.arguments.items()],
+            "options": self.options,
+            "environment": self.environment,
+            "symbol": self.symbol,
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Specialization":
+        return cls(
+            typed(data["kernel"], str),
+            {typed(name, str): _from_json(item) for name, item in data["arguments"]},
+            {name: _checked(value) for name, value in data["options"].items()},
+            params_from_json(data["environment"]),
+            typed(data["symbol"], str, type(None)),
+        )
+
+    @cached_property
+    def _without_assumptions(self) -> bytes:
+        bare = self._mapped(lambda leaf: Passed(leaf.type))
+        return compact({**bare.to_json(), "symbol": None})
+
+    def _mapped(self, change: Callable[[Passed], Passed]) -> "Specialization":
+        def visit(argument: Argument) -> Argument:
+            if isinstance(argument, Group):
+                return replace(argument, items=tuple(map(visit, argument.items)))
+            return change(argument) if isinstance(argument, Passed) else argument
+
+        return replace(self, arguments={name: visit(a) for name, a in self.arguments.items()})
+
+
+def as_param(argument: Argument) -> Value:
+    """A constant number is itself. Anything else is its spelling, with a string in quotes."""
+    if isinstance(argument, Constant) and isinstance(argument.value, int | float):
+        return argument.value
+    return str(argument)
+
+
+def _leaves(group: Group, prefix: Path) -> Iterator[tuple[Path, Passed | Constant]]:
+    for index, item in enumerate(group.items):
+        if isinstance(item, Group):
+            yield from _leaves(item, (*prefix, index))
+        else:
+            yield (*prefix, index), item
+
+
+def _to_json(argument: Argument) -> Any:
+    match argument:
+        case Passed():
+            return str(argument)
+        case Constant():
+            return {"is": argument.value}
+        case Group():
+            items = [_to_json(item) for item in argument.items]
+            return {"items": items, "name": argument.name, "fields": argument.fields}
+
+
+def _from_json(data: Any) -> Argument:
+    if isinstance(data, str):
+        if not (match := _PASSED.fullmatch(data)):
+            raise ValueError("an argument has no type")
+        return Passed(match[1], max(int(match[2] or 1), 1), bool(match[3]))
+    if "is" in data:
+        return Constant(_checked(data["is"]))
+    items, fields = tuple(map(_from_json, data["items"])), [typed(f, str) for f in data["fields"]]
+    if len(fields) not in (0, len(items)):
+        raise ValueError("a named tuple does not have a name for each item")
+    return Group(items, typed(data["name"], str), tuple(fields))
+
+
+def _checked(value: Any) -> Encoded:
+    if isinstance(typed(value, dict, bool, int, float, str, type(None)), dict):
+        typed(value["text"], str)
+    return value
