@@ -331,3 +331,29 @@ def test_arguments_go_by_keyword_under_the_names_in_args(kernels, double):
 def test_a_wrong_keyword_is_named(kernels, named, message):
     with pytest.raises(kbundle.ArgumentError, match=message):
         kernels["scale"](None, **named)
+
+
+def test_an_operation_names_the_argument_that_a_misspelt_keyword_leaves_out(kernels):
+    operation = kernels["scale"].operation(lambda *args, **keywords: None)
+    with pytest.raises(kbundle.ArgumentError, match="the call lacks 'n'"):
+        operation(kbundle.empty(8), 1.0, m=8)
+
+
+def test_an_argument_named_like_a_launch_keyword_must_go_by_position(project):
+    recipe = """
+        targets = ["sm_90"]
+        [kernels.odd]
+        source = "odd.cu"
+        entry = "odd"
+        args = ["self", "grid"]
+        grid = ["grid"]
+        block = [1]
+    """
+    source = 'extern "C" __global__ void odd(int, int) {}'
+    odd = kbundle.jit(project.write({"kbundle.toml": recipe, "odd.cu": source}).folder)["odd"]
+    with kbundle.dry_run("h100"):
+        odd(1, 2)
+        for method in (odd, odd.warm, odd.resolve, odd.prepare):
+            for args, named in [((1,), {}), ((), {"self": 1})]:
+                with pytest.raises(kbundle.ArgumentError, match="Pass 'grid' by position"):
+                    method(*args, **named, grid=2)

@@ -18,6 +18,7 @@ from kbundle.model.targets import Target
 from kbundle.model.winners import Winner, WinnerIndex
 from kbundle.runtime.launch.library import Library
 from kbundle.runtime.launch.resolver import Observer, Resolver
+from tests.runtime.probes import Interface
 
 CONDITIONS = [
     "n <= THREADS * 8",
@@ -126,6 +127,17 @@ def test_new_shapes_and_buckets_are_not_resolved_in_full_and_memory_stays_bounde
     assert observer.resolved == 1
     (memo,) = scale._memo.kinds.values()
     assert CAPACITY * 0.8 < len(memo.answers) <= CAPACITY
+
+
+def test_a_call_with_too_many_arguments_leaves_foreign_arrays_on_the_fast_path(pruned, double):
+    bundle = Bundle(pruned)
+    observer = Dispatching(bundle.family("row"))
+    row, x = Library(Resolver(bundle, None, [observer]))["row"], kbundle.empty((2, 32))
+    with pytest.raises(kbundle.ArgumentError, match="takes 1 arguments"):
+        row(x, 1)
+    for _ in range(3):
+        row(Interface(x))
+    assert (observer.resolved, len(double.launches)) == (1, 3)
 
 
 def test_evicting_from_one_library_leaves_anothers_memo_alone(pruned, double):

@@ -44,7 +44,7 @@ class Call:
         if rules.args and len(args) != len(rules.args):
             raise ArgumentError(
                 f"{rules.name} takes {len(rules.args)} arguments ({', '.join(rules.args)}), "
-                f"but got {len(args)}."
+                f"but got {len(args)}.{_clash_hint(rules.args[len(args) :])}"
             )
         adopted = adopt(args, stream)
         for index, value in enumerate(adopted.args):
@@ -121,9 +121,13 @@ def in_order(rules: Rules, args: tuple[Any, ...], named: Mapping[str, Any]) -> t
         if name not in rest:
             raise ArgumentError(f"{rules.name}: argument {name!r} is given twice. Drop one.")
     missing = [name for name in rest if name not in named]
-    clash = next((name for name in missing if name in LAUNCH_KEYWORDS), None)
-    fix = f" Pass {clash!r} by position, since {clash}= sets the launch's." if clash else ""
+    fix = _clash_hint(missing)
     raise ArgumentError(f"{rules.name}: the call lacks {', '.join(map(repr, missing))}.{fix}")
+
+
+def _clash_hint(missing: Sequence[str]) -> str:
+    clash = next((name for name in missing if name in LAUNCH_KEYWORDS), None)
+    return f" Pass {clash!r} by position, since {clash}= sets the launch's." if clash else ""
 
 
 def no_argument(rules: Rules, name: str) -> ArgumentError:

@@ -128,7 +128,8 @@ def _generate(rules: Rules, types: tuple[type, ...], other: Reader, adopting: Re
         default = "torch_stream(gpu)"
     strangers = " or ".join(f"type({name}) is not type_of_{name}" for name in names) or "False"
     source = f"""def read(stream, args):
-        {_tuple(names)} = args
+        try: {_tuple(names)} = args
+        except ValueError: return other(stream, args)
         if {strangers}: return other(stream, args)
         {prelude}
         return (

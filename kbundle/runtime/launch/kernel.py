@@ -152,7 +152,8 @@ class Kernel:
 
         @functools.wraps(function)
         def operation(*args: Any, **keywords: Any) -> Any:
-            if named := {n: keywords.pop(n) for n in self.args[len(args) :] if n in keywords}:
+            if keywords and (rest := self.args[len(args) :]):
+                named = {name: keywords.pop(name) for name in rest if name in keywords}
                 args = in_order(self._rules, args, named)
             stream = keywords.get("stream")
             try:
