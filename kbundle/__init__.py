@@ -57,6 +57,7 @@ __all__ = [
     "load",
     "meta",
     "record",
+    "serve",
     "to_device",
 ]
 
@@ -78,6 +79,7 @@ if TYPE_CHECKING:
         load,
         meta,
         record,
+        serve,
         to_device,
     )
 else:

@@ -1,16 +1,14 @@
-"""`load` and `jit`: where bundles, the compiler, the tuner and a replay are wired to a library."""
+"""`load`, `jit` and `serve`: where bundles, compiler, tuner and replay are wired together."""
 
-import hashlib
 import os
-import re
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal
 
-from kbundle.bundle.reader import Bundle
+from kbundle.bundle.opening import check_pin, file_name, open_bundle
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
-from kbundle.model.errors import BundleDamagedError, BundleError, UsageError
+from kbundle.model.errors import UsageError
 from kbundle.recording import misses, session
 from kbundle.recording.collection import Recording, record
 from kbundle.runtime.arguments.arrays import Array, empty, meta, to_device
@@ -23,6 +21,8 @@ from kbundle.runtime.launch.resolver import Observer, Resolver
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
+
+    from kbundle.capture.serving import Served
 
 __all__ = [
     "Array",
@@ -41,10 +41,10 @@ __all__ = [
     "load",
     "meta",
     "record",
+    "serve",
     "to_device",
 ]
 
-_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _participant = session.join()
 
 
@@ -58,23 +58,13 @@ def load(
 
     `sha256` pins the whole file, as `sha256sum` prints it. `fallback` serves what it lacks.
     """
-    if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
-        raise UsageError(f"sha256={sha256!r:.80} is not 64 hex digits, as `sha256sum` prints.")
-    name = (
-        Path(source).name if isinstance(source, str | os.PathLike) else getattr(source, "name", "")
-    )
-    if _participant and name in _participant.session.file_names:
+    check_pin(sha256)
+    if _participant and file_name(source) in _participant.session.file_names:
         return _served(_participant, fallback)
-    data = _contents(source, whole=sha256 is not None)
-    label = os.fspath(source) if isinstance(source, str | os.PathLike) else name or "the bundle"
-    bundle = Bundle(data, label)
-    if _participant and bundle.name == _participant.session.name:
+    replayed = _participant.session.name if _participant else None
+    bundle = open_bundle(source, sha256, unless_named=replayed)
+    if _participant and bundle.name == replayed:
         return _served(_participant, fallback)
-    if sha256 is not None and (found := hashlib.sha256(data).hexdigest()) != sha256.lower():
-        raise BundleDamagedError(
-            f"{label} is not the bundle that was pinned: its SHA-256 is {found}, not {sha256}. "
-            "Restore the file, or update the pin."
-        )
     return _library(bundle, fallback)
 
 
@@ -106,9 +96,23 @@ def jit(
     return _library(catalog, fallback)
 
 
+def serve(
+    bundle: str | os.PathLike[str],
+    *,
+    on_miss: Literal["compile", "error"] = "compile",
+    sha256: str | None = None,
+) -> "Served":
+    """Have Triton take its kernels from a bundle, in this process and its children from now on.
+
+    With `on_miss="compile"`, Triton compiles what the bundle lacks, as it always did.
+    """
+    from kbundle.capture import activation
+
+    return activation.serve(bundle, on_miss, sha256)
+
+
 def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None = None) -> Library:
-    path = os.environ.get(misses.VARIABLE)
-    observers = [misses.MissLog(path, catalog.name) if path else None, tuner]
+    observers = [misses.MissLog.if_wanted(catalog.name), tuner]
     return Library(Resolver(catalog, _resolver_of(fallback), [*filter(None, observers)]))
 
 
@@ -129,24 +133,3 @@ def _resolver_of(fallback: Library | None) -> Resolver | None:
     if fallback is not None and not isinstance(fallback, Library):
         raise UsageError("fallback= takes a library, as `kbundle.load` and `kbundle.jit` return.")
     return fallback._resolver if fallback else None
-
-
-def _contents(source: Any, *, whole: bool) -> Any:
-    """Bytes, or a path where the file can be read piece by piece."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return bytes(source)
-    if isinstance(source, str | os.PathLike):
-        if not whole:
-            return source
-        source = Path(source)
-    if not hasattr(source, "read_bytes"):
-        raise UsageError(
-            f"load takes a path, bytes or an importlib.resources object, not {source!r:.60}."
-        )
-    try:
-        return source.read_bytes()
-    except (OSError, KeyError) as error:
-        raise BundleError(f"{source}: cannot open: {error}. Check the path.") from None
-    except Exception as error:
-        # Each kind of archive has errors of its own for a member that does not unpack.
-        raise BundleDamagedError(f"{source} is damaged: {error}. Install it again.") from None

@@ -8,15 +8,18 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from kbundle.model.candidates import bucket_from_json, bucket_order
+from kbundle.model.candidates import Candidate, bucket_from_json, bucket_order
 from kbundle.model.catalog import Exemptions, Family
+from kbundle.model.code import Function, Variant
 from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
-VERSION = 1
+VERSION = 2
+"""Only captured kernels need it, so a bundle without them is still written as version 1."""
 HEADER = struct.Struct("<8sIQII")
 """Magic, version, and the root's offset, stored size and unpacked size. A SHA-256 follows."""
 HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size
@@ -103,4 +106,15 @@ def family_from_json(name: str, data: Any) -> Family:
         recorded=recorded,
         exemptions=Exemptions.from_json(data["excused"]),
         built=typed(data["built"], int),
+    )
+
+
+def variant_from_json(candidate: Candidate, ordinal: int, target: str, data: Any) -> Variant:
+    return Variant(
+        candidate=candidate,
+        ordinal=ordinal,
+        target=Target.parse(target),
+        function=Function.from_json(data["function"]),
+        module=typed(data["module"], int),
+        kept_by=tuple(typed(reason, str) for reason in data["kept_by"]),
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+from kbundle.bundle.captured import CapturedPart
 from kbundle.bundle.container import Container
 from kbundle.bundle.format import (
     MAX_CHAIN,
@@ -14,9 +15,10 @@ from kbundle.bundle.format import (
     Origin,
     Part,
     family_from_json,
+    variant_from_json,
 )
 from kbundle.model.catalog import Family
-from kbundle.model.code import Function, Module, Variable, Variant
+from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
@@ -38,6 +40,7 @@ class Bundle:
         self.name = self._table.name
         self.pruned = self._table.pruned
         self.size = self._table.size
+        self.captured = CapturedPart(self._table)
 
     @cached_property
     def origin(self) -> Origin:
@@ -76,9 +79,12 @@ class Bundle:
         return self._variants[name]
 
     def variants(self, kernel: str | None = None) -> Iterator[Variant]:
+        """Declared and captured alike."""
+        under = [kernel] if kernel else []
         with self._table.decoding():
-            for key, record in self._table.scan(["candidate", *([kernel] if kernel else [])]):
+            for key, record in self._table.scan(["candidate", *under]):
                 yield self._variant(key, record)
+        yield from (item.variant for item in self.captured.variants(*under))
 
     def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
         pass
@@ -120,7 +126,7 @@ class Bundle:
             self._table.check_layout(list(parts.values()))
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
-        _ = self.origin, self.families()
+        _ = self.origin, self.families(), self.captured.settings, self.captured.kernels()
         for number in parts:
             self.module(number)
         for variant in self.variants():
@@ -140,11 +146,4 @@ class Bundle:
         family = self.family(kernel)
         if family is None or typed(ordinal, int) not in range(family.rules.space.size):
             raise ValueError(f"no kernel declares {key}")
-        return Variant(
-            candidate=family.rules.candidate(ordinal),
-            ordinal=ordinal,
-            target=Target.parse(target),
-            function=Function.from_json(record["function"]),
-            module=typed(record["module"], int),
-            kept_by=tuple(typed(reason, str) for reason in record["kept_by"]),
-        )
+        return variant_from_json(family.rules.candidate(ordinal), ordinal, target, record)

@@ -23,6 +23,7 @@ from kbundle.bundle.format import (
     compression_dictionary,
     family_to_json,
 )
+from kbundle.model.captured import Capture
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.encoding import compact
@@ -44,6 +45,7 @@ class Contents:
     modules: Sequence[Module]
     kinds: Sequence[str]
     """For each module, a label that it shares with the neighbours which resemble it."""
+    capture: Capture | None = None
 
 
 def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
@@ -83,7 +85,9 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
     root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
     frame = _compress(root, MAX_PAGE, level)
-    header = HEADER.pack(MAGIC, VERSION, file.tell(), len(frame), len(root))
+    header = HEADER.pack(
+        MAGIC, VERSION if contents.capture else 1, file.tell(), len(frame), len(root)
+    )
     file.write(frame)
     size = file.tell()
     file.seek(0)
@@ -97,11 +101,29 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
         yield ["kernel", family.rules.name], family_to_json(family)
     for variant in contents.variants:
         key = ["candidate", variant.candidate.kernel, str(variant.target), variant.ordinal]
-        function = variant.function.to_json()
-        yield key, {"module": variant.module, "function": function, "kept_by": variant.kept_by}
+        yield key, _code(variant)
+    if contents.capture:
+        yield from _captured_records(contents.capture)
     variables = dict.fromkeys(v for module in contents.modules for v in module.variables)
     for number, variable in enumerate(variables):
         yield ["variable", variable.name, number], variable.to_json()
+
+
+def _captured_records(capture: Capture) -> Iterator[tuple[Key, Any]]:
+    targets = sorted({str(item.variant.target) for item in capture.variants})
+    yield ["capture"], {**capture.settings.to_json(), "targets": targets}
+    for kernel in capture.kernels:
+        yield ["captured", kernel.name], kernel.to_json()
+    for item in capture.variants:
+        variant, specialization = item.variant, item.specialization
+        key = ["specialization", specialization.kernel, str(variant.target), item.source]
+        own = {"ordinal": variant.ordinal, "metadata": item.metadata, **specialization.to_json()}
+        yield [*key, specialization.key], {**_code(variant), **own}
+
+
+def _code(variant: Variant) -> dict[str, Any]:
+    function = variant.function.to_json()
+    return {"module": variant.module, "function": function, "kept_by": variant.kept_by}
 
 
 def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:

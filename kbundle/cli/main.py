@@ -3,7 +3,7 @@
 import click
 
 import kbundle
-from kbundle.cli import queries, stages, tune
+from kbundle.cli import queries, run, stages, tune
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -12,9 +12,10 @@ def main() -> None:
     """Ship only the GPU kernels that your workload launches.
 
     \b
-    To start:  kbundle init demo && kbundle ship demo
+    A Triton program:  kbundle init --device h100 -- python train.py && kbundle ship
+    A CUDA example:    kbundle init demo && kbundle ship demo
     """
 
 
-for command in (*stages.COMMANDS, tune.tune, *queries.COMMANDS):
+for command in (*stages.COMMANDS, run.run, tune.tune, *queries.COMMANDS):
     main.add_command(command)

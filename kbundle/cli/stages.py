@@ -10,14 +10,21 @@ from kbundle.model.errors import UsageError
 from kbundle.system.progress import Progress
 
 
-@click.command()
+@click.command(cls=options.WithProgram)
 @click.argument("folder", type=options.PATH, default=".")
+@click.option(
+    "--device", "devices", multiple=True, metavar="CARD", help="A GPU to ship CMD for. Repeatable."
+)
 @options.reporting
-def init(folder: Path, progress: Progress) -> object:
-    """Write a small, commented project. Overwrites nothing."""
+def init(folder: Path, progress: Progress, **rest: Any) -> object:
+    """Start a project. Overwrites nothing.
+
+    With a command after `--`, this writes a recipe that captures its Triton kernels. The command
+    will run in FOLDER. Without one, it writes a small, commented CUDA project.
+    """
     from kbundle.pipeline.init import init
 
-    return init(folder)
+    return init(folder, **rest)
 
 
 @click.command()

@@ -19,6 +19,9 @@ def serve(scratch: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
+    # A captured or served program may start workers, and their Triton must be the real one.
+    for variable in ("KBUNDLE_SESSION", "KBUNDLE_SERVE"):
+        os.environ.pop(variable, None)
     sandbox = None
     while jobs.peek(1):
         job: Job = pickle.load(jobs)

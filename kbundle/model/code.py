@@ -62,6 +62,13 @@ class Function:
     grid_scale: int = 1
     """Blocks launched along x for each one that the grid names."""
 
+    @property
+    def threads_that_fit(self) -> int:
+        """How many of its threads an SM has registers for."""
+        # An SM has four partitions of 16,384 registers, and gives them to warps in steps of 256.
+        per_warp = -(-max(self.registers, 1) // 8) * 256
+        return 4 * (16384 // per_warp) * 32
+
     def to_json(self) -> dict[str, Any]:
         return {**_sparse(self), "parameters": [_sparse(item) for item in self.parameters]}
 

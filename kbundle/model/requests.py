@@ -8,9 +8,12 @@ from kbundle.model.candidates import Value, params_from_json
 from kbundle.model.code import Dim3, dims_from_json
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, parse_record, reading_record, typed
+from kbundle.model.kernel_source import KernelSource
+from kbundle.model.specializations import Specialization
 
 FORMAT = "kbundle-request"
-VERSION = 1
+VERSION = 2
+"""Only a captured kernel's line needs it, so others are still written as version 1."""
 
 Overrides = tuple[Dim3 | None, Dim3 | None, int | None]
 """A call's `grid`, `block` and `shared`."""
@@ -44,8 +47,7 @@ class Request:
         }
 
     def log_line(self, bundle: str, reason: str) -> bytes:
-        header = {"format": FORMAT, "version": VERSION, "bundle": bundle, "reason": reason}
-        return compact({**header, **self.to_json()}) + b"\n"
+        return _log_line(1, bundle, reason, self.to_json())
 
     @classmethod
     def from_json(cls, data: Any) -> "Request":
@@ -60,11 +62,40 @@ class Request:
         )
 
 
+@dataclass(frozen=True)
+class CapturedRequest:
+    """A call of a captured kernel, with all that it takes to compile it."""
+
+    device: Profile
+    specialization: Specialization
+    source: KernelSource
+
+    @property
+    def kernel(self) -> str:
+        return self.specialization.kernel
+
+    def log_line(self, bundle: str, reason: str) -> bytes:
+        fields = {"device": self.device.to_json(), "source": self.source.to_json()}
+        return _log_line(VERSION, bundle, reason, {**fields, **self.specialization.to_json()})
+
+    @classmethod
+    def from_json(cls, data: Any) -> "CapturedRequest":
+        device, source = Profile.from_json(data["device"]), KernelSource.from_json(data["source"])
+        return cls(device, Specialization.from_json(data), source)
+
+
+def _log_line(version: int, bundle: str, reason: str, fields: dict[str, Any]) -> bytes:
+    header = {"format": FORMAT, "version": version, "bundle": bundle, "reason": reason}
+    return compact({**header, **fields}) + b"\n"
+
+
 def is_miss_log(text: str) -> bool:
     return not text.strip() or f'"{FORMAT}"' in text[:65536]
 
 
-def parse_miss_log(text: str, place: object) -> Iterator[tuple[str, str, Request]]:
+def parse_miss_log(
+    text: str, place: object
+) -> Iterator[tuple[str, str, Request | CapturedRequest]]:
     """Each distinct line's place, the name of the bundle that was asked, and the request."""
     seen = set()
     for number, line in enumerate(text.split("\n"), start=1):
@@ -73,7 +104,8 @@ def parse_miss_log(text: str, place: object) -> Iterator[tuple[str, str, Request
         seen.add(line)
         with reading_record(f"{place}:{number}", "request", "Remove that line."):
             data = parse_record(line, FORMAT, VERSION)
-            bundle, request = typed(data["bundle"], str), Request.from_json(data)
+            bundle = typed(data["bundle"], str)
+            request = (CapturedRequest if "source" in data else Request).from_json(data)
         yield f"{place}:{number}", bundle, request
 
 

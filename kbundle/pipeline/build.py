@@ -19,7 +19,10 @@ from kbundle.model.code import Module, Variant
 from kbundle.model.errors import listing
 from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import Target
+from kbundle.pipeline.captured.compiling import Compiled, compile_demand
+from kbundle.pipeline.captured.selecting import demand_so_far
 from kbundle.pipeline.freshness import fingerprint
+from kbundle.pipeline.project import Project
 from kbundle.system.files import replacing
 from kbundle.system.progress import Progress
 
@@ -63,35 +66,54 @@ def build(
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
         plan = BuildPlan(recipe)
         results = builder.compile(plan.entries())
+        captured = _captured(declared, targets, pool, progress) if declared.capture else None
         builder.tidy()
 
     found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
     outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())
-    variants, modules = _variants(recipe, found)
+    variants, modules = _variants(recipe, found, captured.modules if captured else [])
     failed = [
         Rejection(p.candidate.kernel, p.candidate.params, p.candidate.hash, p.unit.target, message)
         for p, done in found
         if (message := done.outcome.rejected.get(p.entry)) is not None
     ]
+    also = captured.results if captured else {}
+    failed += [
+        Rejection(candidate.kernel, candidate.params, candidate.hash, wanted.target, message)
+        for wanted, done in also.items()
+        for candidate in [wanted.specialization.candidate]
+        for message in done.outcome.rejected.values()
+    ]
     if not (error := _build_error(recipe, found, len(failed) if strict else 0)):
         inputs = fingerprint(declared, builder.sources, [*outcomes, *described.outcomes])
-        origin = Origin(toolchain_of(outcomes), described.info, inputs)
+        origin = Origin(
+            toolchain_of(outcomes) | (captured.toolchain if captured else {}),
+            described.info,
+            inputs,
+        )
         built = Counter(variant.candidate.kernel for variant in variants)
         families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
         with replacing(recipe.build_path) as file:
+            capture = captured.capture if captured else None
             write_bundle(
-                file, Contents(recipe.name, False, origin, families, variants, modules, ())
+                file, Contents(recipe.name, False, origin, families, variants, modules, (), capture)
             )
-    cached = sum(done.cached for _, done in found)
+    everything = [*(done for _, done in found), *also.values()]
+    cached = sum(done.cached for done in everything)
+    notes = {f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}
+    if captured and not also:
+        notes.add(
+            "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
+        )
     return BuildReport(
-        candidates=len(found),
-        compiled=len(found) - cached,
+        candidates=len(everything),
+        compiled=len(everything) - cached,
         cached=cached,
         failed=failed,
         targets=list(recipe.targets),
         cubin_bytes=sum(len(module.image) for module in modules),
         bundle=None if error else recipe.build_path,
-        notes=sorted({f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}),
+        notes=sorted(notes),
         error=error,
     )
 
@@ -102,11 +124,22 @@ def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
     return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
 
 
+def _captured(
+    recipe: Recipe, targets: Sequence[Target], workers: Workers, progress: Progress | None
+) -> Compiled:
+    demand = demand_so_far(Project.unbuilt(recipe))
+    for wanted in list(demand.needs):
+        if targets and wanted.target.sm not in {target.sm for target in targets}:
+            del demand.needs[wanted]
+    return compile_demand(demand, workers, progress)
+
+
 def _variants(
-    recipe: Recipe, found: list[tuple[PlannedCandidate, EntryResult]]
+    recipe: Recipe, found: list[tuple[PlannedCandidate, EntryResult]], others: list[Module]
 ) -> tuple[list[Variant], list[Module]]:
+    """The modules are numbered after the `others`."""
     variants: list[Variant] = []
-    modules: list[Module] = []
+    modules = others.copy()
     numbers: dict[int, int] = {}
     for planned, done in found:
         module, function = done.outcome.module, done.outcome.functions.get(planned.entry)

@@ -1,15 +1,15 @@
 """`check`: the coverage gate. It needs only the recipe's workloads and the shipped bundle."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbundle.model.catalog import candidate_key
 from kbundle.model.devices import Profile
-from kbundle.model.errors import UsageError, listing
+from kbundle.model.errors import StaleError, UsageError, listing
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import workloads
+from kbundle.pipeline.captured.tracing import shorten
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
 from kbundle.system.progress import Progress
@@ -34,6 +34,8 @@ class CheckReport:
     changed: list[Finding]
     """Calls that the bundle serves, but not with the candidate that the recipe would choose."""
     error: str | None = None
+    approximate: list[Finding] = field(default_factory=list)
+    """Calls of captured kernels that get code which assumes less than it could."""
 
 
 def check(
@@ -52,9 +54,14 @@ def check(
         )
     project = Project.shipped(recipe)
     project.bundle.verify()
+    shipped = project.bundle.captured.settings
+    if recipe.capture and not (shipped and shipped == recipe.capture):
+        raise StaleError(
+            f"{recipe.output} was made under another [capture] table. Run `kbundle ship`."
+        )
     devices = workloads.devices_for(project, on_device)
     progress.begin("Checking", len(chosen) * len(devices))
-    findings: dict[str, set[Finding]] = {"miss": set(), "changed": set()}
+    findings: dict[str, set[Finding]] = {"miss": set(), "changed": set(), "approximate": set()}
     launches, problems = 0, []
     for workload in chosen:
         for device in devices:
@@ -64,7 +71,7 @@ def check(
                 if entry["kind"] == "launch":
                     launches += count
                     continue
-                place = _shorten(entry["file"], recipe), entry["line"], entry["kernel"]
+                place = shorten(entry["file"], recipe.folder), entry["line"], entry["kernel"]
                 where = workload.name, Profile.from_json(entry["device"]).id
                 findings[entry["kind"]].add(Finding(*place, *where, entry["message"]))
             if run.failure or not run.entries:
@@ -80,7 +87,15 @@ def check(
         )
     problems += filter(None, [_keep_verdict(project), size_verdict(recipe, project.bundle, None)])
     runs = len(chosen) * len(devices)
-    return CheckReport(recipe.output, runs, launches, misses, changed, "\n".join(problems) or None)
+    return CheckReport(
+        recipe.output,
+        runs,
+        launches,
+        misses,
+        changed,
+        "\n".join(problems) or None,
+        sorted(findings["approximate"]),
+    )
 
 
 def _keep_verdict(project: Project) -> str | None:
@@ -100,8 +115,3 @@ def _keep_verdict(project: Project) -> str | None:
         return None
     names = listing(lacking.values(), most=4)
     return f"{project.recipe.output.name} lacks what `keep` asks for: {names}. Run `kbundle ship`."
-
-
-def _shorten(file: str, recipe: ParsedRecipe) -> str:
-    inside = Path(file).resolve().is_relative_to(folder := recipe.folder.resolve())
-    return os.path.relpath(Path(file).resolve(), folder) if inside else file

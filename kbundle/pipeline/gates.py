@@ -39,6 +39,11 @@ def untuned(project: Project, selection: Selection) -> list[BucketName]:
             bucket = dict(zip(tune_by_of(rules), use.bucket, strict=True))
             params = rules.params.values(use.combination)
             names.append(BucketName(use.kernel, use.device.id, params, bucket))
+    for decision in selection.captured.decisions.values() if selection.captured else ():
+        if decision.time_us is None:
+            key = decision.key
+            bucket = dict(zip(key.tune_by, key.bucket, strict=True))
+            names.append(BucketName(key.kernel, decision.device.id, key.params, bucket))
     return sorted(names, key=str)
 
 

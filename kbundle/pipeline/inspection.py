@@ -118,13 +118,14 @@ class ExtractReport:
 def inspect(path: Path) -> InspectReport:
     bundle = Bundle(path)
     weighed, parts, families = weigh(bundle), bundle.parts(), bundle.families()
+    captured = bundle.captured.kernels()
     return InspectReport(
         name=bundle.name,
         pruned=bundle.pruned,
         bytes=bundle.size,
         cubin_bytes=sum(part.size for part in parts.values()),
         modules=len(parts),
-        built={family.rules.name: family.built for family in families},
+        built={f.rules.name: f.built for f in families} | {k.name: k.built for k in captured},
         toolchain=bundle.origin.toolchain,
         sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
         candidates=[Listed.of(variant, size) for variant, size in weighed],

@@ -1,8 +1,11 @@
 """A recipe together with its build and its tuning, checked to belong together."""
 
+import io
 from dataclasses import dataclass, replace
 
+from kbundle.bundle.format import Origin
 from kbundle.bundle.reader import Bundle
+from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.model.catalog import Exemptions, Family, candidate_key
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.encoding import digest
@@ -25,6 +28,8 @@ class Project:
     @classmethod
     def built(cls, parsed: ParsedRecipe, *, retuning: bool = False) -> "Project":
         """With the all-candidates bundle, which must be up to date."""
+        if not parsed.declares_kernels:
+            return cls.unbuilt(parsed.complete({}))
         path = parsed.build_path
         if not path.exists():
             raise StaleError(f"{path} does not exist. Run `kbundle build` first.")
@@ -42,6 +47,12 @@ class Project:
         if not retuning:
             project.tuning.require_present(recipe.tuning_path)
         return project
+
+    @classmethod
+    def unbuilt(cls, recipe: Recipe) -> "Project":
+        """Enough for captured kernels, whose replay comes before their build."""
+        write_bundle(file := io.BytesIO(), Contents(recipe.name, False, Origin({}), (), (), (), ()))
+        return cls._assemble(recipe, Bundle(file.getvalue()), {})
 
     @classmethod
     def shipped(cls, parsed: ParsedRecipe) -> "Project":
@@ -94,6 +105,11 @@ class Project:
         tuned = [winner.device for family in self.families.values() for winner in family.winners]
         known = {device.id: device for device in (*self.recipe.devices, *tuned)}.values()
         runnable = [device for device in known if fitting(targets, device.sm)]
+        if self.recipe.capture:
+            tuned = [winner.device for winner in self.tuning.captured_winners]
+            covered = {device.sm for device in self.recipe.devices}
+            runnable += [*self.recipe.devices, *(d for d in tuned if d.sm in covered)]
+            return list({device.id: device for device in runnable}.values())
         return runnable or list(dict.fromkeys(typical_device(t.sm) for t in sorted(targets)))
 
 

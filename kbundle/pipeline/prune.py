@@ -20,12 +20,14 @@ from kbundle.compiler.builder import Builder, can_split
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.pool import Pool, Workers, usable_cores
 from kbundle.model.candidates import Bucket
+from kbundle.model.captured import Capture, CaptureSettings
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.errors import BundleError, CompileError, StaleError, UsageError, listing
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import gates
 from kbundle.pipeline.build import toolchain_of
+from kbundle.pipeline.captured.compiling import Compiled, compile_demand
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import Selection, select
 from kbundle.system.files import write_file
@@ -68,8 +70,10 @@ def prune(
     modules = [(unit, _symbols(members)) for unit, members in groups]
     with closing(workers()) as pool:
         outcomes = Builder(project.recipe, pool, progress).compile_alone(modules)
+        demand = selection.captured
+        captured = compile_demand(demand, pool, progress) if demand else None
 
-    contents = _contents(project, selection, groups, outcomes)
+    contents = _contents(project, selection, groups, outcomes, captured)
     file = io.BytesIO()
     size = write_bundle(file, contents, usable_cores())
     untuned, stale = gates.untuned(project, selection), gates.stale(project, [*contents.variants])
@@ -78,16 +82,17 @@ def prune(
         error = error or gates.tuning_verdict(untuned, stale)
     if not error:
         write_file(output, file.getvalue())
+    capture = contents.capture or Capture(CaptureSettings())
     return PruneReport(
         bundle=output,
-        candidates=len(contents.variants),
-        built=sum(family.built for family in contents.families),
+        candidates=len(contents.variants) + len(capture.variants),
+        built=sum(f.built for f in contents.families) + sum(k.built for k in capture.kernels),
         modules=len(contents.modules),
         bytes=size,
         cubin_bytes=sum(len(module.image) for module in contents.modules),
         untuned=untuned,
         stale=stale,
-        notes=_notes(project, selection),
+        notes=_notes(project, selection) + (captured.notes if captured else []),
         error=error,
     )
 
@@ -153,6 +158,7 @@ def _contents(
     selection: Selection,
     groups: list[tuple[Unit, _Members]],
     outcomes: list[Outcome],
+    captured: Compiled | None,
 ) -> Contents:
     units = [unit for unit, _ in groups]
     toolchain = toolchain_of(zip(units, outcomes, strict=True))
@@ -162,12 +168,17 @@ def _contents(
                 f"{project.recipe.build_path} was built with {tool} {built}, and this machine has "
                 f"{version}. Install that one, or run `kbundle build` and `kbundle replay` here."
             )
-    variants, modules = [], []
-    for number, ((unit, members), outcome) in enumerate(zip(groups, outcomes, strict=True)):
+    variants, modules, kinds = [], [], []
+    if captured:
+        modules, kinds = captured.modules.copy(), captured.kinds.copy()
+        toolchain |= captured.toolchain
+    for (unit, members), outcome in zip(groups, outcomes, strict=True):
         for entry, message in outcome.rejected.items():
             raise CompileError(f"{unit.program.source}: {entry} no longer compiles:\n{message}")
         assert outcome.module is not None
+        number = len(modules)
         modules.append(outcome.module)
+        kinds.append(unit.program.source)
         for entry, candidates in members.items():
             function = outcome.functions[entry]
             variants += [replace(old, function=function, module=number) for old in candidates]
@@ -187,8 +198,8 @@ def _contents(
         "zstd": ".".join(map(str, zstandard.ZSTD_VERSION)),
     }
     origin = Origin(toolchain, project.bundle.origin.source_info)
-    kinds = [unit.program.source for unit in units]
-    return Contents(project.recipe.name, True, origin, families, variants, modules, kinds)
+    capture = captured.capture if captured else None
+    return Contents(project.recipe.name, True, origin, families, variants, modules, kinds, capture)
 
 
 def _notes(project: Project, selection: Selection) -> list[str]:
@@ -203,7 +214,7 @@ def _notes(project: Project, selection: Selection) -> list[str]:
             f"`where` reads arguments of {listing(dynamic)}, so a shape that no workload had may "
             "find no candidate. Cover the range with `warm` in a workload."
         )
-    if zeros := sorted({trace.workload for trace in selection.traces if trace.zeros}):
+    if zeros := sorted({trace.workload for trace in selection.traces.values() if trace.zeros}):
         notes.append(f"Workload {listing(zeros)} read zeros in place of results.")
     if ignored := sorted({result.kernel for result in project.tuning.rebucketed}):
         notes.append(

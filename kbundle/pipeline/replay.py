@@ -10,6 +10,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import RecordError, UsageError
 from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.pipeline import workloads
+from kbundle.pipeline.captured.tracing import require_all_captured, traces_of
 from kbundle.pipeline.project import Project
 from kbundle.recording.traces import Launched, Trace
 from kbundle.system.progress import Progress
@@ -31,6 +32,8 @@ class ReplayReport:
     """Distinct over all the traces, counted for each target."""
     removed: list[Path]
     """Traces of workloads or devices that the recipe no longer has."""
+    compiled: int = 0
+    """Captured candidates that were compiled so that the workloads could go on."""
 
 
 def replay(
@@ -50,9 +53,11 @@ def replay(
     project = Project.built(recipe)
     devices = workloads.devices_for(project, on_device)
     progress.begin("Replaying", len(chosen) * len(devices))
-    traces = []
+    traces, compiled = [], set[str]()
     for workload in chosen:
-        made = [trace for d in devices for trace in _record(project, workload, d, progress)]
+        made = [
+            trace for d in devices for trace in _record(project, workload, d, compiled, progress)
+        ]
         for trace in made:
             trace.write(recipe.trace_folder / trace.file_name)
         traces += made
@@ -61,14 +66,15 @@ def replay(
             Replayed(
                 workload=trace.workload,
                 device=trace.device.id,
-                launches=sum(item.count for item in trace.launches),
-                candidates=len({(item.candidate, item.target) for item in trace.launches}),
+                launches=trace.count,
+                candidates=len(trace.candidates()),
                 path=recipe.trace_folder / trace.file_name,
             )
             for trace in traces
         ],
-        candidates=len({(item.candidate, item.target) for t in traces for item in t.launches}),
+        candidates=len({item for trace in traces for item in trace.candidates()}),
         removed=[] if names or command else list(_remove_leftovers(project)),
+        compiled=len(compiled),
     )
 
 
@@ -82,10 +88,15 @@ def leftover(project: Project, trace: Trace) -> str | None:
 
 
 def _record(
-    project: Project, workload: Workload, device: Profile | None, progress: Progress
+    project: Project,
+    workload: Workload,
+    device: Profile | None,
+    compiled: set[str],
+    progress: Progress,
 ) -> list[Trace]:
     progress.status(workload.name + (f" on {device.id}" if device else ""))
     run = workloads.run(project, workload, "replay", device, progress)
+    require_all_captured(project, workload.name, run.entries)
     if run.failure:
         raise run.failure
     counts: defaultdict[Profile, Counter[Launched]] = defaultdict(Counter)
@@ -93,12 +104,15 @@ def _record(
         lambda: defaultdict(Exemptions)
     )
     for entry, count in run.entries:
-        profile = Profile.from_json(entry["device"])
         if entry["kind"] == "launch":
-            counts[profile][Launched.from_json(entry["launch"])] += count
-        else:
+            counts[Profile.from_json(entry["device"])][Launched.from_json(entry["launch"])] += count
+        elif entry["kind"] == "compiled":
+            compiled.add(entry["key"])
+        elif entry["kind"] == "exempt":
+            profile = Profile.from_json(entry["device"])
             exemptions[profile][entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
-    if not counts:
+    captured = traces_of(project, run.entries, counts) if project.recipe.capture else {}
+    if not (counts or captured):
         raise workloads.nothing_launched(project.recipe, workload, device)
     progress.advance()
 
@@ -117,9 +131,12 @@ def _record(
             zeros=workload.zeros and device is not None,
             command=workload.run if workload.from_command else None,
             definition=None if workload.from_command else workload.definition,
+            captured=captured.get(profile),
         )
 
-    return [trace(profile) for profile in sorted(counts, key=lambda profile: profile.id)]
+    return [
+        trace(profile) for profile in sorted({*counts, *captured}, key=lambda profile: profile.id)
+    ]
 
 
 def _remove_leftovers(project: Project) -> Iterator[Path]:

@@ -11,8 +11,10 @@ from kbundle.model.catalog import Exemptions, candidate_key
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import reading_record
 from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError, StaleError, listing
-from kbundle.model.requests import is_miss_log, parse_miss_log
+from kbundle.model.requests import CapturedRequest, is_miss_log, parse_miss_log
 from kbundle.model.targets import Target
+from kbundle.pipeline.captured.demand import Demand
+from kbundle.pipeline.captured.selecting import demand_of, stale_trace
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.replay import leftover
 from kbundle.recording.preferred import passed_over
@@ -44,7 +46,10 @@ class Selection:
     exemptions: defaultdict[str, Exemptions] = field(
         default_factory=lambda: defaultdict(Exemptions)
     )
-    traces: list[Trace] = field(default_factory=list)
+    traces: dict[Path, Trace] = field(default_factory=dict)
+    requests: list[CapturedRequest] = field(default_factory=list)
+    """The miss logs' lines for captured kernels."""
+    captured: Demand | None = None
     notes: set[str] = field(default_factory=set)
 
 
@@ -58,6 +63,8 @@ def select(project: Project, extra: Sequence[Path]) -> Selection:
             raise StaleError(
                 f"{path} is for {gone}, which the recipe no longer has. Run `kbundle replay`."
             )
+        if project.recipe.capture and not trace.captured:
+            raise stale_trace(path, trace, "was made before the recipe had [capture]")
         _add_trace(project, selection, trace, path)
     for path in given.values():
         # Read once, since it may be a pipe.
@@ -67,9 +74,13 @@ def select(project: Project, extra: Sequence[Path]) -> Selection:
             _add_requests(project, selection, text, path)
         else:
             _add_trace(project, selection, Trace.read(path, text), path)
-    _require_traces(project, selection.traces)
+    _require_traces(project, [*selection.traces.values()])
     _add_keep_rules(project, selection)
-    if not selection.kept:
+    if project.recipe.capture:
+        selection.captured = demand_of(project, selection.traces, [*given.values()])
+        for request in selection.requests:
+            selection.captured.add(request, f"miss log on {request.device.id}")
+    if not (selection.kept or (selection.captured and selection.captured.needs)):
         raise StaleError(
             f"{project.recipe.path}: nothing was launched and nothing is kept. Add a workload and "
             "run `kbundle replay`, or set `keep` on a kernel."
@@ -85,13 +96,7 @@ def _files(path: Path) -> list[Path]:
 
 def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path) -> None:
     def stale(cause: str) -> StaleError:
-        words = ["kbundle", "replay"]
-        if trace.on_device:
-            words.append("--on-device")
-        words += ["--workload", trace.workload]
-        if trace.command:
-            words += ["--", *trace.command]
-        return StaleError(f"{path} {cause}. Run `{shlex.join(words)}`.")
+        return stale_trace(path, trace, cause)
 
     if workload := project.recipe.workloads.get(trace.workload):
         if trace.command:
@@ -131,7 +136,7 @@ def _add_trace(project: Project, selection: Selection, trace: Trace, path: Path)
         if now.obstacles != then.obstacles:
             raise stale(f"passed over candidates of {name} that have changed since")
         selection.exemptions[name] |= then.exemptions
-    selection.traces.append(trace)
+    selection.traces[path] = trace
 
 
 def _require_traces(project: Project, traces: list[Trace]) -> None:
@@ -162,6 +167,14 @@ def _add_requests(project: Project, selection: Selection, text: str, path: Path)
     skipped = f", and skipped {len(lines) - len(own)} made of {others}" if others else ""
     selection.notes.add(f"Took {len(own)} requests from {path}{skipped}.")
     for place, request in own:
+        if isinstance(request, CapturedRequest):
+            if not project.recipe.capture:
+                raise RecordError(
+                    f"{place}: {request.kernel} is a captured kernel, and the recipe has no "
+                    "[capture]. Add that table, or remove the line."
+                )
+            selection.requests.append(request)
+            continue
         try:
             if (family := project.families.get(request.kernel)) is None:
                 raise KernelMissingError(f"it has no kernel named {request.kernel!r}.")

@@ -1,7 +1,8 @@
 """`ship`: every stage in turn, stopping at the first that fails."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from kbundle.compiler.pool import Pool, Workers
@@ -15,6 +16,8 @@ from kbundle.tuning.limits import Limits
 
 if TYPE_CHECKING:
     from kbundle.pipeline.tune import TuneReport
+
+_NOTHING_BUILT = BuildReport(0, 0, 0, [], [], 0, None, [])
 
 
 @dataclass
@@ -41,13 +44,21 @@ def ship(
         from kbundle.pipeline.tune import require_gpu, tune
 
         require_gpu()
-    report = ShipReport(build(recipe, strict=strict, workers=workers, progress=progress))
+    compile_all = partial(build, recipe, strict=strict, workers=workers, progress=progress)
+    report = ShipReport(compile_all() if recipe.declares_kernels else _NOTHING_BUILT)
     report.error = report.build.error
     if tuning and not report.error:
         report.tune = tune(recipe, limits=tuning, progress=progress)
         report.error = report.tune.error
     if recipe.workloads and not report.error:
         report.replay = replay(recipe, on_device=on_device, progress=progress)
+    if recipe.capture and not report.error:
+        # Only now are the captured kernels known. What earlier steps compiled is in the cache.
+        earlier = report.build.compiled + (report.replay.compiled if report.replay else 0)
+        built = compile_all()
+        compiled = min(built.compiled + earlier, built.candidates)
+        report.build = replace(built, compiled=compiled, cached=built.candidates - compiled)
+        report.error = built.error
     if not report.error:
         report.prune = prune(
             recipe, require_tuned=require_tuned, workers=workers, progress=progress

@@ -31,15 +31,16 @@ def why(path: Path, kernel: str) -> WhyReport:
     bundle = Bundle(path)
     if not bundle.pruned:
         raise UsageError(f"{path} is a build, which keeps everything. Name the shipped bundle.")
-    if (family := bundle.family(kernel)) is None:
-        hint = suggestion(kernel, bundle.kernels())
+    family, captured = bundle.family(kernel), bundle.captured.kernel(kernel)
+    if (known := family or captured) is None:
+        hint = suggestion(kernel, [*bundle.kernels(), *(k.name for k in bundle.captured.kernels())])
         raise UsageError(f"{path} has no kernel named {kernel!r}. {hint}")
     wins: dict[tuple[str, Target], list[Won]] = {}
-    for won in winners_of(family):
+    for won in winners_of(family) if family else ():
         wins.setdefault((won.hash, won.target), []).append(won)
     kept = []
     for variant in bundle.variants(kernel):
         candidate, target = variant.candidate, variant.target
         own_wins = wins.get((candidate.hash, target), [])
         kept.append(Kept(candidate.hash, candidate.params, target, list(variant.kept_by), own_wins))
-    return WhyReport(kernel, family.built, kept)
+    return WhyReport(kernel, known.built, kept)

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kbundle.bundle.format import family_to_json
+from kbundle.capture.watching import reaching
 from kbundle.model.devices import Profile
-from kbundle.model.errors import UsageError, WorkloadError, suggestion
+from kbundle.model.errors import UsageError, WorkloadError, listing, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import read_journals
@@ -24,6 +25,7 @@ from kbundle.system.progress import Progress
 
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
+_UNREACHED_CACHE = "unreached"
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,7 @@ def run(
             device=device.to_json() if device else None,
             zeros=workload.zeros,
             tuning=tuning,
+            capture=_capture(project),
         )
         process = _start(group, recipe, workload, session.publish())
         try:
@@ -92,6 +95,11 @@ def run(
             group.kill()
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
+        if not trouble and (escaped := _escaped(group.scratch)):
+            trouble = (
+                f"compiled {listing(escaped, most=4)} in a process that capture did not reach. "
+                "Start Python there without -E, -I or -S, and keep its PYTHONPATH."
+            )
     if not trouble:
         return Run(entries, None)
     return Run(entries, WorkloadError(f"{subject} (`{shlex.join(workload.run)}`) {trouble}"))
@@ -100,11 +108,24 @@ def run(
 def nothing_launched(
     recipe: RecipeBase, workload: Workload, device: Profile | None
 ) -> WorkloadError:
+    how = f"call kbundle.load({recipe.output.name!r}) and launch or warm a kernel"
+    if recipe.capture:
+        how = "launch or warm up a Triton kernel that `skip` does not list"
     return WorkloadError(
         f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}. It "
-        f"must call kbundle.load({recipe.output.name!r}) and launch or warm a kernel, in a "
-        "process that inherits its environment."
+        f"must {how}, in a process that inherits its environment."
     )
+
+
+def _capture(project: Project) -> dict[str, Any] | None:
+    if (settings := project.recipe.capture) is None:
+        return None
+    return {**settings.to_json(), "winners": [w.to_json() for w in project.tuning.captured_winners]}
+
+
+def _escaped(scratch: Path) -> list[str]:
+    """Processes that take part use another Triton cache than the one that they are all given."""
+    return sorted({path.stem for path in (scratch / _UNREACHED_CACHE).glob("*/*.cubin")})
 
 
 def _start(
@@ -112,11 +133,15 @@ def _start(
 ) -> subprocess.Popen[bytes]:
     program, *arguments = workload.run
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env, **variables}
+    if recipe.capture:
+        environment = reaching(environment)
+        environment["TRITON_CACHE_DIR"] = str(group.scratch / _UNREACHED_CACHE)
     try:
         return group.start(
             [sys.executable if program == "python" else program, *arguments],
             cwd=None if workload.from_command else recipe.folder,
-            env={**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env, **variables},
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -3,8 +3,9 @@
 import os
 import warnings
 
+from kbundle.model.encoding import compact
 from kbundle.model.errors import KernelMissingError
-from kbundle.model.requests import Request
+from kbundle.model.requests import CapturedRequest, Request
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.resolver import Observer
 
@@ -19,25 +20,28 @@ class MissLog(Observer):
         self._path, self._bundle = os.path.abspath(path), bundle
         self._logged: set[object] = set()
 
+    @classmethod
+    def if_wanted(cls, bundle: str) -> "MissLog | None":
+        return cls(path, bundle) if (path := os.environ.get(VARIABLE)) else None
+
     def chose(self, choice: Choice) -> None:
         family, request = choice.family, choice.request
         combination = family.rules.combination(choice.variant.ordinal)
         if family.recorded is not None and (combination, choice.bucket) not in family.recorded:
             key = request.device, choice.variant.candidate, choice.bucket
-            if key not in self._logged and len(self._logged) < _MAX_LINES:
-                self._append(key, request.log_line(self._bundle, "unrecorded bucket"))
+            self.add(key, request, "unrecorded bucket")
 
     def missed(self, request: Request, error: KernelMissingError) -> None:
-        line = request.log_line(self._bundle, "miss")
-        self._append(line, line)
+        self.add(compact(request.to_json()), request, "miss")
 
-    def _append(self, key: object, line: bytes) -> None:
+    def add(self, key: object, request: Request | CapturedRequest, reason: str) -> None:
+        """Log a request, unless one with this `key` has been."""
         if key in self._logged or len(self._logged) >= _MAX_LINES:
             return
         self._logged.add(key)
         try:
             with open(self._path, "ab", buffering=0) as file:
-                file.write(line)
+                file.write(request.log_line(self._bundle, reason))
         except OSError as error:
             # A log that cannot be written must not take the server down with it.
             warnings.warn(f"{VARIABLE}: cannot write {self._path}: {error.strerror}.", stacklevel=1)

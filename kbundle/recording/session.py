@@ -6,7 +6,6 @@ inherits the variable and imports kbundle joins in.
 
 import json
 import os
-import sys
 import weakref
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -31,9 +30,9 @@ from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.resolver import Observer, Resolver
 from kbundle.runtime.launch.uses import listeners
 from kbundle.system.files import write_file
+from kbundle.system.frames import calling_line
 
 VARIABLE = "KBUNDLE_SESSION"
-_PACKAGE = str(Path(__file__).parent.parent) + os.sep
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,8 @@ class Session:
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
     tuning: dict[str, Any] | None = None
+    capture: dict[str, Any] | None = None
+    """The recipe's `[capture]` table, with the `winners` of captured kernels."""
 
     def publish(self) -> dict[str, str]:
         """Write the description, and return the environment that leads to it."""
@@ -111,6 +112,12 @@ class Participant(Observer):
         self._exempt(request, Exemptions(known_misses=frozenset([digest(request.to_json())])))
         return None
 
+    def report(self, kind: str, kernel: str, device: Profile, message: str) -> None:
+        """Journal a finding, at the line of the program that is running."""
+        file, line = calling_line()
+        about = {"device": device.to_json(), "kernel": kernel, "message": message}
+        self.journal.add(entry(kind, **about, file=file, line=line))
+
     def _first_use(self, choice: Choice) -> None:
         family = self._today(choice.request.kernel)
         assert family is not None
@@ -140,7 +147,7 @@ class Checker(Participant):
         if shipped and digest(request.to_json()) in shipped.exemptions.known_misses:
             return None
         if Candidate(request.kernel, request.pinned) not in self._skipper.operations:
-            self._report("miss", request, str(error))
+            self.report("miss", request.kernel, request.device, str(error))
         return self._skipper if self.session.device else None
 
     @cached_property
@@ -153,12 +160,4 @@ class Checker(Participant):
         today = self._today(choice.request.kernel) or shipped
         if difference := objection(today, shipped, choice):
             message = f"The call gets {got.candidate} for {got.target}, but {difference}."
-            self._report("changed", choice.request, message)
-
-    def _report(self, kind: str, request: Request, message: str) -> None:
-        frame: Any = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-            frame = frame.f_back
-        place = {"file": os.path.abspath(frame.f_code.co_filename), "line": frame.f_lineno}
-        about = {"device": request.device.to_json(), "kernel": request.kernel, "message": message}
-        self.journal.add(entry(kind, **about, **place))
+            self.report("changed", choice.request.kernel, choice.request.device, message)

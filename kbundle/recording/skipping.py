@@ -1,7 +1,5 @@
 """Lets a dry `check` go on past a miss, so that one run shows them all."""
 
-from dataclasses import replace
-
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Function, Variant
@@ -42,6 +40,6 @@ class Skipper(Resolver):
         return Resident(variant.candidate, None, Loaded(device, None, 0, (), False), Lease())
 
     def packing(self, call: Call, function: Function) -> Packing:
-        packing = Packing(replace(call, args=()), _NO_CODE)
+        packing = Packing(call.rules, _NO_CODE, ())
         packing.converts = True  # Converting picks out the arguments that it packs: none.
         return packing

@@ -12,16 +12,19 @@ from kbundle.model.candidates import (
     bucket_order,
     params_from_json,
 )
+from kbundle.model.captured import triton_target
 from kbundle.model.catalog import Exemptions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner, applicable
+from kbundle.recording.captured import CapturedTrace
 from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-trace"
-VERSION = 1
+VERSION = 2
+"""Only captured kernels need it, so a trace without them is still written as version 1."""
 
 
 @dataclass(frozen=True)
@@ -108,17 +111,32 @@ class Trace:
     """Set where the workload came from the command line and not from the recipe."""
     definition: str | None = None
     """Otherwise, a digest of the workload's table."""
+    captured: CapturedTrace | None = None
 
     @property
     def file_name(self) -> str:
         return f"{self.workload}.{self.device.id}.json"
+
+    @property
+    def count(self) -> int:
+        """Of launches."""
+        captured = self.captured.launches if self.captured else ()
+        return sum(item.count for item in self.launches) + sum(item.count for item in captured)
+
+    def candidates(self) -> set[tuple[Candidate, Target]]:
+        captured, target = (
+            self.captured.launches if self.captured else (),
+            triton_target(self.device.sm),
+        )
+        declared = {(item.candidate, item.target) for item in self.launches}
+        return declared | {(item.specialization.candidate, target) for item in captured}
 
     def write(self, path: Path) -> None:
         def order(item: Launched) -> tuple[object, ...]:
             candidate, bucket = item.candidate, bucket_order(item.bucket)
             return str(candidate), candidate.hash, item.target, bucket, item.specialized
 
-        fields = {
+        fields: dict[str, Any] = {
             "workload": self.workload,
             "command": self.command,
             "definition": self.definition,
@@ -128,7 +146,9 @@ class Trace:
             "kernels": {name: item.to_json() for name, item in self.kernels.items()},
             "launches": [item.to_json() for item in sorted(self.launches, key=order)],
         }
-        write_record(path, FORMAT, VERSION, fields)
+        if self.captured:
+            fields["captured"] = self.captured.to_json()
+        write_record(path, FORMAT, VERSION if self.captured else 1, fields)
 
     @classmethod
     def read(cls, path: Path, text: str | None = None) -> "Trace":
@@ -149,4 +169,5 @@ class Trace:
                 zeros=data["readback"] == "zeros",
                 command=command and tuple(typed(word, str) for word in command),
                 definition=typed(data["definition"], str, type(None)),
+                captured=CapturedTrace.from_json(data["captured"]) if "captured" in data else None,
             )

@@ -16,6 +16,7 @@ from kbundle.model.candidates import (
     encode,
     params_from_json,
 )
+from kbundle.model.captured import Decision
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import parse_record, reading_record, typed
 from kbundle.model.errors import Error, RecordError, listing
@@ -199,6 +200,7 @@ class Tuning:
     """Made under another `tune_by`. Their buckets mean something else, so they are not used."""
     gone: list[Result] = field(default_factory=list)
     """Their winner is not in the recipe."""
+    captured_winners: list[Decision] = field(default_factory=list)
 
     @classmethod
     def of(cls, results: Iterable[Result], kernels: Mapping[str, Rules]) -> "Tuning":

@@ -5,6 +5,7 @@ from kbundle.pipeline.check import CheckReport, Finding
 def render(report: CheckReport) -> None:
     _list("Miss", report.misses)
     _list("Changed", report.changed)
+    _list("Inexact", report.approximate, "yellow")
     if not report.error:
         say(
             f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "
@@ -13,12 +14,12 @@ def render(report: CheckReport) -> None:
         )
 
 
-def _list(label: str, findings: list[Finding]) -> None:
+def _list(label: str, findings: list[Finding], color: str = "red") -> None:
     alike: dict[tuple[str, str], list[str]] = {}
     for item in findings:
         cause = item.message.rsplit("\n", 1)[0]
         run = f"{item.workload} on {item.device}"
         alike.setdefault((f"{item.file}:{item.line}", cause), []).append(run)
     for (place, cause), runs in alike.items():
-        say(f"{place} ({', '.join(runs)})", label=label, color="red")
+        say(f"{place} ({', '.join(runs)})", label=label, color=color)
         quote(cause)

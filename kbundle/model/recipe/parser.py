@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbundle.model.candidates import spell
+from kbundle.model.captured import CaptureSettings, triton_target
 from kbundle.model.devices import Profile, find_device, typical_device
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelTable, parse_targets
 from kbundle.model.recipe.language import Language
@@ -16,7 +17,17 @@ from kbundle.model.sizes import parse_size
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import KNOWN_CAPABILITIES, Target, fitting
 
-_KEYS = ("name", "targets", "devices", "output", "max_size", "compile", "kernels", "workloads")
+_KEYS = (
+    "name",
+    "targets",
+    "devices",
+    "output",
+    "max_size",
+    "compile",
+    "capture",
+    "kernels",
+    "workloads",
+)
 _FILE_SAFE = re.compile(r"\w[\w .+-]{0,99}")
 
 
@@ -34,9 +45,24 @@ def parse_recipe(
         kernel: KernelTable.parse(kernel, table, root["compile"], targets, languages)
         for kernel, table in root["kernels"].table().items()
     }
-    if not tables:
-        raise root.error("no kernels. Add a [kernels.NAME] table with `source` and `entry`.")
+    capture = _capture(root["capture"]) if root["capture"] else None
+    if not (tables or capture):
+        raise root.error(
+            "no kernels. Add a [kernels.NAME] table with `source` and `entry`, or a [capture] "
+            "table to take the Triton kernels that the workloads launch."
+        )
     target_sets = sorted({table.targets for table in tables.values()})
+    if capture:
+        if not targets:
+            raise root["devices"].error(
+                'capture needs this key. List GPUs, as in ["a100", "h100"].'
+            )
+        for device, item in listed.items():
+            if not fitting(targets, device.sm):
+                raise item.error(f"no target runs on {device.id}. Add sm_{device.sm} to `targets`.")
+        # Triton compiles for the very capability that it finds.
+        capabilities = {target.sm for target in targets} | {device.sm for device in listed}
+        target_sets.append(tuple(map(triton_target, sorted(capabilities))))
     output = root["output"].path() if root["output"] else f"{name}.kbundle"
     return ParsedRecipe(
         path=path.absolute(),
@@ -46,6 +72,7 @@ def parse_recipe(
         targets=tuple(sorted({target for targets in target_sets for target in targets})),
         devices=_covering_devices(listed, target_sets),
         workloads={key: _workload(key, item) for key, item in root["workloads"].table().items()},
+        capture=capture,
         self_contained={
             kernel: spec
             for table in tables.values()
@@ -53,6 +80,15 @@ def parse_recipe(
             for kernel, spec in table.complete(SourceInfo()).items()
         },
         source_dependent={key: table for key, table in tables.items() if table.needs_source_info},
+    )
+
+
+def _capture(table: Setting) -> CaptureSettings:
+    table.table(("skip", "untuned", "generic"))
+    return CaptureSettings(
+        skip=tuple(item.line() for item in table["skip"].items()),
+        untuned=table["untuned"].choice(("all", "first")) if table["untuned"] else "all",
+        generic=table["generic"].flag(),
     )
 
 

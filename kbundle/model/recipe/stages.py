@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
+from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.recipe.kernels import KernelSpec, KernelTable
@@ -41,6 +42,7 @@ class RecipeBase:
     devices: tuple[Profile, ...]
     """The listed ones, and a typical one for each target that none of those would choose."""
     workloads: Mapping[str, Workload]
+    capture: CaptureSettings | None
 
     @property
     def folder(self) -> Path:
@@ -96,6 +98,10 @@ class ParsedRecipe(RecipeBase):
     def programs(self) -> dict[str, Program]:
         known = {name: spec.program for name, spec in self.self_contained.items()}
         return known | {name: table.program for name, table in self.source_dependent.items()}
+
+    @property
+    def declares_kernels(self) -> bool:
+        return bool(self.self_contained or self.source_dependent)
 
     def complete(self, source_info: Mapping[str, SourceInfo]) -> Recipe:
         """A table that `source_info` lacks is left out: the bundle that gave it is older.

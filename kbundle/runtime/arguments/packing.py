@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from kbundle.model.code import Function, Parameter
 from kbundle.model.errors import ArgumentError, Error
+from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.calls import Call, argument_error, number
 from kbundle.runtime.arguments.foreign import HOST_ARRAY, is_numpy
@@ -44,9 +45,10 @@ class _Misfit(ValueError):
     """Completes the sentence "argument x ..."."""
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     """One parameter that is filled from an argument."""
 
+    position: int
     argument: int
     parameter: Parameter
     code: str
@@ -58,49 +60,62 @@ class _Field(NamedTuple):
 
 
 class Packing:
-    """The layout of a function's parameters, for every call with the same `Call.types`.
+    """The layout of a function's parameters.
 
     What the arguments fill comes first, in order, so that one `struct` call writes it all.
     """
 
-    def __init__(self, call: Call, function: Function) -> None:
-        self._rules = call.rules
+    def __init__(self, rules: Rules, function: Function, fields: Sequence[Field]) -> None:
+        """There is a field for each parameter, but the scratch pointers that the launch fills."""
+        self._rules, self._fields = rules, fields
+        self.offsets: dict[int, int] = {}
+        """Where each parameter's value is, by its position in the signature."""
+        layout = "<"
+        for field in fields:
+            size = field.parameter.size
+            step = ALIGNMENT if size > 16 else 1 << (size - 1).bit_length()
+            layout += f"{-struct.calcsize(layout) % step}x"
+            self.offsets[field.position] = struct.calcsize(layout)
+            layout += field.code
+        self.layout = struct.Struct(layout)
+        self.size = self.layout.size
+        self.scratch: list[tuple[int, int]] = []
+        """Where each scratch pointer goes, and its bytes for each block."""
+        for position, parameter in enumerate(function.parameters):
+            if position not in self.offsets:
+                self.offsets[position] = offset = self.size + -self.size % 8
+                self.size = offset + parameter.size
+                if parameter.scratch:
+                    self.scratch.append((offset, parameter.scratch))
+        self.converts = any(field.convert for field in fields)
+        """If not, `layout` is tried on a call's values as they are."""
+
+    @classmethod
+    def checked(cls, call: Call, function: Function) -> "Packing":
+        """For every call with the same `Call.types`, if those fit the function."""
         visible = [p for p in function.parameters if p.takes_argument]
         if len(call.args) != len(visible):
             raise ArgumentError(
                 f"{call.rules.name} takes {len(visible)} arguments "
                 f"({', '.join(p.type for p in visible)}), but got {len(call.args)}."
             )
-        self._fields: list[_Field] = []
-        self.offsets: dict[int, int] = {}
-        """Where each parameter's value is, by its position in the signature."""
-        layout, index = "<", -1
+        fields, index = [], -1
         for position, parameter in enumerate(function.parameters):
-            if parameter.kind == "scratch":
-                continue
             index += parameter.takes_argument
             try:
-                self._fields.append(_field(call, index, parameter))
+                if parameter.kind != "scratch":
+                    fields.append(
+                        Field(position, index, parameter, *_coding(call, index, parameter))
+                    )
             except _Misfit as misfit:
                 raise call.error(index, str(misfit)) from None
-            step = ALIGNMENT if parameter.size > 16 else 1 << (parameter.size - 1).bit_length()
-            layout += f"{-struct.calcsize(layout) % step}x"
-            self.offsets[position] = struct.calcsize(layout)
-            layout += self._fields[-1].code
-        _check_ranks(call, self._fields)
-        self.layout = struct.Struct(layout)
-        self.size = self.layout.size
-        for position, parameter in enumerate(function.parameters):
-            if parameter.kind == "scratch":
-                self.offsets[position] = self.size + -self.size % 8
-                self.size = self.offsets[position] + parameter.size
-        self.converts = any(field.convert for field in self._fields)
-        """If not, `layout` takes a call's values as they are."""
+        _check_ranks(call, fields)
+        return cls(call.rules, function, fields)
 
     def convert(self, values: Sequence[Any]) -> Sequence[Any]:
         return [
             convert(values[index]) if convert else values[index]
-            for index, _, _, convert in self._fields
+            for _, index, _, _, convert in self._fields
         ]
 
     def pack(self, values: Sequence[Any]) -> bytes:
@@ -138,8 +153,8 @@ class Buffer:
         self.values[offset : offset + len(data)] = data
 
 
-def _field(call: Call, index: int, parameter: Parameter) -> _Field:
-    """Check an argument's type, and work out how its value is packed."""
+def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converter | None]:
+    """Check an argument's type, and give its `struct` code and converter."""
     value = call.args[index]
     code = "Q"
     convert: Converter | None = None
@@ -147,12 +162,12 @@ def _field(call: Call, index: int, parameter: Parameter) -> _Field:
         if not isinstance(value, Array) or parameter.axis >= len(value.shape):
             raise _Misfit(f"must be an array of at least {parameter.axis + 1} dimensions")
         code = CODES[f"int{8 * parameter.size}"]
-        return _Field(index, parameter, code, partial(_extent, parameter))
+        return code, partial(_extent, parameter)
     if parameter.kind == "pointer":
         strided = index < len(call.rules.args) and call.rules.args[index] in call.rules.strided
         _check_pointer(parameter, value, strided or parameter.any_strides)
         if call.rules.passes_extents and isinstance(value, Array):
-            return _Field(index, parameter, code, partial(_address, parameter))
+            return code, partial(_address, parameter)
         convert = int if type(value).__name__ == "CUdeviceptr" else None
     elif parameter.kind == "scalar" and parameter.dtype in CODES:
         _check_scalar(parameter, value)
@@ -166,7 +181,7 @@ def _field(call: Call, index: int, parameter: Parameter) -> _Field:
         code, convert = f"{parameter.size}s", partial(_by_value, parameter)
     if parameter.multiple_of > 1:
         convert = partial(_multiple, parameter)
-    return _Field(index, parameter, code, convert)
+    return code, convert
 
 
 def _expected(parameter: Parameter, value: Any, wanted: str) -> str:
@@ -200,7 +215,7 @@ def _check_scalar(parameter: Parameter, value: Any) -> None:
         raise _Misfit(_expected(parameter, value, "an integer"))
 
 
-def _check_ranks(call: Call, fields: list[_Field]) -> None:
+def _check_ranks(call: Call, fields: list[Field]) -> None:
     ranks = {f.argument: f.parameter.axis + 1 for f in fields if f.parameter.kind == "shape"}
     for index, rank in ranks.items():
         if (found := len(call.args[index].shape)) != rank:

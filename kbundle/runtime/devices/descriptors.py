@@ -8,6 +8,7 @@ from cuda.bindings import driver as cu
 from kbundle.model.code import Dim3
 from kbundle.runtime.devices.device import Node
 from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.tensor_maps import TensorMap
 
 
 def shaped(config: Any, geometry: Geometry) -> Any:
@@ -30,6 +31,28 @@ def node_params(node: Node) -> Any:
     return params
 
 
+def encoding_of(described: TensorMap) -> tuple[Any, ...]:
+    """The driver function that encodes a tensor map, and then its arguments."""
+    head = (
+        cu.CUtensorMapDataType(described.data_type),
+        len(described.shape),
+        described.address,
+        [*map(cu.cuuint64_t, described.shape)],
+        [*map(cu.cuuint64_t, described.byte_strides or [described.span + described.itemsize])],
+    )
+    tail = (
+        [*map(cu.cuuint32_t, described.steps)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle(described.swizzle),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill(int(described.fills_with_nan)),
+    )
+    if described.corners:
+        corners = map(list, described.corners)
+        return cu.cuTensorMapEncodeIm2col, *head, *corners, *described.box, *tail
+    return cu.cuTensorMapEncodeTiled, *head, [*map(cu.cuuint32_t, described.box)], *tail
+
+
 def node_id(attribute: Any) -> Any:
     return cu.CUkernelNodeAttrID(int(attribute.id))
 
@@ -45,6 +68,9 @@ def attributes_of(geometry: Geometry, *, dependent: bool) -> list[Any]:
     if geometry.cluster:
         cluster = add("CLUSTER_DIMENSION").clusterDim
         cluster.x, cluster.y, cluster.z = geometry.cluster
+    if geometry.spread:
+        policy = cu.CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_SPREAD
+        add("CLUSTER_SCHEDULING_POLICY_PREFERENCE").clusterSchedulingPolicyPreference = policy
     if geometry.cooperative:
         add("COOPERATIVE").cooperative = 1
     if geometry.dependent and dependent:

@@ -8,6 +8,7 @@ from kbundle.model.code import Dim3, Function, Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DryRunError
 from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.tensor_maps import TensorMap
 
 Submit = Callable[[], tuple[int]]
 """Starts one launch and returns the driver's status, which is falsy on success."""
@@ -105,6 +106,13 @@ class Device(Protocol):
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
         """Opt in to whatever `geometry` needs beyond the defaults."""
+
+    def encode(self, described: TensorMap) -> bytes: ...
+
+    def make_current(self) -> None: ...
+
+    def attribute(self, name: str) -> int:
+        """The value of `CU_DEVICE_ATTRIBUTE_` and this name."""
 
     def bind(self, node: Node, stream: int) -> Binding: ...
 

@@ -21,6 +21,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import ArgumentError, DriverError, DriverTooOldError, NoDriverError
 from kbundle.runtime.devices.descriptors import (
     attributes_of,
+    encoding_of,
     grid_setter,
     node_id,
     node_params,
@@ -29,6 +30,7 @@ from kbundle.runtime.devices.descriptors import (
 from kbundle.runtime.devices.device import Binding, Node, Objection, Probe, Submit
 from kbundle.runtime.devices.geometry import DEFAULT_SHARED, PORTABLE_CLUSTER, Geometry
 from kbundle.runtime.devices.streams import streams_in_use
+from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 _DRIVER_RELEASE = {12: 525, 13: 580}
 _WITHOUT_GPU = "To go without one, use `kbundle replay` or `with kbundle.dry_run(DEVICE):`."
@@ -136,14 +138,14 @@ class Gpu:
         self._device = _call(cu.cuDeviceGet, ordinal)
         self._context: Any = None
         self._this_thread = threading.local()
-        major, minor = (self._attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.profile = Profile(
             name=_call(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode(),
             sm=major * 10 + minor,
-            sm_count=self._attribute("MULTIPROCESSOR_COUNT"),
-            max_shared=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            sm_count=self.attribute("MULTIPROCESSOR_COUNT"),
+            max_shared=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        self.l2_size = self._attribute("L2_CACHE_SIZE")
+        self.l2_size = self.attribute("L2_CACHE_SIZE")
 
     def objection(self, home: int | None, *, launching: bool) -> Objection | None:
         if home is None and launching:
@@ -282,6 +284,18 @@ class Gpu:
             attribute = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             self._do(cu.cuFuncSetAttribute, handle, attribute, 1)
 
+    def encode(self, described: TensorMap) -> bytes:
+        encoded = self._do(*encoding_of(described))
+        data = bytearray(ctypes.string_at(encoded.getPtr(), SIZE))
+        if described.span + 1 < 128 << 10 and version() <= (13, 1):
+            data[10] &= ~0x20  # These drivers set a bit that is wrong for small tensors.
+        return bytes(data)
+
+    def make_current(self) -> None:
+        with self._current():
+            pass
+        _call(cu.cuCtxSetCurrent, self._context)
+
     def bind(self, node: Node, stream: int) -> Binding:
         config = shaped(cu.CUlaunchConfig(), node.geometry)
         config.hStream = cu.CUstream(stream)
@@ -311,7 +325,7 @@ class Gpu:
     def graph(self, nodes: Sequence[Node]) -> "_GpuGraph":
         return _GpuGraph(self, nodes)
 
-    def _attribute(self, name: str) -> int:
+    def attribute(self, name: str) -> int:
         attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_call(cu.cuDeviceGetAttribute, attribute, self._device))
 

@@ -1,9 +1,10 @@
 """Dry runs: a device that accepts everything and does nothing."""
 
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from kbundle.model.code import Function, Module
@@ -12,8 +13,17 @@ from kbundle.model.errors import DryRunError, UsageError
 from kbundle.runtime.devices.current import require_reachable, substitutes, substituting
 from kbundle.runtime.devices.device import SUCCESS, Binding, Node, Objection, Submit
 from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
+_TYPICAL = {
+    "MAX_REGISTERS_PER_BLOCK": 65536,
+    "WARP_SIZE": 32,
+    "CLOCK_RATE": 1_700_000,
+    "MEMORY_CLOCK_RATE": 1_600_000,
+    "GLOBAL_MEMORY_BUS_WIDTH": 5120,
+}
+"""What a profile does not say. The clocks and the bus stand for any data-centre card."""
 _REAL_MEMORY = Objection(
     "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
     "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",
@@ -27,6 +37,8 @@ class DryDevice:
     def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
         self.profile = profile
         self._zeros = zeros
+        self.on_write: Callable[[int], None] | None = None
+        """Is told each address that a launch may write through."""
 
     def objection(self, home: int | None, *, launching: bool) -> Objection | None:
         return None if home is None else _REAL_MEMORY
@@ -69,14 +81,23 @@ class DryDevice:
     def variable(self, module: Any, symbol: str) -> int:
         return PLACEHOLDER_BASE
 
-    def function(self, module: Any, function: Function) -> None:
-        pass
+    def function(self, module: Any, function: Function) -> Function:
+        return function
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
         pass
 
+    def encode(self, described: TensorMap) -> bytes:
+        return described.address.to_bytes(SIZE, "little")
+
+    def make_current(self) -> None:
+        pass
+
+    def attribute(self, name: str) -> int:
+        return _TYPICAL[name]
+
     def bind(self, node: Node, stream: int) -> Binding:
-        return Binding(self._drop, lambda _: None, lambda _: None)
+        return Binding(partial(self._drop, node), lambda _: None, lambda _: None)
 
     def capture_probe(self, stream: int) -> None:
         pass
@@ -85,22 +106,28 @@ class DryDevice:
         pass
 
     def graph(self, nodes: Sequence[Node]) -> "_DryGraph":
-        return _DryGraph(self)
+        return _DryGraph(self, nodes)
 
-    def _drop(self) -> tuple[int]:
+    def _drop(self, node: Node) -> tuple[int]:
         require_reachable(self)
+        for position, parameter in enumerate(node.function.parameters if self.on_write else ()):
+            if self.on_write and parameter.kind in ("pointer", "tensormap") and not parameter.const:
+                value = ctypes.c_uint64.from_address(node.parameters + 8 * position).value
+                self.on_write(ctypes.c_uint64.from_address(value).value)
         return SUCCESS
 
 
 @dataclass(frozen=True)
 class _DryGraph:
     device: DryDevice
+    nodes: Sequence[Node]
 
     def update(self, index: int) -> None:
         pass
 
     def launch(self, stream: int) -> None:
-        require_reachable(self.device)
+        for node in self.nodes:
+            self.device._drop(node)
 
 
 _device_for = cache(DryDevice)

@@ -23,6 +23,8 @@ class Geometry(NamedTuple):
     cluster: Dim3 | None = None
     cooperative: bool = False
     dependent: bool = False
+    spread: bool = False
+    """Whether the driver is asked to spread each cluster over the SMs, as Triton asks it to."""
     unspecified: tuple[str, ...] = ()
     """Which of `grid` and `block` nobody gave. That will do for choosing, but not for launching."""
 
@@ -53,7 +55,7 @@ class Geometry(NamedTuple):
             return f"it is compiled for a block of {function.block}, not {self.block}"
         if function.max_threads and threads > function.max_threads:
             return f"{threads} threads exceed its launch bound of {function.max_threads}"
-        if threads > (most := _threads_per_register_file(function)):
+        if threads > (most := function.threads_that_fit):
             return f"{function.registers} registers allow {most} threads a block, not {threads}"
         if shared > device.max_shared:
             return f"it needs {shared} bytes of shared memory and there are {device.max_shared}"
@@ -80,12 +82,6 @@ class Geometry(NamedTuple):
         shared = max(self.shared + function.static_shared + reserved, 1)
         return device.sm_count * min(
             _MAX_BLOCKS_PER_SM,
-            min(device.threads_per_sm, _threads_per_register_file(function)) // threads,
+            min(device.threads_per_sm, function.threads_that_fit) // threads,
             (device.max_shared + reserved) // shared,
         )
-
-
-def _threads_per_register_file(function: Function) -> int:
-    # An SM has four partitions of 16,384 registers, and gives them to warps in steps of 256.
-    per_warp = -(-max(function.registers, 1) // 8) * 256
-    return 4 * (16384 // per_warp) * 32

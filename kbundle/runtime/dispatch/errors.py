@@ -13,11 +13,13 @@ from kbundle.runtime.dispatch.preferences import Preferences
 _SHIP = "Launch it in a workload or add it to `keep`, then run `kbundle ship`."
 
 
-def no_target(subject: str, targets: Iterable[Target], device: Profile) -> NoTargetError:
+def no_target(
+    subject: str, targets: Iterable[Target], device: Profile, key: str = "`targets`"
+) -> NoTargetError:
     reasons = "; ".join(target.requirement() for target in sorted(targets))
     return NoTargetError(
         f"{subject} for {device.name} (capability {capability(device.sm)}): {reasons}.\n"
-        f"Add sm_{device.sm} to `targets`, then run `kbundle ship`."
+        f"Add sm_{device.sm} to {key}, then run `kbundle ship`."
     )
 
 

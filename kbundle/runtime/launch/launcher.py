@@ -69,11 +69,7 @@ class BoundLaunch:
         self._binding: Binding | None = None
         self._bound_as: tuple[object, ...] = ()
         """All of the binding's geometry but its grid."""
-        self._scratch_needs = [
-            (launcher.packing.offsets[position], parameter.scratch)
-            for position, parameter in enumerate(launcher.variant.function.parameters)
-            if parameter.scratch
-        ]
+        self._scratch_needs = launcher.packing.scratch
         self._scratch: list[object] = []
         self._scratch_blocks = 0
 

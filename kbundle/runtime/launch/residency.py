@@ -11,8 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kbundle.model.candidates import Candidate
-from kbundle.model.catalog import Catalog
-from kbundle.model.code import Variable, Variant
+from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.errors import Error
 from kbundle.model.targets import Target
 from kbundle.runtime.devices.device import Device
@@ -53,12 +52,12 @@ class Resident:
 class Residency:
     def __init__(
         self,
-        catalog: Catalog,
+        module: Callable[[int], Module],
         on_load: Callable[[Loaded], None],
         on_evict: Callable[[set[str]], None],
     ) -> None:
         """`on_evict` makes the memos of the named kernels give up their leases."""
-        self._catalog = catalog
+        self._module = module
         self._on_load, self._on_evict = on_load, on_evict
         self._modules: dict[tuple[Device, int], Loaded] = {}
         self._residents: dict[tuple[Device, str, Target, int], Resident] = {}
@@ -110,7 +109,7 @@ class Residency:
 
     def _load(self, device: Device, number: int) -> Loaded:
         if (device, number) not in self._modules:
-            module = self._catalog.module(number)
+            module = self._module(number)
             handle = device.load(module)
             loaded = Loaded(device, handle, len(module.image), module.variables, module.stateful)
             try:

@@ -89,7 +89,7 @@ class Resolver:
         self.observers = tuple(observers)
         self.memos = Dependents()
         self.assignments = Assignments()
-        self.residency = Residency(catalog, self.assignments.apply, self.memos.clear)
+        self.residency = Residency(catalog.module, self.assignments.apply, self.memos.clear)
         self.misses = 0
         self._packings: dict[object, tuple[Function, Packing]] = {}
 
@@ -145,7 +145,7 @@ class Resolver:
     def packing(self, call: Call, function: Function) -> Packing:
         """Checks the arguments' types. Calls that differ only in values and sizes share one."""
         if not (packing := self.known_packing(call.rules, call.types, function)):
-            packing = Packing(call, function)
+            packing = Packing.checked(call, function)
             # The function is held, so that its id stays its own.
             self._packings[call.rules.name, call.types, id(function)] = function, packing
         return packing

@@ -1,0 +1,58 @@
+"""Opens a bundle from whatever a program names it by."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from kbundle.bundle.reader import Bundle
+from kbundle.model.errors import BundleDamagedError, BundleError, UsageError
+
+_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
+
+
+def check_pin(sha256: object) -> None:
+    if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
+        raise UsageError(f"sha256={sha256!r:.80} is not 64 hex digits, as `sha256sum` prints.")
+
+
+def file_name(source: Any) -> str:
+    is_path = isinstance(source, str | os.PathLike)
+    return Path(source).name if is_path else getattr(source, "name", "")
+
+
+def open_bundle(source: Any, sha256: str | None, *, unless_named: str | None = None) -> Bundle:
+    """The pin is not held against a bundle of the recipe `unless_named`."""
+    data = _contents(source, whole=sha256 is not None)
+    is_path = isinstance(source, str | os.PathLike)
+    bundle = Bundle(data, os.fspath(source) if is_path else file_name(source) or "the bundle")
+    if sha256 is None or bundle.name == unless_named:
+        return bundle
+    if (found := hashlib.sha256(data).hexdigest()) != sha256.lower():
+        raise BundleDamagedError(
+            f"{bundle.label} is not the bundle that was pinned: its SHA-256 is {found}, not "
+            f"{sha256}. Restore the file, or update the pin."
+        )
+    return bundle
+
+
+def _contents(source: Any, *, whole: bool) -> Any:
+    """Bytes, or a path where the file can be read piece by piece."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
+    if isinstance(source, str | os.PathLike):
+        if not whole:
+            return source
+        source = Path(source)
+    if not hasattr(source, "read_bytes"):
+        raise UsageError(
+            f"load takes a path, bytes or an importlib.resources object, not {source!r:.60}."
+        )
+    try:
+        return source.read_bytes()
+    except (OSError, KeyError) as error:
+        raise BundleError(f"{source}: cannot open: {error}. Check the path.") from None
+    except Exception as error:
+        # Each kind of archive has errors of its own for a member that does not unpack.
+        raise BundleDamagedError(f"{source} is damaged: {error}. Install it again.") from None

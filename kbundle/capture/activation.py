@@ -1,0 +1,66 @@
+"""Decides what capture does in this process: record, check, serve, or nothing."""
+
+import os
+from functools import cache
+
+from kbundle.capture import launching
+from kbundle.capture.launching import Order
+from kbundle.capture.provider import Provider
+from kbundle.capture.serving import Served, Server
+from kbundle.capture.shelf import Shelf
+from kbundle.capture.watching import watch_imports
+from kbundle.recording import session
+from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.devices.dry import DryDevice
+
+_started: set[str] = set()
+
+
+def on_import(module: str) -> None:
+    """`triton` or `torch` has just been imported."""
+    if module in _started or not (_capturing() or launching.orders()):
+        return
+    _started.add(module)
+    if module == "triton":
+        from kbundle.capture.triton import install
+
+        # What turns up in the cache that the command named was compiled out of capture's reach.
+        participant = _capturing()
+        install(_provider(), os.path.join(participant.session.folder, "triton") if participant else None)
+    elif (participant := _capturing()) and participant.session.device:
+        from kbundle.capture import pytorch
+
+        device = current_device()
+        assert isinstance(device, DryDevice)
+        pytorch.install(device.profile, zeros=participant.session.zeros)
+        device.on_write = pytorch.note_write
+
+
+def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:
+    order = Order.of(bundle, on_miss, sha256)
+    provider = _provider()
+    if _capturing():
+        return Served(provider.stats)
+    assert isinstance(provider, Server)
+    shelf = provider.add(Shelf.open(order))
+    os.environ.update(launching.environment_with(order))
+    watch_imports(on_import)
+    return Served(shelf.stats)
+
+
+def _capturing() -> session.Participant | None:
+    participant = session.join()
+    return participant if participant and participant.session.capture else None
+
+
+@cache
+def _provider() -> Provider:
+    if (participant := _capturing()) is None:
+        return Server([Shelf.open(order) for order in launching.orders()])
+    if participant.session.mode == "check":
+        from kbundle.capture.checking import Checker
+
+        return Checker(participant)
+    from kbundle.capture.recorder import Recorder
+
+    return Recorder(participant)
