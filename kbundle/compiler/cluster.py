@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
-from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.pool import Pool
 from kbundle.compiler.revision import revision
 from kbundle.model.errors import CompileError, Error, UsageError
@@ -68,13 +68,13 @@ class Cluster:
     def _run(self, job: Job) -> Outcome:
         program, losses = job.unit.program, 0
         payload = pickle.dumps(
-            _RemoteJob(job, revision(), LANGUAGES[program.language].toolchain(program))
+            _RemoteJob(job, revision(), BACKENDS[program.language].toolchain(program))
         )
         while losses < _MAX_LOSSES:
             address, name = self._reserve()
             try:
                 if (outcome := self._run_on(address, payload)) is not None:
-                    local = LANGUAGES[program.language].version
+                    local = BACKENDS[program.language].version
                     _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
                     return outcome
                 losses += 1
@@ -173,7 +173,7 @@ class _RemoteJob:
 
 
 def _on_worker(job: Job, wanted_revision: str, wanted: Toolchain) -> bytes:
-    version = LANGUAGES[job.unit.program.language].version
+    version = BACKENDS[job.unit.program.language].version
     try:
         _compare({"kbundle revision": revision()}, {"kbundle revision": wanted_revision})
         _compare({tool: version(tool) for tool in wanted}, wanted)

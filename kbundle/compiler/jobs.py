@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import zstandard
 
@@ -74,6 +75,10 @@ class Outcome:
     reads: tuple[str, ...] = ()
     """The files of the snapshot that the compiler opened."""
     cacheable: bool = True
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    """For a captured kernel, what Triton says of it, in JSON and with nothing of this machine."""
+    front_end: str = ""
+    """For a captured kernel, a digest of the IR that Triton's front end made of it."""
 
     def to_bytes(self) -> bytes:
         module = self.module
@@ -85,6 +90,8 @@ class Outcome:
             "survey": self.source_info.to_json() if self.source_info else None,
             "note": self.note,
             "reads": self.reads,
+            "metadata": self.metadata,
+            "front_end": self.front_end,
         }
         return zstandard.compress(compact(fields) + b"\n" + (module.image if module else b""))
 
@@ -104,6 +111,8 @@ class Outcome:
             source_info=SourceInfo.from_json(fields["survey"]) if fields["survey"] else None,
             note=fields["note"],
             reads=tuple(fields["reads"]),
+            metadata=fields["metadata"],
+            front_end=fields["front_end"],
         )
 
 

@@ -55,6 +55,15 @@ class SourceFiles:
         self._files: dict[str, SourceFile | None] = {}
         self._trees: dict[str, list[str]] = {}
 
+    @classmethod
+    def in_memory(cls, contents: Mapping[str, bytes]) -> "SourceFiles":
+        """These files and no others."""
+        files = cls(Path(os.devnull))
+        for path, data in contents.items():
+            sha256 = hashlib.sha256(data).hexdigest()
+            files._files[path] = SourceFile(path, files.location(path), data, sha256)
+        return files
+
     def location(self, path: str) -> str:
         return os.path.join(self._folder, path)
 

@@ -5,15 +5,15 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
-from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.source_files import Dependencies, Snapshot, SourceFile, SourceFiles
 from kbundle.model.encoding import digest
 from kbundle.model.recipe import Program
 
 
 class Sources:
-    def __init__(self, folder: Path) -> None:
-        self._files = SourceFiles(folder)
+    def __init__(self, files: Path | SourceFiles) -> None:
+        self._files = SourceFiles(files) if isinstance(files, Path) else files
         self._scans: dict[object, Dependencies] = {}
         self._snapshots: dict[object, Snapshot] = {}
         self._digests: dict[object, str] = {}
@@ -38,7 +38,7 @@ class Sources:
                 same_names = sorted(p for p in guesses if posixpath.basename(p) in names)
             implicit = [
                 folder
-                for folder in LANGUAGES[program.language].implicit_folders(program)
+                for folder in BACKENDS[program.language].implicit_folders(program)
                 if os.path.isdir(self._files.location(folder))
             ]
             named = [scan.paths for scan in scans]
@@ -47,7 +47,7 @@ class Sources:
 
     def _collect(self, program: Program) -> Snapshot:
         queue = [program.source]
-        for folder in LANGUAGES[program.language].implicit_folders(program):
+        for folder in BACKENDS[program.language].implicit_folders(program):
             queue += self._files.under(folder)
         found: dict[str, SourceFile] = {}
         confined = True
@@ -75,7 +75,7 @@ class Sources:
 
     def _scan(self, program: Program, path: str) -> Dependencies:
         if (key := (_search_key(program), path)) not in self._scans:
-            language, file = LANGUAGES[program.language], self._files.read(path)
+            language, file = BACKENDS[program.language], self._files.read(path)
             self._scans[key] = language.scan(program, file, self._files) if file else Dependencies()
         return self._scans[key]
 

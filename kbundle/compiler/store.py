@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import Job, Outcome, Unit
-from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.revision import revision
 from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import compact, digest
@@ -59,12 +59,12 @@ class OutcomeStore:
         return digest(["reads", program.include, self._sources.digest(program, (program.source,))])
 
     def _content_key(self, unit: Unit, reads: tuple[str, ...]) -> str:
-        toolchain = LANGUAGES[unit.program.language].toolchain(unit.program)
+        toolchain = BACKENDS[unit.program.language].toolchain(unit.program)
         return digest([revision(), toolchain, unit.key, self._sources.digest(unit.program, reads)])
 
 
 def _is_current(unit: Unit, outcome: Outcome) -> bool:
-    version = LANGUAGES[unit.program.language].version
+    version = BACKENDS[unit.program.language].version
     return all(version(tool) == used for tool, used in outcome.toolchain.items())
 
 

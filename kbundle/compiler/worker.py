@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbundle.compiler.jobs import CrashError, Job, Outcome
-from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.errors import CompileError, Error
 
@@ -41,7 +41,7 @@ def serve(scratch: Path) -> None:
 
 def _run(job: Job, sandbox: Sandbox) -> Outcome:
     sandbox.forget_reads()
-    outcome = LANGUAGES[job.unit.program.language].run(job, sandbox)
+    outcome = BACKENDS[job.unit.program.language].run(job, sandbox)
     return replace(
         outcome,
         reads=outcome.reads or sandbox.reads(job.unit.program.source),

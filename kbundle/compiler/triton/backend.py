@@ -4,36 +4,36 @@ The code assumes only what the signature states. Triton's own launcher recompile
 or an integer stops being a multiple of 16, and a bundle cannot.
 """
 
-import importlib
 import inspect
-import os
 import re
-import shutil
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from typing import IO, Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from kbundle.compiler.backend import ABSENT
-from kbundle.compiler.cubin import Cubin
-from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
+from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
-from kbundle.compiler.python.loading import Rejected, run_job, set_environment
-from kbundle.compiler.python.parameters import parse_multiple, with_parameters
-from kbundle.compiler.python.versions import installed_version, require_version
+from kbundle.compiler.python.loading import Rejected, run_job
+from kbundle.compiler.python.parameters import parse_multiple
+from kbundle.compiler.python.versions import require_version
 from kbundle.compiler.sandbox import Sandbox
+from kbundle.compiler.triton.compiled import describe_compiled
+from kbundle.compiler.triton.compiling import (
+    OLDEST,
+    compile_source,
+    function_named,
+    prepare,
+    triton_version,
+)
 from kbundle.model.candidates import Axis, Space, Value, encode
-from kbundle.model.code import Module, Parameter
-from kbundle.model.dtypes import DTYPES, dtype_named
+from kbundle.model.dtypes import dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS
 from kbundle.model.source_info import SourceInfo
+from kbundle.model.specializations import Passed
 
-_OLDEST = (3, 6)
 _NONE = "<None>"
 _OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg"),
@@ -50,15 +50,6 @@ _TYPES = {
 _TYPE = re.compile(r"\s*(\*k?)?([\w ]+?)\s*(?::\s*(\d{1,10})\s*)?")
 _TENSOR_MEMORY_COLUMNS = 512
 
-_VALUE = re.compile(r"%[\w$.-]+")
-_OPERATION = re.compile(r"\s*(?:%[^=]*= )?\"?([\w.]*)")
-_LOADS = {"tt.load", "tt.descriptor_load", "tt.descriptor_gather"}
-_STORES = {"tt.store", "tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_store"}
-_VIEWS = {
-    *("tt.addptr", "tt.splat", "tt.broadcast", "tt.expand_dims", "tt.advance"),
-    *("tt.make_tensor_ptr", "tt.make_tensor_descriptor"),
-}
-
 
 class Triton(PythonBackend):
     name = "triton"
@@ -68,25 +59,13 @@ class Triton(PythonBackend):
         _check_against_autotuner(table, info)
 
     def toolchain(self, program: Program) -> Toolchain:
-        return {"triton": require_version(program, "triton", self.version("triton"), _OLDEST)}
+        return {"triton": require_version(program, "triton", self.version("triton"), OLDEST)}
 
     def version(self, tool: str) -> str:
-        if tool != "triton":
-            return ABSENT
-        # PyTorch's nightly builds have brought it under the second name.
-        found = installed_version("triton")
-        return installed_version("pytorch-triton") if found == ABSENT else found
+        return triton_version() if tool == "triton" else ABSENT
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
-        tools, cache = self.toolchain(job.unit.program), sandbox.scratch / "triton"
-        # Triton's cache key misses some globals, so a job must not see another's entries.
-        shutil.rmtree(cache, ignore_errors=True)
-        set_environment(TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
-        from triton.backends.compiler import GPUTarget
-        from triton.runtime import driver
-
-        target = GPUTarget("cuda", job.unit.target.sm, 32)
-        driver.set_active(_TargetDriver(target))
+        tools, target = self.toolchain(job.unit.program), prepare(job.unit.target, sandbox, {})
 
         def work(entry: Any) -> Outcome:
             kernel = _Kernel.of(job.entries[0], entry)
@@ -117,22 +96,6 @@ def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
             f"`prune_configs_by` runs {', '.join(info.filters)}, and a bundle holds no Python. "
             "Restate it as `where`, or set where = [] if every config is valid for every call."
         )
-
-
-@dataclass(frozen=True)
-class _TargetDriver:
-    """Stands in for Triton's driver, which sources and `tl.target_info` ask for the target."""
-
-    target: Any
-
-    def get_current_target(self) -> Any:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> Any:
-        return importlib.import_module("torch").device("cuda", 0)
 
 
 @dataclass(frozen=True)
@@ -178,6 +141,13 @@ class _Kernel:
     @property
     def defaults(self) -> dict[str, Any]:
         return {p.name: p.default for p in self.function.params if p.is_constexpr and p.has_default}
+
+    def locate(self, source: str, line: int) -> str:
+        if source != self.function.src:
+            return function_named(source)
+        lines, first = inspect.getsourcelines(self.function.fn)
+        first += next(index for index, text in enumerate(lines) if text.lstrip().startswith("def "))
+        return f"{self.function.fn.__code__.co_filename}:{first + line - 1}"
 
     def arguments(self, given: Mapping[str, Value]) -> list[Any]:
         """The parameters that a call passes: those that are no constexpr and have no value."""
@@ -255,7 +225,7 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
 
     function, declared = kernel.function, dict(job.unit.program.signature)
     given = {name: _from_value(value) for name, value in job.unit.constants.items()}
-    passed = {p.name: _parameter(p, declared) for p in kernel.arguments(job.unit.constants)}
+    passed = {p.name: _declared(p, declared) for p in kernel.arguments(job.unit.constants)}
     values = {**kernel.defaults, **given}
     source = triton.compiler.ASTSource(
         function,
@@ -268,42 +238,18 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
         },
     )
     options = {"debug": bool(function.debug), **{n: given[n] for n in _OPTIONS if n in given}}
-    with _captured_stderr() as log:
-        try:
-            compiled = triton.compile(source, target=target, options=options)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
-            raise _compile_failure(error, kernel, log) from None
-    facts, image = compiled.metadata, compiled.asm["cubin"]
+    compiled = compile_source(source, target, options, kernel.locate)
+    facts = compiled.metadata
     if (facts.tmem_size or 0) > _TENSOR_MEMORY_COLUMNS:
         raise Rejected(
             f"It needs {facts.tmem_size} columns of tensor memory and there are "
             f"{_TENSOR_MEMORY_COLUMNS}. Use smaller blocks."
         )
-    unwritten = _unwritten(compiled.asm["ttir"])
-    parameters = [
-        replace(parameter, const=parameter.kind == "pointer" and index in unwritten)
-        for index, parameter in enumerate(passed.values())
-    ]
-    for size in (facts.global_scratch_size, facts.profile_scratch_size):
-        parameters.append(Parameter("scratch", "*i8", 0, 8, scratch=size))
-    cubin = Cubin(image, job.unit.target)
-    described = replace(
-        with_parameters(
-            cubin.function(facts.name, ()), cubin.parameter_slots(facts.name), parameters
-        ),
-        block=(32 * facts.num_warps, 1, 1),
-        cluster=(facts.num_ctas, 1, 1) if facts.num_ctas > 1 else None,
-        dynamic_shared=facts.shared,
-        grid_scale=facts.num_ctas,
-    )
-    # Triton brings two assemblers and picks one by target. PTX 8 is CUDA 12, and 9 is 13.
-    cuda = int(re.findall(r"^\.version (\d+)", compiled.asm["ptx"], re.MULTILINE)[0]) + 4
-    return Outcome(tools, Module(image, cuda), {job.entries[0]: described}, note=_note(kernel))
+    module, described = describe_compiled(compiled, source.signature, job.unit.target)
+    return Outcome(tools, module, {job.entries[0]: described}, note=_note(kernel))
 
 
-def _parameter(argument: Any, declared: Mapping[str, str]) -> Parameter:
+def _declared(argument: Any, declared: Mapping[str, str]) -> Passed:
     name = argument.name
     if not (text := declared.get(name, argument.annotation_type)):
         raise Rejected(f'signature: {name} has no type. Add {name} = "*fp32", "i32" or the like.')
@@ -321,38 +267,10 @@ def _parameter(argument: Any, declared: Mapping[str, str]) -> Parameter:
         )
     step = parse_multiple(name, match[3])
     if match[1]:
-        return Parameter("pointer", match[1] + _TYPES[dtype], 0, 8, dtype, multiple_of=step)
+        return Passed(match[1] + _TYPES[dtype], step)
     if step > 1 and "int" not in dtype:
         raise Rejected(f"signature.{name}: only pointers and integers take :{step}. Remove it.")
-    return Parameter("scalar", _TYPES[dtype], 0, DTYPES[dtype].size, dtype, multiple_of=step)
-
-
-def _unwritten(ttir: str) -> set[int]:
-    """The positions of the arguments from which no written address can derive.
-
-    An operation that is not known here counts as writing every operand. Values that pass through
-    control flow are not told apart: if one of them is written, all are.
-    """
-    sources: defaultdict[str, set[str]] = defaultdict(set)
-    arguments: list[str] = []
-    written: list[str] = []
-    for line in ttir.splitlines():
-        values, operation = _VALUE.findall(line), _OPERATION.findall(line)[0]
-        if operation == "tt.func":
-            arguments = values if "tt.func public" in line else arguments
-        elif operation.startswith(("scf.", "cf.")) or not operation:
-            sources["control"].update(values)
-            for value in values:
-                sources[value].add("control")
-        elif operation in _VIEWS:
-            sources[values[0]].add(values[1])
-        elif operation in _STORES:
-            written.append(_VALUE.findall(line.partition(operation)[2])[0])
-        elif operation not in _LOADS and ("!tt.ptr" in line or "tensordesc" in line):
-            written += values
-    for value in written:
-        written += sources.pop(value, ())
-    return {index for index, value in enumerate(arguments) if value not in written}
+    return Passed(_TYPES[dtype], step)
 
 
 def _note(kernel: _Kernel) -> str:
@@ -366,46 +284,3 @@ def _note(kernel: _Kernel) -> str:
     if not (unused := [name for name, present in hooks.items() if present]):
         return ""
     return f"`kbundle tune` races {kernel.name} without its autotuner's {listing(unused)}."
-
-
-@contextmanager
-def _captured_stderr() -> Iterator[IO[bytes]]:
-    """MLIR writes its diagnostics to the descriptor, and raises only "PassManager::run failed"."""
-    with tempfile.TemporaryFile() as log:
-        saved = os.dup(2)
-        os.dup2(log.fileno(), 2)
-        try:
-            yield log
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-
-
-def _compile_failure(error: BaseException, kernel: _Kernel, log: IO[bytes]) -> Exception:
-    from triton.compiler.errors import CompilationError
-
-    if "`ptxas` failed with error code -" in str(error):
-        return CrashError(str(error).splitlines()[0])
-    # An error in a helper is wrapped once for each call that leads to it.
-    while isinstance(error, CompilationError) and isinstance(error.__cause__, CompilationError):
-        error = error.__cause__
-    if isinstance(error, CompilationError):
-        cause = error.error_message or str(error.__cause__ or "") or type(error).__name__
-        return Rejected(f"{_place(error, kernel)}: {cause}")
-    log.seek(0)
-    diagnostics = re.findall(r".*error: .*", log.read().decode(errors="replace"))
-    text = re.sub(r"\S+\.ptx,? |Repro command: .*", "", str(error)).strip()
-    return Rejected("\n".join([f"{kernel.name}: {text}", *diagnostics[:3]]))
-
-
-def _place(error: Any, kernel: _Kernel) -> str:
-    """Triton numbers lines from the `def`, and names no file."""
-    lines, number = (error.src or "").splitlines(), getattr(error.node, "lineno", 0)
-    if not 0 < number <= len(lines):
-        return kernel.name
-    text = lines[number - 1].strip()
-    if error.src != kernel.function.src:
-        return f"{lines[0].removeprefix('def ').partition('(')[0]}, in `{text}`"
-    source, first = inspect.getsourcelines(kernel.function.fn)
-    first += next(index for index, line in enumerate(source) if line.lstrip().startswith("def "))
-    return f"{kernel.function.fn.__code__.co_filename}:{first + number - 1}: in `{text}`"

@@ -1,0 +1,106 @@
+"""Gets the outcomes of jobs: from the cache where it can, and from the workers otherwise."""
+
+import queue
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from kbundle.compiler.cache import Cache
+from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
+from kbundle.compiler.pool import Workers
+from kbundle.compiler.sources import Sources
+from kbundle.compiler.store import OutcomeStore, job_name
+from kbundle.model.errors import CompileError
+from kbundle.system.progress import Progress
+
+
+@dataclass(frozen=True)
+class EntryResult:
+    """The outcome that has one entry's function or rejection."""
+
+    outcome: Outcome
+    cached: bool
+
+
+class Runner:
+    def __init__(
+        self,
+        sources: Sources,
+        workers: Workers,
+        progress: Progress | None,
+        crash_error: Callable[[Job, CrashError], CompileError],
+    ) -> None:
+        self._sources, self._workers, self._crash_error = sources, workers, crash_error
+        self._progress = progress or Progress()
+        self._cache = Cache.default()
+        self._store = OutcomeStore(self._cache, sources)
+        self._grew = False
+
+    def job(self, unit: Unit, entries: Iterable[str]) -> Job:
+        return Job(unit, tuple(entries), self._sources.snapshot(unit.program))
+
+    def cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
+        wanted = set(entries)
+        outcomes = []
+        for outcome in self._store.outcomes(unit):
+            if covered := wanted.intersection([*outcome.functions, *outcome.rejected]):
+                outcomes.append((covered, outcome))
+        found = {}
+        # The widest batch is applied last, so a unit that was compiled as one module stays one.
+        for covered, outcome in sorted(outcomes, key=lambda o: len(wanted & o[1].functions.keys())):
+            found.update(dict.fromkeys(covered, EntryResult(outcome, cached=True)))
+        return found
+
+    def results(self, title: str, jobs: list[Job]) -> list[EntryResult]:
+        """The outcome of each job as a whole. Equal jobs run once."""
+
+        def key(job: Job) -> tuple[Unit, str]:
+            return job.unit, job_name(job.entries, job.symbols, job.describe)
+
+        found, missing = {}, []
+        for name, job in {key(job): job for job in jobs}.items():
+            if outcome := self._store.outcome(*name):
+                found[name] = EntryResult(outcome, cached=True)
+            else:
+                missing.append(job)
+        for job, outcome in self.run(title, missing, split=False):
+            found[key(job)] = EntryResult(outcome, cached=False)
+        return [found[key(job)] for job in jobs]
+
+    def run(self, title: str, jobs: list[Job], *, split: bool) -> Iterator[tuple[Job, Outcome]]:
+        """A batch that crashes is retried in halves, until the culprit has crashed on its own."""
+        if not jobs:
+            return
+        self._progress.begin(title, sum(len(job.entries) for job in jobs))
+        finished: queue.SimpleQueue[tuple[Job, bool, Future[Outcome]]] = queue.SimpleQueue()
+
+        def submit(job: Job, retry: bool) -> None:
+            future = self._workers.submit(job)
+            future.add_done_callback(lambda done: finished.put((job, retry, done)))
+
+        for job in jobs:
+            submit(job, retry=False)
+        outstanding = len(jobs)
+        while outstanding:
+            job, retry, future = finished.get()
+            outstanding -= 1
+            try:
+                outcome = future.result()
+            except CrashError as crash:
+                halves = [job.entries[::2], job.entries[1::2]] if split else [job.entries]
+                if retry and not (split and len(job.entries) > 1):
+                    raise self._crash_error(job, crash) from None
+                self._progress.log(f"The compiler crashed on {job.unit.program.source}: {crash}")
+                for entries in filter(None, halves):
+                    submit(replace(job, entries=entries), retry=True)
+                    outstanding += 1
+            else:
+                self._store.save(job, outcome)
+                self._grew = True
+                self._progress.advance(len(job.entries))
+                yield job, outcome
+
+    def tidy(self) -> None:
+        """Bring the cache back within its limit, if this runner added to it."""
+        if self._grew:
+            self._cache.collect(self._cache.limit)
