@@ -26,7 +26,9 @@ def on_import(module: str) -> None:
 
         # What turns up in the cache that the command named was compiled out of capture's reach.
         participant = _capturing()
-        install(_provider(), os.path.join(participant.session.folder, "triton") if participant else None)
+        install(
+            _provider(), os.path.join(participant.session.folder, "triton") if participant else None
+        )
     elif (participant := _capturing()) and participant.session.device:
         from kbundle.capture import pytorch
 

@@ -102,5 +102,3 @@ def _reach_children(popen: Any) -> None:
 def find(name: str, path: Any) -> ModuleSpec | None:
     specs = (f.find_spec(name, path) for f in sys.meta_path if hasattr(f, "find_spec"))
     return next(filter(None, specs), None)
-
-

@@ -20,6 +20,11 @@ class KernelSource:
     def digest(self) -> str:
         return digest(self.definitions)
 
+    @property
+    def texts(self) -> set[str]:
+        """Of its functions. Closures from one factory have the same, and differ in values."""
+        return {item["src"] for item in self.definitions["defined"].values() if "src" in item}
+
     def to_json(self) -> dict[str, Any]:
         return {"definitions": self.definitions, "places": self.places}
 
@@ -29,4 +34,7 @@ class KernelSource:
             name: (typed(file, str), typed(line, int))
             for name, (file, line) in data["places"].items()
         }
-        return cls(typed(data["definitions"], dict), places)
+        source = cls(typed(data["definitions"], dict), places)
+        if not source.texts:
+            raise ValueError("a kernel's source has no function")
+        return source

@@ -91,5 +91,5 @@ class Demand:
         if own.digest in today or not today:
             return [own]
         # The same functions with other values around them are another closure, not an edit.
-        sibling = any(source.functions == own.functions for source in today.values())
+        sibling = any(source.texts == own.texts for source in today.values())
         return [*today.values(), own] if sibling else list(today.values())

@@ -167,8 +167,15 @@ static CUresult get_attribute(void *value, CUpointer_attribute attribute, CUdevi
 #undef ATTRIBUTE
 }
 
+/* Addresses whose highest bit is this one pass for another allocator's, with no memory behind. */
+enum { LENT_BIT = 60 };
+
 CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
     ENTER();
+    if (address >> LENT_BIT == 1 && attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+        *(CUdeviceptr *)value = address;
+        return CUDA_SUCCESS;
+    }
     REQUIRE(find_allocation(address, 1), CUDA_ERROR_INVALID_VALUE);
     return get_attribute(value, attribute, address);
 }

@@ -1,14 +1,11 @@
 import json
-import subprocess
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kbundle.capture.triton.describing import describe, front_end_digest
 from kbundle.compiler.captured import CapturedJob, compile_captured

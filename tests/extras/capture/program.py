@@ -1,0 +1,97 @@
+"""A user's Triton program, shipped and then run over the driver double."""
+
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tests import double
+from tests.project import ROOT, Project
+
+GPUS = {"h100": double.H100, "a100": double.A100, "l4": double.L4}
+NO_TOOLS = {
+    "CC": "/nonexistent/cc",
+    "PATH": "/nonexistent",
+    "HOME": "/proc/nonexistent",
+    "TRITON_CACHE_DIR": "/proc/nonexistent",
+    "TMPDIR": "/proc/nonexistent",
+}
+"""No C compiler, no cache and no disk."""
+BUFFERS = """
+import itertools
+import triton.language as tl
+
+_addresses = itertools.count(1 << 60, 1 << 20)
+
+
+class Buffer:
+    def __init__(self, dtype=tl.float32, offset=0, shape=(64, 64)):
+        self.dtype, self.shape, self.address = dtype, shape, next(_addresses) + offset
+
+    def data_ptr(self):
+        return self.address
+
+    def zero_(self):
+        pass
+"""
+"""Device memory for programs that have no torch."""
+
+
+class Run(NamedTuple):
+    launches: list[Any]
+    result: Any
+    stderr: str
+
+    def names(self):
+        return [launch[0] for launch in self.launches]
+
+
+class Program(Project):
+    def capture(self, files, *, table="", devices=("h100",), workload="", script="main.py"):
+        recipe = f"""
+            name = "app"
+            devices = {list(devices)}
+            [workloads.main]
+            run = ["python", "{script}"]
+            {workload}
+            [capture]
+            {table}
+        """
+        self.script = script
+        return self.write({"kbundle.toml": recipe, "buffers.py": BUFFERS, **files})
+
+    def stock(self, *words, device="h100", **env):
+        cache = Path(os.environ["KBUNDLE_CACHE"]).with_name("stock-triton")
+        return self._watch([], words, device, {"TRITON_CACHE_DIR": str(cache), **env})
+
+    def served(self, *words, on_miss="error", device="h100", status=0, flags=(), **env):
+        """With no tools at all, unless Triton may compile."""
+        cache = Path(os.environ["KBUNDLE_CACHE"]).with_name("stock-triton")
+        tools = NO_TOOLS if on_miss == "error" else {"TRITON_CACHE_DIR": str(cache)}
+        prefix = [sys.executable, "-m", "kbundle", "run", "app.kbundle", "--on-miss", on_miss]
+        return self._watch([*prefix, *flags, "--"], words, device, {**tools, **env}, status)
+
+    def _watch(self, prefix, words, device, env, status=0):
+        output = self / "launches.pickle"
+        output.unlink(missing_ok=True)
+        watched = [sys.executable, "-B", "-m", "tests.extras.capture.watched", output, self.script]
+        own = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "WATCHED_DEVICE": device}
+        done = subprocess.run(
+            [*prefix, *watched, *map(str, words)],
+            cwd=self.folder,
+            env={**os.environ, **double.environment([GPUS[device]]), **own, **env},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+        launches, result = pickle.loads(output.read_bytes()) if status == 0 else ([], None)
+        return Run(launches, result, done.stderr)
+
+
+def script(*parts):
+    return "import triton\nimport triton.language as tl\nfrom buffers import Buffer\n" + "".join(
+        map(textwrap.dedent, parts)
+    )

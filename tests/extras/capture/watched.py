@@ -1,0 +1,45 @@
+"""Runs a script over the driver double, and writes what was launched and what it returned.
+
+    python -m tests.extras.capture.watched OUTPUT SCRIPT
+
+A script that imports torch gets its dry run, whose tensors the double takes for device memory.
+"""
+
+import os
+import pickle
+import runpy
+import sys
+from pathlib import Path
+
+from kbundle.compiler.cubin import Cubin
+from kbundle.model.devices import find_device
+from kbundle.model.targets import Target
+from tests.double import Double
+
+
+def main(output, script, *words):
+    double = Double.attach()
+    if "import torch" in Path(script).read_text():
+        import torch  # noqa: F401
+
+        from kbundle.capture import pytorch
+
+        pytorch.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
+    sys.argv, sys.path[0] = [script, *words], os.path.dirname(os.path.abspath(script))
+    scope = runpy.run_path(script, run_name="__main__")
+    codes = {}
+    launches = []
+    for launch in double.launches:
+        if launch.library not in codes:
+            codes[launch.library] = Cubin(launch.cubin, Target(90)).function(launch.function, ())
+        shape = launch.grid, launch.block, launch.shared, launch.cluster, launch.stream
+        flags = launch.cooperative, launch.dependent
+        launches.append(
+            (launch.function, codes[launch.library].code, shape, flags, launch.arguments)
+        )
+    assert not double.violations, double.violations
+    Path(output).write_bytes(pickle.dumps((launches, scope.get("result"))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
