@@ -14,6 +14,8 @@ from kbundle.runtime.devices.device import SUCCESS, Binding, Node, Objection, Su
 from kbundle.runtime.devices.geometry import Geometry
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
+DRY_TENSOR_ADDRESSES = range(1 << 60, 1 << 61)
+"""Where a dry run of PyTorch says that its "cuda" tensors are. No processor maps this high."""
 _REAL_MEMORY = Objection(
     "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
     "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",

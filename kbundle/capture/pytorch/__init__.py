@@ -1,0 +1,52 @@
+"""A dry run of PyTorch: a program that says "cuda" runs with no GPU, and sees a chosen device.
+
+Its "cuda" tensors are host tensors whose storage carries a note. Small operations on real values
+are computed. The rest give only a shape, over memory that is never touched, and their values are
+*made up*. Importing this package does not import torch.
+"""
+
+import re
+
+from kbundle.capture.pytorch import errors
+from kbundle.capture.pytorch.blocks import note_write
+from kbundle.capture.pytorch.errors import listeners
+from kbundle.model.devices import Profile
+from kbundle.model.errors import DryRunError
+
+__all__ = ["install", "listeners", "note_write"]
+
+_OLDEST = (2, 11)
+
+
+def install(profile: Profile, *, zeros: bool) -> None:
+    """Start the dry run, on every thread and for the rest of the process. Call it once.
+
+    With `zeros`, a made-up value reads as zero. Without, reading one raises `DryRunError`.
+    """
+    import torch
+
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
+        raise DryRunError(
+            f"A dry run supports torch {_OLDEST[0]}.{_OLDEST[1]} and later, and this is "
+            f"{torch.__version__}. Upgrade it, or run `kbundle replay --on-device`."
+        )
+    from kbundle.capture.pytorch import (
+        autocast,
+        calls,
+        composites,
+        device,
+        generators,
+        operators,
+        shapes,
+        storages,
+        streams,
+        tensors,
+        threads,
+    )
+
+    errors.reads_zeros = zeros
+    device.install(profile)
+    composites.install(profile)
+    for part in (streams, generators, storages, tensors, autocast, shapes, calls):
+        part.install()
+    threads.install(calls.CallMode(), operators.OperatorMode())
