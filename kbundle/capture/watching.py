@@ -63,7 +63,7 @@ class _Loader:
 
 
 def watch_imports(on_import: Callable[[str], None]) -> None:
-    """Call `on_import` with "torch" and "triton": now if they are imported, or else once they are."""
+    """Call `on_import` with "torch" and with "triton", now or as soon as each is imported."""
     watcher = _Watcher(on_import)
     if not any(getattr(finder, "watches_for_kbundle", False) for finder in sys.meta_path):
         sys.meta_path.insert(0, watcher)

@@ -23,7 +23,7 @@ class KernelSource:
     @property
     def texts(self) -> set[str]:
         """Of its functions. Closures from one factory have the same, and differ in values."""
-        return {item["src"] for item in self.definitions["defined"].values() if "src" in item}
+        return {item["source"] for item in self.definitions["defined"].values() if "source" in item}
 
     def to_json(self) -> dict[str, Any]:
         return {"definitions": self.definitions, "places": self.places}

@@ -61,18 +61,26 @@ class Utils:
 
 
 class Driver(CudaDriver):  # type: ignore[misc]
+    """Follows torch's current device and stream, from whenever the program imports torch."""
+
     def __init__(self) -> None:
-        self.utils = utils = Utils()
+        self.utils = Utils()
         self.launcher_cls = CudaLauncher
+        self.get_device_capability = self.utils.get_device_capability
+        self.set_current_device = self.utils.set_current_device
+        self.get_current_stream = self.utils.get_default_stream
+        self.get_current_device = self._until_torch
+        self.get_current_device()
+
+    def _until_torch(self) -> int:
+        if not sys.modules.get("torch"):
+            return self.utils.get_current_device()
+        self.get_current_device = self.utils.get_current_device
         if torch := _torch_with_cuda():
             GPUDriver.__init__(self)
             torch.cuda.init()
             self.get_current_device = torch._C._cuda_getDevice
-        else:
-            self.get_device_capability = utils.get_device_capability
-            self.get_current_device = utils.get_current_device
-            self.set_current_device = utils.set_current_device
-            self.get_current_stream = utils.get_default_stream
+        return self.get_current_device()
 
 
 def install() -> None:

@@ -51,7 +51,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
     @classmethod
     def standing_for(cls, compiled: Any) -> "Kernel":
         """For a dry run, where Triton could not load what it has compiled."""
-        from kbundle.compiler.captured import describe_compiled
+        from kbundle.compiler.triton.compiled import describe_compiled
 
         src, metadata = compiled.src, compiled.metadata
         target = triton_target(int(metadata.target.arch))

@@ -31,7 +31,7 @@ def compile_demand(demand: Demand, workers: Workers, progress: Progress | None) 
     jobs = [CapturedJob(demand.sources[w.source], w.specialization, w.target) for w in order]
     results = dict(zip(order, compile_captured(jobs, workers, progress), strict=True))
     numbers: dict[Module, int] = {}
-    variants, kinds, toolchain = [], [], {}
+    variants, kinds, toolchain = [], [], dict[str, str]()
     unusable: defaultdict[str, set[str]] = defaultdict(set)
     built: Counter[str] = Counter()
     for wanted, result in results.items():

@@ -24,6 +24,8 @@ _TYPICAL = {
     "GLOBAL_MEMORY_BUS_WIDTH": 5120,
 }
 """What a profile does not say. The clocks and the bus stand for any data-centre card."""
+DRY_TENSOR_ADDRESSES = range(1 << 60, 1 << 61)
+"""Where a dry run of PyTorch says that its "cuda" tensors are. No processor maps this high."""
 _REAL_MEMORY = Objection(
     "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
     "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",

@@ -17,6 +17,15 @@ from kbundle.model.targets import Target
 from tests.double import Double
 
 
+class NoTorch:
+    """Stock Triton would import it, and find that it has no GPU."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        if name == "torch":
+            raise ModuleNotFoundError(name)
+
+
 def main(output, script, *words):
     double = Double.attach()
     if "import torch" in Path(script).read_text():
@@ -25,6 +34,8 @@ def main(output, script, *words):
         from kbundle.capture import pytorch
 
         pytorch.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
+    else:
+        sys.meta_path.insert(0, NoTorch)
     sys.argv, sys.path[0] = [script, *words], os.path.dirname(os.path.abspath(script))
     scope = runpy.run_path(script, run_name="__main__")
     codes = {}

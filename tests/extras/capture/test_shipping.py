@@ -1,0 +1,149 @@
+"""Replaying and shipping a program that never mentions kbundle."""
+
+import pytest
+
+from tests.extras.capture.program import script
+from tests.double import A100, environment
+from tests.project import ROOT
+
+FILL = """
+    @triton.jit
+    def fill(x, n, BLOCK: tl.constexpr):
+        tl.store(x + tl.arange(0, BLOCK), n)
+"""
+TUNED = """
+    import sys
+
+    def bench(call, quantiles):
+        call()
+        return [1.0] * len(quantiles)
+
+    configs = [triton.Config({"BLOCK": 256}, num_stages=9), *(triton.Config({"BLOCK": n}) for n in (16, 32))]
+
+    @triton.autotune(configs, key=["n"], do_bench=bench)
+    @triton.jit
+    def product(x, n, BLOCK: tl.constexpr):
+        tile = x + tl.arange(0, BLOCK)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+        if BLOCK == 256:
+            tl.static_assert(False)
+        tl.store(tile, tl.load(tile) + n)
+
+    for n in map(int, sys.argv[1:] or ["64"]):
+        product[(1,)](Buffer(), n)
+"""
+
+
+def kernels(program):
+    return sorted(item["kernel"] for item in program.json("inspect", "app.kbundle")["candidates"])
+
+
+def test_init_writes_a_recipe_that_ships_and_then_compiles_nothing(program, cold_cache):
+    program.capture({"main.py": script(FILL, "fill[(1,)](Buffer(), 3, 32)")})
+    (program / "kbundle.toml").unlink()
+    made = program.json("init", "--device", "a100", "--device", "h100", "--", "python", "main.py")
+    assert made["files"] == ["kbundle.toml"]
+    assert program.json("ship")["build"]["compiled"] == 2
+    first = (program / "app.kbundle").read_bytes()
+    again = program.json("ship")
+    assert (again["build"]["compiled"], again["build"]["cached"]) == (0, 2)
+    assert (program / "app.kbundle").read_bytes() == first
+
+
+def test_children_are_captured_and_the_users_sitecustomize_runs(program):
+    main = """
+        import builtins, multiprocessing, os, subprocess, sys
+        assert builtins.customised
+
+        def work(block):
+            fill[(1,)](Buffer(), 3, block)
+
+        if __name__ == "__main__":
+            for method, block in [("fork", 2), ("spawn", 4)]:
+                child = multiprocessing.get_context(method).Process(target=work, args=[block])
+                child.start(), child.join()
+                assert child.exitcode == 0
+            path = os.pathsep.join(sys.path)
+            subprocess.run([sys.executable, "-c", "import main; main.work(8)"], env={"PYTHONPATH": path}, check=True)
+    """
+    files = {
+        "main.py": script(FILL, main),
+        "site/sitecustomize.py": "import builtins; builtins.customised = True",
+    }
+    program.capture(files, workload='env = { PYTHONPATH = "site" }').json("ship")
+    assert kernels(program) == ["main.fill"] * 3
+
+
+def test_a_kernel_compiled_out_of_reach_fails_the_replay(program):
+    child = script(FILL, """
+        source = triton.compiler.ASTSource(fill, {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}, {"BLOCK": 2})
+        triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    """)  # fmt: skip
+    main = "import subprocess, sys; subprocess.run([sys.executable, '-E', 'child.py'], check=True)"
+    program.capture({"main.py": main, "child.py": child})
+    assert "compiled fill in a process that capture did not reach" in program.fails("ship")
+
+
+def test_what_cannot_be_captured_is_named_and_fails_ship_unless_it_is_skipped(program):
+    odd = """
+        import threading
+        LOCK = threading.Lock()
+
+        @triton.constexpr_function
+        def size():
+            return 2 + 2 * LOCK.locked()
+
+        @triton.jit
+        def odd(x):
+            tl.store(x + tl.arange(0, size()), 1)
+
+        fill[(1,)](Buffer(), 3, 32)
+        assert odd[(1,)](Buffer()).asm["ptx"]
+    """
+    program.capture({"main.py": script(FILL, odd)})
+    error = program.fails("ship")
+    assert "main.py:13: main.odd" in error
+    assert "`skip`" in error
+    assert not (program / "app.kbundle").exists()
+    program.edit("kbundle.toml", "[capture]", '[capture]\nskip = ["*.od?"]')
+    program.json("ship")
+    assert kernels(program) == ["main.fill"]
+    served = program.served(on_miss="compile")
+    assert (served.names(), served.stderr) == (["fill", "odd"], "")
+
+
+@pytest.mark.parametrize(("untuned", "shipped", "launches"), [("all", 2, 3), ("first", 1, 1)])
+def test_an_untuned_key_ships_every_config_that_runs_or_the_first(program, untuned, shipped, launches):
+    program.capture({"main.py": script(TUNED)}, table=f'untuned = "{untuned}"')
+    report = program.json("ship")
+    assert (report["prune"]["candidates"], len(report["build"]["failed"])) == (shipped, 1)
+    assert [name["bucket"] for name in report["prune"]["untuned"]] == [{"n": 64}]
+    assert len(program.served(64, 4096).launches) == 2 * launches
+    program.edit("main.py", "(16, 32)", "(8, 16, 32)")
+    assert "it lacks BLOCK=8" in program.json("check", status=1)["changed"][0]["message"]
+
+
+def test_the_device_is_the_profiles(program):
+    main = """
+        driver = triton.runtime.driver.active
+        properties = driver.utils.get_device_properties(driver.get_current_device())
+        print("SEES", driver.get_current_target().arch, properties["max_shared_mem"], properties["multiprocessor_count"])
+        fill[(1,)](Buffer(), 3, 32)
+    """
+    program.capture({"main.py": script(FILL, main)}, devices=["a100", "l4"])
+    output = program.run("replay").stderr
+    assert "SEES 80 166912 108" in output
+    assert "SEES 89 101376 58" in output
+
+
+def test_replay_on_a_device_launches_for_real(program):
+    main = """
+        from tests.double import Double
+        double = Double.attach()
+        fill[(7,)](Buffer(), 3, 32)
+        assert [launch.grid for launch in double.launches] == [(7, 1, 1)]
+    """
+    program.capture({"main.py": script(FILL, main)}, devices=["a100"])
+    process = program.spawn("ship", "--on-device", env={**environment([A100]), "PYTHONPATH": str(ROOT)})
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert kernels(program) == ["main.fill"]
