@@ -31,6 +31,8 @@ def define_class(kind: Any, encoder: Encoder) -> dict[str, Any]:
         fields = [[name, encode(hint)] for name, hint in _aggregate_fields(kind).items()]
         definition = {"kind": "aggregate", "fields": fields}
     elif issubclass(kind, enum.Enum):
+        if _is_own_function(own.get("_new_member_")):
+            raise Uncapturable("an enum that defines `__new__` cannot be described")
         members = {n: v for n, v in members.items() if n[0] != "_" and n not in kind.__members__}
         members |= {n: v for n, v in own.items() if n[0] == "_" and _is_own_function(v)}
         fields = [[name, encode(member.value)] for name, member in kind.__members__.items()]

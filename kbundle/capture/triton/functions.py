@@ -36,6 +36,8 @@ Watched = dict[tuple[str, int], tuple[Any, dict[str, Any]]]
 def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[str, Any]:
     reads, plain = encoder.reads, _plain(function)
     if isinstance(function, JITCallable):
+        if function.fn is not plain or function.__globals__ is not plain.__globals__:
+            raise Uncapturable("a decorator under Triton's own cannot be described")
         source = reads.attribute(function, "_src")
     else:
         source = _source(plain)
@@ -92,8 +94,6 @@ def _builtin_decorator(function: FunctionType) -> Any:
 
 def _python_kind(function: Any, encoder: Encoder) -> dict[str, Any]:
     if isinstance(function, JITCallable):
-        if function.fn is not _plain(function):
-            raise Uncapturable("a decorator under @constexpr_function cannot be described")
         return {"kind": "constexpr"}
     if decorator := _builtin_decorator(function):
         return {"kind": "builtin", "decorator": encoder.encode(decorator)}
@@ -119,10 +119,12 @@ def _read_by_triton(source: str, function: FunctionType) -> set[str]:
     code, names = function.__code__, names_read(source).keys()
     local = {name for c in nested_code(code) for name in (*c.co_varnames, *c.co_cellvars)}
     outer = names - local
-    if shadowed := names & local & function.__globals__.keys():
+    shadowed = names & local & function.__globals__.keys()
+    allowed = {name for name in shadowed if _is_allowed(function.__globals__[name])}
+    # A default may read any global. Parsing is slow, so it waits until a name is in doubt.
+    if allowed or (shadowed and (function.__defaults__ or function.__kwdefaults__)):
         in_signature, unbound = unbound_reads(source)
-        outer |= shadowed & in_signature
-        outer |= {name for name in shadowed & unbound if _is_allowed(function.__globals__[name])}
+        outer |= (shadowed & in_signature) | (allowed & unbound)
     return outer
 
 

@@ -21,6 +21,12 @@ def is_importable(module: str) -> bool:
     return (package == "triton" and module != "triton.knobs") or package.lstrip("_") in _PURE
 
 
+def is_impure(module: str) -> bool:
+    """Whether it belongs to Python or Triton, and yet its answers may depend on the process."""
+    package = module.partition(".")[0]
+    return (package == "triton" or package in sys.stdlib_module_names) and not is_importable(module)
+
+
 def has_importable_code(value: Any) -> bool:
     """Goes by a function's globals, because `functools.wraps` copies `__module__`."""
     if isinstance(value, JITCallable):

@@ -30,7 +30,7 @@ _TOKEN = re.compile(
 @lru_cache(maxsize=1024)
 def names_read(source: str) -> Attributes:
     """The dotted names of a `def`, local or not, in sorted order."""
-    dotted = set()
+    dotted: set[str] = set()
     for formatted, name in set(_TOKEN.findall(source, source.index("("))):
         dotted.update(_in_fields(formatted) if formatted else [name])
     tree: Attributes = {}

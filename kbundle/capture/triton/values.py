@@ -15,7 +15,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
-from kbundle.capture.triton.imports import import_path, is_importable
+from kbundle.capture.triton.imports import import_path, is_importable, is_impure
 from kbundle.capture.triton.naming import Uncapturable, kernel_name
 from kbundle.capture.triton.watching import ABSENT, Reads
 from kbundle.model.specializations import Constant, Encoded
@@ -23,7 +23,12 @@ from kbundle.model.specializations import Constant, Encoded
 _MAX_DEPTH = 32
 _IMMUTABLE_TYPE = 1 << 8
 """The flag of the classes that C defines."""
-_BRACKETS = {tuple: "({})", list: "[{}]", set: "{{{}}}", frozenset: "frozenset({{{}}})"}
+_BRACKETS: dict[type, str] = {
+    tuple: "({})",
+    list: "[{}]",
+    set: "{{{}}}",
+    frozenset: "frozenset({{{}}})",
+}
 _TORCH_DTYPE_FACTS = ("itemsize", "is_floating_point", "is_complex")
 
 
@@ -149,6 +154,8 @@ class Encoder:
             if not hasattr(value, "__qualname__"):
                 raise Uncapturable("a bound method cannot be described")
             name = kernel_name(value)
+            if is_impure(value.__module__ or ""):
+                raise Uncapturable(f"{name} may answer differently in another process")
             count = sum(other.partition("#")[0] == name for other, _ in self.named)
             self._names[id(value)] = f"{name}#{count + 1}" if count else name
             self.named.append((self._names[id(value)], value))
