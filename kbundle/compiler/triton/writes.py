@@ -5,8 +5,10 @@ An operation that is not known here counts as writing every operand. Values that
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
+_NAME = re.compile(r"%[\w$.-]+")
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
 _OPERATION = re.compile(r"\s*(?:(%[^=]*)= )?\"?([\w.]*)(.*)")
 _RESULTS = re.compile(r"(%[\w$.-]+)(?::(\d+))?")
@@ -34,7 +36,7 @@ def unwritten_arguments(ir: str, count: int) -> set[int]:
     written: list[str] = []
     yields_to: dict[int, list[str]] = {}
     """By indentation, the values that the innermost `scf.for` or `scf.if` gives its yields to."""
-    for line in ir.splitlines():
+    for line in _with_unique_names(ir):
         results, operation, rest = _OPERATION.findall(line)[0]
         results, operands = _results(results), _VALUE.findall(rest)
         depth = len(line) - len(line.lstrip())
@@ -68,6 +70,24 @@ def unwritten_arguments(ir: str, count: int) -> set[int]:
     if len(arguments) != count:
         return set()
     return {index for index, value in enumerate(arguments) if value not in written}
+
+
+def _with_unique_names(ir: str) -> Iterator[str]:
+    """The lines, with a suffix on each value, because sibling regions use the same names."""
+    generation: Counter[str] = Counter()
+    defined: list[tuple[int, str]] = []
+    for line in ir.splitlines():
+        depth = len(line) - len(line.lstrip())
+        if line.startswith("}", depth):
+            while defined and defined[-1][0] > depth:
+                generation[defined.pop()[1]] += 1
+        results, operation, rest = _OPERATION.findall(line)[0]
+        defined += [(depth, name) for name in _NAME.findall(results)]
+        if operation == "scf.for":
+            defined += [(depth + 2, name) for name, _ in _CARRIED.findall(rest)]
+        elif line.startswith("^", depth):
+            defined += [(depth + 2, name) for name in _NAME.findall(line)]
+        yield _NAME.sub(lambda name: f"{name[0]}.{generation[name[0]]}", line)
 
 
 def _results(text: str) -> list[str]:

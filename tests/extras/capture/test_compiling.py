@@ -310,6 +310,19 @@ def test_only_pointers_that_are_never_written_are_const(program, same_as_stock):
     assert [p.const for p in function.parameters[:9]] == [True] * 3 + [False] * 6
 
 
+def test_sibling_regions_do_not_confuse_their_values(program, same_as_stock):
+    main = program("""
+        @triton.jit
+        def kernel(read, written, n):
+            if n > 3:
+                tl.store(written + n, 1.0)
+            if n > 5:
+                tl.store(written, tl.load(read + n))
+    """)
+    function = same_as_stock(main.kernel, X, X, 5)
+    assert [p.const for p in function.parameters[:2]] == [True, False]
+
+
 def test_a_script_and_its_copy_have_one_front_end(tmp_path, same_as_stock):
     text = """
         @triton.jit
