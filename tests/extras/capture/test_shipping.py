@@ -85,23 +85,17 @@ def test_a_kernel_compiled_out_of_reach_fails_the_replay(program):
 
 def test_what_cannot_be_captured_is_named_and_fails_ship_unless_it_is_skipped(program):
     odd = """
-        import threading
-        LOCK = threading.Lock()
-
-        @triton.constexpr_function
-        def size():
-            return 2 + 2 * LOCK.locked()
-
         @triton.jit
         def odd(x):
-            tl.store(x + tl.arange(0, size()), 1)
+            tl.store(x, 1)
 
         fill[(1,)](Buffer(), 3, 32)
-        assert odd[(1,)](Buffer()).asm["ptx"]
+        library = triton.__path__[0] + "/backends/nvidia/lib/libdevice.10.bc"
+        assert odd[(1,)](Buffer(), extern_libs={"own": library}).asm["ptx"]
     """
     program.capture({"main.py": script(FILL, odd)})
     error = program.fails("ship")
-    assert "main.py:13: main.odd" in error
+    assert "main.py:10: main.odd" in error
     assert "`skip`" in error
     assert not (program / "app.kbundle").exists()
     program.edit("kbundle.toml", "[capture]", '[capture]\nskip = ["*.od?"]')
