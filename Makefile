@@ -44,5 +44,6 @@ clean:
 
 .venv-extras/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-extras
-	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0
+	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0 \
+		transformers liger-kernel fla-core
 	touch $@

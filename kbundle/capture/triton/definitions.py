@@ -49,5 +49,6 @@ def _gather(kernel: Any, constants: list[Any]) -> Gathered:
                 defined[name] = define_function(item, encoder, watched)
         except Uncapturable as error:
             raise Uncapturable(f"{name}: {error}", *places[name]) from None
+    places = {name: (file, 1) for name, file in encoder.modules.items()} | places
     source = KernelSource({"kernel": entry, "defined": defined}, places)
     return Gathered(source, watched, encoder.reads, constants)

@@ -198,6 +198,8 @@ def _encode_module(path: str, module: ModuleType, read: Attributes, encoder: Enc
         if value is not ABSENT and not (importable and _is_original(attribute, value)):
             members[attribute] = _encode_read(f"{path}.{attribute}", value, further, encoder)
     if not importable:
+        if file := vars(module).get("__file__"):
+            encoder.modules[name] = file
         return {"text": name, "module": members}
     return {"text": name, "import": name} | ({"with": members} if members else {})
 

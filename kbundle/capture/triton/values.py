@@ -37,6 +37,8 @@ class Encoder:
         self.reads = Reads()
         self.named: list[tuple[str, Any]] = []
         """The functions and classes that need a definition, in the order that they were met."""
+        self.modules: dict[str, str] = {}
+        """The file of each module of the program's whose attributes were read."""
         self._names: dict[int, str] = {}
         self._depth = 0
 

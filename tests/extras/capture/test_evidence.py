@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.extras.capture.program import Program
+from tests.project import RECIPES
 
 HERE = Path(__file__).parent
 
@@ -20,3 +21,20 @@ def test_every_way_of_launching(tmp_path, device):
     assert served.launches == stock.launches
     assert served.result == stock.result
     assert not served.stderr
+
+
+@pytest.mark.parametrize(
+    ("path", "readback", "kernels"),
+    [
+        (RECIPES / "capture" / "train.py", "error", 2),
+        (HERE / "llama.py", "zeros", 6),
+        (HERE / "gla.py", "error", 9),
+    ],
+    ids=["recipe", "llama", "gla"],
+)
+def test_programs_on_torch(program, path, readback, kernels):
+    program.capture({"main.py": path.read_bytes()}, workload=f'readback = "{readback}"')
+    assert not program.json("ship")["check"]["approximate"]
+    stock, served = program.stock(), program.served()
+    assert len(set(stock.names())) >= kernels
+    assert served.launches == stock.launches

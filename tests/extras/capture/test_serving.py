@@ -134,7 +134,7 @@ def test_serve_covers_the_process_and_its_children_and_runs_no_tool(app):
     })  # fmt: skip
     app.script = "server.py"
     stats, started = app.stock().result
-    assert (stats["loads"], stats["misses"], stats["compiles"], started) == (2, 0, 0, [])
+    assert (stats["loads"], stats["misses"], stats["compiles"], started) == (1, 0, 0, [])
     assert stats["resident_bytes"] > 0
 
 

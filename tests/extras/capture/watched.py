@@ -48,7 +48,8 @@ def main(output, script, *words):
         launches.append(
             (launch.function, codes[launch.library].code, shape, flags, launch.arguments)
         )
-    assert not double.violations, double.violations
+    # Stock Triton unloads a collected kernel without waiting for it.
+    assert not double.violations or "KBUNDLE_SERVE" not in os.environ, double.violations
     Path(output).write_bytes(pickle.dumps((launches, scope.get("result"))))
 
 
