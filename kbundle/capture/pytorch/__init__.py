@@ -33,8 +33,10 @@ def install(profile: Profile, *, zeros: bool) -> None:
     from kbundle.capture.pytorch import (
         autocast,
         calls,
+        classes,
         composites,
         device,
+        distributed,
         generators,
         operators,
         shapes,
@@ -47,6 +49,13 @@ def install(profile: Profile, *, zeros: bool) -> None:
     errors.reads_zeros = zeros
     device.install(profile)
     composites.install(profile)
-    for part in (streams, generators, storages, tensors, autocast, shapes, calls):
-        part.install()
+    classes.install()
+    streams.install()
+    generators.install()
+    storages.install()
+    tensors.install()
+    autocast.install()
+    shapes.install()
+    calls.install()
+    distributed.install()
     threads.install(calls.CallMode(), operators.OperatorMode())

@@ -12,6 +12,8 @@ from typing import Any
 
 from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES
 
+SMALL_STORAGE = 8 << 20
+"""Bytes. A larger made-up storage is never written, unless one operation makes all of it real."""
 _ALIGNMENT = 512
 
 
@@ -37,10 +39,11 @@ class Block:
         self.real: bool | Any = real
         """For all the bytes, or a NumPy array with a flag for each."""
         self.stale = False
-        """Whether made-up bytes still hold earlier values. Otherwise they hold zeros."""
+        """Whether made-up bytes may hold earlier values, and must be zeroed before a read."""
         self.size = 0
         self._address = 0
         self.resize(size)
+        self._log_write()
 
     def __del__(self, usage: Usage = usage) -> None:
         usage.current -= self._charge()
@@ -63,8 +66,11 @@ class Block:
 
     def set_real(self, real: bool | Any) -> None:
         """Record a write."""
-        self.stale |= self.real is not False and real is not True
+        self.stale |= real is not True and (self.real is not False or self.size <= SMALL_STORAGE)
         self.real = real
+        self._log_write()
+
+    def _log_write(self) -> None:
         for log in write_logs:
             log.add(self)
 

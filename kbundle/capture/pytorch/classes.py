@@ -3,7 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from kbundle.capture.pytorch.placement import names_cuda
+
+_TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
+
+
+def install() -> None:
+    for name in _TENSOR_TYPES.split():
+        setattr(torch.cuda, f"{name}Tensor", _cuda_tensor_type(f"{name}Tensor"))
+
+
+def _cuda_tensor_type(name: str) -> type:
+    """`torch.cuda.FloatTensor` and its like."""
+    on_host = getattr(torch, name)
+
+    def is_instance(cls: type, value: Any) -> bool:
+        return isinstance(value, on_host) and value.is_cuda
+
+    def construct(cls: type, *args: Any, device: Any = None) -> Any:
+        return torch.empty(0, dtype=on_host.dtype, device="cuda").new(*args)
+
+    metaclass = type("TensorType", (type,), {"__instancecheck__": is_instance})
+    members = {"__new__": construct, "__module__": "torch.cuda", "dtype": on_host.dtype}
+    return metaclass(name, (), members | {"is_cuda": True})  # type: ignore[no-any-return]
 
 
 def stand_in(original: Any, on_cuda: Callable[..., Any], *, default: str) -> Any:

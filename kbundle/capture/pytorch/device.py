@@ -14,7 +14,7 @@ import torch
 from kbundle.capture.pytorch.blocks import usage
 from kbundle.capture.pytorch.errors import refusing
 from kbundle.capture.pytorch.placement import check_index
-from kbundle.capture.pytorch.properties import properties_of
+from kbundle.capture.pytorch.properties import DeviceProperties, properties_of
 from kbundle.model.devices import Profile
 
 _CUDA_VERSION = "13.0"
@@ -40,9 +40,14 @@ _REFUSED = {
 def install(profile: Profile) -> None:
     _hide_real_devices()
     properties = properties_of(profile)
+    dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
     def memory_info(index: int = 0) -> tuple[int, int]:
         return max(properties.total_memory - usage.current, 0), properties.total_memory
+
+    def get_properties(device: Any = None) -> DeviceProperties:
+        check_index(torch.cuda._get_device_index(device, optional=True))
+        return properties
 
     vars(torch._C).update(
         dict.fromkeys(_IGNORED.split(), _ignore),
@@ -61,6 +66,7 @@ def install(profile: Profile) -> None:
         _cuda_hostMemoryStats=dict,
         _cuda_resetPeakMemoryStats=_reset_peak,
         _accelerator_getAccelerator=lambda: torch.device("cuda"),
+        _accelerator_getDeviceCapability=lambda index: {"supported_dtypes": dtypes},
         _accelerator_getDeviceIndex=lambda: 0,
         _accelerator_setDeviceIndex=check_index,
         _accelerator_exchangeDevice=_exchange_device,
@@ -77,7 +83,8 @@ def install(profile: Profile) -> None:
         _is_in_bad_fork=lambda: False,
         _exchange_device=_exchange_device,
         _maybe_exchange_device=_exchange_device,
-        _get_device_properties=lambda index: properties,
+        _get_device_properties=get_properties,
+        get_device_properties=get_properties,
         _get_pynvml_handler=refusing("read the device's sensors"),
         _cudart=SimpleNamespace(
             cudaMemGetInfo=memory_info,
@@ -110,6 +117,8 @@ def _hide_real_devices() -> None:
 def _answer_for_cudnn() -> None:
     cudnn = torch.backends.cudnn.m
     cudnn.is_available = lambda: True
+    torch._C._cuda_get_cudnn_benchmark_limit = lambda: 10
+    torch._C._cuda_set_cudnn_benchmark_limit = _ignore
     cudnn.version = lambda: _CUDNN_VERSION
     # Recurrent layers would ask cuDNN to lay out their weights.
     cudnn.is_acceptable = lambda tensor: False

@@ -9,16 +9,14 @@ import numpy
 import torch
 
 from kbundle.capture.pytorch import errors
-from kbundle.capture.pytorch.blocks import Block
+from kbundle.capture.pytorch.blocks import SMALL_STORAGE, Block
 
 _MAP_NORESERVE = 0x4000
 _MAPPED_FROM = 1 << 16
-_FLAGGED_UP_TO = 8 << 20
-"""Bytes. A larger made-up storage turns real only when one operation overwrites all of it."""
 
 _Tensor = torch.Tensor
 _storage_of = torch._C.TensorBase.untyped_storage
-host_address = torch._C.StorageBase.data_ptr
+_host_address = torch._C.StorageBase.data_ptr
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
@@ -77,7 +75,7 @@ def _zeros(size: int) -> Any:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             return _storage_of(torch.frombuffer(pages, dtype=torch.uint8))
     if size:
-        ctypes.memset(host_address(storage), 0, size)
+        ctypes.memset(_host_address(storage), 0, size)
     return storage
 
 
@@ -88,7 +86,7 @@ def is_real(tensor: Any) -> bool:
     with torch._C.DisableTorchFunction():
         if block.real is False:
             return bool(tensor.numel() == 0)
-        return bool(flags_of(tensor, block.real).all())
+        return bool(_flags_of(tensor, block.real).all())
 
 
 def set_real(tensor: Any, real: bool | Any) -> None:
@@ -98,11 +96,11 @@ def set_real(tensor: Any, real: bool | Any) -> None:
     block = ensure_block(tensor)
     if isinstance(real, bool) and (real is block.real or _covers(tensor, block)):
         block.set_real(real)
-    elif block.real is False and block.size > _FLAGGED_UP_TO:
+    elif block.real is False and block.size > SMALL_STORAGE:
         block.stale = True
     else:
         flags = numpy.broadcast_to(block.real, block.size).copy()
-        flags_of(tensor, flags)[...] = numpy.expand_dims(real, -1)
+        _flags_of(tensor, flags)[...] = numpy.expand_dims(real, -1)
         block.set_real(True if flags.all() else flags)
 
 
@@ -111,10 +109,10 @@ def real_elements(tensor: Any) -> Any:
     block = ensure_block(tensor)
     if isinstance(block.real, bool):
         return numpy.full(tensor.shape, block.real)
-    return numpy.array(flags_of(tensor, block.real).all(-1))
+    return numpy.array(_flags_of(tensor, block.real).all(-1))
 
 
-def flags_of(tensor: Any, flags: Any) -> Any:
+def _flags_of(tensor: Any, flags: Any) -> Any:
     """The tensor's part of its storage's flags, with a last axis for an element's bytes."""
     width = tensor.element_size()
     strides = (*(stride * width for stride in tensor.stride()), 1)
@@ -134,7 +132,7 @@ def read(tensor: Any, reader: str) -> None:
     errors.check_read(reader)
     storage = storage_of(tensor)
     if (block := ensure_block(tensor)).stale:
-        content = (ctypes.c_uint8 * block.size).from_address(host_address(storage))
+        content = (ctypes.c_uint8 * block.size).from_address(_host_address(storage))
         numpy.frombuffer(content, numpy.uint8)[numpy.logical_not(block.real)] = 0
         block.stale = False
 
@@ -143,7 +141,7 @@ def note_resize(storage: Any) -> None:
     """Bring the block up to date with a storage that may have changed its size."""
     if (block := block_in(storage)) is None or block.size == (size := storage.nbytes()):
         return
-    if block.real is False or not block.size or size > _FLAGGED_UP_TO:
+    if block.real is False or not block.size or size > SMALL_STORAGE:
         block.real = False
     else:
         kept = numpy.broadcast_to(block.real, block.size)[:size]

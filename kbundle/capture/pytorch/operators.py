@@ -4,13 +4,14 @@ Work on real host tensors is the program's own, and runs as it is, whatever its 
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kbundle.capture.pytorch import composites, generators, memory, shapes
+from kbundle.capture.pytorch import composites, distributed, errors, generators, memory, shapes
 from kbundle.capture.pytorch.errors import refuse
 from kbundle.capture.pytorch.placement import HOST, is_faking, names_cuda, placed, placement
 from kbundle.capture.pytorch.threads import seeing_calls, seeing_operators
@@ -103,6 +104,8 @@ class _Call:
 
     def run(self) -> Any:
         traits = self.traits
+        if self.op.namespace == "c10d":
+            return distributed.run_collective(self.op, self.args, self.kwargs)
         if traits.view:
             return self._view()
         if self._is_meta():
@@ -121,13 +124,16 @@ class _Call:
                 pass  # It has no host kernel, or none for this dtype.
         if not real and (special := self._special(bound)) is not NotImplemented:
             return special
+        if not real and errors.reads_zeros and self._is_small_logic():
+            with suppress(RuntimeError, IndexError):
+                return self._compute_from_zeros(bound)
         return self._make_up(bound)
 
     def _is_meta(self) -> bool:
         device = self.kwargs.get("device")
-        return (device is not None and device.type == "meta") or any(
-            tensor.is_meta for tensor in self.tensors
-        )
+        if device is not None and (device.type == "meta" or self.traits.unread):
+            return bool(device.type == "meta")
+        return any(tensor.is_meta for tensor in self.tensors)
 
     def _view(self) -> Any:
         if self.op is _aten.resize_.default and memory.block_of(self.args[0]):
@@ -163,6 +169,28 @@ class _Call:
             # The host's kernel does without a meta function, and has the better message.
             return True
         return all(_fits(layout.shape, layout.dtype) for layout in shapes.layouts_in(result))
+
+    def _is_small_logic(self) -> bool:
+        """Whether it is small and gives only integers and booleans."""
+        traits = self.traits
+        if traits.custom or traits.random or not traits.returned:
+            return False
+        try:
+            results = list(shapes.layouts_in(shapes.infer(self.op, self.args, self.kwargs)))
+        except Exception:
+            return False
+        whole = all(not _is_inexact(result.dtype) for result in results)
+        return whole and self._is_small()
+
+    def _compute_from_zeros(self, bound: dict[str, Any]) -> Any:
+        """Conditions follow from the zeros. If all were false, `while not done` would never end."""
+        for tensor in self.tensors:
+            memory.read(tensor, self.traits.name)
+        result = self._compute(bound)
+        for tensor in memory.tensors_in([result]):
+            memory.set_real(tensor, False)
+            memory.ensure_block(tensor).stale = False
+        return result
 
     def _written(self) -> list[Any]:
         return list(self.traits.outputs(self.traits.bind(self.args, self.kwargs)))
@@ -248,8 +276,11 @@ class _Call:
 
 
 def _fits(shape: Any, dtype: Any) -> bool:
-    inexact = dtype.is_floating_point or dtype.is_complex
-    return bool(math.prod(shape) <= (MAX_FLOATS if inexact else MAX_INTEGERS))
+    return bool(math.prod(shape) <= (MAX_FLOATS if _is_inexact(dtype) else MAX_INTEGERS))
+
+
+def _is_inexact(dtype: Any) -> bool:
+    return bool(dtype.is_floating_point or dtype.is_complex)
 
 
 def _has_tensors(argument: Any) -> bool:

@@ -9,6 +9,11 @@ import torch
 from kbundle.capture.pytorch import memory
 
 _META = torch.device("meta")
+_CONVOLUTIONS = {
+    torch.ops.aten.convolution.default: slice(0, 2),
+    torch.ops.aten.convolution_backward.default: slice(1, 3),
+}
+"""With where the input and the weight are among the arguments."""
 
 
 class Layout(NamedTuple):
@@ -61,7 +66,20 @@ def _infer(op: Any, args: Any, named: Any, default_dtype: Any) -> Any:
     kwargs = {name: _on_meta(value) for name, value in named}
     if any(argument.name == "device" and argument.kwarg_only for argument in op._schema.arguments):
         kwargs["device"] = _META
-    return _layouts(op(*_on_meta(args), **kwargs))
+    result = op(*(args := _on_meta(args)), **kwargs)
+    if op in _CONVOLUTIONS:
+        result = _as_cudnn(result, args[_CONVOLUTIONS[op]])
+    return _layouts(result)
+
+
+def _as_cudnn(result: Any, operands: list[Any]) -> Any:
+    """cuDNN answers channels-last if the input or the weight is. The meta function may not."""
+    if isinstance(result, tuple):
+        return tuple(_as_cudnn(item, operands) for item in result)
+    for layout in map(torch._prims_common.suggest_memory_format, operands):
+        if layout != torch.contiguous_format and result is not None and result.ndim > 3:
+            return torch.empty_like(result, memory_format=layout)
+    return result
 
 
 def _described(value: Any) -> Any:
@@ -93,7 +111,8 @@ def _layouts(result: Any) -> Any:
 def install() -> None:
     """Spare the meta functions their guard against Dynamo, which imports it and Triton with it."""
     guard = torch._disable_dynamo(install).__code__
-    for function in (*torch._decomp.decomposition_table.values(), *vars(torch._refs).values()):
+    tables = (*torch._decomp.global_decomposition_table.values(), vars(torch._refs))
+    for function in (function for table in tables for function in table.values()):
         while inner := getattr(function, "__dict__", {}).get("__wrapped__"):
             if getattr(function, "__code__", None) is guard:
                 setattr(inner, "__dynamo_disable", inner)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kbundle.capture.pytorch import memory
-from kbundle.capture.pytorch.errors import refusing
+from kbundle.capture.pytorch.errors import refuse, refusing
 from kbundle.capture.pytorch.placement import CUDA, names_cuda, placed
 
 _Base = torch._C.StorageBase
@@ -17,6 +17,7 @@ def install() -> None:
     storage.device = property(_device)
     storage.data_ptr = _data_ptr
     storage.resize_ = _resize
+    storage.nbytes = storage.size = _size
     storage.copy_ = _copy
     storage._share_cuda_ = refusing('share a "cuda" tensor with another process')
 
@@ -43,9 +44,23 @@ def _data_ptr(self: Any) -> Any:
 
 
 def _resize(self: Any, size: int) -> Any:
-    _Base.resize_(self, size)
-    memory.note_resize(self)
+    block = memory.block_in(self)
+    if block and block.cuda and not self.resizable():
+        # Mapped pages cost nothing, so they stay, and only the block changes its size.
+        if size > _Base.nbytes(self):
+            refuse("grow a large storage beyond its first size")
+        if size != block.size:
+            block.resize(size)
+            block.set_real(False)
+    else:
+        _Base.resize_(self, size)
+        memory.note_resize(self)
     return self
+
+
+def _size(self: Any) -> Any:
+    block = memory.block_in(self)
+    return block.size if block and not self.resizable() else _Base.nbytes(self)
 
 
 def _copy(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 from kbundle.runtime.arguments.arrays import DTYPES_BY_CODE, Array
 from kbundle.runtime.arguments.dlpack import CUDA_DEVICE_TYPES, from_dlpack
-from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.devices.current import current_device, substitutes
 from kbundle.runtime.devices.device import Objection
-from kbundle.runtime.devices.dry import PLACEHOLDER_BASE
+from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES, PLACEHOLDER_BASE
 from kbundle.runtime.devices.streams import stream_handle, torch_stream
 
 HOST_ARRAY = Objection("is an array in host memory. Copy it to the GPU, as kbundle.to_device does")
@@ -71,7 +71,10 @@ def _from_torch(tensor: Any) -> Array | Objection:
     elif not tensor.is_cuda:
         return Objection(f"is a tensor on {tensor.device}. Move it to the GPU, or to `meta`")
     else:
-        address, device = tensor.data_ptr(), tensor.get_device()
+        address = tensor.data_ptr()
+        # An empty tensor's address is 0, and it has nothing that a dry run would leave unwritten.
+        if address not in DRY_TENSOR_ADDRESSES and (address or not substitutes):
+            device = tensor.get_device()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array(address, dtype, itemsize, tuple(tensor.shape), tensor.stride(), device, tensor)
 
