@@ -62,6 +62,13 @@ def install() -> None:
                 _library.impl(op, kernel, "AutocastCUDA", allow_override=True)
 
 
+def as_the_caller_had_it() -> Any:
+    """A context. torch turns autocast off below a mode, where an operator's body would have it."""
+    with torch.overrides.enable_reentrant_dispatch():
+        enabled = torch.is_autocast_enabled("cuda")
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCUDA, not enabled)
+
+
 def _run(op: Any, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_KEY):
         if (dtype := rule(args, kwargs)) is not None:

@@ -96,6 +96,7 @@ def install(profile: Profile) -> None:
     torch.cuda.nvtx._nvtx = SimpleNamespace(
         **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _ignore)
     )
+    torch._subclasses.fake_tensor.init_gpu_context = _ignore
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     torch.backends.cuda.is_built = lambda: True
     _answer_for_cudnn()

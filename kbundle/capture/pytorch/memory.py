@@ -133,7 +133,7 @@ def read(tensor: Any, reader: str) -> None:
     storage = storage_of(tensor)
     if (block := ensure_block(tensor)).stale:
         content = (ctypes.c_uint8 * block.size).from_address(_host_address(storage))
-        numpy.frombuffer(content, numpy.uint8)[numpy.logical_not(block.real)] = 0
+        numpy.ctypeslib.as_array(content)[numpy.logical_not(block.real)] = 0
         block.stale = False
 
 

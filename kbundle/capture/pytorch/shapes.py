@@ -1,7 +1,10 @@
 """What an operator would return, from its meta function. Each distinct call is worked out once."""
 
 import functools
+import gc
+import inspect
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -111,9 +114,9 @@ def _layouts(result: Any) -> Any:
 def install() -> None:
     """Spare the meta functions their guard against Dynamo, which imports it and Triton with it."""
     guard = torch._disable_dynamo(install).__code__
-    tables = (*torch._decomp.global_decomposition_table.values(), vars(torch._refs))
-    for function in (function for table in tables for function in table.values()):
-        while inner := getattr(function, "__dict__", {}).get("__wrapped__"):
-            if getattr(function, "__code__", None) is guard:
+    # Some are held only by closures, so no table of torch's lists them all.
+    for function in gc.get_objects():
+        if type(function) is FunctionType and function.__code__ is guard:
+            inner = inspect.getclosurevars(function).nonlocals["fn"]
+            if "_prims_common" in inspect.getfile(inner):
                 setattr(inner, "__dynamo_disable", inner)
-            function = inner

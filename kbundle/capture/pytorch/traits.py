@@ -35,6 +35,8 @@ class Traits:
     """It touches no values."""
     composite: bool
     """It is made of other operators."""
+    autocast: bool
+    """Autocast has a rule for it, and is off for its parts."""
     empty: bool
     random: bool
     pointwise: bool
@@ -71,7 +73,8 @@ def traits_of(op: Any) -> Traits:
         returned=tuple(map(by_alias.get, aliases)),
         custom=op.namespace not in ("aten", "prims"),
         view=op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
-        composite=has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"),
+        composite=_has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"),
+        autocast=_has_kernel(op, "AutocastCUDA"),
         empty="empty" in name.split("_"),
         random=torch.Tag.nondeterministic_seeded in tags,
         pointwise=torch.Tag.pointwise in tags,
@@ -82,7 +85,7 @@ def traits_of(op: Any) -> Traits:
     )
 
 
-def has_kernel(op: Any, key: str) -> bool:
+def _has_kernel(op: Any, key: str) -> bool:
     name = op.name()
     return bool(
         torch._C._dispatch_has_kernel(name)
@@ -92,7 +95,7 @@ def has_kernel(op: Any, key: str) -> bool:
 
 def has_python_body(op: Any, backend: str) -> bool:
     """Whether the kernel that `backend` would run was registered from Python."""
-    if not torch._C._dispatch_has_kernel(op.name()):
+    if not torch._C._dispatch__has_kernel(op.name()):
         return False
     kernels = torch._C._dispatch_dump(op.name())
     for key in (backend, "CompositeExplicitAutograd"):

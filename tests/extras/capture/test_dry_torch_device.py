@@ -12,7 +12,7 @@ import kbundle
 from kbundle.capture import pytorch
 from kbundle.capture.pytorch.properties import properties_of
 from kbundle.model.devices import BUILT_IN, typical_device
-from tests.extras.capture.scenarios import Group, python
+from tests.extras.capture.scenarios import Group, python, start
 from tests.runtime import probes
 
 l4 = Group(device="l4")
@@ -77,10 +77,10 @@ def test_streams_have_distinct_handles_and_each_thread_its_own_current_one():
     assert current() == torch.cuda.default_stream().cuda_stream == 0
     assert isinstance(first, torch.Stream)
     for kind in (torch.cuda.Event, torch.Event):
-        start, end = kind(enable_timing=True), kind(enable_timing=True)
-        start.record()
+        begin, end = kind(enable_timing=True), kind(enable_timing=True)
+        begin.record()
         second.wait_event(first.record_event(end))
-        assert start.elapsed_time(end) > 0
+        assert begin.elapsed_time(end) > 0
 
 
 @l4
@@ -119,10 +119,12 @@ def test_seeds_repeat_and_cuda_leaves_the_hosts_numbers_alone():
 
 
 @l4
-def test_it_holds_in_threads_forked_children_and_data_loaders():
+def test_it_holds_in_threads_child_processes_and_data_loaders():
     with ThreadPoolExecutor(2) as threads:
         assert all(threads.map(lambda _: works(), range(4)))
     with multiprocessing.get_context("fork").Pool(1) as children:
+        assert children.apply(works)
+    with multiprocessing.get_context("spawn").Pool(1, start) as children:
         assert children.apply(works)
     loader = DataLoader(TensorDataset(torch.arange(4)), 2, num_workers=1, pin_memory=True)
     assert [(x.is_pinned(), x.cuda().tolist()) for (x,) in loader] == [

@@ -1,5 +1,6 @@
 """A real library's models in a dry run."""
 
+import functools
 import importlib.util
 import resource
 
@@ -48,10 +49,10 @@ def test_a_saved_model_loads_onto_cuda_and_generates():
 
     llama(256, 2048, 2, 512).save_pretrained("model")
     assert all(x.is_cuda for x in load_file("model/model.safetensors", device="cuda").values())
-    models = [AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16).to("cuda")]
+    load = functools.partial(AutoModelForCausalLM.from_pretrained, "model", use_kernels=False)
+    models = [load(dtype=torch.bfloat16).to("cuda")]
     if importlib.util.find_spec("accelerate"):
-        models.append(AutoModelForCausalLM.from_pretrained("model", device_map="cuda"))
-        models.append(AutoModelForCausalLM.from_pretrained("model", device_map="auto"))
+        models += [load(device_map="cuda"), load(device_map="auto")]
     prompt = torch.tensor([[5, 6, 7]], device="cuda")
     for model in models:
         assert model.device == prompt.device

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import io
-import sys
 
 import pytest
 import torch
@@ -294,7 +293,6 @@ def test_what_needs_a_real_device_is_refused_at_the_programs_line():
 
 @strict
 def test_fake_tensors_on_cuda_are_left_to_torch():
-    assert "torch._subclasses.fake_tensor" in sys.modules
     with torch._subclasses.FakeTensorMode():
         x = torch.empty(4, device="cuda") + 1
     assert isinstance(x, torch._subclasses.FakeTensor)

@@ -187,6 +187,8 @@ def test_a_custom_operators_cuda_body_runs_inside_the_dry_run():
     with torch.inference_mode():
         torch.ops.dry.double(leaf(2))
     assert double(torch.ones(1)).item() == 2
+    double.register_fake(lambda x: torch.empty_like(x))
+    assert double(torch.ones(1, device="meta")).is_meta
     assert ran == ["cuda", "cuda", "cuda", "cpu"]
     launch(ones(2, torch.device("cuda")), ones(2, device=torch.device("cuda")))
 
