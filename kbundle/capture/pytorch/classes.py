@@ -13,6 +13,14 @@ _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 def install() -> None:
     for name in _TENSOR_TYPES.split():
         setattr(torch.cuda, f"{name}Tensor", _cuda_tensor_type(f"{name}Tensor"))
+    set_on_host = torch._C._set_default_tensor_type
+
+    def set_default_tensor_type(kind: Any) -> None:
+        cuda = getattr(kind, "is_cuda", None) is True
+        set_on_host(getattr(torch, kind.__name__) if cuda else kind)
+        torch.set_default_device("cuda" if cuda else None)
+
+    torch._C._set_default_tensor_type = set_default_tensor_type
 
 
 def _cuda_tensor_type(name: str) -> type:

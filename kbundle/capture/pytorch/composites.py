@@ -23,6 +23,8 @@ def install(profile: Profile) -> None:
     _on_cuda[_aten.one_hot.default] = _one_hot
     for op in _on_cuda:
         _library.impl(op, _kernel(op), "AutogradCPU")
+    init = torch.nn.init
+    init._no_grad_trunc_normal_ = functools.partial(_trunc_normal, init._no_grad_trunc_normal_)
 
 
 def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,3 +46,12 @@ def _one_hot(indices: Any, num_classes: int = -1) -> Any:
         return NotImplemented
     zeros = indices.new_zeros((*indices.shape, num_classes))
     return zeros.scatter_(-1, indices.unsqueeze(-1), 1)
+
+
+def _trunc_normal(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch draws again until all are in range, which reads a large tensor's made-up values."""
+    if memory.is_cuda(tensor):
+        with torch.no_grad():
+            if not memory.is_real(tensor.zero_()):
+                return tensor
+    return original(tensor, *args, **kwargs)

@@ -159,7 +159,7 @@ class Operation:
         return result
 
     def _special(self) -> Any:
-        """Operators for which made-up inputs do not spoil the whole result."""
+        """Operators with their own rule for made-up inputs. NotImplemented for the usual."""
         op = self.op
         if op is _aten._is_all_true.default:
             # Only assertions call it, and a program that works passes them.
@@ -171,6 +171,10 @@ class Operation:
             for gradient in self.bound["self"]:
                 memory.set_real(gradient, False)
             return None
+        if op is _aten.native_batch_norm.default and self.bound["training"]:
+            # Its schema does not say that it writes these.
+            for statistic in memory.tensors_in(self.args[3:5]):
+                memory.set_real(statistic, False)
         if op in _SCATTERS and not self.bound.get("accumulate"):
             return self._scatter(_SCATTERS[op])
         return NotImplemented

@@ -95,7 +95,7 @@ def _has_kernel(op: Any, key: str) -> bool:
 
 def has_python_body(op: Any, backend: str) -> bool:
     """Whether the kernel that `backend` would run was registered from Python."""
-    if not torch._C._dispatch__has_kernel(op.name()):
+    if not torch._C._dispatch_has_kernel(op.name()):
         return False
     kernels = torch._C._dispatch_dump(op.name())
     for key in (backend, "CompositeExplicitAutograd"):

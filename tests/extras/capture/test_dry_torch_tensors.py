@@ -41,6 +41,9 @@ def test_every_way_to_ask_for_cuda_gives_a_cuda_tensor():
     by_default = [torch.ones(2), torch.tensor([1, 1])]
     assert torch.get_default_device() == CUDA
     torch.set_default_device(None)
+    torch.set_default_tensor_type(torch.cuda.FloatTensor)
+    by_default.append(torch.ones(2))
+    torch.set_default_tensor_type(torch.FloatTensor)
     for x in (
         *in_context,
         *by_default,
@@ -157,11 +160,15 @@ def test_what_comes_from_empty_a_kernel_or_a_large_operation_is_made_up():
     pytorch.note_write(written[4:].data_ptr())
     for unknown in (0, 12345, written.data_ptr() + 32, DRY_TENSOR_ADDRESSES.stop - 1):
         pytorch.note_write(unknown)
+    assert not is_made_up(other)
     large = torch.ones(1024, 1024, device="cuda")
     for x in (made_up(2), written[:1], large.sum(), torch.ones(1 << 20).cuda()[:2]):
         assert is_made_up(x)
         assert is_made_up(x.cpu() + 1)
-    assert not is_made_up(other)
+    (norm := torch.nn.BatchNorm1d(2).cuda())(made_up(4, 2))
+    assert is_made_up(norm.running_mean)
+    assert is_made_up(torch.nn.init.trunc_normal_(large))
+    assert not is_made_up(torch.nn.init.trunc_normal_(other))
     assert not is_made_up(written.zero_())
     assert torch.ones(1024, 1024).sum() == 1 << 20
 
