@@ -64,13 +64,11 @@ class Program(Project):
         return self.write({"kbundle.toml": recipe, "buffers.py": BUFFERS, **files})
 
     def stock(self, *words, device="h100", **env):
-        cache = Path(os.environ["KBUNDLE_CACHE"]).with_name("stock-triton")
-        return self._watch([], words, device, {"TRITON_CACHE_DIR": str(cache), **env})
+        return self._watch([], words, device, {**_stock_settings(), **env})
 
     def served(self, *words, on_miss="error", device="h100", status=0, flags=(), **env):
         """With no tools at all, unless Triton may compile."""
-        cache = Path(os.environ["KBUNDLE_CACHE"]).with_name("stock-triton")
-        tools = NO_TOOLS if on_miss == "error" else {"TRITON_CACHE_DIR": str(cache)}
+        tools = NO_TOOLS if on_miss == "error" else _stock_settings()
         prefix = [sys.executable, "-m", "kbundle", "run", "app.kbundle", "--on-miss", on_miss]
         return self._watch([*prefix, *flags, "--"], words, device, {**tools, **env}, status)
 
@@ -89,6 +87,12 @@ class Program(Project):
         assert done.returncode == status, done.stderr
         launches, result = pickle.loads(output.read_bytes()) if status == 0 else ([], None)
         return Run(launches, result, done.stderr)
+
+
+def _stock_settings():
+    """Given line tables, ptxas now and then makes other machine code of the same PTX."""
+    cache = Path(os.environ["KBUNDLE_CACHE"]).with_name("stock-triton")
+    return {"TRITON_CACHE_DIR": str(cache), "TRITON_DISABLE_LINE_INFO": "1"}
 
 
 def script(*parts):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 
 import pytest
@@ -256,6 +257,7 @@ def test_a_storage_can_be_freed_and_regrown():
 
 @strict
 def test_a_hundred_gigabytes_cost_no_memory():
+    gc.collect()
     before = torch.cuda.memory_allocated()
     huge = torch.zeros(100 << 30, dtype=torch.uint8, device="cuda") + 1
     assert torch.cuda.memory_allocated() - before == 100 << 30

@@ -113,7 +113,10 @@ def test_a_bundle_with_nothing_for_this_gpu_follows_on_miss(app):
 def test_a_pin_is_held(app):
     digest = hashlib.sha256((app / "app.kbundle").read_bytes()).hexdigest()
     assert len(app.served(flags=["--sha256", digest]).launches) == 2
-    assert "not the bundle that was pinned" in app.served(flags=["--sha256", "0" * 64], status=1).stderr
+    assert (
+        "not the bundle that was pinned"
+        in app.served(flags=["--sha256", "0" * 64], status=1).stderr
+    )
 
 
 def test_serve_covers_the_process_and_its_children_and_runs_no_tool(app):
@@ -122,7 +125,7 @@ def test_serve_covers_the_process_and_its_children_and_runs_no_tool(app):
             import subprocess, sys
             import kbundle, triton
             started = []
-            sys.addaudithook(lambda event, args: event == "subprocess.Popen" and started.append(args))
+            sys.addaudithook(lambda name, args: name == "subprocess.Popen" and started.append(args))
             served = kbundle.serve("app.kbundle", on_miss="error")
             import main
             result = vars(served.stats), started.copy()

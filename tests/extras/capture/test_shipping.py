@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.extras.capture.program import script
 from tests.double import A100, environment
+from tests.extras.capture.program import script
 from tests.project import ROOT
 
 FILL = """
@@ -18,7 +18,8 @@ TUNED = """
         call()
         return [1.0] * len(quantiles)
 
-    configs = [triton.Config({"BLOCK": 256}, num_stages=9), *(triton.Config({"BLOCK": n}) for n in (16, 32))]
+    configs = [triton.Config({"BLOCK": 256}, num_stages=9)]
+    configs += [triton.Config({"BLOCK": n}) for n in (16, 32)]
 
     @triton.autotune(configs, key=["n"], do_bench=bench)
     @triton.jit
@@ -62,8 +63,8 @@ def test_children_are_captured_and_the_users_sitecustomize_runs(program):
                 child = multiprocessing.get_context(method).Process(target=work, args=[block])
                 child.start(), child.join()
                 assert child.exitcode == 0
-            path = os.pathsep.join(sys.path)
-            subprocess.run([sys.executable, "-c", "import main; main.work(8)"], env={"PYTHONPATH": path}, check=True)
+            env = {"PYTHONPATH": os.pathsep.join(sys.path)}
+            subprocess.run([sys.executable, "-c", "import main; main.work(8)"], env=env, check=True)
     """
     files = {
         "main.py": script(FILL, main),
@@ -75,7 +76,8 @@ def test_children_are_captured_and_the_users_sitecustomize_runs(program):
 
 def test_a_kernel_compiled_out_of_reach_fails_the_replay(program):
     child = script(FILL, """
-        source = triton.compiler.ASTSource(fill, {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}, {"BLOCK": 2})
+        signature = {"x": "*fp32", "n": "i32", "BLOCK": "constexpr"}
+        source = triton.compiler.ASTSource(fill, signature, {"BLOCK": 2})
         triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
     """)  # fmt: skip
     main = "import subprocess, sys; subprocess.run([sys.executable, '-E', 'child.py'], check=True)"
@@ -106,7 +108,9 @@ def test_what_cannot_be_captured_is_named_and_fails_ship_unless_it_is_skipped(pr
 
 
 @pytest.mark.parametrize(("untuned", "shipped", "launches"), [("all", 2, 3), ("first", 1, 1)])
-def test_an_untuned_key_ships_every_config_that_runs_or_the_first(program, untuned, shipped, launches):
+def test_an_untuned_key_ships_every_config_that_runs_or_the_first(
+    program, untuned, shipped, launches
+):
     program.capture({"main.py": script(TUNED)}, table=f'untuned = "{untuned}"')
     report = program.json("ship")
     assert (report["prune"]["candidates"], len(report["build"]["failed"])) == (shipped, 1)
@@ -120,7 +124,8 @@ def test_the_device_is_the_profiles(program):
     main = """
         driver = triton.runtime.driver.active
         properties = driver.utils.get_device_properties(driver.get_current_device())
-        print("SEES", driver.get_current_target().arch, properties["max_shared_mem"], properties["multiprocessor_count"])
+        figures = properties["max_shared_mem"], properties["multiprocessor_count"]
+        print("SEES", driver.get_current_target().arch, *figures)
         fill[(1,)](Buffer(), 3, 32)
     """
     program.capture({"main.py": script(FILL, main)}, devices=["a100", "l4"])
@@ -137,7 +142,9 @@ def test_replay_on_a_device_launches_for_real(program):
         assert [launch.grid for launch in double.launches] == [(7, 1, 1)]
     """
     program.capture({"main.py": script(FILL, main)}, devices=["a100"])
-    process = program.spawn("ship", "--on-device", env={**environment([A100]), "PYTHONPATH": str(ROOT)})
+    process = program.spawn(
+        "ship", "--on-device", env={**environment([A100]), "PYTHONPATH": str(ROOT)}
+    )
     _, errors = process.communicate()
     assert process.returncode == 0, errors
     assert kernels(program) == ["main.fill"]

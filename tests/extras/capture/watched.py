@@ -15,6 +15,7 @@ from kbundle.compiler.cubin import Cubin
 from kbundle.model.devices import find_device
 from kbundle.model.targets import Target
 from tests.double import Double
+from tests.runtime.probes import use_gpu
 
 
 class NoTorch:
@@ -34,6 +35,7 @@ def main(output, script, *words):
         from kbundle.capture import pytorch
 
         pytorch.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
+        use_gpu()  # As torch would have.
     else:
         sys.meta_path.insert(0, NoTorch)
     sys.argv, sys.path[0] = [script, *words], os.path.dirname(os.path.abspath(script))

@@ -1,0 +1,80 @@
+"""The program that `benchmarks.capture` ships and times."""
+
+import gc
+import json
+import sys
+import timeit
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime.jit import KernelInterface
+
+import kbundle
+from benchmarks.report import seconds
+from kbundle.capture import pytorch
+from kbundle.model.devices import find_device
+from tests.extras.tensors import tensor_over
+from tests.runtime.probes import use_gpu
+
+
+def step() -> None:
+    from fla.ops.gla import chunk_gla
+
+    q, k, v, g = (
+        torch.empty(2, 2048, 4, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for _ in range(4)
+    )
+    output, _ = chunk_gla(q, k, v, g)
+    output.backward(torch.empty_like(output))
+
+
+def measure(*, every_config: bool) -> dict[str, float]:
+    use_gpu()
+    with mock.patch.object(torch.cuda, "_lazy_init"):
+        real = {
+            dtype: tensor_over(kbundle.empty(64, dtype), dtype, lambda whole: whole)
+            for dtype in (torch.bfloat16, torch.float32)
+        }
+    pytorch.install(find_device("h100"), zeros=True)
+    import fla.ops.gla  # noqa: F401
+
+    autotuners = [x for x in gc.get_objects() if issubclass(type(x), triton.runtime.Autotuner)]
+    configs = [autotuner.configs for autotuner in autotuners]
+    for autotuner in autotuners:
+        autotuner.configs = autotuner.configs[:1]
+    # A step that launches nothing takes what torch imports on first use out of the timing.
+    launches: list[Any] = []
+
+    def noting(kernel: Any, grid: Any) -> Any:
+        return lambda *args, **named: launches.append((kernel, grid, args, named))
+
+    with mock.patch.object(KernelInterface, "__getitem__", noting):
+        step()
+    for autotuner, own in zip(autotuners, configs, strict=True) if every_config else ():
+        autotuner.configs = own
+        autotuner._do_bench = lambda call, quantiles: [call() or 1.0] * len(quantiles)
+    gc.collect()
+    first = seconds(step)
+
+    def passed(value: Any) -> Any:
+        return real[value.dtype] if isinstance(value, torch.Tensor) else value
+
+    calls = [
+        partial(kernel[grid], *map(passed, args), **{n: passed(v) for n, v in named.items()})
+        for kernel, grid, args, named in launches
+    ]
+    driver = triton.runtime.driver.active
+    driver.get_current_device, driver.get_current_stream = int, {0: 0}.__getitem__
+    with torch._C.DisableTorchFunction():
+        each = [min(timeit.repeat(call, number=200, repeat=15)) / 200 for call in calls]
+    return {"first": first, "launch": sum(each) / len(each)}
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "step":
+        step()
+    else:
+        print(json.dumps(measure(every_config="--every-config" in sys.argv)))
