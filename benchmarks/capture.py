@@ -9,10 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import Row, at_most, faster
+from benchmarks.report import Row, at_most, best_of, faster
+from kbundle.capture.watching import reaching
 from tests import double
 
 _ROOT = Path(__file__).parent.parent
@@ -63,9 +65,18 @@ def run() -> Iterator[Row]:
         yield _smaller("Bytes, against the cache that Triton leaves", folder / "one", size)
         yield faster(f"{what} a cold cache and every config", tuning["first"], served["first"], 100)
         yield _smaller("Bytes, against the cache that it then leaves", folder / "every", size)
-        yield at_most("Host cost of a launch", warm["launch"], served["launch"], 0.8)
+        yield at_most("Host cost of a launch", warm["bare"], served["bare"], 0.8)
+        yield at_most("With the library's decorators", warm["wrapped"], served["wrapped"], 0.8)
+        yield at_most("Python's start-up under `kbundle run`", *_start_up(), None)
         counts = f"{first['compiled']} compiled", f"{again['compiled']} compiled"
         yield Row("`ship` again, against the cold one", *counts, "", "none", not again["compiled"])
+
+
+def _start_up() -> list[float]:
+    """Of a process that imports neither Triton nor torch."""
+    command = [sys.executable, "-c", "pass"]
+    watched = reaching({**os.environ, "KBUNDLE_SERVE": "[]"})
+    return best_of(50, *(partial(subprocess.run, command, env=env) for env in (None, watched)))
 
 
 def _smaller(what: str, cache: Path, size: int) -> Row:

@@ -5,6 +5,7 @@ import json
 import sys
 import timeit
 from functools import partial
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -66,11 +67,19 @@ def measure(*, every_config: bool) -> dict[str, float]:
         partial(kernel[grid], *map(passed, args), **{n: passed(v) for n, v in named.items()})
         for kernel, grid, args, named in launches
     ]
+    bare: list[Any] = []
+    with mock.patch.object(triton.JITFunction, "run", lambda *a, **k: bare.append((a, k))):
+        for call in calls:
+            call()
+    calls += [partial(triton.JITFunction.run, *args, **named) for args, named in bare]
     driver = triton.runtime.driver.active
     driver.get_current_device, driver.get_current_stream = int, {0: 0}.__getitem__
+    # The dry run answers these in Python, which production does not pay for.
+    del torch.Tensor.data_ptr, torch.Tensor.is_cuda, torch.Tensor.device
     with torch._C.DisableTorchFunction():
-        each = [min(timeit.repeat(call, number=200, repeat=15)) / 200 for call in calls]
-    return {"first": first, "launch": sum(each) / len(each)}
+        rounds = [[timeit.timeit(call, number=50) / 50 for call in calls] for _ in range(150)]
+    each = [min(times) for times in zip(*rounds, strict=True)]
+    return {"first": first, "wrapped": fmean(each[: len(bare)]), "bare": fmean(each[len(bare) :])}
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from kbundle.capture.serving import Served, Server
 from kbundle.capture.shelf import Shelf
 from kbundle.capture.watching import watch_imports
 from kbundle.recording import session
+from kbundle.recording.journal import entry
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.dry import DryDevice
 
@@ -36,6 +37,9 @@ def on_import(module: str) -> None:
         assert isinstance(device, DryDevice)
         pytorch.install(device.profile, zeros=participant.session.zeros)
         device.on_write = pytorch.note_write
+        if participant.session.mode == "replay":
+            journal = participant.journal
+            pytorch.listeners.append(lambda error: journal.add(entry("refused", error=str(error))))
 
 
 def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kbundle.model.catalog import Exemptions
@@ -34,6 +34,14 @@ class ReplayReport:
     """Traces of workloads or devices that the recipe no longer has."""
     compiled: int = 0
     """Captured candidates that were compiled so that the workloads could go on."""
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Tally:
+    compiled: set[str] = field(default_factory=set)
+    swallowed: set[str] = field(default_factory=set)
+    """Errors of the dry run that a workload caught."""
 
 
 def replay(
@@ -53,11 +61,9 @@ def replay(
     project = Project.built(recipe)
     devices = workloads.devices_for(project, on_device)
     progress.begin("Replaying", len(chosen) * len(devices))
-    traces, compiled = [], set[str]()
+    traces, tally = [], _Tally()
     for workload in chosen:
-        made = [
-            trace for d in devices for trace in _record(project, workload, d, compiled, progress)
-        ]
+        made = [trace for d in devices for trace in _record(project, workload, d, tally, progress)]
         for trace in made:
             trace.write(recipe.trace_folder / trace.file_name)
         traces += made
@@ -74,7 +80,11 @@ def replay(
         ],
         candidates=len({item for trace in traces for item in trace.candidates()}),
         removed=[] if names or command else list(_remove_leftovers(project)),
-        compiled=len(compiled),
+        compiled=len(tally.compiled),
+        notes=[
+            f"A workload caught this error and went on, so on a GPU it may launch more: {error}"
+            for error in sorted(tally.swallowed)
+        ],
     )
 
 
@@ -91,7 +101,7 @@ def _record(
     project: Project,
     workload: Workload,
     device: Profile | None,
-    compiled: set[str],
+    tally: _Tally,
     progress: Progress,
 ) -> list[Trace]:
     progress.status(workload.name + (f" on {device.id}" if device else ""))
@@ -107,7 +117,9 @@ def _record(
         if entry["kind"] == "launch":
             counts[Profile.from_json(entry["device"])][Launched.from_json(entry["launch"])] += count
         elif entry["kind"] == "compiled":
-            compiled.add(entry["key"])
+            tally.compiled.add(entry["key"])
+        elif entry["kind"] == "refused":
+            tally.swallowed.add(entry["error"])
         elif entry["kind"] == "exempt":
             profile = Profile.from_json(entry["device"])
             exemptions[profile][entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])

@@ -12,7 +12,7 @@ def render(report: PruneReport) -> None:
             label="Shipped",
         )
     if report.untuned:
-        kernels = listing(sorted({name.kernel for name in report.untuned}))
+        kernels = listing(sorted({name.kernel for name in report.untuned}), most=4)
         note(
             f"{counted(len(report.untuned), 'untuned bucket')} of {kernels} take the nearest "
             "winner or the default. `kbundle tune` races them on a GPU."

@@ -148,3 +148,17 @@ def test_replay_on_a_device_launches_for_real(program):
     _, errors = process.communicate()
     assert process.returncode == 0, errors
     assert kernels(program) == ["main.fill"]
+
+
+def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it(program):
+    main = """
+        import torch
+        fill[(1,)](x := torch.zeros(32, device="cuda"), 3, 32)
+        try:
+            x.sum().item()
+        except Exception:
+            pass
+    """
+    program.capture({"main.py": script(FILL, main)})
+    (note,) = program.json("replay")["notes"]
+    assert "main.py:12: `item` or `bool` reads a value that the dry run made up" in note
