@@ -1,6 +1,7 @@
 """What stands in for Triton's compiler: a recorder during replay, and a server in production."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -67,6 +68,15 @@ class Race(Protocol):
 
     def runs(self, config: int) -> bool:
         """Get code for a config as a call would, and tell whether the device can run it."""
+
+    @property
+    def stream(self) -> int: ...
+
+    def trial(self, config: int) -> AbstractContextManager[Callable[[], object]]:
+        """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
+
+    def finish(self, winner: int) -> None:
+        """Leave the arguments as the autotuner does between its trials and the real launch."""
 
 
 class Provider(Protocol):

@@ -1,10 +1,12 @@
 """Lets a provider narrow what `triton.autotune` benchmarks. The autotuner still does the rest."""
 
 import threading
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from typing import Any
 
+import triton
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
@@ -66,30 +68,51 @@ class Race:
 
     def runs(self, config: int) -> bool:
         try:
-            if kernel := self.call(config, warmup=True):
+            if kernel := self._warm_up(config):
                 kernel._init_handles()
         except PASSED_OVER:
             return False
         return True
 
-    def named(self, config: int) -> dict[str, Any]:
+    @property
+    def stream(self) -> int:
+        driver = triton.runtime.driver.active
+        return int(driver.get_current_stream(driver.get_current_device()))
+
+    @contextmanager
+    def trial(self, config: int) -> Iterator[Callable[[], object]]:
+        launch, named = self._call(config, warmup=False), self._named(config)
+        self.autotuner.pre_hook(named)
+        try:
+            yield launch
+        except Exception as error:
+            self.autotuner.post_hook(named, exception=error)
+            raise
+        self.autotuner.post_hook(named, exception=None)
+
+    def finish(self, winner: int) -> None:
+        self.autotuner.pre_hook(self._named(winner), reset_only=True)
+
+    def _named(self, config: int) -> dict[str, Any]:
         """The arguments as the autotuner's hooks get them."""
         return {**self.positional, **self.keywords, **self.allowed[config].all_kwargs()}
 
-    def call(self, config: int, *, warmup: bool) -> Any:
+    def _call(self, config: int, *, warmup: bool) -> Callable[[], Any]:
         chosen = self.allowed[config]
+        # Even for a warm-up, since it may set a descriptor's block, which is part of its type.
         if chosen.pre_hook:
-            chosen.pre_hook(
-                self.named(config)
-            )  # It may set a descriptor's block, part of its type.
-        keywords = {**self.keywords, "warmup": warmup}
-        return self.autotuner.fn.run(*self.positional.values(), **keywords, **chosen.all_kwargs())
+            chosen.pre_hook(self._named(config))
+        keywords = {**self.keywords, "warmup": warmup, **chosen.all_kwargs()}
+        return partial(self.autotuner.fn.run, *self.positional.values(), **keywords)
+
+    def _warm_up(self, config: int) -> Any:
+        return self._call(config, warmup=True)()
 
     def _ask(self, config: int) -> CapturedRequest | None:
         function = _function(self.autotuner)
         before, _this_thread.asking = getattr(_this_thread, "asking", None), id(function)
         try:
-            kernel = self.call(config, warmup=True)
+            kernel = self._warm_up(config)
             compilation = getattr(kernel, "compilation", None)
         except _Reached as reached:
             compilation = reached.compilation
