@@ -85,12 +85,13 @@ def jit(
 
     catalog = OnDemand(parsed)
     if tune:
-        from kbundle.tuning.tuner import Settings, Tuner, report_as_warnings
+        from kbundle.tuning.ledger import Settings, report_as_warnings
+        from kbundle.tuning.tuner import Tuner
 
         settings = Settings.of(catalog.recipe, catalog.toolchain())
         return _library(catalog, fallback, Tuner(settings, report_as_warnings))
     rules = {name: spec.rules for name, spec in catalog.recipe.kernels.items()}
-    tuning = Tuning.of(read_results(parsed.tuning_path), rules)
+    tuning = Tuning.of(read_results(parsed.tuning_path), rules, parsed.capture)
     tuning.require_present(parsed.tuning_path)
     catalog.winners = {name: tuple(winners) for name, winners in tuning.winners.items()}
     return _library(catalog, fallback)
@@ -123,7 +124,8 @@ def _served(participant: session.Participant, fallback: Library | None) -> Libra
 
 @cache
 def _session_tuner(participant: session.Participant) -> Observer:
-    from kbundle.tuning.tuner import Settings, Tuner, report_to_file
+    from kbundle.tuning.ledger import Settings, report_to_file
+    from kbundle.tuning.tuner import Tuner
 
     settings = Settings.from_json(participant.session.tuning)
     return Tuner(settings, report_to_file(Path(participant.session.folder)))

@@ -67,6 +67,10 @@ def _provider() -> Provider:
         from kbundle.capture.checking import Checker
 
         return Checker(participant)
+    if participant.session.mode == "tune":
+        from kbundle.capture.tuning import Tuner
+
+        return Tuner(participant)
     from kbundle.capture.recorder import Recorder
 
     return Recorder(participant)

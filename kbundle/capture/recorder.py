@@ -28,6 +28,8 @@ from kbundle.system.locks import Lock
 
 
 class Recorder:
+    _WORKERS = 1
+
     def __init__(self, participant: Participant) -> None:
         self._journal, capture = participant.journal, participant.session.capture
         assert capture is not None
@@ -49,7 +51,7 @@ class Recorder:
     def code(self, compilation: Compilation) -> Code | None:
         request = compilation.request
         line = self._note(request, raced=False)
-        outcome = self._compile(request)
+        (outcome,) = self._compile([request])
         if outcome.module is None:
             # This raises what the program expects, unless the fault is in the kernel's description.
             compilation.stock()
@@ -86,7 +88,9 @@ class Recorder:
         if winner and winner.key == race.key:
             place = position(winner.config, race.configs)
             if place is not None and self._runs(race, place):
-                return replace(winner, device=race.device), place
+                request = race.request(place)
+                candidate = request.specialization.candidate.hash if request else None
+                return replace(winner, device=race.device, candidate=candidate), place
         first = next((config for config in everything if self._runs(race, config)), 0)
         if self._settings.untuned == "first":
             return Decision(race.key, race.device, race.configs[first]), first
@@ -98,7 +102,7 @@ class Recorder:
         if (request := race.request(config)) is None:
             return race.runs(config)
         self._note(request, raced=True)
-        outcome = self._compile(request)
+        (outcome,) = self._compile([request])
         functions = outcome.functions.values()
         return any(not shortage(function, outcome.metadata, race.device) for function in functions)
 
@@ -112,21 +116,23 @@ class Recorder:
         self._journal.add(line, 0)
         return line
 
-    def _compile(self, request: CapturedRequest) -> Outcome:
-        target = triton_target(request.device.sm)
-        job = CapturedJob(request.source, request.specialization, target)
-        (result,) = compile_captured([job], self._pool())
-        if not result.cached:
-            self._compiles += 1
-            key = code_key(request.specialization, request.source.digest, target)
-            self._journal.add(entry("compiled", key=key))
-        return result.outcome
+    def _compile(self, requests: Sequence[CapturedRequest]) -> list[Outcome]:
+        jobs = [
+            CapturedJob(r.source, r.specialization, triton_target(r.device.sm)) for r in requests
+        ]
+        results = compile_captured(jobs, self._pool())
+        for job, result in zip(jobs, results, strict=True):
+            if not result.cached:
+                self._compiles += 1
+                key = code_key(job.specialization, job.source.digest, job.target)
+                self._journal.add(entry("compiled", key=key))
+        return [result.outcome for result in results]
 
     def _pool(self) -> Pool:
         # A forked child must not speak to its parent's workers.
         with self._lock:
             if (pid := os.getpid()) not in self._pools:
-                self._pools[pid] = pool = Pool(1)
+                self._pools[pid] = pool = Pool(self._WORKERS)
                 weakref.finalize(self, pool.close)
             return self._pools[pid]
 

@@ -48,6 +48,10 @@ class TuningKey:
     """The values of the `tune_by` arguments."""
 
     @property
+    def values(self) -> dict[str, Value]:
+        return dict(zip(self.tune_by, self.bucket, strict=True))
+
+    @property
     def series(self) -> bytes:
         """Equal for keys whose buckets can be compared."""
         return compact([self.kernel, self.params, self.tune_by])
@@ -64,10 +68,12 @@ class Decision:
     time_us: float | None = None
     """Known if it won a race."""
     default_us: float | None = None
+    candidate: str | None = None
+    """The stable hash that a winning config had in the first call with this key."""
 
     def to_json(self) -> dict[str, Any]:
-        times = {"time_us": self.time_us, "default_us": self.default_us}
-        return {**vars(self.key), "device": self.device.to_json(), "config": self.config, **times}
+        own = {name: value for name, value in vars(self).items() if name != "key"}
+        return {**vars(self.key), **own, "device": self.device.to_json()}
 
     @classmethod
     def from_json(cls, data: Any) -> "Decision":
@@ -80,8 +86,9 @@ class Decision:
         if len(key.bucket) != len(key.tune_by):
             raise ValueError(f"a key of {key.kernel} does not match its names")
         config = None if data["config"] is None else params_from_json(data["config"])
-        times = (typed(data[name], float, int, type(None)) for name in ("time_us", "default_us"))
-        return cls(key, Profile.from_json(data["device"]), config, *times)
+        time, default = (typed(data[n], float, int, type(None)) for n in ("time_us", "default_us"))
+        candidate = typed(data["candidate"], str, type(None))
+        return cls(key, Profile.from_json(data["device"]), config, time, default, candidate)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Value
+from kbundle.model.encoding import compact
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
@@ -118,7 +119,7 @@ def _winners(old: InspectReport, new: InspectReport) -> list[WinnerChange]:
     changes = []
     for key, won in sorted({**before, **after}.items()):
         then, now = before.get(key), after.get(key)
-        if not (then and now and then.hash == now.hash):
+        if not (then and now and compact(then.tune) == compact(now.tune)):
             tunes = then.tune if then else None, now.tune if now else None
             changes.append(WinnerChange(won.kernel, won.device, won.params, won.bucket, *tunes))
     return changes

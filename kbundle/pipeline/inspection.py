@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Candidate, Value
+from kbundle.model.captured import CapturedKernel, triton_target
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.targets import Target
@@ -119,6 +120,7 @@ def inspect(path: Path) -> InspectReport:
     bundle = Bundle(path)
     weighed, parts, families = weigh(bundle), bundle.parts(), bundle.families()
     captured = bundle.captured.kernels()
+    kernels: list[Family | CapturedKernel] = [*families, *captured]
     return InspectReport(
         name=bundle.name,
         pruned=bundle.pruned,
@@ -129,11 +131,31 @@ def inspect(path: Path) -> InspectReport:
         toolchain=bundle.origin.toolchain,
         sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
         candidates=[Listed.of(variant, size) for variant, size in weighed],
-        winners=[won for family in families for won in winners_of(family)],
+        winners=[won for kernel in kernels for won in winners_of(kernel)],
     )
 
 
-def winners_of(family: Family) -> Iterator[Won]:
+def winners_of(kernel: Family | CapturedKernel) -> Iterator[Won]:
+    return _declared_winners(kernel) if isinstance(kernel, Family) else _captured_winners(kernel)
+
+
+def _captured_winners(kernel: CapturedKernel) -> Iterator[Won]:
+    for decision in kernel.decisions:
+        if decision.config and decision.candidate:
+            yield Won(
+                kernel=kernel.name,
+                device=decision.device.id,
+                target=triton_target(decision.device.sm),
+                params=decision.key.params,
+                bucket=decision.key.values,
+                tune=decision.config,
+                hash=decision.candidate,
+                time_us=decision.time_us,
+                default_us=decision.default_us,
+            )
+
+
+def _declared_winners(family: Family) -> Iterator[Won]:
     rules = family.rules
     for winner in family.winners:
         candidate = rules.candidate(winner.ordinal)

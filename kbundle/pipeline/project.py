@@ -75,7 +75,7 @@ class Project:
     @classmethod
     def _assemble(cls, recipe: Recipe, bundle: Bundle, bare: dict[str, Family]) -> "Project":
         rules = {name: family.rules for name, family in bare.items()}
-        tuning = Tuning.of(read_results(recipe.tuning_path), rules)
+        tuning = Tuning.of(read_results(recipe.tuning_path), rules, recipe.capture)
         families = {
             name: Family(family.rules, tuple(tuning.winners.get(name, ())), built=family.built)
             for name, family in bare.items()

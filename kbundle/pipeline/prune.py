@@ -77,6 +77,7 @@ def prune(
     file = io.BytesIO()
     size = write_bundle(file, contents, usable_cores())
     untuned, stale = gates.untuned(project, selection), gates.stale(project, [*contents.variants])
+    stale += gates.stale_captured(project, captured) if captured else []
     error = gates.size_verdict(recipe, Bundle(file.getvalue()), previous)
     if require_tuned:
         error = error or gates.tuning_verdict(untuned, stale)

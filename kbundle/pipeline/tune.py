@@ -15,9 +15,9 @@ from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
 from kbundle.system.progress import Progress
 from kbundle.tuning import quarantine
+from kbundle.tuning.ledger import EVENTS, Settings
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.records import Result, Tuning, read_results
-from kbundle.tuning.tuner import EVENTS, Settings
 
 
 @dataclass
@@ -73,7 +73,7 @@ def tune(
         progress.advance()
     report.kept = len(earlier - {result.key for result in report.results})
     rules = {name: family.rules for name, family in project.families.items()}
-    report.notes += Tuning.of(read_results(recipe.tuning_path), rules).remarks()
+    report.notes += Tuning.of(read_results(recipe.tuning_path), rules, recipe.capture).remarks()
     return report
 
 

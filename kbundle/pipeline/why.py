@@ -36,7 +36,7 @@ def why(path: Path, kernel: str) -> WhyReport:
         hint = suggestion(kernel, [*bundle.kernels(), *(k.name for k in bundle.captured.kernels())])
         raise UsageError(f"{path} has no kernel named {kernel!r}. {hint}")
     wins: dict[tuple[str, Target], list[Won]] = {}
-    for won in winners_of(family) if family else ():
+    for won in winners_of(known):
         wins.setdefault((won.hash, won.target), []).append(won)
     kept = []
     for variant in bundle.variants(kernel):

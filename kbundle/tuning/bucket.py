@@ -1,16 +1,13 @@
-"""Tunes one bucket on a GPU: rule out, check, then race."""
+"""Tunes one bucket of a declared kernel, among the candidates that give the right answer."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from numpy.typing import NDArray
 
-from kbundle.model.candidates import describe
-from kbundle.model.errors import ArgumentError, DriverError, KernelMissingError, TuningError
+from kbundle.model.errors import ArgumentError
 from kbundle.model.recipe import Tolerance
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.calls import Call
@@ -20,22 +17,27 @@ from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.resolver import Operation, Resolution, Resolver
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.outputs import fresh_nans, identical, mismatch
-from kbundle.tuning.race import Standing, race
-from kbundle.tuning.timer import Region, Timer, Watchdog
-
-_OPERATION_FLUSHES = 4
-"""An operation's Python runs between the events, so the GPU needs more work to hide it behind."""
-
-
-class TuningListener(Protocol):
-    def status(self, text: str) -> None: ...
-
-    def poisoned(self, choice: Choice, reason: str) -> None:
-        """The candidate has made the context unusable. This may come from another thread."""
+from kbundle.tuning.race import Standing
+from kbundle.tuning.timed_race import (
+    PYTHON_FLUSHES,
+    Entrant,
+    Measure,
+    Refused,
+    TimedRace,
+    TuningListener,
+)
+from kbundle.tuning.timer import Region
 
 
-class _Refused(Exception):
-    """A candidate cannot run this call, and has done no harm."""
+@dataclass(frozen=True, eq=False)
+class Declared(Entrant):
+    choice: Choice
+
+    @classmethod
+    def of(cls, choice: Choice) -> "Declared":
+        rules, params = choice.family.rules, choice.variant.candidate.params
+        shape = tuple(rule.text for rule in (*rules.grid, *rules.block, rules.shared) if rule)
+        return cls(choice.variant, {name: params[name] for name in rules.tune.names}, shape, choice)
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,10 @@ class _Output:
 
     def refuse_nans(self, found: NDArray[Any]) -> None:
         if count := fresh_nans(found, self.before):
-            raise _Refused(f"wrote {count} NaN{'s' * (count > 1)} to {self.name}")
+            raise Refused(f"wrote {count} NaN{'s' * (count > 1)} to {self.name}")
 
 
-class BucketTuning:
+class BucketTuning(TimedRace[Declared]):
     def __init__(
         self,
         resolver: Resolver,
@@ -61,75 +63,41 @@ class BucketTuning:
         listener: TuningListener,
     ) -> None:
         assert isinstance(call.device, Gpu)
-        self._gpu = call.device
+        flushes = PYTHON_FLUSHES if operation else 1
+        super().__init__(call.device, call.stream, flushes, limits, listener)
         self._resolver, self._call, self._operation = resolver, call, operation
-        self._tolerance, self._limits, self._listener = tolerance, limits, listener
-        self._watchdog = Watchdog(limits.patience)
+        self._tolerance = tolerance
         self._arguments: list[Region] = []
         self._before: dict[Region, NDArray[Any]] = {}
         self._reference: dict[str, NDArray[Any]] | None = None
-        self.disqualified: dict[Choice, str] = {}
-        self.unreached = 0
-        """Candidates that the budget left no time for."""
-        self.dissenters = 0
+        self._dissenters = 0
         """Candidates whose output differed from the reference's."""
-        self.blind = False
+        self._blind = False
         """The reference changed nothing, so a candidate that does nothing would pass too."""
 
-    def run(self, choices: list[Choice]) -> list[tuple[Choice, Standing]]:
-        """The candidates that gave the right answer, the fastest first."""
-        # A fault that the workload has already caused must surface here, and not be blamed below.
-        self._gpu.synchronize()
-        self._began, flushes = time.monotonic(), _OPERATION_FLUSHES if self._operation else 1
-        self._timer = Timer(self._gpu, self._call.stream, flushes)
-        runs: dict[Choice, Callable[[], object]] = {}
-        try:
-            with self._watchdog, self._gpu.recycling() as spare:
-                for number, choice in enumerate(choices):
-                    # Half of the time is kept for the race itself.
-                    if runs and self._spent() > self._limits.budget / 2:
-                        break
-                    self._listener.status(f"checking {number + 1} of {len(choices)}")
-                    # A reused workspace would still hold the previous candidate's right answer.
-                    for size, blocks in list(spare.items()):
-                        for address, _ in blocks:
-                            self._gpu.clear(address, size, self._call.stream)
-                    try:
-                        runs[choice] = self._qualify(choice)
-                    except _Refused as refusal:
-                        self.disqualified[choice] = str(refusal)
-                self.unreached = len(choices) - len(runs) - len(self.disqualified)
-                return self._race(runs) if runs else []
-        finally:
-            with suppress(DriverError):
-                self._timer.restore()
-                self._gpu.synchronize()
+    def run(self, entrants: list[Declared]) -> list[tuple[Declared, Standing]]:
+        with self.gpu.recycling() as self._spare:
+            return super().run(entrants)
 
-    def _race(self, runs: dict[Choice, Callable[[], object]]) -> list[tuple[Choice, Standing]]:
-        field = list(runs)
-
-        def on_heat(standings: list[Standing]) -> None:
-            left, best = f"{len(standings)} of {len(field)} left", standings[0]
-            params = field[best.contestant].variant.candidate.params
-            leader = describe({name: params[name] for name in self._call.rules.tune.names})
-            self._listener.status(f"{left}, {best.time:.1f} us by {leader}")
-
-        try:
-            standings = race(
-                len(field),
-                lambda number: self._time(field[number], runs[field[number]]),
-                lambda: self._spent() > self._limits.budget,
-                on_heat,
+    def doubts(self, finishers: int) -> Iterator[str]:
+        yield from super().doubts(finishers)
+        if self._blind:
+            yield (
+                "the call changed none of its arrays, so a wrong candidate could have passed. Give "
+                "it real inputs, and outputs that do not hold the answer already."
             )
-        except _Refused as refusal:
-            raise TuningError(
-                f"A candidate of {self._call.rules.name} ran once, then {refusal}."
-            ) from None
-        return [(field[standing.contestant], standing) for standing in standings]
+        if self._dissenters > finishers:
+            yield (
+                "most candidates differ from the first, which is the reference. Check that one, or "
+                "raise the kernel's `tolerance`, then run `kbundle tune --retune`."
+            )
 
-    def _qualify(self, choice: Choice) -> Callable[[], object]:
-        """Run a candidate once, which also warms it up, and check what it wrote."""
-        resolution = Resolution(self._resolver, self._call, choice)
+    def _qualify(self, entrant: Declared) -> Measure:
+        # A reused workspace would still hold the previous candidate's right answer.
+        for size, blocks in list(self._spare.items()):
+            for address, _ in blocks:
+                self.gpu.clear(address, size, self._call.stream)
+        resolution = Resolution(self._resolver, self._call, choice := entrant.choice)
         run: Callable[[], object]
         try:
             if self._operation:
@@ -138,7 +106,7 @@ class BucketTuning:
                 launch = resolution.launcher().launch
                 run = partial(launch, choice.geometry, self._call.values, self._call.stream)
         except ArgumentError as error:
-            raise _Refused(f"cannot take the call: {error}") from None
+            raise Refused(f"cannot take the call: {error}") from None
         self._timer.restore()
         # Once the reference has shown which arrays an operation writes, no others are looked for.
         if not self._operation or self._reference is None:
@@ -150,14 +118,14 @@ class BucketTuning:
             if region not in self._before:
                 self._before[region] = region.array.to_numpy()
         returned: list[object] = []
-        self._time(choice, lambda: returned.append(run()))
+        self._time(entrant, lambda: returned.append(run()))
         outputs = [_Output(r.name, r.array, self._before[r]) for r in regions]
         outputs += [_Output(name, array, None) for name, array in _arrays_in(returned[0], "result")]
         if self._reference is None:
             self._set_reference(outputs)
         else:
             self._compare(outputs, self._reference)
-        return run
+        return partial(self._time, entrant, run)
 
     def _set_reference(self, outputs: list[_Output]) -> None:
         found = {output.name: output.array.to_numpy() for output in outputs}
@@ -168,7 +136,7 @@ class BucketTuning:
             for output in outputs
             if output.before is not None and identical(found[output.name], output.before)
         }
-        self._reference, self.blind = found, len(idle) == len(outputs)
+        self._reference, self._blind = found, len(idle) == len(outputs)
         # Copying an operation's weights back before each run would take most of the budget.
         for region in [r for r in self._arguments if r.const and r.name in idle]:
             self._arguments.remove(region)
@@ -182,37 +150,8 @@ class BucketTuning:
                 output.refuse_nans(found)
             elif how := mismatch(found, expected, output.array.dtype, self._tolerance):
                 output.refuse_nans(found)
-                self.dissenters += 1
-                raise _Refused(f"wrong result: {output.name} {how}")
-
-    def _time(self, choice: Choice, run: Callable[[], object]) -> float:
-        hung = f"hung for {self._limits.patience:g} s"
-        with self._watchdog.watching(lambda: self._listener.poisoned(choice, hung)):
-            try:
-                return self._timer.time(run)
-            except (ArgumentError, KernelMissingError) as error:
-                raise _Refused(f"cannot take the call: {error}") from None
-            except (DriverError, RuntimeError) as error:
-                # Inside an operation, another library may be the first to meet a fault.
-                if (fault := self._fault()) is None:
-                    if isinstance(error, DriverError):
-                        raise _Refused(f"failed to launch: {error}") from None
-                    raise
-        self._listener.poisoned(choice, f"faulted: {fault}")
-        raise TuningError(
-            f"{choice.variant.candidate} faulted, and this process can no longer use the GPU: "
-            f"{fault} It is left out from now on, so run the program again."
-        )
-
-    def _fault(self) -> DriverError | None:
-        try:
-            self._gpu.synchronize()
-        except DriverError as error:
-            return error
-        return None
-
-    def _spent(self) -> float:
-        return max(time.monotonic() - self._began, self._timer.microseconds / 1e6)
+                self._dissenters += 1
+                raise Refused(f"wrong result: {output.name} {how}")
 
 
 def _arrays_in(value: object, name: str) -> Iterator[tuple[str, Array]]:

@@ -6,10 +6,10 @@ An entry names the machine code and the launch rules, so fixing either lets the 
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
-from kbundle.model.rules import Rules
-from kbundle.runtime.dispatch.choice import Choice
 from kbundle.system.files import write_file
+from kbundle.tuning.timed_race import Entrant
 
 FOLDER = "quarantine"
 
@@ -17,19 +17,18 @@ FOLDER = "quarantine"
 @dataclass(frozen=True)
 class Quarantine:
     work_folder: Path
-    rules: Rules
+    device: Profile
 
-    def reason(self, choice: Choice) -> str | None:
+    def reason(self, entrant: Entrant) -> str | None:
         try:
-            return self._path(choice).read_text(errors="replace").strip()
+            return self._path(entrant).read_text(errors="replace").strip()
         except OSError:
             return None
 
-    def admit(self, choice: Choice, reason: str) -> None:
-        write_file(self._path(choice), f"{reason}\n".encode())
+    def admit(self, entrant: Entrant, reason: str) -> None:
+        write_file(self._path(entrant), f"{reason}\n".encode())
 
-    def _path(self, choice: Choice) -> Path:
-        variant, rules = choice.variant, self.rules
-        shape = [rule.text for rule in (*rules.grid, *rules.block, rules.shared) if rule]
-        where = digest([choice.request.device.name, variant.function.code, shape])[:12]
+    def _path(self, entrant: Entrant) -> Path:
+        variant = entrant.variant
+        where = digest([self.device.name, variant.function.code, entrant.launch_rules])[:12]
         return self.work_folder / FOLDER / f"{variant.candidate.hash}-{where}"

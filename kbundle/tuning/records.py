@@ -16,7 +16,7 @@ from kbundle.model.candidates import (
     encode,
     params_from_json,
 )
-from kbundle.model.captured import Decision
+from kbundle.model.captured import CaptureSettings, Decision, TuningKey
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import parse_record, reading_record, typed
 from kbundle.model.errors import Error, RecordError, listing
@@ -26,7 +26,8 @@ from kbundle.model.winners import Winner
 from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-tuning"
-VERSION = 1
+VERSION = 2
+"""Only captured kernels need it, so a file without them is still written as version 1."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Result:
     disqualified: tuple[Disqualified, ...] = ()
     unreached: int = 0
     """Valid candidates that the budget left no time for."""
+    source: str | None = None
+    """The digest of a captured kernel's source. None for a declared kernel."""
 
     @property
     def key(self) -> str:
@@ -97,6 +100,15 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "target": str(self.target)}
+
+    def decision(self) -> Decision:
+        key = TuningKey(self.kernel, self.params, self.tune_by, self.bucket)
+        default = self.default.time_us if self.default else None
+        return Decision(key, self.device, self.winner.tune, self.winner.time_us, default)
+
+    def stands_for(self, code: str, source: str, compiler: str) -> bool:
+        """Whether a captured candidate is the one raced, or differs from it only by its call."""
+        return code == self.code or (source, compiler) == (self.source, self.compiler)
 
     @classmethod
     def from_json(cls, data: Any) -> "Result":
@@ -125,6 +137,7 @@ class Result:
                 for item in typed(data["disqualified"], list)
             ),
             unreached=typed(data["unreached"], int),
+            source=typed(data.get("source"), str, type(None)),
         )
         if len(result.bucket) != len(result.tune_by):
             raise ValueError(f"a bucket of {result.kernel} does not match its tune_by")
@@ -180,7 +193,8 @@ def update_results(
         with FileLock(lock_folder / "tuning.lock"):
             results = {result.key: result for result in change(read_results(path))}
             ordered = [result.to_json() for result in sorted(results.values(), key=_order)]
-            write_record(path, FORMAT, VERSION, {"results": ordered})
+            version = VERSION if any(result.source for result in results.values()) else 1
+            write_record(path, FORMAT, version, {"results": ordered})
     except OSError as error:
         raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None
 
@@ -200,12 +214,24 @@ class Tuning:
     """Made under another `tune_by`. Their buckets mean something else, so they are not used."""
     gone: list[Result] = field(default_factory=list)
     """Their winner is not in the recipe."""
-    captured_winners: list[Decision] = field(default_factory=list)
+
+    @property
+    def captured_winners(self) -> list[Decision]:
+        return [result.decision() for result in self.usable if result.source]
 
     @classmethod
-    def of(cls, results: Iterable[Result], kernels: Mapping[str, Rules]) -> "Tuning":
+    def of(
+        cls,
+        results: Iterable[Result],
+        kernels: Mapping[str, Rules],
+        capture: CaptureSettings | None = None,
+    ) -> "Tuning":
         tuning = cls()
         for result in sorted(results, key=_order):
+            if result.source:
+                wanted = capture and not capture.skips(result.kernel)
+                (tuning.usable if wanted else tuning.gone).append(result)
+                continue
             rules = kernels.get(result.kernel)
             if rules and result.tune_by != tune_by_of(rules):
                 tuning.rebucketed.append(result)

@@ -1,0 +1,139 @@
+"""A race on a GPU, within a budget, among candidates that may fault or hang."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from kbundle.model.candidates import Value, describe
+from kbundle.model.code import Variant
+from kbundle.model.errors import ArgumentError, DriverError, KernelMissingError, TuningError
+from kbundle.runtime.devices.driver import Gpu
+from kbundle.tuning.limits import Limits
+from kbundle.tuning.race import Standing, race
+from kbundle.tuning.timer import Timer, Watchdog
+
+PYTHON_FLUSHES = 4
+"""Where Python runs between the events, the GPU needs more work to hide it behind."""
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    variant: Variant
+    tune: Mapping[str, Value]
+    launch_rules: tuple[str, ...]
+    """What decides, beside its code, whether it faults."""
+
+
+E = TypeVar("E", bound=Entrant)
+Measure = Callable[[], float]
+
+
+class TuningListener(Protocol):
+    def status(self, text: str) -> None: ...
+
+    def poisoned(self, entrant: Entrant, reason: str) -> None:
+        """The candidate has made the context unusable. This may come from another thread."""
+
+
+class Refused(Exception):
+    """A candidate cannot run this call, and has done no harm."""
+
+
+class TimedRace(ABC, Generic[E]):
+    def __init__(
+        self, gpu: Gpu, stream: int, flushes: int, limits: Limits, listener: TuningListener
+    ) -> None:
+        self.gpu, self._stream, self._flushes = gpu, stream, flushes
+        self._limits, self._listener = limits, listener
+        self._watchdog = Watchdog(limits.patience)
+        self.disqualified: dict[E, str] = {}
+        self.unreached = 0
+        """Candidates that the budget left no time for."""
+
+    def run(self, entrants: list[E]) -> list[tuple[E, Standing]]:
+        """Those that qualified, the fastest first."""
+        # A fault that the workload has already caused must surface here, and not be blamed below.
+        self.gpu.synchronize()
+        self._began, self._timer = time.monotonic(), Timer(self.gpu, self._stream, self._flushes)
+        measures: dict[E, Measure] = {}
+        try:
+            with self._watchdog:
+                for number, entrant in enumerate(entrants):
+                    # Half of the time is kept for the race itself.
+                    if measures and self._spent() > self._limits.budget / 2:
+                        break
+                    self._listener.status(f"checking {number + 1} of {len(entrants)}")
+                    try:
+                        measures[entrant] = self._qualify(entrant)
+                    except Refused as refusal:
+                        self.disqualified[entrant] = str(refusal)
+                self.unreached = len(entrants) - len(measures) - len(self.disqualified)
+                return self._race(measures) if measures else []
+        finally:
+            with suppress(DriverError):
+                self._timer.restore()
+                self.gpu.synchronize()
+
+    def doubts(self, finishers: int) -> Iterator[str]:
+        """Reasons not to trust the winner."""
+        if self.unreached:
+            yield (
+                f"the budget ran out with {self.unreached} of its candidates untried. "
+                "Run `kbundle tune --retune` with a higher --budget."
+            )
+
+    @abstractmethod
+    def _qualify(self, entrant: E) -> Measure:
+        """Run a candidate once, which also warms it up. Raises Refused."""
+
+    def _race(self, measures: dict[E, Measure]) -> list[tuple[E, Standing]]:
+        field = list(measures)
+
+        def on_heat(standings: list[Standing]) -> None:
+            left, best = f"{len(standings)} of {len(field)} left", standings[0]
+            leader = describe(field[best.contestant].tune)
+            self._listener.status(f"{left}, {best.time:.1f} us by {leader}")
+
+        try:
+            standings = race(
+                len(field),
+                lambda number: measures[field[number]](),
+                lambda: self._spent() > self._limits.budget,
+                on_heat,
+            )
+        except Refused as refusal:
+            kernel = field[0].variant.candidate.kernel
+            raise TuningError(f"A candidate of {kernel} ran once, then {refusal}.") from None
+        return [(field[standing.contestant], standing) for standing in standings]
+
+    def _time(self, entrant: E, run: Callable[[], object]) -> float:
+        hung = f"hung for {self._limits.patience:g} s"
+        with self._watchdog.watching(lambda: self._listener.poisoned(entrant, hung)):
+            try:
+                return self._timer.time(run)
+            except (ArgumentError, KernelMissingError) as error:
+                raise Refused(f"cannot take the call: {error}") from None
+            except (DriverError, RuntimeError) as error:
+                # Inside an operation, another library may be the first to meet a fault.
+                if (fault := self._fault()) is None:
+                    if isinstance(error, DriverError):
+                        raise Refused(f"failed to launch: {error}") from None
+                    raise
+        self._listener.poisoned(entrant, f"faulted: {fault}")
+        raise TuningError(
+            f"{entrant.variant.candidate} faulted, and this process can no longer use the GPU: "
+            f"{fault} It is left out from now on, so run the program again."
+        )
+
+    def _fault(self) -> DriverError | None:
+        try:
+            self.gpu.synchronize()
+        except DriverError as error:
+            return error
+        return None
+
+    def _spent(self) -> float:
+        return max(time.monotonic() - self._began, self._timer.microseconds / 1e6)
