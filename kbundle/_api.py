@@ -2,6 +2,7 @@
 
 import os
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -46,6 +47,10 @@ __all__ = [
 ]
 
 _participant = session.join()
+if _participant and _participant.session.device:
+    from kbundle.capture.watching import after_import
+
+    after_import("torch", lambda: import_module("kbundle.capture.custom_ops").install())
 
 
 def load(

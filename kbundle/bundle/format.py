@@ -19,7 +19,7 @@ from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
 VERSION = 2
-"""Only captured kernels need it, so a bundle without them is still written as version 1."""
+"""A bundle that needs nothing of it is still written as version 1."""
 HEADER = struct.Struct("<8sIQII")
 """Magic, version, and the root's offset, stored size and unpacked size. A SHA-256 follows."""
 HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size

@@ -85,9 +85,7 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
     root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
     frame = _compress(root, MAX_PAGE, level)
-    header = HEADER.pack(
-        MAGIC, VERSION if contents.capture else 1, file.tell(), len(frame), len(root)
-    )
+    header = HEADER.pack(MAGIC, _version(contents), file.tell(), len(frame), len(root))
     file.write(frame)
     size = file.tell()
     file.seek(0)
@@ -168,3 +166,9 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
         compression_params=parameters, dict_data=compression_dictionary(base)
     )
     return compressor.compress(data)
+
+
+def _version(contents: Contents) -> int:
+    """The oldest that reads it rightly."""
+    kinds = {item.kind for variant in contents.variants for item in variant.function.parameters}
+    return VERSION if contents.capture or "none" in kinds else 1

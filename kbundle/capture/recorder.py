@@ -46,7 +46,9 @@ class Recorder:
         return stats_of(self._residency, self._compiles, 0)
 
     def skips(self, kernel: str) -> bool:
-        return self._settings.skips(kernel)
+        if skipped := self._settings.skips(kernel):
+            self._journal.add(entry("skipped", kernel=kernel))
+        return skipped
 
     def code(self, compilation: Compilation) -> Code | None:
         request = compilation.request

@@ -19,6 +19,10 @@ class Backend(Language, ABC):
     tools: tuple[str, ...] = ()
     """Those whose versions `kbundle doctor` lists."""
 
+    def roots(self, program: Program, files: SourceFiles) -> list[str] | None:
+        """The files that `source` stands for. None if there is no such source."""
+        return [program.source] if files.exists(program.source) else None
+
     def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
         """The other files that compiling `file` may read."""
         return Dependencies()

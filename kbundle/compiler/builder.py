@@ -35,7 +35,7 @@ class Builder:
         self.sources = Sources(recipe.folder)
         self._runner = Runner(self.sources, workers, progress, _crash_error)
         for name, program in recipe.programs.items():
-            if not self.sources.exists(program.source):
+            if not self.sources.exists(program):
                 raise RecipeError(
                     f"{recipe.path}: kernels.{name}.source: there is no file {program.source}. "
                     "Paths start from the recipe's folder."

@@ -25,7 +25,7 @@ class Sandbox:
         self.scratch = scratch
         """A folder that lasts as long as the worker."""
         shutil.rmtree(scratch / "tree", ignore_errors=True)
-        climb = max(path.split("/").count("..") for path in (*snapshot.files, *include))
+        climb = max(path.split("/").count("..") for path in (*snapshot.files, *include, "."))
         root = scratch.joinpath("tree", *["_"] * climb)
         (root / _PRIVATE).mkdir(parents=True)
         os.chdir(root)

@@ -18,8 +18,8 @@ class Sources:
         self._snapshots: dict[object, Snapshot] = {}
         self._digests: dict[object, str] = {}
 
-    def exists(self, path: str) -> bool:
-        return self._files.exists(path)
+    def exists(self, program: Program) -> bool:
+        return BACKENDS[program.language].roots(program, self._files) is not None
 
     def snapshot(self, program: Program) -> Snapshot:
         if (key := _search_key(program)) not in self._snapshots:
@@ -46,7 +46,7 @@ class Sources:
         return self._digests[key]
 
     def _collect(self, program: Program) -> Snapshot:
-        queue = [program.source]
+        queue = BACKENDS[program.language].roots(program, self._files) or []
         for folder in BACKENDS[program.language].implicit_folders(program):
             queue += self._files.under(folder)
         found: dict[str, SourceFile] = {}

@@ -14,6 +14,10 @@ Value = bool | int | float | str
 Bucket = tuple[Value, ...]
 
 
+NONE = "<None>"
+"""The value of a parameter that stands for Python's None."""
+
+
 def encode(value: Value) -> str:
     """A value with its type. Python holds `1 == True == 1.0`; a C++ template does not."""
     if isinstance(value, bool):

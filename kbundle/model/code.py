@@ -10,7 +10,7 @@ from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 Dim3 = tuple[int, int, int]
-Kind = Literal["pointer", "scalar", "struct", "tensormap", "shape", "stride", "scratch"]
+Kind = Literal["pointer", "scalar", "struct", "tensormap", "shape", "stride", "scratch", "none"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class Parameter:
     """One slot of a kernel's parameter block.
 
     Pointers, scalars, structs and tensor maps each take one argument of the call. A `shape` or
-    `stride` slot is filled from the pointer before it, and a `scratch` slot by the loader.
+    `stride` slot is filled from the pointer before it, and a `scratch` slot by the loader. A
+    `none` has no bytes: the code is compiled for that argument being None.
     """
 
     kind: Kind
@@ -39,7 +40,7 @@ class Parameter:
 
     @property
     def takes_argument(self) -> bool:
-        return self.kind in ("pointer", "scalar", "struct", "tensormap")
+        return self.kind in ("pointer", "scalar", "struct", "tensormap", "none")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ class DType(NamedTuple):
 
 
 DTYPES = {
-    "bool": DType(1, "bool", "i1,u1"),
+    "bool": DType(1, "bool", "i1,u1,int1"),
     "int8": DType(1, "int8_t", "signed char,char,i8"),
     "int16": DType(2, "int16_t", "short,short int,i16"),
     "int32": DType(4, "int32_t", "int,signed int,i32"),
@@ -25,8 +25,8 @@ DTYPES = {
     "bfloat16": DType(2, "__nv_bfloat16", "nv_bfloat16,bf16"),
     "float32": DType(4, "float", "fp32,f32"),
     "float64": DType(8, "double", "fp64,f64"),
-    "float8_e4m3fn": DType(1, "__nv_fp8_e4m3", "fp8e4nv"),
-    "float8_e5m2": DType(1, "__nv_fp8_e5m2", "fp8e5"),
+    "float8_e4m3fn": DType(1, "__nv_fp8_e4m3", "fp8e4nv,float8e4nv"),
+    "float8_e5m2": DType(1, "__nv_fp8_e5m2", "fp8e5,float8e5"),
     "complex64": DType(8, "cuFloatComplex", "cuComplex,complex<float>"),
     "complex128": DType(16, "cuDoubleComplex", "complex<double>"),
 }

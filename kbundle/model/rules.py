@@ -41,6 +41,8 @@ class Rules:
     sample: int | None = None
     passes_extents: bool = False
     """Whether the calling convention hands each array's shape and strides to the kernel."""
+    multiples: tuple[str, ...] = ()
+    """The `params` that only say what an argument is a multiple of. Any divisor will do for one."""
     _samples: dict[tuple[int, Target], list[int]] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
@@ -127,6 +129,7 @@ class Rules:
             "dependent_launch": self.dependent_launch,
             "sample": self.sample,
             "passes_extents": self.passes_extents,
+            **({"multiples": self.multiples} if self.multiples else {}),
         }
 
     @classmethod
@@ -155,6 +158,7 @@ class Rules:
             dependent_launch=typed(data["dependent_launch"], bool),
             sample=typed(data["sample"], int, type(None)),
             passes_extents=typed(data["passes_extents"], bool),
+            multiples=tuple(name for name in params.names if name in data.get("multiples", ())),
             **lists,
         )
 

@@ -35,7 +35,7 @@ class CheckReport:
     """Calls that the bundle serves, but not with the candidate that the recipe would choose."""
     error: str | None = None
     approximate: list[Finding] = field(default_factory=list)
-    """Calls of captured kernels that get code which assumes less than it could."""
+    """Calls that get code which assumes less than it could."""
 
 
 def check(

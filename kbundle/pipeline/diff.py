@@ -1,6 +1,7 @@
 """`diff`: what changed between two bundles."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,7 +65,7 @@ class DiffReport:
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
     old, new = inspect(old_path), inspect(new_path)
-    before, after = ({(c.hash, c.target): c for c in report.candidates} for report in (old, new))
+    before, after = _paired(old.candidates, new.candidates), _paired(new.candidates, old.candidates)
     tools = {
         t: [old.toolchain.get(t), new.toolchain.get(t)] for t in {**old.toolchain, **new.toolchain}
     }
@@ -86,6 +87,18 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
     )
 
 
+def _paired(candidates: list[Listed], others: list[Listed]) -> dict[object, Listed]:
+    """Under the keys of their counterparts. Closures from one factory share a stable hash."""
+    unchanged = {(item.hash, item.target, item.code) for item in others}
+    keyed: dict[object, Listed] = {}
+    counts: Counter[object] = Counter()
+    for item in candidates:
+        same = item.hash, item.target, item.code
+        counts[key := same if same in unchanged else same[:2]] += 1
+        keyed[key, counts[key]] = item
+    return keyed
+
+
 def _recompiled(old: Listed, new: Listed) -> Recompiled:
     return Recompiled(
         hash=new.hash,
@@ -101,6 +114,7 @@ def _recompiled(old: Listed, new: Listed) -> Recompiled:
 def _rules(old: Bundle, new: Bundle) -> list[RuleChange]:
     def spelled(rules: Rules) -> dict[str, str]:
         keys = {**rules.to_json(), "params": rules.params.choices, "tune": rules.tune.choices}
+        keys["multiples"] = rules.multiples
         return {key: json.dumps(value, ensure_ascii=False) for key, value in keys.items()}
 
     changes = []

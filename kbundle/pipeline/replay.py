@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kbundle.model.catalog import Exemptions
@@ -42,6 +43,14 @@ class _Tally:
     compiled: set[str] = field(default_factory=set)
     swallowed: set[str] = field(default_factory=set)
     """Errors of the dry run that a workload caught."""
+    skipped: set[str] = field(default_factory=set)
+
+    def notes(self, skip: Sequence[str]) -> Iterator[str]:
+        for error in sorted(self.swallowed):
+            yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
+        for pattern in skip:
+            if not any(fnmatchcase(kernel, pattern) for kernel in self.skipped):
+                yield f"`skip` has {pattern!r}, which no kernel matches. Names start with a module."
 
 
 def replay(
@@ -82,8 +91,7 @@ def replay(
         removed=[] if names or command else list(_remove_leftovers(project)),
         compiled=len(tally.compiled),
         notes=[
-            f"A workload caught this error and went on, so on a GPU it may launch more: {error}"
-            for error in sorted(tally.swallowed)
+            *tally.notes(recipe.capture.skip if recipe.capture and not (names or command) else ())
         ],
     )
 
@@ -118,6 +126,8 @@ def _record(
             counts[Profile.from_json(entry["device"])][Launched.from_json(entry["launch"])] += count
         elif entry["kind"] == "compiled":
             tally.compiled.add(entry["key"])
+        elif entry["kind"] == "skipped":
+            tally.skipped.add(entry["kernel"])
         elif entry["kind"] == "refused":
             tally.swallowed.add(entry["error"])
         elif entry["kind"] == "exempt":

@@ -76,6 +76,7 @@ def select(project: Project, extra: Sequence[Path]) -> Selection:
             _add_trace(project, selection, Trace.read(path, text), path)
     _require_traces(project, [*selection.traces.values()])
     _add_keep_rules(project, selection)
+    _add_generic(project, selection)
     if project.recipe.capture:
         selection.captured = demand_of(project, selection.traces, [*given.values()])
         for request in selection.requests:
@@ -207,3 +208,14 @@ def _add_keep_rules(project: Project, selection: Selection) -> None:
             else:
                 rejected = candidate_key(spec.rules.candidate(ordinal), target)
                 selection.exemptions[name] |= Exemptions(frozenset([rejected]))
+
+
+def _add_generic(project: Project, selection: Selection) -> None:
+    for name, target, ordinal in list(selection.kept):
+        spec = project.recipe.kernels[name]
+        least = {param: min(spec.rules.params.choices[param]) for param in spec.generic}
+        generic = spec.rules.ordinal({**spec.rules.space.values(ordinal), **least})
+        if generic is None or generic == ordinal:
+            continue
+        if project.bundle.variant(name, target, generic):
+            selection.kept[name, target, generic].add("generic = true")

@@ -31,10 +31,12 @@ def why(path: Path, kernel: str) -> WhyReport:
     bundle = Bundle(path)
     if not bundle.pruned:
         raise UsageError(f"{path} is a build, which keeps everything. Name the shipped bundle.")
+    names = [*bundle.kernels(), *(item.name for item in bundle.captured.kernels())]
+    if kernel not in names and len(own := [n for n in names if n.endswith(f".{kernel}")]) == 1:
+        (kernel,) = own
     family, captured = bundle.family(kernel), bundle.captured.kernel(kernel)
     if (known := family or captured) is None:
-        hint = suggestion(kernel, [*bundle.kernels(), *(k.name for k in bundle.captured.kernels())])
-        raise UsageError(f"{path} has no kernel named {kernel!r}. {hint}")
+        raise UsageError(f"{path} has no kernel named {kernel!r}. {suggestion(kernel, names)}")
     wins: dict[tuple[str, Target], list[Won]] = {}
     for won in winners_of(known):
         wins.setdefault((won.hash, won.target), []).append(won)

@@ -7,6 +7,7 @@ from kbundle.model.encoding import compact
 from kbundle.model.errors import KernelMissingError
 from kbundle.model.requests import CapturedRequest, Request
 from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.runtime.launch.resolver import Observer
 
 VARIABLE = "KBUNDLE_MISS_LOG"
@@ -27,7 +28,11 @@ class MissLog(Observer):
     def chose(self, choice: Choice) -> None:
         family, request = choice.family, choice.request
         combination = family.rules.combination(choice.variant.ordinal)
-        if family.recorded is not None and (combination, choice.bucket) not in family.recorded:
+        if not choice.exact:
+            exact = Preferences(family, request)
+            key: object = request.device, request.kernel, compact(exact.params), exact.bucket
+            self.add(key, request, "fewer assumptions")
+        elif family.recorded is not None and (combination, choice.bucket) not in family.recorded:
             key = request.device, choice.variant.candidate, choice.bucket
             self.add(key, request, "unrecorded bucket")
 

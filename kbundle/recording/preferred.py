@@ -13,6 +13,8 @@ def passed_over(family: Family, choice: Choice) -> dict[str, str] | None:
     None if `family` would not take the chosen one at all.
     """
     preferences, rules = Preferences(family, choice.request), family.rules
+    if not choice.exact:
+        preferences = preferences.within(choice.catalog)
     earlier: dict[str, str] = {}
     if preferences.combination is None:
         return None

@@ -161,3 +161,6 @@ class Checker(Participant):
         if difference := objection(today, shipped, choice):
             message = f"The call gets {got.candidate} for {got.target}, but {difference}."
             self.report("changed", choice.request.kernel, choice.request.device, message)
+        elif not choice.exact:
+            message = f"The call gets {got.candidate}, which assumes less than it could."
+            self.report("approximate", choice.request.kernel, choice.request.device, message)

@@ -82,7 +82,9 @@ class DispatchDigest:
             for target in targets
             if (table := applicable(group, rules.span(combination), device, target))
         ]
-        return cls(digest(replace(rules, targets=tuple(targets)).to_json()), digest(tables))
+        # A replay has every candidate, so it makes no use of `multiples`.
+        read = replace(rules, targets=tuple(targets), multiples=())
+        return cls(digest(read.to_json()), digest(tables))
 
     def to_json(self) -> dict[str, Any]:
         return {

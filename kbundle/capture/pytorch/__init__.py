@@ -39,6 +39,7 @@ def install(profile: Profile, *, zeros: bool) -> None:
         distributed,
         generators,
         operators,
+        overrides,
         shapes,
         storages,
         streams,
@@ -47,7 +48,9 @@ def install(profile: Profile, *, zeros: bool) -> None:
     )
 
     errors.reads_zeros = zeros
+    cuda_build = torch.backends.cuda.is_built()
     device.install(profile)
+    overrides.install(cuda_build=cuda_build)
     composites.install(profile)
     classes.install()
     streams.install()

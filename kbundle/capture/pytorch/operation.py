@@ -78,6 +78,12 @@ class Operation:
         self._check_devices()
         if traits.custom and not any(map(_has_tensors, self.op._schema.arguments)):
             return self.op(*self.args, **self.kwargs)
+        if real and self.op is _aten.histc.default and not _is_inexact(self.args[0].dtype):
+            # The host has it for floats only.
+            counted, *rest = self.args
+            counts = self.op(counted.double(), *rest, **self.kwargs).to(counted.dtype)
+            memory.attach(memory.storage_of(counts), cuda=True, real=True)
+            return counts
         if real and not traits.empty and not traits.custom and self._is_small():
             # It may have no host kernel, or none for this dtype.
             with suppress(NotImplementedError):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kbundle.capture.pytorch import autocast, composites
+from kbundle.capture.pytorch import autocast, composites, overrides
 from kbundle.capture.pytorch.errors import refuse
 from kbundle.capture.pytorch.operation import Operation
 from kbundle.capture.pytorch.placement import is_faking, placed
@@ -41,10 +41,15 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
         with torch._C.DisableTorchFunction():
             operation = Operation.of(op, traits, args, kwargs)
             backend = "CUDA" if operation.cuda else "CPU"
-            if not traits.custom or operation.is_meta() or not has_python_body(op, backend):
+            if traits.custom:
+                in_python = has_python_body(op, backend)
+            else:
+                in_python = operation.cuda and overrides.applies(op)
+            if not in_python or operation.is_meta():
                 return operation.run()
+        running = nullcontext() if traits.custom else overrides.running(op)
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, backend))
-        with seeing_operators(), seeing_calls(), _autocast_inside(traits):
+        with seeing_operators(), seeing_calls(), _autocast_inside(traits), running:
             return placed(None, op._handle.redispatch_boxed, keys, *args, **kwargs)
 
 

@@ -99,12 +99,20 @@ def _to(self: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     source = memory.is_cuda(self)
     target = source if device is None else names_cuda(device)
     options = {} if layout is None else {"memory_format": layout}
+    if source != target and _wraps_others(self):
+        # It moves the tensors that it holds, and must be told where.
+        where = {"device": CUDA if target else device, "dtype": dtype or self.dtype}
+        return torch.ops.aten._to_copy.default(self, **where, **options)
     device = HOST if target else device
     moved = placed(target, _Base.to, self, device, dtype, copy=copy or source != target, **options)
     if source != target and moved.grad_fn is not None and not moved.is_meta:
         home = self.device
         moved.grad_fn.register_hook(lambda grads, _: (_moved_back(grads[0], home),))
     return moved
+
+
+def _wraps_others(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not _Tensor.__torch_dispatch__
 
 
 def _moved_back(gradient: Any, home: Any) -> Any:

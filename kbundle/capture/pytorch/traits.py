@@ -93,12 +93,15 @@ def _has_kernel(op: Any, key: str) -> bool:
     )
 
 
-def has_python_body(op: Any, backend: str) -> bool:
-    """Whether the kernel that `backend` would run was registered from Python."""
+def has_python_body(op: Any, backend: str, *, generic: bool = True) -> bool:
+    """Whether the kernel that `backend` would run was registered from Python.
+
+    With `generic`, that may be one for all backends.
+    """
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
     kernels = torch._C._dispatch_dump(op.name())
-    for key in (backend, "CompositeExplicitAutograd"):
+    for key in (backend, "CompositeExplicitAutograd") if generic else (backend,):
         if found := re.search(rf"^{key}(?:\[alias\])?: registered at (.*?):\d+ ::", kernels, re.M):
             return not found[1].endswith((".cpp", ".cc", ".cxx", ".cu", ".h", ".hpp", ".cuh"))
     return False

@@ -1,6 +1,8 @@
 """Lets a provider narrow what `triton.autotune` benchmarks. The autotuner still does the rest."""
 
+import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -146,6 +148,13 @@ def install(provider: Provider) -> None:
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Before 3.9, Triton benchmarks even a config that has no rival.
         alone = getattr(self, "_kbundle_alone", False)
+        if alone and reachable(None) and sys._getframe(1).f_globals is not stock_bench.__globals__:
+            warnings.warn(
+                f"kbundle: {type(self).__name__} asks a dry run for timings, and there are none. "
+                "If it keeps its choices on disk, give the workload a cache of its own in `env`.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         return [0.0, 0.0, 0.0] if alone else stock_bench(self, *args, **kwargs)
 
     def check_disk_cache(self: Any, key: Any, configs: Any, benchmark: Any) -> bool:

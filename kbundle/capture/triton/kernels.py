@@ -16,6 +16,7 @@ from kbundle.capture.triton.driver import active_device
 from kbundle.model.bounded import remember
 from kbundle.model.captured import shortage, triton_target
 from kbundle.model.code import Variant
+from kbundle.model.errors import DriverError
 from kbundle.model.specializations import Specialization
 from kbundle.runtime.devices.geometry import ONE, Geometry
 from kbundle.runtime.launch.launcher import Launcher
@@ -120,6 +121,10 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             dependent=self.metadata.launch_pdl,
             spread=function.cluster is not None,
         )
+        if not geometry.empty and (
+            refusal := geometry.grid_refusal(function, active_device().profile)
+        ):
+            raise DriverError(f"{self._code.specialization.kernel} cannot be launched: {refusal}.")
         if all(type(extent) is int for extent in grid):
             remember(self._geometries, grid, geometry)
         return geometry

@@ -37,7 +37,8 @@ def _summary(report: DiffReport) -> str:
     if not growth and not any(_sections(report)):
         return f"No candidate, winner, rule or size changed: {size(report.bytes.new)}."
     return (
-        f"{_change(report.candidates)} candidates, {size(report.bytes.old)} → "
+        f"{_change(report.candidates)} candidate{'s' * (report.candidates.new != 1)}, "
+        f"{size(report.bytes.old)} → "
         f"{size(report.bytes.new)} ({growth:+,} bytes, {growth / report.bytes.old:+.1%})."
     )
 

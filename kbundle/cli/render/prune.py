@@ -14,8 +14,8 @@ def render(report: PruneReport) -> None:
     if report.untuned:
         kernels = listing(sorted({name.kernel for name in report.untuned}), most=4)
         note(
-            f"{counted(len(report.untuned), 'untuned bucket')} of {kernels} take the nearest "
-            "winner or the default. `kbundle tune` races them on a GPU."
+            f"{counted(len(report.untuned), 'untuned bucket')} of {kernels}. "
+            "`kbundle tune` finds their winners on a GPU."
         )
     if report.stale:
         note(

@@ -13,5 +13,7 @@ def render(report: WhyReport) -> None:
             buckets = (f"({describe(won.bucket)}) on {won.device}" for won in item.wins)
             quote(f"the tuned winner of {listing(buckets, most=4)}")
     unwanted = "" if report.candidates else ": no workload launches it and no rule keeps it"
+    if not report.built:
+        unwanted = ": the compiler rejected it, and `kbundle build` shows why"
     built = counted(report.built, "candidate")
     say(f"{len(report.candidates)} of {built} of {report.kernel}{unwanted}", label="Shipped")

@@ -1,10 +1,11 @@
 """The base of the languages whose `entry` names a Python function, which the table must fit."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
 from kbundle.compiler.backend import Backend
-from kbundle.compiler.python.imports import scan_imports
+from kbundle.compiler.python.imports import files_of, import_roots, names_module, scan_imports
 from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
 from kbundle.model.candidates import Value
 from kbundle.model.errors import suggestion
@@ -15,12 +16,14 @@ from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
 _FAMILIES = {100: (100, 103), 120: (120, 121)}
+_MULTIPLE = re.compile(rf":\s*{PLACEHOLDER.pattern}")
+_FIXED = re.compile(r"\s*([\w {}]+?)\s*:\s*([2-9]|[1-9]\d{1,9})\s*")
 
 
 class PythonBackend(Backend):
     title = "Python"
     suffixes = (".py",)
-    keys = ("signature",)
+    keys = ("signature", "generic")
 
     def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
         """From 9.0 on, Triton and cuTile write code for one capability only, whatever is asked.
@@ -35,6 +38,32 @@ class PythonBackend(Backend):
 
     def needs_source_info(self, program: Program) -> bool:
         return True
+
+    def expand_table(self, table: Setting) -> Setting:
+        """With `generic`, an integer's fixed `:N` becomes a parameter that may be 1 too."""
+        types = table["signature"].table() if table["generic"].flag() else {}
+        fixed = {arg: m for arg, kind in types.items() if (m := _FIXED.fullmatch(kind.line()))}
+        if not fixed:
+            return table
+        keys = {
+            key: {name: item.value for name, item in table[key].table().items()}
+            for key in ("signature", "params", "infer")
+        }
+        for arg, (kind, multiple) in ((arg, match.groups()) for arg, match in fixed.items()):
+            keys["signature"][arg] = f"{kind}:{{{(name := f'{arg}_multiple')}}}"
+            keys["params"][name] = [int(multiple), 1]
+            keys["infer"][name] = f"1 if {arg} % {multiple} else {multiple}"
+        return replace(table, value=table.value | keys)
+
+    def multiples(self, program: Program, info: SourceInfo) -> dict[str, bool]:
+        found: dict[str, bool] = {}
+        elsewhere = {*info.constants, *PLACEHOLDER.findall(program.entry)}
+        for _, kind in program.signature:
+            elsewhere.update(PLACEHOLDER.findall(_MULTIPLE.sub("", kind)))
+            for match in _MULTIPLE.finditer(kind):
+                is_address = "*" in kind or "]" in kind[: match.start()]
+                found[match[1]] = found.get(match[1], False) or not is_address
+        return {name: of_integer for name, of_integer in found.items() if name not in elsewhere}
 
     def complete_program(
         self, table: Setting, program: Program, rules: Rules, info: SourceInfo
@@ -54,6 +83,11 @@ class PythonBackend(Backend):
         bound, _ = program.bind(params)
         # A parameter of the signature may be a constant of the function as well.
         return replace(bound, function=bound.entry), dict(params)
+
+    def roots(self, program: Program, files: SourceFiles) -> list[str] | None:
+        if files.exists(program.source) or not names_module(program.source):
+            return super().roots(program, files)
+        return [*filter(files.exists, files_of(program.source, import_roots(program)))]
 
     def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
         return scan_imports(program, file, files)

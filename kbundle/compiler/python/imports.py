@@ -13,6 +13,17 @@ def import_roots(program: Program) -> list[str]:
     return list(dict.fromkeys([posixpath.dirname(program.source) or ".", *program.include, "."]))
 
 
+def names_module(source: str) -> bool:
+    return not source.endswith(".py") and all(map(str.isidentifier, source.split(".")))
+
+
+def files_of(module: str, folders: Iterable[str]) -> list[str]:
+    """Those that importing `module` from one of `folders` would run, if they were there."""
+    parts = [part for part in module.split(".") if part]
+    stems = ("/".join([f, *parts[:n]]) for f in folders for n in range(len(parts) + 1))
+    return [posixpath.normpath(stem + end) for stem in stems for end in (".py", "/__init__.py")]
+
+
 def scan_imports(program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
     try:
         nodes = list(ast.walk(ast.parse(file.data)))
@@ -31,8 +42,6 @@ def scan_imports(program: Program, file: SourceFile, files: SourceFiles) -> Depe
     if files.exists(posixpath.normpath(candidates[0])):
         candidates.append(f"{here}/../__init__.py")
     for folders, module in modules:
-        parts = [part for part in module.split(".") if part]
-        stems = ("/".join([f, *parts[:n]]) for f in folders for n in range(len(parts) + 1))
-        candidates += [stem + end for stem in stems for end in (".py", "/__init__.py")]
+        candidates += files_of(module, folders)
     paths = set(map(posixpath.normpath, candidates))
     return Dependencies(tuple(sorted(filter(files.exists, paths))))

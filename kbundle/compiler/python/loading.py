@@ -108,6 +108,8 @@ def _import(program: Program, sandbox: Sandbox) -> ModuleType:
     def marker(folder: str) -> str:
         return posixpath.normpath(posixpath.join(folder, "__init__.py"))
 
+    if program.source not in sandbox.snapshot.files:
+        return importlib.import_module(program.source)
     top, file = posixpath.split(program.source)
     parts = [posixpath.splitext(file)[0]]
     while posixpath.basename(top) not in ("", "..") and all(

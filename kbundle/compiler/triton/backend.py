@@ -7,7 +7,7 @@ or an integer stops being a multiple of 16, and a bundle cannot.
 import inspect
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kbundle.compiler.backend import ABSENT
@@ -25,7 +25,8 @@ from kbundle.compiler.triton.compiling import (
     prepare,
     triton_version,
 )
-from kbundle.model.candidates import Axis, Space, Value, encode
+from kbundle.model.candidates import NONE, Axis, Space, Value, encode
+from kbundle.model.code import Parameter
 from kbundle.model.dtypes import dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
@@ -34,7 +35,6 @@ from kbundle.model.rules import EXPRESSION_LISTS
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Passed
 
-_NONE = "<None>"
 _OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg"),
     *("enable_fp_fusion", "enable_reflect_ftz", "sanitize_overflow", "debug"),
@@ -198,7 +198,7 @@ def _to_value(name: str, constant: Any) -> Value:
 
     constant = constant.value if isinstance(constant, tl.constexpr) else constant
     if constant is None:
-        return _NONE
+        return NONE
     if isinstance(constant, tl.dtype):
         return f"tl.{constant.codegen_name()}"
     if type(constant) not in (bool, int, float, str):
@@ -217,7 +217,7 @@ def _from_value(value: Value) -> Any:
         if not isinstance(dtype := getattr(tl, value[3:], None), tl.dtype):
             raise Rejected(f"{value} is not a dtype of Triton. Write one like tl.float16.")
         return dtype
-    return None if value == _NONE else value
+    return None if value == NONE else value
 
 
 def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcome:
@@ -225,8 +225,9 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
 
     function, declared = kernel.function, dict(job.unit.program.signature)
     given = {name: _from_value(value) for name, value in job.unit.constants.items()}
-    passed = {p.name: _declared(p, declared) for p in kernel.arguments(job.unit.constants)}
-    values = {**kernel.defaults, **given}
+    arguments = {p.name: _declared(p, declared) for p in kernel.arguments(job.unit.constants)}
+    passed = {name: kind for name, kind in arguments.items() if kind}
+    values = {**kernel.defaults, **given, **dict.fromkeys(arguments)}
     source = triton.compiler.ASTSource(
         function,
         {n: passed[n].type if n in passed else "constexpr" for n in function.arg_names},
@@ -246,13 +247,20 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
             f"{_TENSOR_MEMORY_COLUMNS}. Use smaller blocks."
         )
     module, described = describe_compiled(compiled, source.signature, job.unit.target)
+    slots = iter(described.parameters)
+    absent = Parameter("none", "None", 0, 0)
+    visible = [next(slots) if kind else absent for kind in arguments.values()]
+    described = replace(described, parameters=(*visible, *slots))
     return Outcome(tools, module, {job.entries[0]: described}, note=_note(kernel))
 
 
-def _declared(argument: Any, declared: Mapping[str, str]) -> Passed:
+def _declared(argument: Any, declared: Mapping[str, str]) -> Passed | None:
+    """None for an argument that is None in this candidate."""
     name = argument.name
     if not (text := declared.get(name, argument.annotation_type)):
         raise Rejected(f'signature: {name} has no type. Add {name} = "*fp32", "i32" or the like.')
+    if NONE in text or text.strip() == "None":
+        return None
     if text.startswith(("tensordesc", "nvTmaDesc")):
         raise Rejected(
             f"signature.{name}: host tensor descriptors are not supported. "

@@ -1,13 +1,11 @@
 """Runs `triton.compile` in a worker, for a target that the machine need not have."""
 
-import importlib
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import IO, Any
 
 from kbundle.compiler.backend import ABSENT
@@ -15,6 +13,8 @@ from kbundle.compiler.jobs import CrashError
 from kbundle.compiler.python.loading import Rejected, set_environment
 from kbundle.compiler.python.versions import installed_version
 from kbundle.compiler.sandbox import Sandbox
+from kbundle.compiler.triton import device
+from kbundle.model.devices import typical_device
 from kbundle.model.targets import Target
 
 OLDEST = (3, 6)
@@ -36,10 +36,9 @@ def prepare(target: Target, sandbox: Sandbox, variables: Mapping[str, str]) -> A
     shutil.rmtree(cache, ignore_errors=True)
     set_environment(**variables, TRITON_CACHE_DIR=str(cache), TRITON_DISABLE_LINE_INFO="1")
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
 
     gpu = GPUTarget("cuda", target.sm, 32)
-    driver.set_active(_TargetDriver(gpu))
+    device.install(gpu, typical_device(target.sm))
     return gpu
 
 
@@ -54,22 +53,6 @@ def compile_source(source: Any, target: Any, options: dict[str, Any], locate: Lo
             raise
         except Exception as error:
             raise _failure(error, source.fn.src, locate, log) from None
-
-
-@dataclass(frozen=True)
-class _TargetDriver:
-    """Stands in for Triton's driver, which sources and `tl.target_info` ask for the target."""
-
-    target: Any
-
-    def get_current_target(self) -> Any:
-        return self.target
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> Any:
-        return importlib.import_module("torch").device("cuda", 0)
 
 
 @contextmanager

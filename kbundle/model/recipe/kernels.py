@@ -41,6 +41,8 @@ class KernelSpec:
     tolerance: Tolerance | None = None
     own_targets: bool = False
     """Whether its table or its source limits its targets, so that `--target` adds none."""
+    generic: tuple[str, ...] = ()
+    """The `params` for which whatever is shipped is also shipped with their least value."""
 
     def kept(self) -> Iterator[tuple[Target, int, Expression]]:
         """Each declared candidate that `keep` wants, once for each rule that it meets."""
@@ -84,6 +86,8 @@ class KernelTable:
             raise table.error('no targets. Add targets = ["sm_90"] at the top of the recipe.')
         program = parse_program(table, defaults, languages)
         language = languages[program.language]
+        if (expanded := language.expand_table(table)) is not table:
+            table, program = expanded, parse_program(expanded, defaults, languages)
         return cls(name, language, program, language.real_targets(targets), table)
 
     @property
@@ -125,6 +129,7 @@ class KernelTable:
         if not table["tune_by"]:
             inherited = replace(table["tune_by"], value=_source_tune_by(info, args, tune))
             lists["tune_by"] = tuple(map(expression, inherited.items()))
+        multiples = language.multiples(program, info)
         rules = Rules(
             name=name,
             targets=info.entry_targets.get(name, self.targets),
@@ -138,6 +143,7 @@ class KernelTable:
             dependent_launch=table["dependent_launch"].flag(),
             sample=table["sample"].count() if table["sample"] else None,
             passes_extents=language.passes_extents,
+            multiples=tuple(name for name in params.names if name in multiples),
             **lists,
         )
         keep = tuple(map(expression, table["keep"].items()))
@@ -145,7 +151,8 @@ class KernelTable:
         program = language.complete_program(table, program, rules, info)
         tolerance = _tolerance(table["tolerance"])
         own_targets = bool(table["targets"]) or name in info.entry_targets
-        return KernelSpec(language, program, rules, keep, tolerance, own_targets)
+        generic = tuple(n for n in rules.multiples if multiples[n] and table["generic"].flag())
+        return KernelSpec(language, program, rules, keep, tolerance, own_targets, generic)
 
 
 def parse_targets(setting: Setting) -> tuple[Target, ...]:

@@ -9,7 +9,7 @@ from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
-LANGUAGE_KEYS = ("options", "defines", "compiler", "signature")
+LANGUAGE_KEYS = ("options", "defines", "compiler", "signature", "generic")
 """The keys of a kernel's table that only some languages take."""
 
 
@@ -42,6 +42,14 @@ class Language:
     def needs_source_info(self, program: Program) -> bool:
         """Whether a compiler must describe the source before the table's rules can be read."""
         return program.is_pattern
+
+    def expand_table(self, table: Setting) -> Setting:
+        """The table with any shorthand spelled out."""
+        return table
+
+    def multiples(self, program: Program, info: SourceInfo) -> dict[str, bool]:
+        """The parameters that only say what an argument is a multiple of: True for an integer."""
+        return {}
 
     def check_table(self, table: Setting, info: SourceInfo) -> None:
         """Refuse a table that contradicts its source. This runs before its rules are read."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from kbundle.model.candidates import Value
+from kbundle.model.candidates import NONE, Value
 from kbundle.model.errors import ArgumentError, Error, suggestion
 from kbundle.model.expressions import MAX_ALIGNMENT
 from kbundle.model.requests import NO_OVERRIDES, Overrides, Request
@@ -163,6 +163,8 @@ def fact(value: Any, what: str) -> Any:
         return True if scalar is None and value is not None else scalar
     if what == "alignment" and (value is None or isinstance(scalar, int)):
         return _alignment(int(scalar or 0))
+    if what == "dtype" and value is None:
+        return NONE
     if what == "dtype" and scalar is not None:
         python = {bool: "bool", int: "int32", float: "float32"}[type(scalar)]
         return value.dtype.name if is_numpy(value) else python

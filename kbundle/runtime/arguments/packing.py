@@ -82,12 +82,13 @@ class Packing:
         self.scratch: list[tuple[int, int]] = []
         """Where each scratch pointer goes, and its bytes for each block."""
         for position, parameter in enumerate(function.parameters):
-            if position not in self.offsets:
+            if position not in self.offsets and parameter.kind != "none":
                 self.offsets[position] = offset = self.size + -self.size % 8
                 self.size = offset + parameter.size
                 if parameter.scratch:
                     self.scratch.append((offset, parameter.scratch))
-        self.converts = any(field.convert for field in fields)
+        skips = any(parameter.kind == "none" for parameter in function.parameters)
+        self.converts = skips or any(field.convert for field in fields)
         """If not, `layout` is tried on a call's values as they are."""
 
     @classmethod
@@ -103,7 +104,9 @@ class Packing:
         for position, parameter in enumerate(function.parameters):
             index += parameter.takes_argument
             try:
-                if parameter.kind != "scratch":
+                if parameter.kind == "none" and call.args[index] is not None:
+                    raise _Misfit("must be None, as this candidate is compiled to assume")
+                if parameter.kind not in ("scratch", "none"):
                     fields.append(
                         Field(position, index, parameter, *_coding(call, index, parameter))
                     )

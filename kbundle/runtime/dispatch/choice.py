@@ -26,10 +26,13 @@ class Choice:
     bucket: Bucket
     geometry: Geometry
     specialized: bool
+    exact: bool = True
+    """False if the code assumes less of the arguments than that of the request's own params."""
 
 
 def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -> Choice:
     rules, refusals = preferences.rules, []
+    preferences = preferences.within(catalog)
     for target in preferences.targets:
         available = catalog.ordinals(rules.name, target, preferences.span)
         for ordinal in preferences.ordered(target, available):
@@ -51,6 +54,7 @@ def consider(
         vet(variant.function)
     values = preferences.values(ordinal)
     geometry = geometry_of(family.rules, request.overrides, values, variant.function)
+    bucket, specialized = preferences.bucket, bool(preferences.pinned)
     return geometry.refusal(variant.function, request.device) or Choice(
-        catalog, family, request, variant, preferences.bucket, geometry, bool(preferences.pinned)
+        catalog, family, request, variant, bucket, geometry, specialized, preferences.exact
     )

@@ -4,11 +4,13 @@ It does not depend on what a catalog holds. So whatever a call got from the whol
 gets from any subset that kept it.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from kbundle.model.candidates import Bucket, Value, encode, spell
-from kbundle.model.catalog import Family
+from kbundle.model.catalog import Catalog, Family
 from kbundle.model.errors import ArgumentError, listing
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target, fitting
@@ -17,12 +19,17 @@ from kbundle.model.targets import Target, fitting
 class Preferences:
     """The candidates that one request would like, best first."""
 
-    def __init__(self, family: Family, request: Request) -> None:
+    def __init__(
+        self, family: Family, request: Request, weaker: Mapping[str, Value] | None = None
+    ) -> None:
+        """`weaker` has values for `multiples` that assume less than the request allows."""
+        self.exact = weaker is None
         self.family, self.rules, self.request = family, family.rules, request
         device = request.device
         self.targets = fitting(self.rules.targets, device.sm)
         self._given = {**request.facts, "sm": device.sm, "sm_count": device.sm_count}
         self.params = {name: self._param(name) for name in self.rules.params.names}
+        self.params.update(weaker or {})
         self.combination = self.rules.params.ordinal(self.params)
         self.pinned = {name: v for name, v in request.pinned.items() if name not in self.params}
         values = {**self._given, **self.params}
@@ -34,6 +41,18 @@ class Preferences:
     @property
     def span(self) -> range:
         return range(0) if self.combination is None else self.rules.span(self.combination)
+
+    def within(self, catalog: Catalog) -> "Preferences":
+        """These, or if none is in `catalog`, those there that assume the most and nothing false."""
+        names = [name for name in self.rules.multiples if name not in self.request.pinned]
+        if not names or self._is_in(catalog):
+            return self
+        divisors = (_divisors(self.params[n], self.rules.params.choices[n]) for n in names)
+        for values in sorted(itertools.product(*divisors), key=math.prod, reverse=True):
+            weaker = Preferences(self.family, self.request, dict(zip(names, values, strict=True)))
+            if weaker._is_in(catalog):
+                return weaker
+        return self
 
     def values(self, ordinal: int) -> dict[str, Any]:
         if ordinal != self._latest[0]:
@@ -76,6 +95,10 @@ class Preferences:
                 return f"{name} is not {spell(value)}"
         return None
 
+    def _is_in(self, catalog: Catalog) -> bool:
+        each = (catalog.ordinals(self.rules.name, target, self.span) for target in self.targets)
+        return any(True for ordinals in each for _ in ordinals)
+
     def _param(self, name: str) -> Value:
         choices = self.rules.params.choices[name]
         if name in self.request.pinned:
@@ -93,6 +116,12 @@ class Preferences:
                 "or add an `infer` rule to the recipe."
             )
         return choices[0]
+
+
+def _divisors(multiple: Value, choices: Iterable[Value]) -> list[int]:
+    if type(multiple) is not int:
+        return []
+    return [item for item in choices if type(item) is int and item > 0 and multiple % item == 0]
 
 
 def as_value(result: object) -> Value:

@@ -41,7 +41,7 @@ class Shortlists:
 
     def choose(
         self, facts: Facts, sizes: Overrides, passed_over: list[Function]
-    ) -> tuple[Variant, Geometry, Bucket] | None:
+    ) -> tuple[Variant, Geometry, Bucket, bool] | None:
         """What `choose` would give. If this returns None or raises, that must be asked instead.
 
         Functions that `choose` would vet and then refuse are added to `passed_over`.
@@ -50,6 +50,7 @@ class Shortlists:
         inferred = repr(self._infer(facts)) if self._infer else ""
         if (combination := self._combinations.get(inferred)) is None:
             preferences = Preferences(self._first.family, self._request(facts, sizes))
+            preferences = preferences.within(self._first.catalog)
             if preferences.combination is None:
                 return None
             combination = _Combination(self._first, preferences, self._scope)
@@ -58,22 +59,35 @@ class Shortlists:
         shortlist = combination.shortlists.get(key, ())
         for option in shortlist:
             if geometry := option.fit(facts, sizes, passed_over):
-                return option.variant, geometry, key
+                return option.variant, geometry, key, combination.exact
         for option in combination.beyond(key, len(shortlist)):
             shortlist += (option,)
             if geometry := option.fit(facts, sizes, passed_over):
                 remember(combination.shortlists, key, shortlist)
-                return option.variant, geometry, key
+                return option.variant, geometry, key, combination.exact
         return None
 
     def as_choice(
-        self, facts: Facts, sizes: Overrides, variant: Variant, geometry: Geometry, key: Bucket
+        self,
+        facts: Facts,
+        sizes: Overrides,
+        variant: Variant,
+        geometry: Geometry,
+        key: Bucket,
+        exact: bool,
     ) -> Choice:
         """The whole account of what `choose` found, which only observers need."""
         request, bucket = self._request(facts, sizes), tuple(map(as_value, key))
         first = self._first
         return Choice(
-            first.catalog, first.family, request, variant, bucket, geometry, first.specialized
+            first.catalog,
+            first.family,
+            request,
+            variant,
+            bucket,
+            geometry,
+            first.specialized,
+            exact,
         )
 
     def _request(self, facts: Facts, sizes: Overrides) -> Request:
@@ -109,6 +123,7 @@ class _Combination:
 
     def __init__(self, first: Choice, preferences: Preferences, scope: _Scope) -> None:
         self._first, self._preferences, self._scope = first, preferences, scope
+        self.exact = preferences.exact
         self._options: dict[tuple[Target, int], _Option] = {}
         self.tune_by = _together(scope.extended(preferences.params).each(preferences.rules.tune_by))
         self.shortlists: dict[Bucket, tuple[_Option, ...]] = {}

@@ -1,11 +1,12 @@
 """A kernel as a program sees it."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from kbundle.model.candidates import Candidate, Value, describe
+from kbundle.model.candidates import NONE, Candidate, Value, describe
+from kbundle.model.dtypes import dtype_named
 from kbundle.model.errors import ArgumentError, suggestion
 from kbundle.model.requests import NO_OVERRIDES, Overrides
 from kbundle.model.rules import Rules
@@ -74,8 +75,8 @@ class Kernel:
             note_use(choice, 1)
         return None
 
-    def specialize(self, /, **params: Value) -> "Kernel":
-        """This kernel with some parameters fixed."""
+    def specialize(self, /, **params: object) -> "Kernel":
+        """This kernel with some parameters fixed, each to a number, a string, a dtype or None."""
         names = self._rules.space.names
         pinned = dict(self._pinned)
         for name, given in params.items():
@@ -83,9 +84,10 @@ class Kernel:
                 raise ArgumentError(
                     f"{self.name} has no parameter {name!r}. {suggestion(name, names)}"
                 )
-            if (value := str(given) if isinstance(given, str) else number(given)) is None:
+            if (value := _spelled(given, self._rules.space.choices[name])) is None:
                 raise ArgumentError(
-                    f"{self.name}: {name}={given!r:.60} is not a number, a string or a bool."
+                    f"{self.name}: {name}={given!r:.60} is not a number, a string, a bool, a dtype "
+                    "or None."
                 )
             pinned[name] = value
         key = frozenset((name, type(value), value) for name, value in pinned.items())
@@ -178,6 +180,15 @@ class Kernel:
 
         return operation
 
+    def torch_op(self, *, mutates: Sequence[str] | None = None) -> Any:
+        """This kernel as a PyTorch custom op, which `torch.compile` and `torch.export` can trace.
+
+        `mutates` names the arguments that it writes: by default, its pointers to non-const.
+        """
+        from kbundle.runtime.launch.torch_op import torch_op
+
+        return torch_op(self, self._resolver, self._rules, self._pinned, mutates)
+
     def __repr__(self) -> str:
         fixed = f" with {describe(self._pinned)}" if self._pinned else ""
         return f"<kbundle.Kernel {self.name}({', '.join(self._rules.args)}){fixed}>"
@@ -194,3 +205,17 @@ class Kernel:
         launcher, resolution = self._memo.resolve(call, args, stream, Resolution.launcher)
         launcher.launch(resolution.choice.geometry, resolution.call.values, call.stream)
         note_use(resolution.choice, 1)
+
+
+def _spelled(given: object, choices: Iterable[Value]) -> Value | None:
+    """A value as the recipe writes it. Triton's, torch's and NumPy's dtypes are all alike."""
+    if given is None or isinstance(given, str):
+        return NONE if given is None else str(given)
+    if (scalar := number(given)) is not None:
+        return scalar
+    # NumPy's are classes. Python's `float` is one too, and is no C++ `float`.
+    is_class = isinstance(given, type) and given.__module__ != "builtins"
+    if (dtype := dtype_named(getattr(given, "__name__", "") if is_class else str(given))) is None:
+        return None
+    names = (str(choice) for choice in choices)
+    return next((name for name in names if dtype_named(name.removeprefix("tl.")) == dtype), dtype)

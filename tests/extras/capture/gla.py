@@ -18,8 +18,9 @@ def step(batch, length, **options):
     )
     output, _ = chunk_gla(q, k, v, torch.nn.functional.logsigmoid(g), **options)
     output.sum().backward()
+    return output
 
 
 if __name__ == "__main__":
-    step(2, 256)
-    step(1, 256, cu_seqlens=torch.tensor([0, 100, 256], device="cuda"))
+    bounds = torch.tensor([0, 100, 256], device="cuda")
+    results = step(2, 256), step(1, 256, cu_seqlens=bounds)

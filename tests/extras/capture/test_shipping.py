@@ -1,6 +1,7 @@
 """Replaying and shipping a program that never mentions kbundle."""
 
 import pytest
+import torch
 
 from tests.double import A100, environment
 from tests.extras.capture.program import script
@@ -162,3 +163,67 @@ def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it
     program.capture({"main.py": script(FILL, main)})
     (note,) = program.json("replay")["notes"]
     assert "main.py:12: `item` or `bool` reads a value that the dry run made up" in note
+
+
+def test_three_recorded_batches_serve_all_to_64_with_no_compile_or_benchmark(program):
+    main = TUNED.replace('or ["64"]', "or (16, 32, 64)")
+    program.capture({"main.py": script(main)}, table='untuned = "first"\ngeneric = true')
+    assert program.json("ship")["prune"]["candidates"] == 2
+    launches = program.served(*range(1, 65)).launches
+    assert [int.from_bytes(launch[4][1], "little") for launch in launches] == [*range(1, 65)]
+
+
+def test_prune_points_out_a_constant_that_took_many_values_and_equal_code_is_stored_once(program):
+    main = """
+        @triton.jit
+        def fill(x, UNUSED: tl.constexpr):
+            tl.store(x, 1)
+
+        for size in (3, 5, 7):
+            fill[(1,)](Buffer(), size)
+    """
+    report = program.capture({"main.py": script(main)}).json("ship")["prune"]
+    assert (report["candidates"], report["modules"]) == (3, 1)
+    assert "UNUSED of main.fill took 3 values (3, 5, 7)" in report["notes"][0]
+
+
+def test_python_kernels_that_take_over_torchs_operators_are_captured(program):
+    main = """
+        import torch
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("sin", lambda x: (fill[(1,)](x, 3, 32), x.clone())[1], "CUDA")
+        x = torch.ones(4, 32, 1, device="cuda")
+        assert torch.sin(x.clone()).is_cuda
+        assert torch.bmm(x.mT, x).tolist() == [[[32.0]]] * 4
+        torch.bmm(x, x.mT)
+        assert torch.histc(torch.tensor([0, 1, 1], device="cuda"), 2, 0, 2).tolist() == [1, 2]
+    """
+    report = program.capture({"main.py": script(FILL, main)}, table='skip = ["fill"]').json("ship")
+    assert "`skip` has 'fill', which no kernel matches" in report["replay"]["notes"][0]
+    own, *torchs = kernels(program)
+    assert own == "main.fill"
+    assert len(torchs) == (torch.__version__ >= "2.13")
+
+
+def test_diff_tells_closures_apart_and_a_grid_is_held_to_the_devices_limits(program):
+    main = """
+        def make(value):
+            VALUE = tl.constexpr(value)
+
+            @triton.jit
+            def inner(x):
+                tl.store(x, VALUE)
+            return inner
+
+        for value in (1, 2):
+            make(value)[(1, 7)](Buffer())
+    """
+    program.capture({"main.py": script(main)}).json("ship")
+    (program / "app.kbundle").rename(program / "old.kbundle")
+    program.edit("main.py", "(1, 2)", "(1, 3, 4)")
+    program.json("ship")
+    changes = program.json("diff", "old.kbundle", "app.kbundle")
+    assert [len(changes[kind]) for kind in ("added", "dropped", "recompiled")] == [1, 0, 1]
+    assert len(program.json("why", "app.kbundle", "inner")["candidates"]) == 3
+    program.edit("main.py", "(1, 7)", "(1, 70000)")
+    assert "main.make.inner cannot be launched" in program.fails("replay")
