@@ -1,6 +1,5 @@
 """Results go to stdout, and progress and errors to stderr: as bars on a terminal, else as lines."""
 
-import dataclasses
 import importlib
 import io
 import json
@@ -14,6 +13,7 @@ from typing import Any, Literal
 import click
 
 from kbundle.cli.text import printable
+from kbundle.model.encoding import shown
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
 
@@ -72,4 +72,4 @@ def _jsonable(value: Any) -> Any:
         return str(value)
     if isinstance(value, Mapping):
         return dict(value)
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {name: getattr(value, name) for name in shown(value)}

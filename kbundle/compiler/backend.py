@@ -1,10 +1,11 @@
 """The interface behind which each language sits."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.recipe import Language, Program
 
 ABSENT = "absent"
@@ -23,13 +24,13 @@ class Backend(Language, ABC):
         """The files that `source` stands for. None if there is no such source."""
         return [program.source] if files.exists(program.source) else None
 
-    def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
-        """The other files that compiling `file` may read."""
-        return Dependencies()
+    def scan(self, program: Program, path: str, files: SourceFiles) -> Iterable[str]:
+        """Paths that compiling a file is likely to try. One that is left out costs a rerun."""
+        return ()
 
-    def implicit_folders(self, program: Program) -> list[str]:
-        """Folders from which the compiler may read files that no source names."""
-        return []
+    def locate(self, path: str) -> str | None:
+        """Where this machine has a path that starts with one of the language's `<root>`s."""
+        return None
 
     @abstractmethod
     def toolchain(self, program: Program) -> Toolchain:

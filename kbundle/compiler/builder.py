@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
@@ -50,7 +50,7 @@ class Builder:
         for name, table in tables.items():
             for target in table.targets if table.program.is_pattern else table.targets[-1:]:
                 unit, entry = Unit.of(table, table.first_params, target)
-                jobs[name, target] = replace(self._runner.job(unit, [entry]), describe=True)
+                jobs[name, target] = Job(unit, (entry,), describe=True)
         outcomes = self._run_unsplit("Reading", list(jobs.values()))
         by_table: dict[str, dict[Target, Outcome]] = {name: {} for name in tables}
         for (name, target), outcome in zip(jobs, outcomes, strict=True):
@@ -65,12 +65,10 @@ class Builder:
         results = {unit: self._runner.cached(unit, entries) for unit, entries in wanted.items()}
         missing = {u: [e for e in entries if e not in results[u]] for u, entries in wanted.items()}
         batches = _batches(missing, self._workers.size)
-        self._collect(
-            results, [self._runner.job(unit, entries) for unit, entries in batches], split=True
-        )
+        self._collect(results, [Job(unit, tuple(entries)) for unit, entries in batches], split=True)
         # Kernels that write a `__device__` variable must share one copy of it with its readers.
         whole = [
-            self._runner.job(unit, [e for e, found in done.items() if e in found.outcome.functions])
+            Job(unit, tuple(e for e, found in done.items() if e in found.outcome.functions))
             for unit, done in results.items()
             if _splits_state(done)
         ]
@@ -80,8 +78,7 @@ class Builder:
     def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
         """Make modules that hold exactly these entries, whose symbols are known, and no others."""
         jobs = [
-            replace(self._runner.job(unit, symbols), symbols=tuple(symbols.values()))
-            for unit, symbols in modules
+            Job(unit, tuple(symbols), symbols=tuple(symbols.values())) for unit, symbols in modules
         ]
         return self._run_unsplit("Recompiling", jobs)
 

@@ -85,6 +85,13 @@ class Cubin:
             cluster=dims.get(_CLUSTER),
         )
 
+    def machine_code(self, symbol: str) -> bytes:
+        return self._data(f".text.{symbol}")
+
+    def constants(self, symbol: str) -> bytes:
+        """The literals that did not fit into a kernel's instructions."""
+        return self._data(f".nv.constant2.{symbol}")
+
     def _data(self, section: str) -> bytes:
         place = self._sections.get(section, _Section())
         return self._image[place.offset : place.offset + place.size]

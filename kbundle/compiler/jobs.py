@@ -53,7 +53,8 @@ class Unit:
 class Job:
     unit: Unit
     entries: tuple[str, ...]
-    snapshot: Snapshot
+    snapshot: Snapshot = field(default_factory=Snapshot)
+    """Filled in as the job is sent."""
     symbols: tuple[str, ...] | None = None
     """The entries' symbols. Given these, the module must hold no other kernel."""
     describe: bool = False
@@ -73,7 +74,11 @@ class Outcome:
     note: str = ""
     """Something that the build's report should say of this source."""
     reads: tuple[str, ...] = ()
-    """The files of the snapshot that the compiler opened."""
+    """The paths of the project that the compiler tried, whether or not anything was there."""
+    system_reads: tuple[str, ...] = ()
+    """The same for installed software. A path may start with a `<root>` that `locate` knows."""
+    seen_outside: Mapping[str, str] = field(default_factory=dict)
+    """The fingerprints of those that it found on its own machine, and not in the snapshot."""
     cacheable: bool = True
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """For a captured kernel, what Triton says of it, in JSON and with nothing of this machine."""
@@ -89,7 +94,7 @@ class Outcome:
             "rejected": self.rejected,
             "survey": self.source_info.to_json() if self.source_info else None,
             "note": self.note,
-            "reads": self.reads,
+            "reads": [self.reads, self.system_reads],
             "metadata": self.metadata,
             "front_end": self.front_end,
         }
@@ -110,7 +115,8 @@ class Outcome:
             rejected=fields["rejected"],
             source_info=SourceInfo.from_json(fields["survey"]) if fields["survey"] else None,
             note=fields["note"],
-            reads=tuple(fields["reads"]),
+            reads=tuple(fields["reads"][0]),
+            system_reads=tuple(fields["reads"][1]),
             metadata=fields["metadata"],
             front_end=fields["front_end"],
         )
@@ -118,3 +124,7 @@ class Outcome:
 
 class CrashError(Exception):
     """The compiler died or failed for a reason other than an error in the code."""
+
+
+class SpentWorkerError(Exception):
+    """What earlier jobs left in the worker would shape this one, so it needs a new worker."""

@@ -17,8 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from kbundle.compiler.jobs import CrashError, Job, Outcome
-from kbundle.model.errors import Error
+from kbundle.compiler.jobs import CrashError, Job, Outcome, SpentWorkerError
 from kbundle.system.processes import ProcessGroup, describe_exit
 
 
@@ -54,6 +53,9 @@ class Pool:
         except queue.Empty:
             worker = self._start()
         answer = worker.run(job)
+        if isinstance(answer, SpentWorkerError):
+            worker.close()
+            answer = (worker := self._start()).run(job)
         self._idle.put(worker)
         if isinstance(answer, Exception):
             raise answer
@@ -72,7 +74,7 @@ class Pool:
         with self._starting:
             if self._closed:
                 raise CrashError("the build has stopped")
-            self._group = self._group or ProcessGroup(_scratch_parent())
+            self._group = self._group or ProcessGroup()
             return _Worker(self._group)
 
 
@@ -90,14 +92,14 @@ class _Worker:
                 env={**os.environ, "PYTHONPATH": path, "PYTHONHASHSEED": "0"},
             )
 
-    def run(self, job: Job) -> Outcome | Error | CrashError:
+    def run(self, job: Job) -> Outcome | Exception:
         jobs, answers = self._process.stdin, self._process.stdout
         assert jobs is not None
         assert answers is not None
         try:
             pickle.dump(job, jobs)
             jobs.flush()
-            answer: Outcome | Error | CrashError = pickle.load(answers)
+            answer: Outcome | Exception = pickle.load(answers)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
             raise CrashError(self._crash_message()) from None
@@ -123,11 +125,3 @@ def usable_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
-
-
-def _scratch_parent() -> str | None:
-    """Somewhere that keeps access times, by which a sandbox tells the headers that were read."""
-    for folder in (tempfile.gettempdir(), "/dev/shm"):
-        if os.access(folder, os.W_OK) and not os.statvfs(folder).f_flag & os.ST_NOATIME:
-            return folder
-    return None

@@ -1,13 +1,16 @@
-"""The identity of the compiler package, which every content key includes."""
+"""The identity of the code that shapes a compile, which every content key includes."""
 
 import hashlib
 from functools import cache
 from pathlib import Path
 
+PACKAGES = ("compiler", "model", "system")
+"""All that a worker imports."""
+
 
 @cache
 def revision() -> str:
-    """A digest of this package, whose generated code and stand-in headers shape the output."""
-    here = Path(__file__).parent
-    files = sorted(path for path in here.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    top = Path(__file__).parents[1]
+    paths = (path for package in PACKAGES for path in (top / package).rglob("*"))
+    files = sorted(path for path in paths if path.is_file() and "__pycache__" not in path.parts)
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]

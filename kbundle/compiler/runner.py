@@ -1,7 +1,7 @@
 """Gets the outcomes of jobs: from the cache where it can, and from the workers otherwise."""
 
 import queue
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
@@ -35,9 +35,6 @@ class Runner:
         self._cache = Cache.default()
         self._store = OutcomeStore(self._cache, sources)
         self._grew = False
-
-    def job(self, unit: Unit, entries: Iterable[str]) -> Job:
-        return Job(unit, tuple(entries), self._sources.snapshot(unit.program))
 
     def cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         wanted = set(entries)
@@ -75,6 +72,7 @@ class Runner:
         finished: queue.SimpleQueue[tuple[Job, bool, Future[Outcome]]] = queue.SimpleQueue()
 
         def submit(job: Job, retry: bool) -> None:
+            job = replace(job, snapshot=self._sources.snapshot(job.unit.program))
             future = self._workers.submit(job)
             future.add_done_callback(lambda done: finished.put((job, retry, done)))
 
@@ -95,6 +93,10 @@ class Runner:
                     submit(replace(job, entries=entries), retry=True)
                     outstanding += 1
             else:
+                if self._sources.falls_short(job, outcome):
+                    submit(job, retry)
+                    outstanding += 1
+                    continue
                 self._store.save(job, outcome)
                 self._grew = True
                 self._progress.advance(len(job.entries))

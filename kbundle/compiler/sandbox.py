@@ -1,51 +1,58 @@
-"""A private copy of a snapshot for a compiler to work in.
+"""A private copy of a snapshot for a compiler to work in, and a record of what it looked for.
 
-The compiler is given paths under /proc/self/cwd, so the real folder reaches neither `__FILE__`
-nor line tables. And since nobody else opens these files, access times tell which ones it read,
-whichever compiler it is and whether or not it succeeded.
+The copy has the real tree's links and folders, so `..` leads where it would. The compiler is given
+paths under /proc/self/cwd, so the real folder reaches neither `__FILE__` nor line tables.
 """
 
 import os
-import posixpath
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-from kbundle.compiler.source_files import Snapshot
+from kbundle.compiler.source_files import NOTHING, Snapshot, SourceFiles, tidied
 
 HERE = "/proc/self/cwd/"
-_PRIVATE = ".kbundle"
-_UNREAD, _MODIFIED = 0, 315_532_800
+PRIVATE = f"{HERE}.kbundle/"
+ROOT = f"{PRIVATE}root"
+"""Where the copy has `/`."""
+_MODIFIED = 315_532_800
 
 
 class Sandbox:
     """Makes itself the working directory, so a process has one at a time."""
 
-    def __init__(self, scratch: Path, snapshot: Snapshot, include: tuple[str, ...]) -> None:
+    def __init__(self, scratch: Path, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.scratch = scratch
         """A folder that lasts as long as the worker."""
-        shutil.rmtree(scratch / "tree", ignore_errors=True)
-        climb = max(path.split("/").count("..") for path in (*snapshot.files, *include, "."))
-        root = scratch.joinpath("tree", *["_"] * climb)
-        (root / _PRIVATE).mkdir(parents=True)
-        os.chdir(root)
-        for folder in include:
-            os.makedirs(_inside(folder), exist_ok=True)
-        for path, data in snapshot.files.items():
-            copy = Path(_inside(path))
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            if path in snapshot.aliases:
-                copy.hardlink_to(_inside(snapshot.aliases[path]))
+        self._root = root = os.path.realpath(scratch / "tree")
+        shutil.rmtree(root, ignore_errors=True)
+        for folder in (*snapshot.folders, snapshot.home):
+            os.makedirs(root + folder, exist_ok=True)
+        os.chdir(root + snapshot.home)
+        for path, target in snapshot.links.items():
+            os.symlink(root + target if target.startswith("/") else target, root + path)
+        copies: dict[object, str] = {}
+        for path, found in snapshot.found.items():
+            if found.data is None:
+                os.makedirs(root + path, exist_ok=True)
+            elif copies.setdefault(found.inode, path) != path:
+                os.link(root + copies[found.inode], root + path)
             else:
-                copy.write_bytes(data)
+                Path(root + path).write_bytes(found.data)
+                os.utime(root + path, (_MODIFIED, _MODIFIED))
+        os.makedirs(PRIVATE, exist_ok=True)
+        os.symlink(root, ROOT)
+        self._renamed: dict[str, str] = {}
+        self.forget_reads()
 
     def path(self, path: str) -> str:
-        """The compiler's path to one of the snapshot's files or folders."""
-        return HERE + _inside(path)
+        """The compiler's path to a file or folder of the real tree."""
+        return ROOT + path if path.startswith("/") else HERE + path
 
     def private(self, name: str) -> str:
         """The compiler's path to a file that kbundle generates."""
-        return f"{HERE}{_PRIVATE}/{name}"
+        return PRIVATE + name
 
     def mount(self, name: str, folder: str) -> str:
         """A name, the same on every machine, for a folder outside the snapshot."""
@@ -53,22 +60,47 @@ class Sandbox:
             os.symlink(folder, link)
         return link
 
-    def shorten_paths(self, log: str) -> str:
-        """A compiler's message with the paths as the recipe writes them."""
-        for prefix in (f"{HERE}{_PRIVATE}/root", f"{HERE}{_PRIVATE}/", HERE, f"{os.getcwd()}/"):
-            log = log.replace(prefix, "")
-        return log
+    def rename(self, name: str, folder: str) -> str:
+        """Another path to a folder of the real tree, for a compiler that chokes on its own."""
+        self._renamed[link := self.mount(name, self.path(folder))] = self.path(folder)
+        return link
+
+    def read(self, path: str) -> bytes | None:
+        """A file of the real tree, which the outcome then depends on."""
+        self.reads.add(path := tidied(path))
+        real = os.path.realpath(self.path(path)).removeprefix(self._root)
+        found = self.snapshot.found.get(real) if os.path.exists(self.path(path)) else None
+        return found.data if found else None
+
+    def texts(self) -> list[bytes]:
+        """The files of the snapshot that have been read."""
+        return [data for path in sorted(self.reads) if (data := self.read(path))]
+
+    def note(self, looked_for: Iterable[str]) -> None:
+        """Take in the paths, as a compiler spelled them, that it tried."""
+        for path in looked_for:
+            for link, folder in self._renamed.items():
+                path = folder + path.removeprefix(link) if path.startswith(link) else path
+            if path.startswith(f"{ROOT}/"):
+                self.reads.add(tidied(path.removeprefix(ROOT)))
+            elif path.startswith(HERE) and not path.startswith(PRIVATE):
+                self.reads.add(tidied(path.removeprefix(HERE).lstrip("/")))
+
+    def note_outside(self, location: str, name: str, *, system: bool) -> None:
+        """A compiler tried a path outside the copy. `name` is what every machine calls it."""
+        (self.system_reads if system else self.reads).add(name)
+        if name not in self.seen_outside and not (name == location and os.path.exists(ROOT + name)):
+            found = self._outside.look(location)
+            self.seen_outside[name] = found.fingerprint if found else NOTHING
 
     def forget_reads(self) -> None:
-        for path in self.snapshot.files:
-            os.utime(_inside(path), (_UNREAD, _MODIFIED))
+        self.reads: set[str] = set()
+        self.system_reads: set[str] = set()
+        self.seen_outside: dict[str, str] = {}
+        self._outside = SourceFiles(Path("/"))
 
-    def reads(self, source: str) -> tuple[str, ...]:
-        """The files opened since `forget_reads`. All of them, where that cannot be told."""
-        files = self.snapshot.files
-        opened = tuple(path for path in files if os.stat(_inside(path)).st_atime != _UNREAD)
-        return opened if source in opened and self.snapshot.confined else tuple(files)
-
-
-def _inside(path: str) -> str:
-    return f"{_PRIVATE}/root{path}" if posixpath.isabs(path) else path
+    def shorten_paths(self, log: str) -> str:
+        """A compiler's message with the paths as the recipe writes them."""
+        for prefix in (ROOT, PRIVATE, HERE, f"{os.getcwd()}/", self._root):
+            log = log.replace(prefix, "")
+        return log

@@ -1,105 +1,134 @@
-"""The files under a recipe's folder, by their paths from there.
+"""The file system as a compiler started in a recipe's folder would find it.
 
-Each file is read once, so the bytes that are compiled are the very bytes that were digested, even
-if someone saves a file in mid-build.
+Paths are as the compiler spells them, with their `..`, since only the system knows where that
+leads. Each is looked at once, so the bytes that are compiled are the very bytes that were digested,
+even if someone saves a file in mid-build.
 """
 
 import hashlib
 import os
-import posixpath
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import stat
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError
+from kbundle.system.files import read_bytes
 
-_NOT_HEADERS = (".py", ".pyc", ".toml", ".json", ".jsonl", ".kbundle", ".cubin", ".md", ".log")
-_MAX_GUESSED_SIZE = 4 << 20
+FOLDER, NOTHING = "folder", ""
+"""The fingerprints of what is no file."""
+
+
+@dataclass(frozen=True)
+class Found:
+    """A file or a folder."""
+
+    data: bytes | None
+    inode: object
+    """Equal for two paths to one thing, which `#pragma once` must see as one."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return FOLDER if self.data is None else hashlib.sha256(self.data).hexdigest()
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Every file that compiling one source could open, by path from the recipe's folder."""
+    """Enough of the real tree that some paths lead where they really do. Keys are real paths."""
 
-    files: Mapping[str, bytes]
-    aliases: Mapping[str, str]
-    """Paths that lead to the same file as another, which `#pragma once` must see as one."""
-    digest: str
-    confined: bool
-    """False if a file is included by absolute path, and so is read where it lies."""
+    home: str = "/"
+    """The recipe's folder."""
+    found: Mapping[str, Found] = field(default_factory=dict)
+    links: Mapping[str, str] = field(default_factory=dict)
+    folders: frozenset[str] = frozenset()
+    """Those that the paths pass through."""
 
+    @cached_property
+    def digest(self) -> str:
+        found = {path: [item.fingerprint, repr(item.inode)] for path, item in self.found.items()}
+        return digest([self.home, found, self.links, sorted(self.folders)])
 
-@dataclass(frozen=True)
-class SourceFile:
-    path: str
-    location: str
-    """Where it was read from."""
-    data: bytes
-    sha256: str
-
-
-@dataclass(frozen=True)
-class Dependencies:
-    """The files that one file includes or imports. A scan may find too many, but never too few."""
-
-    paths: tuple[str, ...] = ()
-    computed: bool = False
-    """Whether it also names one that no scan can tell, as with `#include MACRO`."""
-    absolute: bool = False
-    """Whether it names one by absolute path."""
+    def covers(self, other: "Snapshot") -> bool:
+        return (
+            other.found.keys() <= self.found.keys() | self.folders
+            and other.links.keys() <= self.links.keys()
+            and other.folders <= self.folders | self.found.keys()
+        )
 
 
 class SourceFiles:
     def __init__(self, folder: Path) -> None:
-        self._folder = str(folder)
-        self._files: dict[str, SourceFile | None] = {}
-        self._trees: dict[str, list[str]] = {}
+        self.home = os.path.realpath(folder)
+        self._by_path: dict[str, Found | None] = {}
+        self._by_inode: dict[object, Found] = {}
+        self._routes: dict[str, tuple[str, dict[str, str], set[str]]] = {}
 
     @classmethod
     def in_memory(cls, contents: Mapping[str, bytes]) -> "SourceFiles":
         """These files and no others."""
         files = cls(Path(os.devnull))
-        for path, data in contents.items():
-            sha256 = hashlib.sha256(data).hexdigest()
-            files._files[path] = SourceFile(path, files.location(path), data, sha256)
+        files._by_path = {path: Found(data, path) for path, data in contents.items()}
         return files
-
-    def location(self, path: str) -> str:
-        return os.path.join(self._folder, path)
 
     def exists(self, path: str) -> bool:
         return self.read(path) is not None
 
-    def read(self, path: str, location: str | None = None) -> SourceFile | None:
-        """None if there is no such file. `location` is for a path that a link leads elsewhere."""
-        if path not in self._files:
-            location = location or self.location(path)
+    def read(self, path: str) -> bytes | None:
+        found = self.look(path)
+        return found.data if found else None
+
+    def look(self, path: str) -> Found | None:
+        if path not in self._by_path:
+            self._by_path[path] = self._look(os.path.join(self.home, path))
+        return self._by_path[path]
+
+    def snapshot(self, paths: Iterable[str]) -> Snapshot:
+        found, links, folders = {}, dict[str, str](), set[str]()
+        for path in paths:
+            if item := self.look(path):
+                real, own_links, own_folders = self.route(path)
+                found[real] = item
+                links |= own_links
+                folders |= own_folders
+        return Snapshot(self.home, found, links, frozenset(folders))
+
+    def route(self, path: str) -> tuple[str, dict[str, str], set[str]]:
+        """Where a path that exists ends, and the links and folders on its way."""
+        if path not in self._routes:
+            links, folders = {}, set()
+            here, names = "/" if path.startswith("/") else self.home, path.split("/")[::-1]
+            while names:
+                folders.add(here)
+                step = os.path.normpath(os.path.join(here, names.pop()))
+                if os.path.islink(step):
+                    links[step] = target = os.readlink(step)
+                    names += target.split("/")[::-1]
+                    step = "/" if target.startswith("/") else here
+                here = step
+            self._routes[path] = here, links, folders
+        return self._routes[path]
+
+    def _look(self, location: str) -> Found | None:
+        try:
+            status = os.stat(location)
+        except (OSError, ValueError):
+            return None
+        inode = status.st_dev, status.st_ino
+        if stat.S_ISDIR(status.st_mode):
+            return Found(None, inode)
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        if inode not in self._by_inode:
             try:
-                data = Path(location).read_bytes() if os.path.isfile(location) else None
+                self._by_inode[inode] = Found(read_bytes(Path(location)), inode)
             except OSError as error:
                 raise RecipeError(f"{location}: cannot read: {error.strerror}.") from None
-            if data is None:
-                self._files[path] = None
-            else:
-                sha256 = hashlib.sha256(data).hexdigest()
-                self._files[path] = SourceFile(path, location, data, sha256)
-        return self._files[path]
+        return self._by_inode[inode]
 
-    def under(self, folder: str) -> list[str]:
-        """Every file below `folder` that could be a header."""
-        if folder not in self._trees:
-            self._trees[folder] = list(self._walk(folder))
-        return self._trees[folder]
 
-    def _walk(self, folder: str) -> Iterator[str]:
-        top = self.location(folder)
-        for parent, children, names in os.walk(top):
-            if "pyvenv.cfg" in names or "CACHEDIR.TAG" in names:
-                children.clear()
-                continue
-            children[:] = [name for name in children if name[0] != "." and name != "kbundle-out"]
-            for name in names:
-                location = os.path.join(parent, name)
-                wanted = not name.endswith(_NOT_HEADERS) and os.path.isfile(location)
-                if wanted and os.path.getsize(location) <= _MAX_GUESSED_SIZE:
-                    yield posixpath.normpath(posixpath.join(folder, os.path.relpath(location, top)))
+def tidied(path: str) -> str:
+    """Without the `.` and `//` that lead nowhere else."""
+    names = [name for name in path.split("/") if name not in ("", ".")]
+    return "/" * path.startswith("/") + "/".join(names) or "."

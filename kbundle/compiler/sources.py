@@ -1,88 +1,87 @@
-"""Gathers the files that a source may read, and digests the ones that it did."""
+"""Gives jobs the files that their compilers ask for, and digests what those found.
+
+A language's scan only says what to send first. What counts is what the compiler looked for: if the
+real tree answers any of that differently, the job runs again with more of the tree.
+"""
 
 import os
-import posixpath
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+from kbundle.compiler.jobs import Job, Outcome
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.source_files import Dependencies, Snapshot, SourceFile, SourceFiles
+from kbundle.compiler.source_files import NOTHING, Found, Snapshot, SourceFiles
 from kbundle.model.encoding import digest
+from kbundle.model.errors import CompileError, RecipeError
 from kbundle.model.recipe import Program
 
 
 class Sources:
     def __init__(self, files: Path | SourceFiles) -> None:
         self._files = SourceFiles(files) if isinstance(files, Path) else files
-        self._scans: dict[object, Dependencies] = {}
-        self._snapshots: dict[object, Snapshot] = {}
+        self._sent: dict[object, tuple[frozenset[str], Snapshot]] = {}
         self._digests: dict[object, str] = {}
 
     def exists(self, program: Program) -> bool:
         return BACKENDS[program.language].roots(program, self._files) is not None
 
     def snapshot(self, program: Program) -> Snapshot:
-        if (key := _search_key(program)) not in self._snapshots:
-            self._snapshots[key] = self._collect(program)
-        return self._snapshots[key]
+        if (key := _search_key(program)) not in self._sent:
+            roots = BACKENDS[program.language].roots(program, self._files) or []
+            self._send(program, [*roots, *program.include])
+        return self._sent[key][1]
 
-    def digest(self, program: Program, reads: tuple[str, ...]) -> str:
-        """Changes when one of `reads` does, or when one of their includes leads somewhere new."""
-        if (key := (_search_key(program), reads)) not in self._digests:
-            scans = [self._scan(program, path) for path in reads]
-            contents = [file.sha256 if file else None for file in map(self._files.read, reads)]
-            same_names = []
-            if any(scan.computed for scan in scans):
-                names = set(map(posixpath.basename, reads))
-                guesses = self._guesses(program, reads)
-                same_names = sorted(p for p in guesses if posixpath.basename(p) in names)
-            implicit = [
-                folder
-                for folder in BACKENDS[program.language].implicit_folders(program)
-                if os.path.isdir(self._files.location(folder))
-            ]
-            named = [scan.paths for scan in scans]
-            self._digests[key] = digest([reads, contents, named, same_names, implicit])
+    def falls_short(self, job: Job, outcome: Outcome) -> bool:
+        """Whether the compiler missed something real. If so, the next snapshot has it."""
+        program, wanted = job.unit.program, []
+        for path in (*outcome.reads, *outcome.system_reads):
+            found = self.look(program.language, path)
+            if (seen := outcome.seen_outside.get(path)) is None:
+                if found and not job.snapshot.covers(self._files.snapshot([path])):
+                    wanted.append(path)
+            elif seen != (found.fingerprint if found else NOTHING):
+                if not (found and path.startswith("/")):
+                    raise CompileError(
+                        f"{program.source} reads {path}, which is not the same for the compiler's "
+                        "worker as it is here. Give both the same packages, and build again."
+                    )
+                wanted.append(path)
+        if wanted:
+            self._send(program, wanted)
+        return bool(wanted)
+
+    def look(self, language: str, path: str) -> Found | None:
+        location = BACKENDS[language].locate(path) if path.startswith("<") else path
+        return self._files.look(location) if location else None
+
+    def digest(self, language: str, paths: tuple[str, ...]) -> str:
+        """Of what is at each path, and of which paths lead to one file."""
+        if (key := (language, paths)) not in self._digests:
+            first: dict[object, str] = {}
+            looks = ((path, self.look(language, path)) for path in paths)
+            self._digests[key] = digest(
+                [
+                    [path, found and [found.fingerprint, first.setdefault(found.inode, path)]]
+                    for path, found in looks
+                ]
+            )
         return self._digests[key]
 
-    def _collect(self, program: Program) -> Snapshot:
-        queue = BACKENDS[program.language].roots(program, self._files) or []
-        for folder in BACKENDS[program.language].implicit_folders(program):
-            queue += self._files.under(folder)
-        found: dict[str, SourceFile] = {}
-        confined = True
-        for path in queue:
-            if path in found or (file := self._files.read(path)) is None:
-                continue
-            found[path] = file
-            scan = self._scan(program, path)
-            queue += scan.paths
-            if scan.absolute:
-                confined = False
-            if scan.computed:
-                queue += self._guesses(program, [path]) - found.keys()
-        first: dict[str, str] = {}
-        paths = sorted(found)
-        same = {
-            path: first.setdefault(os.path.realpath(found[path].location), path) for path in paths
-        }
-        return Snapshot(
-            files={path: found[path].data for path in paths},
-            aliases={path: other for path, other in same.items() if other != path},
-            digest=digest([program.include, [(path, found[path].sha256) for path in paths]]),
-            confined=confined,
-        )
-
-    def _scan(self, program: Program, path: str) -> Dependencies:
-        if (key := (_search_key(program), path)) not in self._scans:
-            language, file = BACKENDS[program.language], self._files.read(path)
-            self._scans[key] = language.scan(program, file, self._files) if file else Dependencies()
-        return self._scans[key]
-
-    def _guesses(self, program: Program, includers: Iterable[str]) -> set[str]:
-        """What a computed dependency might name: any file near the source or the include path."""
-        near = {posixpath.dirname(path) or "." for path in (program.source, *includers)}
-        return {path for folder in {*program.include, *near} for path in self._files.under(folder)}
+    def _send(self, program: Program, paths: Iterable[str]) -> None:
+        """Add these to the program's snapshot, with what they seem to name."""
+        key, scan = _search_key(program), BACKENDS[program.language].scan
+        sent, scanned = set(self._sent[key][0] if key in self._sent else ()), set()
+        for path in (queue := list(paths)):
+            # A file that is named and never read may as well be unreadable.
+            with suppress(RecipeError):
+                if found := self._files.look(path):
+                    sent.add(path)
+                    place = found.inode, self._files.route(os.path.dirname(path))[0]
+                    if found.data is not None and place not in scanned:
+                        scanned.add(place)
+                        queue += scan(program, path, self._files)
+        self._sent[key] = frozenset(sent), self._files.snapshot(sorted(sent))
 
 
 def _search_key(program: Program) -> object:

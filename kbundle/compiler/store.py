@@ -1,8 +1,8 @@
 """Outcomes in the cache, under their content keys.
 
-Which headers a source reads is known only after compiling it. So a look-up takes two steps: from
-the source to the lists of files that it has been seen to read, and from today's contents of
-those files to the outcomes.
+Which paths a compiler tries is known only after it has run. So a look-up takes two steps: from the
+source to the lists of paths that it has been seen to lead to, and from what is at those paths today
+to the outcomes.
 """
 
 import json
@@ -20,14 +20,17 @@ from kbundle.model.recipe import Program
 class OutcomeStore:
     def __init__(self, cache: Cache, sources: Sources) -> None:
         self._cache, self._sources = cache, sources
+        self._decoded: dict[tuple[str, str], Outcome] = {}
         self._read_lists: dict[str, list[tuple[str, ...]]] = {}
 
     def outcomes(self, unit: Unit) -> Iterator[Outcome]:
-        """Every batch of this unit that is still valid."""
+        """Every batch of this unit that is still valid. Each is decoded once."""
         for reads in self._known_reads(unit.program):
-            for data in self._cache.values(self._content_key(unit, reads)):
-                outcome = Outcome.from_bytes(data)
-                if not outcome.source_info and _is_current(unit, outcome):
+            group = self._content_key(unit, reads)
+            for name in self._cache.names(group):
+                if (group, name) not in self._decoded and (data := self._cache.get(group, name)):
+                    self._decoded[group, name] = Outcome.from_bytes(data)
+                if (outcome := self._decoded.get((group, name))) and _is_current(unit, outcome):
                     yield outcome
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
@@ -43,12 +46,11 @@ class OutcomeStore:
         if not outcome.cacheable:
             return
         program, name = job.unit.program, job_name(job.entries, job.symbols, job.describe)
-        self._cache.put(self._content_key(job.unit, outcome.reads), name, outcome.to_bytes())
-        if outcome.reads not in (known := self._known_reads(program)):
-            known.append(outcome.reads)
-            self._cache.put(
-                self._source_key(program), digest(outcome.reads), compact(outcome.reads)
-            )
+        reads = (*outcome.reads, *outcome.system_reads)
+        self._cache.put(self._content_key(job.unit, reads), name, outcome.to_bytes())
+        if reads not in (known := self._known_reads(program)):
+            known.append(reads)
+            self._cache.put(self._source_key(program), digest(reads), compact(reads))
 
     def _known_reads(self, program: Program) -> list[tuple[str, ...]]:
         if (key := self._source_key(program)) not in self._read_lists:
@@ -56,11 +58,13 @@ class OutcomeStore:
         return self._read_lists[key]
 
     def _source_key(self, program: Program) -> str:
-        return digest(["reads", program.include, self._sources.digest(program, (program.source,))])
+        source = self._sources.digest(program.language, (program.source,))
+        return digest(["reads", revision(), program.language, program.include, source])
 
     def _content_key(self, unit: Unit, reads: tuple[str, ...]) -> str:
         toolchain = BACKENDS[unit.program.language].toolchain(unit.program)
-        return digest([revision(), toolchain, unit.key, self._sources.digest(unit.program, reads)])
+        found = self._sources.digest(unit.program.language, reads)
+        return digest([revision(), toolchain, unit.key, found])
 
 
 def _is_current(unit: Unit, outcome: Outcome) -> bool:

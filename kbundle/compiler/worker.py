@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from kbundle.compiler.jobs import CrashError, Job, Outcome
+from kbundle.compiler.jobs import CrashError, Job, Outcome, SpentWorkerError
 from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.errors import CompileError, Error
@@ -25,14 +25,16 @@ def serve(scratch: Path) -> None:
     sandbox = None
     while jobs.peek(1):
         job: Job = pickle.load(jobs)
-        answer: Outcome | Error | CrashError
+        answer: Outcome | Exception
         try:
             if sandbox is None or sandbox.snapshot.digest != job.snapshot.digest:
                 sandbox = None
-                sandbox = Sandbox(scratch, job.snapshot, job.unit.program.include)
+                sandbox = Sandbox(scratch, job.snapshot)
             answer = _run(job, sandbox)
-        except (Error, CrashError) as error:
+        except (Error, CrashError, SpentWorkerError) as error:
             answer = error
+        except MemoryError:
+            answer = CrashError("it ran out of memory")
         except OSError as error:
             answer = CompileError(
                 f"The compiler cannot work in {scratch}: {error}. "
@@ -47,7 +49,9 @@ def _run(job: Job, sandbox: Sandbox) -> Outcome:
     outcome = BACKENDS[job.unit.program.language].run(job, sandbox)
     return replace(
         outcome,
-        reads=outcome.reads or sandbox.reads(job.unit.program.source),
+        reads=tuple(sorted({*sandbox.reads, job.unit.program.source})),
+        system_reads=tuple(sorted(sandbox.system_reads)),
+        seen_outside=sandbox.seen_outside,
         rejected={
             entry: sandbox.shorten_paths(log).strip() for entry, log in outcome.rejected.items()
         },

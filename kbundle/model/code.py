@@ -62,6 +62,8 @@ class Function:
     """What the compiler itself needs, on top of the recipe's `shared`."""
     grid_scale: int = 1
     """Blocks launched along x for each one that the grid names."""
+    identity: str = ""
+    """For code that refers to data: a digest of both, in which its module's layout has no part."""
 
     @property
     def threads_that_fit(self) -> int:

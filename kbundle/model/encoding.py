@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 from kbundle.model.errors import RecordError
@@ -49,3 +50,13 @@ def typed(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError(f"expected {' or '.join(k.__name__ for k in kinds)}, found {value!r:.60}")
     return value
+
+
+UNLESS_NONE = {"unless_none": True}
+"""Marks a dataclass's field that JSON leaves out when it is None."""
+
+
+def shown(record: Any) -> list[str]:
+    """The names of the fields that go into a dataclass's JSON."""
+    optional = ((item.name, "unless_none" in item.metadata) for item in fields(record))
+    return [name for name, spare in optional if not spare or getattr(record, name) is not None]

@@ -78,8 +78,7 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
         recompiled=[
             _recompiled(before[key], item)
             for key, item in after.items()
-            if key in before
-            and (before[key].code, before[key].registers) != (item.code, item.registers)
+            if key in before and not before[key].is_like(item)
         ],
         winners=_winners(old, new),
         rules=_rules(Bundle(old_path), Bundle(new_path)),
@@ -89,11 +88,11 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
 
 def _paired(candidates: list[Listed], others: list[Listed]) -> dict[object, Listed]:
     """Under the keys of their counterparts. Closures from one factory share a stable hash."""
-    unchanged = {(item.hash, item.target, item.code) for item in others}
+    unchanged = {(item.hash, item.target, item.identity or item.code) for item in others}
     keyed: dict[object, Listed] = {}
     counts: Counter[object] = Counter()
     for item in candidates:
-        same = item.hash, item.target, item.code
+        same = item.hash, item.target, item.identity or item.code
         counts[key := same if same in unchanged else same[:2]] += 1
         keyed[key, counts[key]] = item
     return keyed

@@ -1,52 +1,71 @@
-"""Whether a build still matches its recipe and sources. Telling needs no compiler."""
+"""Whether a bundle still matches its recipe and sources. Telling needs no compiler."""
 
+import posixpath
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import astuple
 from typing import Any
 
 from kbundle.compiler.jobs import Outcome, Unit
+from kbundle.compiler.python import installed
+from kbundle.compiler.python.imports import files_of
 from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program, Recipe
 
+_DIGITS = 12
+
 
 def fingerprint(
     recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
 ) -> dict[str, Any]:
-    reads: dict[tuple[str, str, tuple[str, ...]], set[str]] = {}
+    """The system's headers are left out, since the machine that compares may have others."""
+    paths: dict[str, str] = {}
     for unit, outcome in outcomes:
-        key = unit.program.source, unit.program.language, unit.program.include
-        reads.setdefault(key, set()).update(outcome.reads)
-    files = []
-    for (source, language, include), paths in sorted(reads.items()):
-        program = Program(source, "", language, include=include)
-        whole = sources.digest(program, tuple(sorted(paths)))
-        each = {path: sources.digest(program, (path,)) for path in sorted(paths)}
-        files.append([source, language, include, whole, each])
-    return {"kernels": _kernels(recipe), "files": files}
+        language = unit.program.language
+        for path in (*outcome.reads, *_installed_source(unit.program, outcome)):
+            # Of all that is missing under a missing folder, one line says enough.
+            while (parent := posixpath.dirname(path)) and not sources.look(language, parent):
+                if parent.startswith("<"):
+                    break
+                path = parent
+            paths[path] = _fingerprint(sources, path)
+    return {"kernels": _kernels(recipe), "paths": paths}
 
 
 def change_since(recipe: Recipe, inputs: Mapping[str, Any], new_tables: Set[str]) -> str | None:
     """What has changed since `fingerprint` gave `inputs`, in words, or None.
 
-    `new_tables` are those that the build did not describe, and that `recipe` therefore lacks.
+    `new_tables` are those that the bundle did not describe, and that `recipe` therefore lacks.
     """
-    then, now = inputs.get("kernels", {}), _kernels(recipe)
+    if "paths" not in inputs:
+        return "an earlier release made it"
+    then, now = inputs["kernels"], _kernels(recipe)
     changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
     if edited := sorted(changed | new_tables):
         return f"the recipe's {listing(f'kernels.{name}' for name in edited)} changed"
     sources = Sources(recipe.folder)
-    for source, language, include, whole, each in inputs["files"]:
-        program = Program(source, "", language, include=tuple(include))
-        if sources.digest(program, tuple(sorted(each))) != whole:
-            paths = [path for path, old in each.items() if sources.digest(program, (path,)) != old]
-            return f"{listing(paths) or f'a header of {source}'} changed"
-    return None
+    paths = [
+        path.removeprefix(installed.ROOT)
+        for path, old in inputs["paths"].items()
+        if (new := _fingerprint(sources, path)) != old and (new or path[0] != "<")
+    ]
+    return f"{listing(paths, most=4)} changed" if paths else None
+
+
+def _installed_source(program: Program, outcome: Outcome) -> list[str]:
+    return [
+        path for path in files_of(program.source, [installed.ROOT]) if path in outcome.system_reads
+    ]
+
+
+def _fingerprint(sources: Sources, path: str) -> str:
+    found = sources.look("triton" if path.startswith(installed.ROOT) else "cuda", path)
+    return found.fingerprint[:_DIGITS] if found else ""
 
 
 def _kernels(recipe: Recipe) -> dict[str, str]:
     return {
-        name: digest([astuple(spec.program), spec.rules.to_json()])
+        name: digest([astuple(spec.program), spec.rules.to_json()])[:_DIGITS]
         for name, spec in recipe.kernels.items()
     }

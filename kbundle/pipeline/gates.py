@@ -63,11 +63,11 @@ def stale(project: Project, shipped: list[Variant]) -> list[BucketName]:
         # The device may run another target today than the one that was raced.
         targets = fitting(project.families[result.kernel].rules.targets, result.device.sm)
         variant = next(filter(None, (by_name.get((result.candidate, t)) for t in targets)), None)
-        if variant is None or result.code in (None, variant.function.code):
+        if variant is None or result.was_won_by(variant.function):
             continue
-        # Races run the build's code, whose constants' addresses move when batch siblings leave.
+        # A result with no `identity` has the code of the build, where batch siblings moved its data.
         built = project.bundle.variant(result.kernel, variant.target, variant.ordinal)
-        if built is None or built.function.code != result.code:
+        if built is None or not result.was_won_by(built.function):
             names.append(BucketName.of(result.decision()))
     return names
 

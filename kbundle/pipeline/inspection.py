@@ -35,6 +35,12 @@ class Listed:
     code_bytes: int
     bytes: int
     kept_by: list[str]
+    identity: str
+
+    def is_like(self, other: "Listed") -> bool:
+        if self.identity and other.identity:
+            return self.identity == other.identity
+        return (self.code, self.registers) == (other.code, other.registers)
 
     @property
     def name(self) -> str:
@@ -60,6 +66,7 @@ class Listed:
             code_bytes=function.code_size,
             bytes=size,
             kept_by=list(variant.kept_by),
+            identity=function.identity,
         )
 
 

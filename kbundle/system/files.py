@@ -1,5 +1,6 @@
 """Atomic writes, and reading text as people save it."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -8,6 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from kbundle.model.errors import Error
+
+MAX_INPUT = 256 << 20
+"""Bytes in a recipe, source, trace, miss log or tuning file."""
 
 
 @contextmanager
@@ -47,7 +51,20 @@ def write_record(path: Path, kind: str, version: int, fields: dict[str, Any]) ->
     write_file(path, json.dumps(document, indent=1, sort_keys=True).encode() + b"\n")
 
 
+def read_bytes(path: Path) -> bytes:
+    """Read an input whole, even from a pipe. One that is over the limit raises OSError."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        pieces = [file.read(size)] if size <= MAX_INPUT else []
+        while size <= MAX_INPUT and (piece := file.read(1 << 16)):
+            pieces.append(piece)
+            size += len(piece)
+    if size > MAX_INPUT:
+        raise OSError(errno.EFBIG, f"it is over the limit of {MAX_INPUT >> 20} MiB", str(path))
+    return b"".join(pieces)
+
+
 def read_text(path: Path) -> str:
     """Read text as editors and shells save it: UTF-8 or, with a byte-order mark, UTF-16."""
-    data = path.read_bytes()
+    data = read_bytes(path)
     return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")

@@ -17,8 +17,8 @@ _GUARD = 'trap "" TERM HUP; read _; kill -TERM 0; sleep 0.2; rm -rf "$1"; kill -
 class ProcessGroup:
     """Processes and all their descendants, with a scratch folder that goes when they do."""
 
-    def __init__(self, parent: str | None = None) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix="kbundle-", dir=parent))
+    def __init__(self) -> None:
+        self.scratch = Path(tempfile.mkdtemp(prefix="kbundle-"))
         self._owner = os.getpid()
         self._members: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(

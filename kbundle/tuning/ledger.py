@@ -131,6 +131,7 @@ class Ledger:
             space=space,
             disqualified=tuple(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
             unreached=race.unreached,
+            identity=best.variant.function.identity or None,
             source=source,
         )
         update_results(self._path, folder, lambda old: [*old, result])

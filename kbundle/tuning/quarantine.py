@@ -30,5 +30,6 @@ class Quarantine:
 
     def _path(self, entrant: Entrant) -> Path:
         variant = entrant.variant
-        where = digest([self.device.name, variant.function.code, entrant.launch_rules])[:12]
+        code = variant.function.identity or variant.function.code
+        where = digest([self.device.name, code, entrant.launch_rules])[:12]
         return self.work_folder / FOLDER / f"{variant.candidate.hash}-{where}"

@@ -17,8 +17,9 @@ from kbundle.model.candidates import (
     params_from_json,
 )
 from kbundle.model.captured import CaptureSettings, Decision, TuningKey
+from kbundle.model.code import Function
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import parse_record, reading_record, typed
+from kbundle.model.encoding import UNLESS_NONE, parse_record, reading_record, shown, typed
 from kbundle.model.errors import Error, RecordError, listing
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
@@ -76,7 +77,9 @@ class Result:
     disqualified: tuple[Disqualified, ...] = ()
     unreached: int = 0
     """Valid candidates that the budget left no time for."""
-    source: str | None = None
+    identity: str | None = field(default=None, metadata=UNLESS_NONE)
+    """The winner's `Function.identity`, where its code does not say everything."""
+    source: str | None = field(default=None, metadata=UNLESS_NONE)
     """The digest of a captured kernel's source. None for a declared kernel."""
 
     @property
@@ -99,12 +102,19 @@ class Result:
         return default.time_us / winner.time_us if default and winner.time_us else None
 
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "target": str(self.target)}
+        written = {name: value for name, value in asdict(self).items() if name in shown(self)}
+        return {**written, "target": str(self.target)}
 
     def decision(self) -> Decision:
         key = TuningKey(self.kernel, self.params, self.tune_by, self.bucket)
         default = self.default.time_us if self.default else None
         return Decision(key, self.device, self.winner.tune, self.winner.time_us, default)
+
+    def was_won_by(self, function: Function) -> bool:
+        """False if the winner has changed since. Another tool's result has nothing to tell by."""
+        if self.identity:
+            return self.identity == function.identity
+        return self.code in (None, function.code)
 
     def stands_for(self, code: str, source: str, compiler: str) -> bool:
         """Whether a captured candidate is the one raced, or differs from it only by its call."""
@@ -137,6 +147,7 @@ class Result:
                 for item in typed(data["disqualified"], list)
             ),
             unreached=typed(data["unreached"], int),
+            identity=typed(data.get("identity"), str, type(None)),
             source=typed(data.get("source"), str, type(None)),
         )
         if len(result.bucket) != len(result.tune_by):

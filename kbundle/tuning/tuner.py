@@ -89,7 +89,7 @@ def _is_current(result: Result | None, resolver: Resolver, preferences: Preferen
         return False
     built = (resolver.catalog.variant(rules.name, t, ordinal) for t in preferences.targets)
     variant = next(filter(None, built), None)
-    return variant is not None and result.code in (None, variant.function.code)
+    return variant is not None and result.was_won_by(variant.function)
 
 
 def _situation(rules: Rules, device: Profile, combination: int, bucket: Bucket) -> object:

@@ -50,7 +50,7 @@ def test_ship_shows_what_was_compiled_launched_and_shipped(shipped):
 def test_every_command_takes_json():
     commands = [*main.commands.values(), *main.commands["cache"].commands.values()]
     plain = [c.name for c in commands if not any("--json" in p.opts for p in c.params)]
-    assert plain == ["cache"]
+    assert plain == ["run", "cache"]
 
 
 def test_an_error_is_json_too_when_asked(project):

@@ -15,7 +15,7 @@ def render(report: PruneReport) -> None:
         kernels = listing(sorted({name.kernel for name in report.untuned}), most=4)
         note(
             f"{counted(len(report.untuned), 'untuned bucket')} of {kernels}. "
-            "`kbundle tune` finds their winners on a GPU."
+            "`kbundle tune` finds winners on a GPU."
         )
     if report.stale:
         note(

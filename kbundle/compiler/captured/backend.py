@@ -35,7 +35,7 @@ class Captured(Backend):
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         program, (entry,) = job.unit.program, job.entries
         tools = self.toolchain(program)
-        definitions, described = json.loads(job.snapshot.files[program.source])
+        definitions, described = json.loads(sandbox.read(program.source) or b"")
         specialization = Specialization.from_json(described)
         variables = {name: str(value) for name, value in specialization.environment.items()}
         target = prepare(job.unit.target, sandbox, variables)

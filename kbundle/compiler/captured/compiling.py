@@ -39,7 +39,7 @@ def compile_captured(
     files = {path: _contents(job) for path, job in dict(zip(paths, jobs, strict=True)).items()}
     runner = Runner(Sources(SourceFiles.in_memory(files)), workers, progress, _crash_error)
     ordinary = [
-        runner.job(Unit(Program(path, "", "captured"), {}, job.target), [job.specialization.kernel])
+        Job(Unit(Program(path, "", "captured"), {}, job.target), (job.specialization.kernel,))
         for path, job in zip(paths, jobs, strict=True)
     ]
     results = runner.results("Compiling", ordinary)

@@ -1,10 +1,12 @@
 """The back end for CUDA C++."""
 
+from collections.abc import Iterable
+
 from kbundle.compiler.backend import ABSENT, Backend
 from kbundle.compiler.cuda import includes, toolkit
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.errors import CompileError
 from kbundle.model.recipe import Program
 
@@ -25,11 +27,12 @@ class Cuda(Backend):
             return "the compiler supplies CUDA C++ types. Remove this key."
         return super().key_refusal(key, owners)
 
-    def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
-        return includes.scan_includes(program, file, files)
+    def scan(self, program: Program, path: str, files: SourceFiles) -> Iterable[str]:
+        return includes.likely_includes(program, path, files)
 
-    def implicit_folders(self, program: Program) -> list[str]:
-        return includes.vendored_folders(program)
+    def locate(self, path: str) -> str | None:
+        nvcc = toolkit.find_nvcc()
+        return path.replace(toolkit.NVCC_ROOT, nvcc.prefix, 1) if nvcc else None
 
     def toolchain(self, program: Program) -> Toolchain:
         if program.compiler != "nvcc" and (nvrtc := toolkit.find_nvrtc()):
@@ -58,7 +61,8 @@ class Cuda(Backend):
         # Imported late: this loads NVRTC's bindings, which reading a recipe must not.
         from kbundle.compiler.cuda import fallback
 
-        return fallback.run(job, sandbox, with_nvcc="nvcc" in self.toolchain(job.unit.program))
+        with toolkit.plain_environment():
+            return fallback.run(job, sandbox, with_nvcc="nvcc" in self.toolchain(job.unit.program))
 
 
 BACKEND = Cuda()

@@ -7,8 +7,11 @@ from typing import Protocol
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
+from kbundle.compiler.cuda.identity import identity_of
+from kbundle.compiler.cuda.ptx import Ptx
 from kbundle.compiler.cuda.variables import variables
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
+from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.code import Module
 from kbundle.model.errors import CompileError
 
@@ -58,13 +61,7 @@ def kernel_symbols(ptx: str) -> list[str]:
     return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)
 
 
-def rejected_outcome(toolchain: Toolchain, rejected: Mapping[str, str]) -> Outcome:
-    # A file that is missing today may be there tomorrow, under a name that no key covers.
-    cacheable = not any(map(_MISSING_FILE.search, rejected.values()))
-    return Outcome(toolchain, rejected=rejected, cacheable=cacheable)
-
-
-def compile_batch(compiler: Compiler, job: Job) -> Outcome:
+def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
     """Raises SourceError if no entry is to blame, in which case another compiler may succeed."""
     entries = list(job.entries)
     known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
@@ -87,11 +84,11 @@ def compile_batch(compiler: Compiler, job: Job) -> Outcome:
         entries = [entry for entry in entries if entry not in rejected]
 
     if not entries:
-        return rejected_outcome(compiler.toolchain, rejected)
+        return Outcome(compiler.toolchain, rejected=rejected)
     cubin = Cubin(attempt.cubin, job.unit.target)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
         raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
-    functions, kernels = {}, set(cubin.kernels)
+    functions, kernels, ptx = {}, set(cubin.kernels), Ptx(attempt.ptx)
     for entry in entries:
         if (symbol := attempt.symbols[entry]) not in kernels:
             rejected[entry] = wrapper.not_a_kernel(entry)
@@ -104,12 +101,12 @@ def compile_batch(compiler: Compiler, job: Job) -> Outcome:
                 "Gather them in a struct with a short name."
             )
         else:
-            functions[entry] = cubin.function(symbol, parameters)
-    found = variables(attempt.ptx, kernels, job.snapshot.files.values())
+            function = cubin.function(symbol, parameters)
+            identity = identity_of(symbol, cubin, ptx)
+            functions[entry] = replace(function, identity=identity)
+    found = variables(ptx, kernels, sandbox.texts())
     module = Module(attempt.cubin, compiler.cuda, found)
-    return replace(
-        rejected_outcome(compiler.toolchain, rejected), module=module, functions=functions
-    )
+    return Outcome(compiler.toolchain, module, functions, rejected)
 
 
 def _blame_front_end(compiler: Compiler, entries: Sequence[str], log: str) -> dict[str, str]:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kbundle.compiler.cuda import toolkit, wrapper
-from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch, rejected_outcome
+from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
 from kbundle.compiler.cuda.patterns import match_pattern
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.model.errors import Error
+from kbundle.compiler.source_files import tidied
+from kbundle.model.errors import CompileError, Error
 
 _CONSTRUCTS = {
     r"kernel launch": "the `<<<>>>` launch",
@@ -28,34 +29,51 @@ _CONSTRUCTS = {
 
 def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
     compiler = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
+    result = _attempt(compiler, job, sandbox)
+    if isinstance(compiler, Nvrtc) and compiler.hoisted_too_much:
+        result = _attempt(Nvrtc(job.unit, sandbox, hoist=False), job, sandbox)
+    if isinstance(result, Outcome):
+        return result
+    if with_nvcc:
+        return Outcome(compiler.toolchain, rejected=dict.fromkeys(job.entries, str(result)))
+    return _fall_back(job, sandbox, compiler.toolchain, result)
+
+
+def _attempt(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome | SourceError:
+    source = tidied(job.unit.program.source)
     try:
-        return _work(compiler, job)
+        result = (
+            match_pattern(compiler, job) if job.describe else compile_batch(compiler, job, sandbox)
+        )
     except SourceError as error:
-        if with_nvcc:
-            return rejected_outcome(compiler.toolchain, dict.fromkeys(job.entries, str(error)))
-        return _fall_back(job, sandbox, compiler.toolchain, error)
-
-
-def _work(compiler: Compiler, job: Job) -> Outcome:
-    return match_pattern(compiler, job) if job.describe else compile_batch(compiler, job)
+        return error
+    if source not in sandbox.reads and not result.rejected:
+        raise CompileError(
+            f"{source}: kbundle cannot see which headers the compiler reads, so it could never tell "
+            "when to recompile. Use a host compiler that is dynamically linked, and a TMPDIR from "
+            "which programs may run."
+        )
+    return result
 
 
 def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError) -> Outcome:
     def refuse(tools: Toolchain, message: str) -> Outcome:
-        return rejected_outcome({**tried, **tools}, dict.fromkeys(job.entries, message))
+        return Outcome({**tried, **tools}, rejected=dict.fromkeys(job.entries, message))
 
     if job.unit.program.compiler == "nvrtc" or all(map(wrapper.is_deliberate, error.errors)):
         return refuse({}, _advice(error.errors, 'set compiler = "auto" to use nvcc'))
     tools = toolkit.nvcc_tools(job.unit.program)
     if remedy := toolkit.missing_tool_remedy(tools):
         return refuse(tools, _advice(error.errors, remedy))
+    # What NVRTC tried still counts, but shows nothing of whether nvcc can be watched.
+    sandbox.reads.discard(tidied(job.unit.program.source))
     try:
-        outcome = _work(Nvcc(job.unit, sandbox), job)
-    except SourceError as second:
-        return refuse(tools, str(second))
+        outcome = _attempt(Nvcc(job.unit, sandbox), job, sandbox)
     except Error as unusable:
         message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
         return replace(refuse(tools, message), cacheable=False)
+    if isinstance(outcome, SourceError):
+        return refuse(tools, str(outcome))
     return replace(outcome, note=sandbox.shorten_paths(_note(error.errors)))
 
 

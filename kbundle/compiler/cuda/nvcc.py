@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kbundle.compiler.cuda import signatures, toolkit, wrapper
+from kbundle.compiler.cuda import nvcc_lookups, signatures, toolkit, wrapper
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt, kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import HERE, Sandbox
@@ -20,7 +20,6 @@ from kbundle.model.errors import CompileError, RecipeError
 from kbundle.system.processes import describe_exit
 
 _NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
-_IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "CPATH", "CPLUS_INCLUDE_PATH")
 _TABLE = re.compile(
     r"^[.\w ]+ __kbundle_entry_(\d+)\[2\] = \{(?:generic\()?([\w$]+)\)?, generic\(([\w$]+)\)\};\n",
     re.MULTILINE,
@@ -42,7 +41,7 @@ class Nvcc:
         assert host is not None
         self.toolchain = {"nvcc": nvcc.version, host_tool: host.version}
         self.cuda = int(nvcc.version.partition(".")[0])
-        self._unit, self._sandbox = unit, sandbox
+        self._unit, self._sandbox, self._nvcc, self._host = unit, sandbox, nvcc, host
         self._source = wrapper.opening(unit, sandbox) + wrapper.closing(unit, sandbox)
         self._translated: dict[tuple[str, ...], CompileAttempt] = {}
         self._command = [
@@ -102,7 +101,7 @@ class Nvcc:
     def _include(self, folder: str) -> str:
         # nvcc splits a path at commas, and hands it to a shell.
         if re.search(r"""[,$`"'\\]""", path := self._sandbox.path(folder)):
-            return self._sandbox.mount(f"include-{digest(folder)[:8]}", path)
+            return self._sandbox.rename(f"include-{digest(folder)[:8]}", folder)
         return path
 
     def _write(self, name: str, text: str) -> str:
@@ -112,15 +111,13 @@ class Nvcc:
     def _run(self, source: str, options: list[str]) -> tuple[bytes | None, str]:
         """The output, or None if nvcc found fault with the code, and the log."""
         (output := Path(self._sandbox.private("output"))).unlink(missing_ok=True)
-        environment = {
-            name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES
-        }
-        done = subprocess.run(
-            [*self._command, *options, source, "-o", str(output)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**environment, "LC_ALL": "C"},
-        )
+        with nvcc_lookups.watching(self._sandbox, self._nvcc, self._host) as preload:
+            done = subprocess.run(
+                [*self._command, *options, source, "-o", str(output)],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, "LD_PRELOAD": preload},
+            )
         log = done.stdout.decode(errors="replace")
         if done.returncode == 0 and output.exists():
             return output.read_bytes(), log

@@ -9,11 +9,12 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbundle.compiler.cuda import precompiled, signatures, wrapper
+from kbundle.compiler.cuda import nvrtc_lookups, precompiled, signatures, wrapper
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
 from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
 from kbundle.compiler.jobs import CrashError, Unit
-from kbundle.compiler.sandbox import Sandbox
+from kbundle.compiler.sandbox import ROOT, Sandbox
+from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import RecipeError
 
 _NVCC_ONLY = (
@@ -42,11 +43,11 @@ _Result = nvrtc.nvrtcResult
 
 
 class Nvrtc:
-    def __init__(self, unit: Unit, sandbox: Sandbox) -> None:
+    def __init__(self, unit: Unit, sandbox: Sandbox, *, hoist: bool = True) -> None:
         toolkit = find_nvrtc()
         assert toolkit is not None
         self.toolchain, self.cuda = toolkit.toolchain, toolkit.version[0]
-        self._unit = unit
+        self._unit, self._sandbox, self._library = unit, sandbox, toolkit.library
         if unit.target.sm not in (supported := nvrtc.nvrtcGetSupportedArchs()[1]):
             raise RecipeError(
                 f"targets: NVRTC {self.toolchain['nvrtc']} cannot compile for {unit.target}. "
@@ -55,11 +56,16 @@ class Nvrtc:
         _drop_byte_order_marks(sandbox)
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
         folders = [*map(sandbox.path, unit.program.include), sandbox.mount("std", STAND_INS)]
-        hoisted = precompiled.hoistable(unit, sandbox.snapshot, (STAND_INS, *toolkit.include))
+        self._toolkit = (STAND_INS, *toolkit.include)
+        hoisted = precompiled.hoistable(unit, sandbox.read, self._toolkit) if hoist else []
         self._opening = wrapper.opening(unit, sandbox)
         if hoisted:
             self._opening += _includes(hoisted) + "#pragma nv_hdrstop\n"
-        self._precompiled = precompiled.PrecompiledHeader(sandbox.scratch) if hoisted else None
+        self._precompiled: precompiled.PrecompiledHeader | None = None
+        if hoisted:
+            self._precompiled = precompiled.PrecompiledHeader(
+                sandbox, lambda: self.hoisted_too_much
+            )
         self._implicit: list[str] = []
         self._closing = wrapper.closing(unit, sandbox)
         self._options = [
@@ -72,6 +78,13 @@ class Nvrtc:
             "--no-cache",
             *_nvrtc_options(unit.program.options),
         ]
+
+    @property
+    def hoisted_too_much(self) -> bool:
+        """Whether a header of the toolkit's, read ahead of the macros, may have read a user's."""
+        if not self._precompiled:
+            return False
+        return precompiled.replaces_toolkit_header(self._unit, self._sandbox, self._toolkit)
 
     def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         options = [f"--gpu-architecture={self._unit.target}"]
@@ -134,9 +147,11 @@ class Nvrtc:
             for expression in (*entries, *probes.values()):
                 _call(nvrtc.nvrtcAddNameExpression, handle, expression.encode())
             words = [os.fsencode(option) for option in options]
-            (status,) = nvrtc.nvrtcCompileProgram(handle, len(words), words)
+            with nvrtc_lookups.watching(self._library) as tried:
+                (status,) = nvrtc.nvrtcCompileProgram(handle, len(words), words)
+            self._note(tried)
             if header:
-                header.discard_if_unfinished(handle)
+                header.finish(handle)
             log = _text(_fetch(handle, "ProgramLog"))
             self._check(status, log)
             if status != _Result.NVRTC_SUCCESS or "--fdevice-syntax-only" in options:
@@ -156,6 +171,13 @@ class Nvrtc:
         finally:
             nvrtc.nvrtcDestroyProgram(handle)
 
+    def _note(self, tried: set[str]) -> None:
+        self._sandbox.note(tried)
+        own = ("/proc/", "/dev/", "/sys/", os.path.realpath(self._sandbox.scratch))
+        for path in map(tidied, tried):
+            if path.startswith("/") and not path.startswith((*own, str(self._sandbox.scratch))):
+                self._sandbox.note_outside(path, path, system=False)
+
     def _check(self, status: Any, log: str) -> None:
         own = wrapper.tool_lines(log)
         if status == _Result.NVRTC_ERROR_INVALID_OPTION or BAD_PTXAS_OPTION.search(own):
@@ -170,11 +192,11 @@ class Nvrtc:
 
 
 def _drop_byte_order_marks(sandbox: Sandbox) -> None:
-    """NVRTC takes one for a stray token. Access times are restored: they track reads."""
-    for name, data in sandbox.snapshot.files.items():
-        if data.startswith(BOM_UTF8):
-            before = (copy := Path(sandbox.path(name))).stat()
-            copy.write_bytes(data.removeprefix(BOM_UTF8))
+    """NVRTC takes one for a stray token."""
+    for path, found in sandbox.snapshot.found.items():
+        if found.data and found.data.startswith(BOM_UTF8):
+            before = (copy := Path(ROOT + path)).stat()
+            copy.write_bytes(found.data.removeprefix(BOM_UTF8))
             os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

@@ -9,15 +9,15 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from cuda.bindings import nvrtc
 
 from kbundle.compiler.jobs import Unit
-from kbundle.compiler.source_files import Snapshot
+from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.encoding import digest
 
 _HEAVY = re.compile(
@@ -31,17 +31,17 @@ _GUARD = re.compile(
 )
 _INCLUDE = re.compile(rb'%b(?:#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]|\Z)' % _GAP, re.DOTALL)
 _TESTED = re.compile(rb"#[ \t]*(?:(?:el)?if(?:n?def)?\b([^\n/]*)|(?:define|undef)[ \t]+(\w+))")
+_MOST_FILES = 100
 _HEAP = 1 << 30
 """CUB needs over 300 MB, and NVRTC precompiles nothing if its heap is too small."""
 
 
-def hoistable(unit: Unit, snapshot: Snapshot, toolkit: tuple[str, ...]) -> list[str]:
+def hoistable(
+    unit: Unit, read: Callable[[str], bytes | None], toolkit: tuple[str, ...]
+) -> list[str]:
     """The headers that can be included ahead of the unit's swept macros, if that is worthwhile."""
     if not unit.constants:
         return []
-
-    def in_toolkit(name: str) -> bool:
-        return any(os.path.isfile(os.path.join(folder, name)) for folder in toolkit)
 
     headers: list[str] = []
     guards: set[str] = set()
@@ -49,8 +49,8 @@ def hoistable(unit: Unit, snapshot: Snapshot, toolkit: tuple[str, ...]) -> list[
 
     def follow(path: str) -> bool:
         """Whether the file holds nothing but includes, so that the search can go on after it."""
-        seen.add(path)
-        text = re.sub(rb"\\\r?\n", b"", snapshot.files[path].removeprefix(b"\xef\xbb\xbf"))
+        seen.add(posixpath.normpath(path))
+        text = re.sub(rb"\\\r?\n", b"", (read(path) or b"").removeprefix(b"\xef\xbb\xbf"))
         position = 0
         if guard := _GUARD.match(text):
             guards.add(guard[1].decode())
@@ -58,11 +58,11 @@ def hoistable(unit: Unit, snapshot: Snapshot, toolkit: tuple[str, ...]) -> list[
         while (match := _INCLUDE.match(text, position)) and match[2]:
             name, position = os.fsdecode(match[2]), match.end()
             near = [posixpath.dirname(path)] if match[1] == b'"' else []
-            paths = (posixpath.normpath(posixpath.join(f, name)) for f in (*near, *include))
-            if own := next((path for path in paths if path in snapshot.files), None):
-                if own in seen or not follow(own):
+            paths = (posixpath.join(folder, name) for folder in (*near, *include))
+            if own := next((path for path in paths if read(path) is not None), None):
+                if posixpath.normpath(own) in seen or len(seen) > _MOST_FILES or not follow(own):
                     return False
-            elif in_toolkit(name):
+            elif _in_toolkit(name, toolkit):
                 headers.append(name)
             else:
                 return False
@@ -72,15 +72,22 @@ def hoistable(unit: Unit, snapshot: Snapshot, toolkit: tuple[str, ...]) -> list[
     follow(unit.program.source)
     if not any(map(_HEAVY.match, headers)):
         return []
-    # A toolkit header would find this file of the user's in place of one of its own.
-    names = (posixpath.relpath(path, folder) for folder in include for path in snapshot.files)
-    if any(not name.startswith("..") and in_toolkit(name) for name in names):
-        return []
     if guards & {*unit.constants, *dict(unit.program.defines)}:
         return []
     if any(map(_RESERVED.match, unit.constants)):
         return []
     return [] if {*unit.constants, *guards} & _tested_macros(toolkit) else headers
+
+
+def replaces_toolkit_header(unit: Unit, sandbox: Sandbox, toolkit: tuple[str, ...]) -> bool:
+    """Whether the compiler has found a file of the user's in place of one of the toolkit's."""
+    files = [path for path in sorted(sandbox.reads) if sandbox.read(path) is not None]
+    names = (posixpath.relpath(path, folder) for folder in unit.program.include for path in files)
+    return any(not name.startswith("..") and _in_toolkit(name, toolkit) for name in names)
+
+
+def _in_toolkit(name: str, toolkit: tuple[str, ...]) -> bool:
+    return any(os.path.isfile(os.path.join(folder, name)) for folder in toolkit)
 
 
 @cache
@@ -95,15 +102,19 @@ def _tested_macros(toolkit: tuple[str, ...]) -> frozenset[str]:
 class PrecompiledHeader:
     """A worker's one precompiled header. It is hundreds of megabytes, and valid in one process."""
 
-    def __init__(self, scratch: Path) -> None:
-        self._folder = scratch / "precompiled"
+    _not_found: ClassVar[list[str]] = []
+    """What the compile that made it looked for in vain. One that uses it does not look again."""
+
+    def __init__(self, sandbox: Sandbox, is_tainted: Callable[[], bool]) -> None:
+        self._is_tainted = is_tainted
+        self._sandbox, self._folder = sandbox, sandbox.scratch / "precompiled"
         self._creating: Path | None = None
 
     def options(self, key: Sequence[str]) -> list[str]:
         """The options that use the header made under `key`, or else make it."""
         path = self._folder / f"{digest(list(key))}.pch"
         self._creating = None
-        if path.exists():
+        if path.exists() and all(self._sandbox.read(other) is None for other in self._not_found):
             return ["--pch-messages=false", f"--use-pch={path}"]
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder.mkdir()
@@ -112,9 +123,13 @@ class PrecompiledHeader:
         self._creating = path
         return ["--pch-messages=false", f"--create-pch={path}"]
 
-    def discard_if_unfinished(self, handle: Any) -> None:
-        """After a compile, drop a header that it left unfinished."""
-        if self._creating and nvrtc.nvrtcGetPCHCreateStatus(handle)[0]:
+    def finish(self, handle: Any) -> None:
+        """After a compile, keep a header that it made only if that is whole and the toolkit's."""
+        if not self._creating:
+            return
+        sandbox = self._sandbox
+        self._not_found[:] = [path for path in sorted(sandbox.reads) if sandbox.read(path) is None]
+        if nvrtc.nvrtcGetPCHCreateStatus(handle)[0] or self._is_tainted():
             self._creating.unlink(missing_ok=True)
 
 

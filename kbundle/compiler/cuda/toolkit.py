@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +18,11 @@ from kbundle.model.recipe import Program
 
 STAND_INS = str(Path(__file__).with_name("include"))
 HOST = "host compiler"
+NVCC_ROOT = "<nvcc>"
+_NEEDED_VARIABLES = (
+    *("PATH", "LD_LIBRARY_PATH", "TMPDIR", "HOME"),
+    *("KBUNDLE_NVCC", "NVCC_CCBIN", "CXX", "CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"),
+)
 _IDENTIFYING = ("cuda_runtime_api.h", "cuda_fp16.hpp", "cuda_bf16.hpp", "cuda/std/__cccl/version.h")
 
 
@@ -24,12 +31,31 @@ class NvrtcToolkit:
     version: tuple[int, int]
     include: tuple[str, ...]
     toolchain: Toolchain
+    library: str
 
 
 @dataclass(frozen=True)
 class CompilerBinary:
     path: str
     version: str
+
+    @property
+    def prefix(self) -> str:
+        """The folder that has its `bin`."""
+        return os.path.dirname(os.path.dirname(os.path.realpath(self.path)))
+
+
+@contextmanager
+def plain_environment() -> Iterator[None]:
+    """Only what finds the tools. They read many other variables, and no key holds those."""
+    before = os.environ.copy()
+    os.environ.clear()
+    os.environ.update({n: before[n] for n in _NEEDED_VARIABLES if n in before}, LC_ALL="C")
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
 
 
 def find_nvcc() -> CompilerBinary | None:
@@ -111,7 +137,7 @@ def find_nvrtc() -> NvrtcToolkit | None:
         include.append(pathfinder.find_nvidia_header_directory("nvcc"))
     folders = tuple(dict.fromkeys(filter(None, include)))
     toolchain = {"nvrtc": _release(library, f"{major}.{minor}"), "headers": _headers(folders)}
-    return NvrtcToolkit((major, minor), folders, toolchain)
+    return NvrtcToolkit((major, minor), folders, toolchain, library)
 
 
 def _release(library: str, version: str) -> str:
@@ -127,4 +153,6 @@ def _headers(folders: tuple[str, ...]) -> str:
     text = b"".join(path.read_bytes() for path in paths if path.is_file())
     runtime = re.search(rb"#define CUDART_VERSION +(\d+)", text)
     release = f"{int(runtime[1]) // 1000}.{int(runtime[1]) % 1000 // 10}" if runtime else "none"
-    return f"{release} ({hashlib.sha256(text).hexdigest()[:8]})"
+    # Each of NVIDIA's wheels adds its headers to these folders.
+    names = sorted(name for folder in folders for name in os.listdir(folder) if name[0] != "_")
+    return f"{release} ({hashlib.sha256(text + os.fsencode(' '.join(names))).hexdigest()[:8]})"

@@ -5,21 +5,13 @@ towards "written": an address that goes anywhere but into a load counts as a wri
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
+from kbundle.compiler.cuda.ptx import NAME, Ptx
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.model.code import Variable
 
-_DECLARATION = re.compile(
-    r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?\.align \d+ "
-    r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",
-    re.MULTILINE,
-)
-_HEADING = re.compile(
-    r"^[.\w ]*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*^\{", re.MULTILINE
-)
 _INSTRUCTION = re.compile(r"\s*(?:[\w$]+:\s*)*(?:@\S+\s+)?(\w+)\S*\s*(.*)", re.DOTALL)
-_NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 _TOOLKIT = re.compile(
     r"\$|__(?:unnamed_\d|const_\d|const\$|nv_|cudart_)|_ZT[VIST]"
     r"|_ZZ?NK?(?:St|(?:4cuda|3cub|6thrust|2nv|6nvcuda|18cooperative_groups|9__kbundle)\d)"
@@ -31,16 +23,16 @@ _DERIVES = {"mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "cvt"}
 _ONLY_READS = {"ld", "ldu", "prefetch", "setp"}
 
 
-def variables(ptx: str, kernels: Collection[str], sources: Iterable[bytes]) -> tuple[Variable, ...]:
-    every = list(_DECLARATION.finditer(ptx))
+def variables(ptx: Ptx, kernels: Collection[str], sources: Iterable[bytes]) -> tuple[Variable, ...]:
+    every = list(ptx.variables.values())
     declared = [match for match in every if not _is_toolkits(match[4])]
     mutable = {match[4] for match in declared if match[1] == "global"}
-    initializers = {name for match in every for name in _NAME.findall(match[6] or "")}
+    initializers = {name for match in every for name in NAME.findall(match[6] or "")}
     written = initializers & mutable
     used = set(written)
     if mutable:
-        for body, names in _reachable(ptx, {*kernels, *initializers}):
-            if named := mutable & names:
+        for symbol, body, names in ptx.reachable([*kernels, *initializers]):
+            if ptx.is_function(symbol) and (named := mutable.intersection(names)):
                 used |= named
                 written |= _escaping(body, named)
     # NVRTC also emits every constexpr constant, and its PTX looks like any other variable's.
@@ -53,20 +45,6 @@ def variables(ptx: str, kernels: Collection[str], sources: Iterable[bytes]) -> t
             size = int(bits) // 8 * int(count or 1)
             found.append(Variable(name, symbol, size, dtype, space == "const", symbol in written))
     return tuple(sorted(found, key=lambda variable: variable.symbol))
-
-
-def _reachable(ptx: str, roots: set[str]) -> Iterator[tuple[str, set[str]]]:
-    """The body of each function that `roots` lead to, and the names in it."""
-    # A body runs to the next heading: inline assembly may hold braces anywhere, even unindented.
-    _, *pieces = _HEADING.split(ptx)
-    bodies = dict(zip(pieces[::2], pieces[1::2], strict=True))
-    queue = list(roots)
-    for function in queue:
-        if (body := bodies.pop(function, None)) is not None:
-            body = re.sub("//.*", "", _DECLARATION.sub("", body.partition("\t.section")[0]))
-            names = set(_NAME.findall(body))
-            queue += names & bodies.keys()
-            yield body, names
 
 
 def _is_toolkits(symbol: str) -> bool:
@@ -85,7 +63,7 @@ def _escaping(body: str, names: set[str]) -> set[str]:
     origins = {name: {name} for name in names}
     text = re.sub(r"^\s*\.loc\b.*|[{}]", " ", body, flags=re.MULTILINE)
     matches = filter(None, map(_INSTRUCTION.match, text.split(";")))
-    instructions = [(match[1], _NAME.findall(match[2])) for match in matches]
+    instructions = [(match[1], NAME.findall(match[2])) for match in matches]
     growing = True
     while growing:
         growing = False

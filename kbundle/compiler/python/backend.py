@@ -1,12 +1,13 @@
 """The base of the languages whose `entry` names a Python function, which the table must fit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from kbundle.compiler.backend import Backend
-from kbundle.compiler.python.imports import files_of, import_roots, names_module, scan_imports
-from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.compiler.python import installed
+from kbundle.compiler.python.imports import files_of, import_candidates, import_roots, names_module
+from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.candidates import Value
 from kbundle.model.errors import suggestion
 from kbundle.model.recipe.program import PLACEHOLDER, Program
@@ -89,8 +90,11 @@ class PythonBackend(Backend):
             return super().roots(program, files)
         return [*filter(files.exists, files_of(program.source, import_roots(program)))]
 
-    def scan(self, program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
-        return scan_imports(program, file, files)
+    def scan(self, program: Program, path: str, files: SourceFiles) -> Iterable[str]:
+        return import_candidates(program, path, files.read(path) or b"")
+
+    def locate(self, path: str) -> str | None:
+        return installed.locate(path)
 
 
 def _check_against_function(

@@ -4,7 +4,7 @@ import ast
 import posixpath
 from collections.abc import Iterable
 
-from kbundle.compiler.source_files import Dependencies, SourceFile, SourceFiles
+from kbundle.compiler.source_files import tidied
 from kbundle.model.recipe import Program
 
 
@@ -21,27 +21,27 @@ def files_of(module: str, folders: Iterable[str]) -> list[str]:
     """Those that importing `module` from one of `folders` would run, if they were there."""
     parts = [part for part in module.split(".") if part]
     stems = ("/".join([f, *parts[:n]]) for f in folders for n in range(len(parts) + 1))
-    return [posixpath.normpath(stem + end) for stem in stems for end in (".py", "/__init__.py")]
+    return [tidied(stem + end) for stem in stems for end in (".py", "/__init__.py")]
 
 
-def scan_imports(program: Program, file: SourceFile, files: SourceFiles) -> Dependencies:
+def import_candidates(program: Program, path: str, text: bytes) -> list[str]:
+    """The files that a module's `import` statements would run, if they were there."""
     try:
-        nodes = list(ast.walk(ast.parse(file.data)))
+        nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):
         nodes = []
-    here = posixpath.dirname(file.path) or "."
+    here = posixpath.dirname(path) or "."
     roots = import_roots(program)
     modules: list[tuple[Iterable[str], str]] = []
     for node in nodes:
         if isinstance(node, ast.Import):
             modules += [(roots, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            bases = [posixpath.join(here, *[".."] * (node.level - 1))] if node.level else roots
+            bases = [posixpath.normpath(here + "/.." * (node.level - 1))] if node.level else roots
             modules += [(bases, f"{node.module or ''}.{alias.name}") for alias in node.names]
     candidates = [f"{here}/__init__.py"]
-    if files.exists(posixpath.normpath(candidates[0])):
-        candidates.append(f"{here}/../__init__.py")
+    if posixpath.basename(path) == "__init__.py" and posixpath.basename(here) not in (".", ".."):
+        candidates.append(posixpath.join(posixpath.dirname(here), "__init__.py"))
     for folders, module in modules:
         candidates += files_of(module, folders)
-    paths = set(map(posixpath.normpath, candidates))
-    return Dependencies(tuple(sorted(filter(files.exists, paths))))
+    return sorted(set(map(tidied, candidates)))

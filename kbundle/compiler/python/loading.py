@@ -14,19 +14,17 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
-from kbundle.compiler.python.imports import import_roots
+from kbundle.compiler.python import installed
+from kbundle.compiler.python.imports import files_of, import_candidates, import_roots, names_module
 from kbundle.compiler.sandbox import HERE, Sandbox
-from kbundle.model.errors import listing, suggestion
+from kbundle.model.errors import suggestion
 from kbundle.model.recipe import Program
 
 _PACKAGE = "_kbundle_source"
-_TRUSTED = {"triton", "cuda", "numpy", *sys.stdlib_module_names}
-"""The compilers, and packages from which a kernel takes only dtypes and constants."""
 _SWITCHES = re.compile(
     r"(EXPERIMENTAL_)?CUDA_TILE_|TRITON_|LLVM_|MLIR_|NVPTX_|PTXAS_|DISABLE_(PTXAS|LLVM|MMA)_"
 )
@@ -41,29 +39,36 @@ def run_job(
 ) -> Outcome:
     """Import the job's source, and hand what its entry names to `work`."""
     program, (entry,) = job.unit.program, job.entries
-    # There is no telling which imports shaped the code, so every file counts as read.
-    reads = tuple(job.snapshot.files)
-    with _importable(program, sandbox):
+    _read_imports(program, sandbox)
+    with installed.tracking(sandbox, job.unit.target), _importable(program, sandbox):
         try:
             module = _import(program, sandbox)
         except (Exception, SystemExit) as error:
+            if isinstance(error, ModuleNotFoundError) and error.name:
+                sandbox.reads.update(files_of(error.name, import_roots(program)))
             # Not cached: installing a package may fix it, and that changes no key.
             message = _import_failure(program, error)
-            return Outcome(toolchain, rejected={entry: message}, reads=reads, cacheable=False)
-        foreign: list[str] = []
+            return Outcome(toolchain, rejected={entry: message}, cacheable=False)
         try:
-            kernel = _find(module, program, entry)
-            foreign = _foreign_files(kernel)
-            outcome = work(kernel)
+            return work(_find(module, program, entry))
         except Rejected as rejection:
-            outcome = Outcome(toolchain, rejected={entry: str(rejection)})
-    if not foreign:
-        return replace(outcome, reads=reads)
-    note = (
-        f"{entry} calls into {listing(foreign, most=3)}, outside the recipe's folders, so it is "
-        "compiled on every build. Add the folder that it is imported from to `include`."
-    )
-    return replace(outcome, reads=reads, note=f"{outcome.note} {note}".strip(), cacheable=False)
+            return Outcome(toolchain, rejected={entry: str(rejection)})
+        finally:
+            users = (m for name, m in list(sys.modules.items()) if _is_users(name, m))
+            sandbox.note(vars(module).get("__file__") or "" for module in users)
+
+
+def _read_imports(program: Program, sandbox: Sandbox) -> None:
+    """There is no telling which imports shape the code, so all count, and all that they pass by."""
+    queue, seen = [program.source], set()
+    if names_module(program.source):
+        queue += files_of(program.source, import_roots(program))
+    for path in queue:
+        if (text := sandbox.read(path)) is not None and (
+            real := os.path.realpath(sandbox.path(path))
+        ) not in seen:
+            seen.add(real)
+            queue += import_candidates(program, path, text)
 
 
 def set_environment(**settings: str) -> None:
@@ -108,19 +113,19 @@ def _import(program: Program, sandbox: Sandbox) -> ModuleType:
     def marker(folder: str) -> str:
         return posixpath.normpath(posixpath.join(folder, "__init__.py"))
 
-    if program.source not in sandbox.snapshot.files:
+    if sandbox.read(program.source) is None:
         return importlib.import_module(program.source)
     top, file = posixpath.split(program.source)
     parts = [posixpath.splitext(file)[0]]
     while posixpath.basename(top) not in ("", "..") and all(
-        marker(folder) in sandbox.snapshot.files for folder in (top, posixpath.dirname(top))
+        sandbox.read(marker(folder)) is not None for folder in (top, posixpath.dirname(top))
     ):
         top, name = posixpath.split(top)
         parts.insert(0, name)
     name = _PACKAGE
     for depth, part in enumerate(parts):
         folder = posixpath.join(top, *parts[:depth])
-        if marker(folder) in sandbox.snapshot.files:
+        if sandbox.read(marker(folder)) is not None:
             _execute(name, sandbox.path(marker(folder)))
         else:
             sys.modules[name] = ModuleType(name)
@@ -147,7 +152,7 @@ def _import_failure(program: Program, error: BaseException) -> str:
     if isinstance(error, SyntaxError):
         place, cause, fix = f"{error.filename}:{error.lineno}", error.msg, ""
     elif isinstance(error, ImportError):
-        fix = "Install it, or add the folder that it is imported from to `include`."
+        fix = "Install it. If it is your own, add the folder that it is imported from to `include`."
     return f"{place}: {cause}\n{fix}"
 
 
@@ -159,39 +164,3 @@ def _find(module: ModuleType, program: Program, entry: str) -> Any:
             raise Rejected(f"{program.source} has no {entry!r}. {suggestion(name, known)}")
         found = getattr(found, name)
     return found
-
-
-def _foreign_files(kernel: Any) -> list[str]:
-    """The files that a kernel reaches by name, and that neither a snapshot nor a version covers."""
-    files, seen = set(), set()
-    queue: list[tuple[Any, frozenset[str]]] = [(kernel, frozenset())]
-    for item, names in queue:
-        if (id(item), names) in seen:
-            continue
-        seen.add((id(item), names))
-        fields = getattr(item, "__dict__", {})
-        if isinstance(item, ModuleType):
-            if _is_untrusted(item.__name__):
-                # `torch.float16` is a mere dtype, but modules below `torch` hold jit functions.
-                files.add(HERE if item.__name__ == "torch" else fields.get("__file__") or HERE)
-                queue += [(fields[name], names) for name in names & fields.keys()]
-        elif wrapped := [fields[key] for key in ("fn", "__wrapped__") if key in fields]:
-            queue.append((wrapped[0], frozenset()))
-        elif annotated := fields.get("_annotated_function"):
-            queue.append((annotated.pyfunc, frozenset()))
-        elif isinstance(item, FunctionType) and _is_untrusted(item.__module__ or ""):
-            files.add(item.__code__.co_filename)
-            used, scope = frozenset(_names(item.__code__)), item.__globals__
-            queue += [(scope[name], used) for name in used & scope.keys()]
-    return sorted(file for file in files if not file.startswith(HERE))
-
-
-def _is_untrusted(module: str) -> bool:
-    return module.partition(".")[0] not in _TRUSTED
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

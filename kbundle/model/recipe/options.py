@@ -1,12 +1,11 @@
 """Compiler flags as people write them for nvcc, brought to one spelling or refused by name."""
 
-import posixpath
 import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from kbundle.model.recipe.settings import Setting
+from kbundle.model.recipe.settings import Setting, tidy_path
 
 _LONG_NAMES = {
     "D": "define-macro",
@@ -99,7 +98,7 @@ def parse_options(setting: Setting) -> Flags:
             if name in names.split():
                 raise origin.error(f"{word} is not supported: {fix}.")
         if name == "include-path" and value:
-            flags.include.append(posixpath.normpath(value.replace("\\", "/")))
+            flags.include.append(tidy_path(value))
         elif name == "define-macro" and value:
             macro, equals, text = value.partition("=")
             if not _MACRO.fullmatch(macro):

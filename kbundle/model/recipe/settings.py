@@ -1,9 +1,10 @@
 """A TOML value that knows its place in the recipe, so that every error can name it."""
 
 import math
-import posixpath
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from kbundle.model.candidates import Value
@@ -65,7 +66,7 @@ class Setting:
     def path(self) -> str:
         if not self.line().strip():
             raise self.error("the path is empty. Name a file or folder.")
-        return posixpath.normpath(self.line().replace("\\", "/"))
+        return tidy_path(self.line())
 
     def identifier(self, name: str | None = None) -> str:
         name = self.text() if name is None else name
@@ -115,3 +116,8 @@ class Setting:
         if type(self.value) not in kinds:
             raise self.error(f"expected {what}, found {self.value!r:.60}.")
         return self.value
+
+
+def tidy_path(text: str) -> str:
+    """It keeps its `..`, which after a link leads elsewhere than the text says."""
+    return re.sub("^//", "/", str(PurePosixPath(text.replace("\\", "/"))))

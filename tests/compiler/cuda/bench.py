@@ -42,8 +42,11 @@ class Bench:
             (folder / name).write_text(textwrap.dedent(text).lstrip("\n"))
         described = Program("k.cu", "", "cuda", compiler=compiler, **program)
         unit = Unit(described, macros or {}, Target.parse(target))
-        snapshot = Sources(folder).snapshot(described)
-        return self._pool.submit(Job(unit, entries, snapshot, symbols, describe)).result()
+        sources = Sources(folder)
+        while True:
+            job = Job(unit, entries, sources.snapshot(described), symbols, describe)
+            if not sources.falls_short(job, outcome := self._pool.submit(job).result()):
+                return outcome
 
     def close(self):
         self._pool.close()

@@ -2,7 +2,7 @@ import pytest
 
 from kbundle.compiler.cuda import precompiled, toolkit
 from kbundle.compiler.jobs import Unit
-from kbundle.compiler.sources import Sources
+from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.recipe import Program
 from kbundle.model.targets import Target
 
@@ -16,7 +16,7 @@ def hoisted(project):
         program = Program("k.cu", "", "cuda", include=("include",))
         unit = Unit(program, dict.fromkeys(macros, 1), Target(90))
         folders = (toolkit.STAND_INS, *toolkit.find_nvrtc().include)
-        return precompiled.hoistable(unit, Sources(project.folder).snapshot(program), folders)
+        return precompiled.hoistable(unit, SourceFiles(project.folder).read, folders)
 
     return hoisted
 
@@ -47,5 +47,8 @@ def test_sweep_of_a_macro_that_the_toolkit_reads_is_not_precompiled(hoisted, mac
     assert hoisted(f"#include <{CUB}>", macros=("THREADS", macro)) == []
 
 
-def test_users_copy_of_a_toolkit_header_rules_precompiling_out(hoisted):
-    assert hoisted(f"#include <{CUB}>\n#include <cuda_fp16.h>", cuda_fp16="// mine") == []
+def test_users_copy_of_a_toolkit_header_is_read_after_the_swept_macros(bench):
+    source = "#include <type_traits>\n__global__ void k(int* x) { *x = SEEN; }"
+    mine = "#ifndef SEEN\n#ifdef N\n#define SEEN 1\n#endif\n#endif\n#include_next <cuda/std/type_traits>"
+    headers = {"include/cuda/std/type_traits": mine}
+    assert not bench(source, "k", macros={"N": 1}, headers=headers, include=("include",)).rejected

@@ -1,0 +1,55 @@
+"""The outline of a module's PTX: its variables, and what each function refers to."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+NAME = re.compile(r"[%A-Za-z_$][\w$]*")
+_DECLARATION = re.compile(
+    r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?\.align \d+ "
+    r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",
+    re.MULTILINE,
+)
+_HEADING = re.compile(
+    r"^[.\w ]*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*^\{", re.MULTILINE
+)
+
+
+class Ptx:
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    @cached_property
+    def variables(self) -> dict[str, re.Match[str]]:
+        """By symbol. The groups are space, type, bits, symbol, count and initial value."""
+        return {match[4]: match for match in _DECLARATION.finditer(self._text)}
+
+    @cached_property
+    def externals(self) -> set[str]:
+        """The functions that the driver supplies, such as `vprintf`."""
+        return set(re.findall(r"^\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)", self._text, re.M))
+
+    def reachable(self, roots: Iterable[str]) -> Iterator[tuple[str, str, list[str]]]:
+        """Each function and variable that `roots` lead to: its symbol, text, and the names in it."""
+        seen = set(queue := list(dict.fromkeys(roots)))
+        for symbol in queue:
+            if symbol in self._bodies:
+                text = re.sub("//.*", "", _DECLARATION.sub("", self._bodies[symbol]))
+            elif symbol in self.variables:
+                text = self.variables[symbol][0]
+            else:
+                continue
+            names = list(dict.fromkeys(NAME.findall(text)))
+            queue += (fresh := [name for name in names if name not in seen])
+            seen.update(fresh)
+            yield symbol, text, names
+
+    def is_function(self, symbol: str) -> bool:
+        return symbol in self._bodies
+
+    @cached_property
+    def _bodies(self) -> dict[str, str]:
+        # A body runs to the next heading: inline assembly may hold braces anywhere, even unindented.
+        _, *pieces = _HEADING.split(self._text)
+        bodies = (piece.partition("\t.section")[0].rpartition("\n}")[0] for piece in pieces[1::2])
+        return dict(zip(pieces[::2], bodies, strict=True))
