@@ -23,16 +23,19 @@ def on_import(module: str) -> None:
         return
     _started.add(module)
     if module == "triton":
+        from kbundle.capture import inductor
         from kbundle.capture.triton import install
 
         # What turns up in the cache that the command named was compiled out of capture's reach.
         participant = _capturing()
-        install(
-            _provider(), os.path.join(participant.session.folder, "triton") if participant else None
-        )
+        cache = os.path.join(participant.session.folder, "triton") if participant else None
+        if install(_provider(), cache):
+            inductor.install(_provider())
     elif (participant := _capturing()) and participant.session.device:
         from kbundle.capture import pytorch
 
+        # Graphs that a dry run traced must not reach a real run through torch's cache.
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
         device = current_device()
         assert isinstance(device, DryDevice)
         pytorch.install(device.profile, zeros=participant.session.zeros)

@@ -23,20 +23,12 @@ _WATCHED = ("subprocess", "torch", "triton")
 class _Watcher:
     """Finds no module itself, but tells of some as soon as they have run."""
 
-    watches_for_kbundle = True
-
-    def __init__(self, on_import: Callable[[str], None]) -> None:
-        self._on_import = on_import
+    def __init__(self, names: tuple[str, ...], imported: Callable[[str], None]) -> None:
+        self.watches_for_kbundle, self._imported = names, imported
         self._finding: set[str] = set()
 
-    def imported(self, name: str) -> None:
-        if name == "subprocess":
-            _reach_children(sys.modules[name].Popen)
-        elif any(variable in os.environ for variable in VARIABLES):
-            self._on_import(name)
-
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _WATCHED or name in self._finding:
+        if name not in self.watches_for_kbundle or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -44,7 +36,7 @@ class _Watcher:
         finally:
             self._finding.discard(name)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self.imported)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
         return spec
 
 
@@ -64,12 +56,26 @@ class _Loader:
 
 def watch_imports(on_import: Callable[[str], None]) -> None:
     """Call `on_import` with "torch" and with "triton", now or as soon as each is imported."""
-    watcher = _Watcher(on_import)
-    if not any(getattr(finder, "watches_for_kbundle", False) for finder in sys.meta_path):
-        sys.meta_path.insert(0, watcher)
+
+    def imported(name: str) -> None:
+        if name == "subprocess":
+            _reach_children(sys.modules[name].Popen)
+        elif any(variable in os.environ for variable in VARIABLES):
+            on_import(name)
+
+    if not any(getattr(f, "watches_for_kbundle", None) == _WATCHED for f in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher(_WATCHED, imported))
     for name in _WATCHED:
         if name in sys.modules:
-            watcher.imported(name)
+            imported(name)
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action` once the module has run, which may be now."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher((name,), lambda _: action()))
 
 
 def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:

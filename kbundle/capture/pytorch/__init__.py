@@ -6,10 +6,12 @@ are computed. The rest give only a shape, over memory that is never touched, and
 """
 
 import re
+from functools import partial
 
 from kbundle.capture.pytorch import errors
 from kbundle.capture.pytorch.blocks import note_write
 from kbundle.capture.pytorch.errors import listeners
+from kbundle.capture.watching import after_import
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DryRunError
 
@@ -59,3 +61,19 @@ def install(profile: Profile, *, zeros: bool) -> None:
     calls.install()
     distributed.install()
     threads.install(calls.CallMode(), operators.OperatorMode())
+    after_import("torch._dynamo", partial(_install_tracing, profile))
+    after_import("torch._inductor.compile_fx", _install_lowering)
+
+
+def _install_tracing(profile: Profile) -> None:
+    from kbundle.capture.pytorch import dynamo, fake_attention, fakes
+
+    fakes.install()
+    fake_attention.install(profile.sm)
+    dynamo.install()
+
+
+def _install_lowering() -> None:
+    from kbundle.capture.pytorch import lowering
+
+    lowering.install()

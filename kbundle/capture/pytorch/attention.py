@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 
+Backend = torch._C._SDPBackend
+
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _PREFERS_CUDNN = (90, 100, 103)
 
 
 @dataclass(frozen=True)
-class _Attention:
+class Attention:
     """The fields of `torch.backends.cuda.SDPAParams`."""
 
     query: Any
@@ -49,22 +51,21 @@ def attend(
     inputs = (query, key, value)
     if len({tensor.dtype for tensor in inputs}) > 1:
         return NotImplemented
-    call = _Attention(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
+    call = Attention(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     mask = _additive(attn_mask, query)
     training = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
-    flash, efficient = _flash_fits(sm, call), _efficient_fits(sm, call)
-    math = torch.backends.cuda.math_sdp_enabled()
-    if _cudnn_fits(sm, call) and (sm in _PREFERS_CUDNN or not (flash or efficient or math)):
+    backend = choose(sm, call)
+    if backend == Backend.CUDNN_ATTENTION:
         fused = _aten._scaled_dot_product_cudnn_attention
-    elif flash:
+    elif backend == Backend.FLASH_ATTENTION:
         width = query.size(-1)
         if padding := -width % 8:
             query, key, value = (_aten.constant_pad_nd(x, (0, padding)) for x in inputs)
         out = _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
         return out[..., :width] if padding else out
-    elif efficient:
+    elif backend == Backend.EFFICIENT_ATTENTION:
         fused = _aten._scaled_dot_product_efficient_attention
-    elif math:
+    elif backend == Backend.MATH:
         return _aten._scaled_dot_product_attention_math(
             *inputs, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
@@ -75,22 +76,32 @@ def attend(
     return fused(*inputs, mask, training, dropout_p, is_causal, scale=scale)[0]
 
 
+def choose(sm: int, call: Attention) -> Any:
+    flash, efficient = _flash_fits(sm, call), _efficient_fits(sm, call)
+    math = torch.backends.cuda.math_sdp_enabled()
+    if _cudnn_fits(sm, call) and (sm in _PREFERS_CUDNN or not (flash or efficient or math)):
+        return Backend.CUDNN_ATTENTION
+    if flash or efficient:
+        return Backend.FLASH_ATTENTION if flash else Backend.EFFICIENT_ATTENTION
+    return Backend.MATH if math else Backend.ERROR
+
+
 def _additive(mask: Any, query: Any) -> Any:
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=query.dtype).masked_fill_(~mask, float("-inf"))
 
 
-def _fusable(call: _Attention, *, grouped: bool) -> bool:
+def _fusable(call: Attention, *, grouped: bool) -> bool:
     inputs = (call.query, call.key, call.value)
     return (
         all(x.ndim == 4 and x.numel() and x.stride(-1) == 1 for x in inputs)
-        and len({x.size(0) for x in inputs}) == 1
-        and (len({x.size(1) for x in inputs}) == 1 or (grouped and call.enable_gqa))
+        and all(x.size(0) == call.query.size(0) for x in inputs)
+        and ((grouped and call.enable_gqa) or all(x.size(1) == call.query.size(1) for x in inputs))
     )
 
 
-def _flash_fits(sm: int, call: _Attention) -> bool:
+def _flash_fits(sm: int, call: Attention) -> bool:
     query, key, value = call.query, call.key, call.value
     return bool(
         torch.backends.cuda.flash_sdp_enabled()
@@ -103,7 +114,7 @@ def _flash_fits(sm: int, call: _Attention) -> bool:
     )
 
 
-def _efficient_fits(sm: int, call: _Attention) -> bool:
+def _efficient_fits(sm: int, call: Attention) -> bool:
     dtype = call.query.dtype
     return bool(
         torch.backends.cuda.mem_efficient_sdp_enabled()
@@ -113,7 +124,7 @@ def _efficient_fits(sm: int, call: _Attention) -> bool:
     )
 
 
-def _cudnn_fits(sm: int, call: _Attention) -> bool:
+def _cudnn_fits(sm: int, call: Attention) -> bool:
     widest = 256 if sm == 90 else 128
     return bool(
         torch.backends.cuda.cudnn_sdp_enabled()

@@ -82,7 +82,8 @@ def install(profile: Profile) -> None:
         _cached_device_count=1,
         _is_in_bad_fork=lambda: False,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        # Dynamo wants two functions.
+        _maybe_exchange_device=lambda index: _exchange_device(index),
         _get_device_properties=get_properties,
         get_device_properties=get_properties,
         _get_pynvml_handler=refusing("read the device's sensors"),

@@ -51,6 +51,10 @@ def seeing_operators() -> Iterator[None]:
         torch._C._pop_torch_dispatch_stack(None)
 
 
+def is_ours(mode: Any) -> bool:
+    return any(mode is own for own in _modes.values())
+
+
 def _enter() -> None:
     if getattr(_thread, "entered", False):
         return

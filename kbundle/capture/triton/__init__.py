@@ -10,8 +10,11 @@ from kbundle.capture.provider import Obstacle, Provider
 _OLDEST, _NEWEST = (3, 6), (3, 9)
 
 
-def install(provider: Provider, cache: str | None = None) -> None:
-    """Call this once, after `import triton`. `cache` is for what Triton still compiles itself."""
+def install(provider: Provider, cache: str | None = None) -> bool:
+    """Call this once, after `import triton`. `cache` is for what Triton still compiles itself.
+
+    False if this Triton is not supported.
+    """
     import triton
 
     if not _OLDEST <= tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) <= _NEWEST:
@@ -20,7 +23,7 @@ def install(provider: Provider, cache: str | None = None) -> None:
             "{}.{} to {}.{}. Install one of those.".format(*_OLDEST, *_NEWEST)
         )
         provider.cannot_capture(Obstacle("any kernel", triton.__file__, 1, cause))
-        return
+        return False
     from kbundle.capture.triton import autotuning, compiling, driver, running
 
     if cache:
@@ -30,3 +33,4 @@ def install(provider: Provider, cache: str | None = None) -> None:
     compiling.install(provider)
     autotuning.install(provider)
     running.install()
+    return True

@@ -1,6 +1,8 @@
 """Takes the place of `triton.compile`, through which every kernel gets its code."""
 
 import importlib
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +27,7 @@ from kbundle.system.frames import calling_line
 
 _compiler: Any = importlib.import_module("triton.compiler.compiler")
 _stock_compile = _compiler.compile
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,29 @@ class Compilation:
         return _stock_compile(self.src, target=self.target, options=self.options)
 
 
+class _Intercepted(BaseException):
+    """Not an `Exception`, which the caller of the compiler may log as a failure."""
+
+
+def intercept(action: Callable[[], object]) -> Compilation:
+    """Run `action` as far as its call of the compiler, and give that call."""
+    _this_thread.intercepting = True
+    try:
+        action()
+    except _Intercepted as intercepted:
+        compilation: Compilation = intercepted.args[0]
+        return compilation
+    finally:
+        _this_thread.intercepting = False
+    raise AssertionError("nothing was compiled")
+
+
 def install(provider: Provider) -> None:
     def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None) -> Any:
         target = target or triton.runtime.driver.active.get_current_target()
         compilation = Compilation(src, target, options)
+        if getattr(_this_thread, "intercepting", False):
+            raise _Intercepted(compilation)
         if not is_active_target(target):
             return compilation.stock()
         if kernel := _provided(provider, compilation):

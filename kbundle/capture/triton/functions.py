@@ -17,7 +17,7 @@ from triton import knobs
 from triton.runtime.jit import JITCallable, JITFunction
 
 from kbundle.capture.triton.imports import IMPURE_BUILTINS, has_importable_code, is_importable
-from kbundle.capture.triton.naming import Uncapturable, module_name, module_of
+from kbundle.capture.triton.naming import GENERATED, Uncapturable, is_generated, module_name, module_of
 from kbundle.capture.triton.scanning import (
     WHOLE,
     Attributes,
@@ -67,6 +67,8 @@ def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[s
 
 def function_place(function: Any) -> tuple[str, int]:
     """The file, and the line of the `def`."""
+    if is_generated(function):
+        return f"/<{GENERATED}>", 1  # Absolute, so that no folder is put before it.
     code = _plain(function).__code__
     if isinstance(function, JITCallable):
         return code.co_filename, function.starting_line_number + _def_index(function.raw_src)

@@ -1,0 +1,53 @@
+"""Hides the dry run from Dynamo: it neither traces its modes, nor guards on them."""
+
+import os
+from typing import Any
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch._C._dynamo.guards import RootGuardManager
+from torch._dynamo import convert_frame, guards, trace_rules
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+from kbundle.capture.pytorch import memory
+from kbundle.capture.pytorch.lifting import lifted, programs_own
+from kbundle.capture.pytorch.operators import OperatorMode
+
+
+def install() -> None:
+    trace_rules.SKIP_DIRS.append(os.path.dirname(__file__) + os.sep)
+    trace_rules._recompile_re()
+    nothing_below = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    eval_frame.set_code_exec_strategy(OperatorMode.__torch_dispatch__.__code__, nothing_below)
+    converter = convert_frame.CatchErrorsWrapper
+    converter.__call__ = lifted()(converter.__call__)
+    RootGuardManager.add_torch_function_mode_stack_guard = _guard_modes
+    _guard_sides()
+
+
+def _guard_modes(root: Any, modes: list[Any], *explanation: Any) -> None:
+    expected = [type(mode) for mode in modes]
+
+    def same_modes(_: Any) -> bool:
+        current = programs_own(torch.overrides._get_current_function_mode_stack())
+        return [type(mode) for mode in current] == expected
+
+    root.add_lambda_guard(same_modes, *explanation)
+
+
+def _guard_sides() -> None:
+    """Dynamo's own guard is in C++, which takes every tensor for a host one."""
+    stock = guards.GuardBuilder.TENSOR_MATCH
+
+    def TENSOR_MATCH(self: Any, guard: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, guard, *args, **kwargs)
+        manager = self.get_guard_manager(guard)
+        cuda = memory.is_cuda(self.get(guard))
+        manager.add_lambda_guard(
+            lambda tensor: isinstance(tensor, torch.Tensor) and memory.is_cuda(tensor) == cuda,
+            [f"{guard.name}.is_cuda == {cuda}"],
+            guard.user_stack,
+        )
+
+    vars(TENSOR_MATCH).update(vars(stock))
+    guards.GuardBuilder.TENSOR_MATCH = TENSOR_MATCH
