@@ -66,9 +66,10 @@ def install(profile: Profile, *, zeros: bool) -> None:
 
 
 def _install_tracing(profile: Profile) -> None:
-    from kbundle.capture.pytorch import dynamo, fake_attention, fakes
+    from kbundle.capture.pytorch import dynamo, fake_attention, fake_backward, fakes
 
     fakes.install()
+    fake_backward.install()
     fake_attention.install(profile.sm)
     dynamo.install()
 

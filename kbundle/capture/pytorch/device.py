@@ -61,6 +61,7 @@ def install(profile: Profile) -> None:
         _cuda_hasPrimaryContext=lambda index: True,
         _cuda_get_sync_debug_mode=lambda: 0,
         _cuda_getAllocatorBackend=lambda: "native",
+        _cuda_cudaCachingAllocator_is_enabled=lambda: True,
         _cuda_getMemoryFraction=lambda index: 1.0,
         _cuda_memoryStats=_memory_stats,
         _cuda_hostMemoryStats=dict,

@@ -1,6 +1,7 @@
 """A Llama under torch.compile, on a padded batch."""
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from transformers import LlamaConfig, LlamaForCausalLM
 
 torch.manual_seed(0)
@@ -23,4 +24,5 @@ def step():
 
 
 if __name__ == "__main__":
+    CachingAutotuner.bench = lambda *args, **kwargs: 1.0
     result = tuple(step().shape)

@@ -1,0 +1,100 @@
+"""A compiled model is served what stock Inductor would launch: code, geometry and arguments."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.extras.capture.program import Program
+from tests.project import ROOT
+
+HERE = Path(__file__).parent
+STOCK = {
+    # The double has no workers' driver, and torch's own launcher wants tensors that are there.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
+    # As kbundle has it, so that both look for the same graphs in torch's cache.
+    "TORCHINDUCTOR_SHAPE_PADDING": "0",
+}
+
+
+def shipped(folder, name):
+    files = {"main.py": (HERE / name).read_bytes()}
+    program = Program(folder).capture(files, table='untuned = "first"')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+        assert not program.json("ship")["check"]["approximate"]
+    return program
+
+
+def cache(folder):
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
+
+
+def test_every_feature_with_torchs_cache_cold_or_warm(tmp_path):
+    program = shipped(tmp_path / "app", "compiled.py")
+    stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
+    served = program.served(**cache(tmp_path / "served"))
+    assert {"negate", "double"} < set(stock.names())
+    assert any("backward" in name for name in stock.names())
+    assert served.launches == stock.launches
+    assert "double" in stock.result[0]
+    assert served.result == ([], 0)
+
+    # Inductor's own record of a winner must not outrank the bundle's choice.
+    for choice in (tmp_path / "stock").rglob("*.best_config"):
+        choice.unlink()
+    assert program.stock("--last", **STOCK, **cache(tmp_path / "stock")).launches != stock.launches
+    warm = program.served(**STOCK, **cache(tmp_path / "stock"))
+    assert warm.launches == stock.launches
+    assert warm.result == ([], 4)
+
+    traces = list(program.folder.rglob("*.json"))
+    assert any("inductor.triton_" in path.read_text() for path in traces)
+    assert not any("compile_tasks" in path.read_text() for path in traces)
+
+
+def test_a_transformer(tmp_path):
+    program = shipped(tmp_path / "app", "transformer.py")
+    stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
+    served = program.served(**cache(tmp_path / "served"))
+    assert any("cudnn_attention" in name for name in stock.names())
+    assert served.launches == stock.launches
+
+
+def test_what_is_chosen_by_timing_is_refused(program):
+    source = """
+        import torch
+        x = torch.ones(64, 64, device="cuda")
+        torch.compile(lambda x: x @ x, mode="max-autotune")(x)
+    """
+    error = program.capture({"main.py": source}).fails("replay")
+    assert "`max_autotune`" in error
+    assert "--on-device" in error
+
+
+@pytest.fixture(scope="module")
+def probed(tmp_path_factory):
+    """What `inductor_probes` found, in a process of its own since a dry run has no end."""
+    output = tmp_path_factory.mktemp("probes") / "found.json"
+    command = [sys.executable, "-m", "tests.extras.capture.inductor_probes", output]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(output.read_text())
+
+
+def test_a_traced_backward_pass_is_the_graph_that_torchs_engine_gives(probed):
+    ours, torchs = probed["backward"]
+    assert "sum" in ours
+    assert ours == torchs
+
+
+def test_a_graph_for_the_host_does_not_serve_a_cuda_tensor(probed):
+    assert probed["devices"] == ["cpu", "cuda"]
+
+
+def test_a_constant_is_traced_on_the_device_and_not_copied_there(probed):
+    assert "lift_fresh_copy" in probed["constant"]
+    assert "_to_copy" not in probed["constant"]
