@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.report import measure
 
-GROUPS = ("build", "bundle", "capture", "launch", "race", "scale")
+GROUPS = ("build", "bundle", "capture", "inductor", "launch", "race", "scale")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Lets a provider narrow what Inductor's autotuner compiles and benchmarks.
 
-A kernel with several configs compiles none until its first launch, when there are arguments to
-try them on. Later launches run no code of this file.
+A kernel gets no code until its first launch, when there are arguments to try its configs on, and a
+miss reaches the program as it is. Later launches run no code of this file.
 """
 
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import triton
+from torch._inductor.runtime.hints import HeuristicType
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kbundle.capture.inductor.configs import configs_of, stop_adding_configs
@@ -69,7 +70,7 @@ class Race:
 
     @contextmanager
     def trial(self, config: int) -> Iterator[Callable[[], object]]:
-        """What the kernel changes in place is copied, so there is nothing to restore."""
+        """What Inductor would restore is copied instead, as in its own benchmarks."""
         triton.set_allocator(_allocate)
         args, kwargs = self.autotuner.clone_args(*self.args, **self.kwargs)
         self.autotuner.reset_to_zero_args(*args, **kwargs)
@@ -98,7 +99,8 @@ def install(provider: Provider) -> None:
         if self.device_props.type == "cuda" and (captured(self) or reachable(None)):
             self.configs = configs_of(self)
             stop_adding_configs(self)
-            if len(self.configs) > 1:
+            # Inductor reads a template's registers before it launches it.
+            if self.heuristic_type != HeuristicType.TEMPLATE:
                 self.run = partial(first_run, self, threading.Lock())
 
     def precompile(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -109,7 +111,9 @@ def install(provider: Provider) -> None:
         with lock:
             if "run" in vars(self):
                 named = {name: value for name, value in kwargs.items() if name != "benchmark_run"}
-                narrow(Race(self, args, named, stream))
+                if len(self.configs or ()) > 1:
+                    narrow(Race(self, args, named, stream))
+                stock_precompile(self)
                 del self.run
         return self.run(*args, stream=stream, **kwargs)
 

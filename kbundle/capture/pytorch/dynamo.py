@@ -12,6 +12,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from kbundle.capture.pytorch import memory
 from kbundle.capture.pytorch.lifting import lifted, programs_own
 from kbundle.capture.pytorch.operators import OperatorMode
+from kbundle.model.errors import DryRunError
 
 
 def install() -> None:
@@ -19,10 +20,25 @@ def install() -> None:
     trace_rules._recompile_re()
     nothing_below = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     eval_frame.set_code_exec_strategy(OperatorMode.__torch_dispatch__.__code__, nothing_below)
-    converter = convert_frame.CatchErrorsWrapper
-    converter.__call__ = lifted()(converter.__call__)
+    _lift_while_compiling()
     RootGuardManager.add_torch_function_mode_stack_guard = _guard_modes
     _guard_sides()
+
+
+def _lift_while_compiling() -> None:
+    convert = convert_frame.CatchErrorsWrapper.__call__
+
+    def convert_lifted(*args: Any, **kwargs: Any) -> Any:
+        try:
+            with lifted():
+                return convert(*args, **kwargs)
+        except Exception as error:
+            # torch would bury a refusal under its advice on reporting a bug.
+            if isinstance(inner := getattr(error, "inner_exception", None), DryRunError):
+                raise inner from None
+            raise
+
+    convert_frame.CatchErrorsWrapper.__call__ = convert_lifted
 
 
 def _guard_modes(root: Any, modes: list[Any], *explanation: Any) -> None:

@@ -17,7 +17,13 @@ from triton import knobs
 from triton.runtime.jit import JITCallable, JITFunction
 
 from kbundle.capture.triton.imports import IMPURE_BUILTINS, has_importable_code, is_importable
-from kbundle.capture.triton.naming import GENERATED, Uncapturable, is_generated, module_name, module_of
+from kbundle.capture.triton.naming import (
+    GENERATED,
+    Uncapturable,
+    is_generated,
+    module_name,
+    module_of,
+)
 from kbundle.capture.triton.scanning import (
     WHOLE,
     Attributes,

@@ -64,6 +64,86 @@ def test_a_transformer(tmp_path):
     assert served.launches == stock.launches
 
 
+SMALL = """
+    import sys
+    import torch
+    from torch._dynamo.utils import counters
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    timed = []
+    CachingAutotuner.bench = lambda self, launcher, *args: timed.append(launcher.config.kwargs) or 1
+    if "load" in sys.argv:
+        torch.compiler.load_cache_artifacts(open("artifacts", "rb").read())
+    x = torch.ones(1024, 4096, device="cuda")
+    torch.compile(lambda x: x.cos() if "other" in sys.argv else x.sum(-1))(x)
+    if "save" in sys.argv:
+        open("artifacts", "wb").write(torch.compiler.save_cache_artifacts()[0])
+    result = [config["R0_BLOCK"] for config in timed], counters["inductor"]["fxgraph_cache_hit"]
+"""
+
+
+def test_an_untuned_reduction_races_shipped_code_and_takes_torchs_artifacts(program, tmp_path):
+    program.capture({"main.py": SMALL}).json("ship")
+    saving = program.served("save", **cache(tmp_path / "one"))
+    loading = program.served("load", **cache(tmp_path / "two"))
+    (whole, half), hits = saving.result
+    assert (half, hits) == (whole // 2, 0)
+    assert loading.result == ([whole, half], 1)
+    assert loading.launches == saving.launches
+    missed = program.served("other", status=1, **cache(tmp_path / "two")).stderr.splitlines()
+    assert "KernelMissingError: app.kbundle has no inductor.triton_poi_fused_cos" in "".join(
+        line.replace(f"{program.folder}/", "") for line in missed
+    )
+
+
+TUNED = """
+    import torch
+    import triton
+    import triton.language as tl
+    from kbundle.capture import inductor
+    from kbundle.capture.triton import install
+
+    class Tuner:
+        skips = code = staticmethod(lambda _: None)
+
+        def narrow(self, race):
+            for config in range(len(race.configs)):
+                with race.trial(config) as launch:
+                    launch()
+            race.finish(1)
+            return [1]
+
+    install(Tuner())
+    inductor.install(Tuner())
+
+    configs = [triton.Config({}, num_warps=n) for n in (1, 2)]
+
+    @triton.autotune(configs, [], reset_to_zero=["total"], restore_value=["kept"])
+    @triton.jit
+    def count(total, kept):
+        tl.atomic_add(total, 1)
+        tl.atomic_add(kept, 1)
+
+    @torch.compile
+    def counted(total, kept):
+        count[(1,)](total, kept)
+
+    total, kept = torch.ones(1, device="cuda"), torch.ones(1, device="cuda")
+    counted(total, kept)
+    result = kept.data_ptr(), total.item()
+"""
+
+
+def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_path):
+    run = program.capture({"main.py": TUNED}).stock(**cache(tmp_path / "torch"))
+    address, total = run.result
+    counts = [launch for launch in run.launches if launch[0] == "count"]
+    assert [shape[1][0] for _, _, shape, _, _ in counts] == [32, 64, 64]
+    real = [address.to_bytes(8, "little") in b"".join(launch[-1]) for launch in counts]
+    assert real == [False, False, True]
+    assert total == 0
+
+
 def test_what_is_chosen_by_timing_is_refused(program):
     source = """
         import torch
