@@ -23,17 +23,18 @@ def close_other_routes() -> None:
     """These are replaced and not configured, since a program's own options would open them."""
     from torch._inductor.runtime import triton_heuristics
     from torch._inductor.triton_bundler import TritonBundler
+    from torch.utils import _triton
 
     TritonBundler.is_enabled = staticmethod(lambda: False)
     triton_heuristics.StaticTritonCompileResult.can_statically_launch = staticmethod(_never)
     triton_heuristics.check_autotune_cache = lambda configs, *_: (configs, None, {})
     # It keys the autotune caches, at the price of a run of the assembler.
-    sys.modules["torch.utils._triton"].triton_hash_with_backend = lambda: "KBUNDLE"
+    _triton.triton_hash_with_backend = lambda: "KBUNDLE"
     after_import("torch._inductor.async_compile", _compile_in_process)
 
 
 def _compile_in_process() -> None:
-    sys.modules["torch._inductor.async_compile"].get_compile_threads = lambda: 1
+    vars(sys.modules["torch._inductor.async_compile"]).update(get_compile_threads=lambda: 1)
 
 
 def _never(*args: Any, **kwargs: Any) -> None:

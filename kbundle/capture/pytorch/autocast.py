@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from kbundle.capture.pytorch.memory import tensors_in
-from kbundle.capture.pytorch.placement import placed
+from kbundle.capture.pytorch.placement import is_faking, placed
 
 LOWER_PRECISION = """
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
@@ -58,8 +58,9 @@ def install() -> None:
             if rule := by_name.get(name):
                 packet = getattr(torch.ops.aten, name.removeprefix("aten::"))
                 op = getattr(packet, overload or "default")
-                kernel = functools.partial(_run, op, rule)
-                _library.impl(op, kernel, "AutocastCUDA", allow_override=True)
+                stock = torch.library.get_kernel(op, "AutocastCUDA")
+                kernel = functools.partial(_run, op, rule, stock)
+                _library.impl(op, kernel, "AutocastCUDA", with_keyset=True, allow_override=True)
 
 
 def as_the_caller_had_it() -> Any:
@@ -69,7 +70,9 @@ def as_the_caller_had_it() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCUDA, not enabled)
 
 
-def _run(op: Any, rule: Rule, /, *args: Any, **kwargs: Any) -> Any:
+def _run(op: Any, rule: Rule, stock: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_faking():
+        return stock.call_boxed(keys, *args, **kwargs)
     with torch._C.DisableTorchFunction(), torch._C._ExcludeDispatchKeyGuard(_KEY):
         if (dtype := rule(args, kwargs)) is not None:
             args = _cast(args, dtype)

@@ -20,13 +20,15 @@ _library = torch.library.Library("aten", "IMPL")
 _this_thread = threading.local()
 
 
-@ctypes.CFUNCTYPE(ctypes.c_int64)
 def _chosen() -> int:
     return int(getattr(_this_thread, "backend", Backend.ERROR))
 
 
+_c_chosen = ctypes.CFUNCTYPE(ctypes.c_int64)(_chosen)
+
+
 def install(sm: int) -> None:
-    tables.attention_choosers()[tables.CUDA] = ctypes.cast(_chosen, ctypes.c_void_p)
+    tables.attention_choosers()[tables.CUDA] = ctypes.cast(_c_chosen, ctypes.c_void_p)
     _library.impl(_OP, partial(_attend, sm), "AutogradCUDA")
 
 
