@@ -7,11 +7,13 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import RootGuardManager
 from torch._dynamo import convert_frame, guards, trace_rules
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from kbundle.capture.pytorch import memory
 from kbundle.capture.pytorch.lifting import lifted, programs_own
 from kbundle.capture.pytorch.operators import OperatorMode
+from kbundle.capture.pytorch.threads import seeing_operators
 from kbundle.model.errors import DryRunError
 
 
@@ -23,6 +25,11 @@ def install() -> None:
     _lift_while_compiling()
     RootGuardManager.add_torch_function_mode_stack_guard = _guard_modes
     _guard_sides()
+    # Dynamo imports Inductor's CUDA graphs, which import these. The CPU build lacks them.
+    vars(torch._C).setdefault("_cuda_CUDAAllocator_AllocatorState", object)
+    vars(torch._C).setdefault("_set_cached_tensors_enabled", lambda enabled: None)
+    # Dynamo runs some code for real as it traces, such as that which makes an optimiser's state.
+    InstructionTranslator.run = seeing_operators()(InstructionTranslator.run)
 
 
 def _lift_while_compiling() -> None:

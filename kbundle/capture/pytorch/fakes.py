@@ -10,7 +10,7 @@ from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 
 from kbundle.capture.pytorch import memory, tables
-from kbundle.capture.pytorch.lifting import computing
+from kbundle.capture.pytorch.lifting import computing, lifted
 from kbundle.capture.pytorch.placement import is_faking, names_cuda
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
@@ -42,7 +42,7 @@ def install() -> None:
     call_backend = OutputGraph.call_user_compiler
 
     def call_user_compiler(*args: Any, **kwargs: Any) -> Any:
-        with _Constants():
+        with lifted(), _Constants():
             return call_backend(*args, **kwargs)
 
     OutputGraph.call_user_compiler = call_user_compiler

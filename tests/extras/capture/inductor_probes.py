@@ -61,6 +61,14 @@ def constant_graph():
     return graphs[0]
 
 
+def state_of_a_compiled_optimiser():
+    weight = torch.ones(4, device="cuda", requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimiser = torch.optim.AdamW([weight])
+    torch.compile(optimiser.step, backend="eager")()
+    return {name: value.device.type for name, value in optimiser.state[weight].items()}
+
+
 def torchs_engine(outputs, seeds, inputs):
     return torch.autograd.grad(outputs, inputs, seeds)
 
@@ -74,4 +82,5 @@ if __name__ == "__main__":
     found = {"backward": [backward_graph(our_engine), backward_graph(torchs_engine)]}
     pytorch.install(find_device("h100"), zeros=False)
     found |= {"devices": devices_compiled_for(), "constant": constant_graph()}
+    found["state"] = state_of_a_compiled_optimiser()
     Path(sys.argv[1]).write_text(json.dumps(found))

@@ -178,3 +178,7 @@ def test_a_graph_for_the_host_does_not_serve_a_cuda_tensor(probed):
 def test_a_constant_is_traced_on_the_device_and_not_copied_there(probed):
     assert "lift_fresh_copy" in probed["constant"]
     assert "_to_copy" not in probed["constant"]
+
+
+def test_state_that_dynamo_makes_as_it_traces_is_on_the_device(probed):
+    assert set(probed["state"].values()) == {"cuda"}
