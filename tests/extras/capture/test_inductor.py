@@ -6,17 +6,20 @@ import sys
 from pathlib import Path
 
 import pytest
+import triton
 
 from tests.extras.capture.program import Program
 from tests.project import ROOT
 
 HERE = Path(__file__).parent
 STOCK = {
-    # The double has no workers' driver, and torch's own launcher wants tensors that are there.
+    # Workers would have no dry run, and torch's own launcher wants tensors that are there.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
     # As kbundle has it, so that both look for the same graphs in torch's cache.
     "TORCHINDUCTOR_SHAPE_PADDING": "0",
+    # Inductor would take the one in torch's CUDA build, and a bundle is made by Triton's.
+    "TRITON_PTXAS_PATH": str(Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"),
 }
 
 
