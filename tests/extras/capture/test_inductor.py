@@ -1,0 +1,187 @@
+"""A compiled model is served what stock Inductor would launch: code, geometry and arguments."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from tests.extras.capture.program import Program
+from tests.project import ROOT
+
+HERE = Path(__file__).parent
+STOCK = {
+    # Workers would have no dry run, and torch's own launcher wants tensors that are there.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
+    # As kbundle has it, so that both look for the same graphs in torch's cache.
+    "TORCHINDUCTOR_SHAPE_PADDING": "0",
+    # Inductor would take the one in torch's CUDA build, and a bundle is made by Triton's.
+    "TRITON_PTXAS_PATH": str(Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"),
+}
+
+
+def shipped(folder, name):
+    files = {"main.py": (HERE / name).read_bytes()}
+    program = Program(folder).capture(files, table='untuned = "first"')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_DEFAULT_FP_FUSION", "1")
+        assert not program.json("ship")["check"]["approximate"]
+    return program
+
+
+def cache(folder):
+    return {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
+
+
+def test_every_feature_with_torchs_cache_cold_or_warm(tmp_path):
+    program = shipped(tmp_path / "app", "compiled.py")
+    stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
+    served = program.served(**cache(tmp_path / "served"))
+    assert {"negate", "double"} < set(stock.names())
+    assert any("backward" in name for name in stock.names())
+    assert served.launches == stock.launches
+    assert "double" in stock.result[0]
+    assert served.result == ([], 0)
+
+    # Inductor's own record of a winner must not outrank the bundle's choice.
+    for choice in (tmp_path / "stock").rglob("*.best_config"):
+        choice.unlink()
+    assert program.stock("--last", **STOCK, **cache(tmp_path / "stock")).launches != stock.launches
+    warm = program.served(**STOCK, **cache(tmp_path / "stock"))
+    assert warm.launches == stock.launches
+    assert warm.result == ([], 4)
+
+    traces = list(program.folder.rglob("*.json"))
+    assert any("inductor.triton_" in path.read_text() for path in traces)
+    assert not any("compile_tasks" in path.read_text() for path in traces)
+
+
+def test_a_transformer(tmp_path):
+    program = shipped(tmp_path / "app", "transformer.py")
+    stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
+    served = program.served(**cache(tmp_path / "served"))
+    assert any("cudnn_attention" in name for name in stock.names())
+    assert served.launches == stock.launches
+
+
+SMALL = """
+    import sys
+    import torch
+    from torch._dynamo.utils import counters
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    timed = []
+    CachingAutotuner.bench = lambda self, launcher, *args: timed.append(launcher.config.kwargs) or 1
+    if "load" in sys.argv:
+        torch.compiler.load_cache_artifacts(open("artifacts", "rb").read())
+    x = torch.ones(1024, 4096, device="cuda")
+    torch.compile(lambda x: x.cos() if "other" in sys.argv else x.sum(-1))(x)
+    if "save" in sys.argv:
+        open("artifacts", "wb").write(torch.compiler.save_cache_artifacts()[0])
+    result = [config["R0_BLOCK"] for config in timed], counters["inductor"]["fxgraph_cache_hit"]
+"""
+
+
+def test_an_untuned_reduction_races_shipped_code_and_takes_torchs_artifacts(program, tmp_path):
+    program.capture({"main.py": SMALL}).json("ship")
+    saving = program.served("save", **cache(tmp_path / "one"))
+    loading = program.served("load", **cache(tmp_path / "two"))
+    (whole, half), hits = saving.result
+    assert (half, hits) == (whole // 2, 0)
+    assert loading.result == ([whole, half], 1)
+    assert loading.launches == saving.launches
+    missed = program.served("other", status=1, **cache(tmp_path / "two")).stderr.splitlines()
+    assert "KernelMissingError: app.kbundle has no inductor.triton_poi_fused_cos" in "".join(
+        line.replace(f"{program.folder}/", "") for line in missed
+    )
+
+
+TUNED = """
+    import torch
+    import triton
+    import triton.language as tl
+    from kbundle.capture import inductor
+    from kbundle.capture.triton import install
+
+    class Tuner:
+        skips = code = staticmethod(lambda _: None)
+
+        def narrow(self, race):
+            for config in range(len(race.configs)):
+                with race.trial(config) as launch:
+                    launch()
+            race.finish(1)
+            return [1]
+
+    install(Tuner())
+    inductor.install(Tuner())
+
+    configs = [triton.Config({}, num_warps=n) for n in (1, 2)]
+
+    @triton.autotune(configs, [], reset_to_zero=["total"], restore_value=["kept"])
+    @triton.jit
+    def count(total, kept):
+        tl.atomic_add(total, 1)
+        tl.atomic_add(kept, 1)
+
+    @torch.compile
+    def counted(total, kept):
+        count[(1,)](total, kept)
+
+    total, kept = torch.ones(1, device="cuda"), torch.ones(1, device="cuda")
+    counted(total, kept)
+    result = kept.data_ptr(), total.item()
+"""
+
+
+def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_path):
+    run = program.capture({"main.py": TUNED}).stock(**cache(tmp_path / "torch"))
+    address, total = run.result
+    counts = [launch for launch in run.launches if launch[0] == "count"]
+    assert [shape[1][0] for _, _, shape, _, _ in counts] == [32, 64, 64]
+    real = [address.to_bytes(8, "little") in b"".join(launch[-1]) for launch in counts]
+    assert real == [False, False, True]
+    assert total == 0
+
+
+def test_what_is_chosen_by_timing_is_refused(program):
+    source = """
+        import torch
+        x = torch.ones(64, 64, device="cuda")
+        torch.compile(lambda x: x @ x, mode="max-autotune")(x)
+    """
+    error = program.capture({"main.py": source}).fails("replay")
+    assert "`max_autotune`" in error
+    assert "--on-device" in error
+
+
+@pytest.fixture(scope="module")
+def probed(tmp_path_factory):
+    """What `inductor_probes` found, in a process of its own since a dry run has no end."""
+    output = tmp_path_factory.mktemp("probes") / "found.json"
+    command = [sys.executable, "-m", "tests.extras.capture.inductor_probes", output]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(output.read_text())
+
+
+def test_a_traced_backward_pass_is_the_graph_that_torchs_engine_gives(probed):
+    ours, torchs = probed["backward"]
+    assert "sum" in ours
+    assert ours == torchs
+
+
+def test_a_graph_for_the_host_does_not_serve_a_cuda_tensor(probed):
+    assert probed["devices"] == ["cpu", "cuda"]
+
+
+def test_a_constant_is_traced_on_the_device_and_not_copied_there(probed):
+    assert "lift_fresh_copy" in probed["constant"]
+    assert "_to_copy" not in probed["constant"]
+
+
+def test_state_that_dynamo_makes_as_it_traces_is_on_the_device(probed):
+    assert set(probed["state"].values()) == {"cuda"}
