@@ -75,9 +75,6 @@ class Race(Protocol):
     def trial(self, config: int) -> AbstractContextManager[Callable[[], object]]:
         """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
 
-    def finish(self, winner: int) -> None:
-        """Leave the arguments as the autotuner does between its trials and the real launch."""
-
 
 class Provider(Protocol):
     def skips(self, kernel: str) -> bool:

@@ -76,8 +76,7 @@ class Tuner(Recorder):
             timed = _ConfigRace(race, gpu, ledger)
             winner = ledger.decide(race.key, timed, entrants, space=space, **origin)
         # With every config out, the program meets its kernel's fault as it would without kbundle.
-        race.finish(place := (winner or entrants[0]).place)
-        return [place]
+        return [(winner or entrants[0]).place]
 
     def _standing(self, result: Result | None, race: Race, space: str) -> int | None:
         """The recorded winner, unless its rivals or its code have changed."""

@@ -17,7 +17,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kbundle.capture.inductor.configs import configs_of, stop_adding_configs
 from kbundle.capture.provider import Provider
-from kbundle.capture.triton.autotuning import PASSED_OVER, _spelled
+from kbundle.capture.triton.autotuning import PASSED_OVER, spelled
 from kbundle.capture.triton.compiling import intercept
 from kbundle.capture.triton.driver import active_device
 from kbundle.capture.triton.naming import Uncapturable, kernel_name
@@ -51,7 +51,7 @@ class Race:
 
     @cached_property
     def configs(self) -> list[Config]:
-        return [{n: _spelled(v) for n, v in item.all_kwargs().items()} for item in self.allowed]
+        return [{n: spelled(v) for n, v in item.all_kwargs().items()} for item in self.allowed]
 
     def request(self, config: int) -> CapturedRequest | None:
         if config not in self._requests:

@@ -56,12 +56,12 @@ class Race:
             for name, v in given.items()
             if hasattr(v, "dtype")
         }
-        bucket = tuple(_spelled(given[name]) for name in tune_by)
+        bucket = tuple(spelled(given[name]) for name in tune_by)
         return TuningKey(kernel_name(_function(self.autotuner)), dtypes, tune_by, bucket)
 
     @cached_property
     def configs(self) -> list[Config]:
-        return [{n: _spelled(v) for n, v in item.all_kwargs().items()} for item in self.allowed]
+        return [{n: spelled(v) for n, v in item.all_kwargs().items()} for item in self.allowed]
 
     def request(self, config: int) -> CapturedRequest | None:
         if config not in self._requests:
@@ -93,6 +93,7 @@ class Race:
         self.autotuner.post_hook(named, exception=None)
 
     def finish(self, winner: int) -> None:
+        """The program may count on what is zeroed between the benchmarks and its launch."""
         self.autotuner.pre_hook(self._named(winner), reset_only=True)
 
     def _named(self, config: int) -> dict[str, Any]:
@@ -142,6 +143,8 @@ def install(provider: Provider) -> None:
                 allowed = [allowed[config] for config in provider.narrow(race)]
             elif reachable(None):
                 allowed = [allowed[next(filter(race.runs, range(len(allowed))), 0)]]
+            if len(allowed) == 1 and "warmup" in kwargs:
+                race.finish(race.allowed.index(allowed[0]))
         self._kbundle_alone = len(allowed) == 1
         return allowed
 
@@ -183,7 +186,7 @@ def _function(wrapper: Any) -> Any:
     return wrapper
 
 
-def _spelled(value: Any) -> Value:
+def spelled(value: Any) -> Value:
     try:
         return as_param(Constant(encode(value)))
     except Uncapturable:

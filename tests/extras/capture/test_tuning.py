@@ -84,7 +84,7 @@ def test_winners_ship_alone_from_a_machine_with_no_gpu_and_serve_the_nearest_key
     assert winners(app) == [(48, 32), (4096, 64)]
     events = " ".join(json.loads((app / "events.json").read_text()))
     assert "hook zero save launch restore hook zero save launch" in events
-    assert events.endswith("restore zero hook launch")
+    assert events.endswith("zero hook launch")
     assert app.json("ship", "--require-tuned")["prune"]["candidates"] == 2
     grids = [launch[2][0] for launch in app.served(48, 4096, 1024, 64, 32).launches]
     assert [grid[0] for grid in grids] == [32, 64, 64, 32, 32]
