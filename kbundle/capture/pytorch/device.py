@@ -61,6 +61,7 @@ def install(profile: Profile) -> None:
         _cuda_hasPrimaryContext=lambda index: True,
         _cuda_get_sync_debug_mode=lambda: 0,
         _cuda_getAllocatorBackend=lambda: "native",
+        _cuda_cudaCachingAllocator_is_enabled=lambda: True,
         _cuda_getMemoryFraction=lambda index: 1.0,
         _cuda_memoryStats=_memory_stats,
         _cuda_hostMemoryStats=dict,
@@ -82,7 +83,8 @@ def install(profile: Profile) -> None:
         _cached_device_count=1,
         _is_in_bad_fork=lambda: False,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        # Dynamo wants two functions.
+        _maybe_exchange_device=lambda index: _exchange_device(index),
         _get_device_properties=get_properties,
         get_device_properties=get_properties,
         _get_pynvml_handler=refusing("read the device's sensors"),
