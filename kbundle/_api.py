@@ -1,12 +1,12 @@
 """`load`, `jit` and `serve`: where bundles, compiler, tuner and replay are wired together."""
 
 import os
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from kbundle.bundle.opening import check_pin, file_name, open_bundle
+from kbundle.bundle.opening import check_pin, open_bundle
+from kbundle.capture import redirecting
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
 from kbundle.model.errors import UsageError
@@ -19,6 +19,7 @@ from kbundle.runtime.launch.kernel import Kernel
 from kbundle.runtime.launch.library import Library, Stats
 from kbundle.runtime.launch.prepared import Launch
 from kbundle.runtime.launch.resolver import Observer, Resolver
+from kbundle.system.locks import once
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
@@ -64,13 +65,10 @@ def load(
     `sha256` pins the whole file, as `sha256sum` prints it. `fallback` serves what it lacks.
     """
     check_pin(sha256)
-    if _participant and file_name(source) in _participant.session.file_names:
+    if _participant and redirecting.is_own_bundle(_participant.session, source):
+        _participant.pinned(sha256)
         return _served(_participant, fallback)
-    replayed = _participant.session.name if _participant else None
-    bundle = open_bundle(source, sha256, unless_named=replayed)
-    if _participant and bundle.name == replayed:
-        return _served(_participant, fallback)
-    return _library(bundle, fallback)
+    return _library(open_bundle(source, sha256), fallback)
 
 
 def jit(
@@ -83,7 +81,7 @@ def jit(
     from kbundle.compiler.recipes import read_recipe
 
     parsed = read_recipe(recipe)
-    if _participant and parsed.name == _participant.session.name:
+    if _participant and redirecting.is_own_recipe(_participant.session, parsed.path, parsed.name):
         return _served(_participant, fallback)
     from kbundle.compiler.on_demand import OnDemand
     from kbundle.tuning.records import Tuning, read_results
@@ -127,7 +125,7 @@ def _served(participant: session.Participant, fallback: Library | None) -> Libra
     return Library(Resolver(participant.bundle, _resolver_of(fallback), [participant, *tuners]))
 
 
-@cache
+@once
 def _session_tuner(participant: session.Participant) -> Observer:
     from kbundle.tuning.ledger import Settings, report_to_file
     from kbundle.tuning.tuner import Tuner

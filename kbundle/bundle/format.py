@@ -63,7 +63,7 @@ class Origin:
     source_info: Mapping[str, SourceInfo] = field(default_factory=dict)
     """By kernel table, so that a recipe can be completed again without its sources."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
-    """Only in a build: digests that tell whether the recipe or a source has changed since."""
+    """Digests that tell whether the recipe or a source has changed since."""
 
     def to_json(self) -> dict[str, Any]:
         by_table = {name: info.to_json() for name, info in self.source_info.items()}

@@ -22,12 +22,11 @@ def file_name(source: Any) -> str:
     return Path(source).name if is_path else getattr(source, "name", "")
 
 
-def open_bundle(source: Any, sha256: str | None, *, unless_named: str | None = None) -> Bundle:
-    """The pin is not held against a bundle of the recipe `unless_named`."""
+def open_bundle(source: Any, sha256: str | None) -> Bundle:
     data = _contents(source, whole=sha256 is not None)
     is_path = isinstance(source, str | os.PathLike)
     bundle = Bundle(data, os.fspath(source) if is_path else file_name(source) or "the bundle")
-    if sha256 is None or bundle.name == unless_named:
+    if sha256 is None:
         return bundle
     if (found := hashlib.sha256(data).hexdigest()) != sha256.lower():
         raise BundleDamagedError(

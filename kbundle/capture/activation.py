@@ -1,7 +1,6 @@
 """Decides what capture does in this process: record, check, serve, or nothing."""
 
 import os
-from functools import cache
 
 from kbundle.capture import launching
 from kbundle.capture.launching import Order
@@ -13,6 +12,7 @@ from kbundle.recording import session
 from kbundle.recording.journal import entry
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.dry import DryDevice
+from kbundle.system.locks import once
 
 _started: set[str] = set()
 
@@ -48,7 +48,8 @@ def on_import(module: str) -> None:
 def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:
     order = Order.of(bundle, on_miss, sha256)
     provider = _provider()
-    if _capturing():
+    if participant := _capturing():
+        participant.pinned(sha256)
         return Served(provider.stats)
     assert isinstance(provider, Server)
     shelf = provider.add(Shelf.open(order))
@@ -62,13 +63,15 @@ def _capturing() -> session.Participant | None:
     return participant if participant and participant.session.capture else None
 
 
-@cache
+@once
 def _provider() -> Provider:
     if (participant := _capturing()) is None:
         return Server([Shelf.open(order) for order in launching.orders()])
     if participant.session.mode == "check":
         from kbundle.capture.checking import Checker
 
+        for order in launching.orders():
+            participant.pinned(order.sha256)
         return Checker(participant)
     if participant.session.mode == "tune":
         from kbundle.capture.tuning import Tuner

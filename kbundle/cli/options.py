@@ -107,6 +107,10 @@ def reporting(function: Callable[..., Any]) -> Callable[..., None]:
         except (Error, OSError) as error:
             terminal.show_error(error, as_json=as_json)
             sys.exit(2 if isinstance(error, UsageError) else 1)
+        except MemoryError:
+            message = "This ran out of memory, and nothing was lost. Allow it more, or lower -j."
+            terminal.show_error(message, as_json=as_json)
+            sys.exit(1)
         except KeyboardInterrupt:
             click.echo("Interrupted. Finished work is kept, and earlier files are whole.", err=True)
             sys.exit(_INTERRUPTED)

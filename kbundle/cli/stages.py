@@ -88,11 +88,12 @@ def prune(recipe: Path, **rest: Any) -> object:
 @options.recipe
 @options.workloads
 @options.on_device
+@click.option("--fresh", is_flag=True, help="Also fail on an edited source, recipe or wrong pin.")
 @options.reporting
 def check(recipe: Path, **rest: Any) -> object:
     """Replay against the shipped bundle, and list every miss.
 
-    This needs neither a compiler, nor the kernels' sources, nor kbundle-out.
+    This needs neither a compiler nor kbundle-out, and only --fresh needs the kernels' sources.
     """
     from kbundle.pipeline.check import check
 

@@ -3,10 +3,11 @@
 import importlib
 import io
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ import click
 
 from kbundle.cli.text import printable
 from kbundle.model.encoding import shown
+from kbundle.model.errors import Error
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
 
@@ -50,6 +52,25 @@ def progress_display() -> Iterator[Progress]:
 
 
 def show(report: Any, form: Literal["text", "json", "markdown"]) -> None:
+    try:
+        _show(report, form)
+    except OSError as error:
+        if isinstance(error, BrokenPipeError) or error.filename:
+            raise
+        _give_up_on_stdout()
+        raise Error(
+            f"Cannot write the report to standard output: {error.strerror}. The work itself is "
+            "done; free some space, or send the output elsewhere."
+        ) from None
+
+
+def _give_up_on_stdout() -> None:
+    """Python would try again to flush it as it exits, and print that failure too."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _show(report: Any, form: str) -> None:
     if form == "json":
         click.echo(json.dumps(report, default=_jsonable, indent=1))
         return
@@ -63,7 +84,10 @@ def show_error(error: object, *, as_json: bool) -> None:
     if isinstance(error, OSError) and error.strerror:
         error = f"{error.filename or 'the system refused'}: {error.strerror}."
     if as_json:
-        click.echo(json.dumps({"error": str(error)}))
+        try:
+            click.echo(json.dumps({"error": str(error)}))
+        except OSError:
+            _give_up_on_stdout()
     click.echo(click.style("error: ", fg="red", bold=True) + printable(error), err=True)
 
 

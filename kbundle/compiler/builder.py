@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.runner import EntryResult as EntryResult
@@ -83,8 +84,8 @@ class Builder:
         return self._run_unsplit("Recompiling", jobs)
 
     def tidy(self) -> None:
-        """Bring the cache back within its limit, if this builder added to it."""
-        self._runner.tidy()
+        """Bring the cache back within its limit, if this process has added to it."""
+        Cache.default().tidy(eager=True)
 
     def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
         """A pattern may match nothing for some targets, so long as it matches for one."""

@@ -5,6 +5,7 @@ without a lock. A damaged or unreadable one is a miss, and an unwritable one is 
 """
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -23,6 +24,9 @@ LIMIT_VARIABLE = "KBUNDLE_CACHE_SIZE"
 _NAME = re.compile(r"\.?[0-9a-f]{32}(\.[0-9a-f]+\.tmp)?")
 """A group, an entry, or the draft of one that a killed build left."""
 _CHECKSUM = hashlib.sha256().digest_size
+
+_added: dict[Path, float] = {}
+"""Bytes since this process last tidied each cache."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Cache:
         return (data for name in self.names(group) if (data := self.get(group, name)) is not None)
 
     def put(self, group: str, name: str, data: bytes) -> None:
+        _added[self.folder] = _added.get(self.folder, math.inf) + len(data)
         with suppress(Error):
             write_file(self._path(group) / name, _checksum(group, name, data) + data, durable=False)
 
@@ -83,6 +88,15 @@ class Cache:
                     status = os.stat(path := os.path.join(parent, name))
                     found.append(Entry(path, status.st_size, status.st_mtime))
         return found
+
+    def tidy(self, *, eager: bool) -> None:
+        """Get back within the limit, if this process has added to the cache.
+
+        That walks it all. So unless `eager`, it waits for a sixteenth of the limit to be added.
+        """
+        if _added.get(self.folder, 0) > (0 if eager else self.limit / 16):
+            self.collect(self.limit)
+            _added[self.folder] = 0
 
     def collect(self, limit: int) -> list[Entry]:
         """Remove the least recently used entries until the rest fit in `limit` bytes."""

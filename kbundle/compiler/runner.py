@@ -34,7 +34,6 @@ class Runner:
         self._progress = progress or Progress()
         self._cache = Cache.default()
         self._store = OutcomeStore(self._cache, sources)
-        self._grew = False
 
     def cached(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         wanted = set(entries)
@@ -98,11 +97,6 @@ class Runner:
                     outstanding += 1
                     continue
                 self._store.save(job, outcome)
-                self._grew = True
                 self._progress.advance(len(job.entries))
                 yield job, outcome
-
-    def tidy(self) -> None:
-        """Bring the cache back within its limit, if this runner added to it."""
-        if self._grew:
-            self._cache.collect(self._cache.limit)
+        self._cache.tidy(eager=False)

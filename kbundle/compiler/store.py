@@ -20,7 +20,7 @@ from kbundle.model.recipe import Program
 class OutcomeStore:
     def __init__(self, cache: Cache, sources: Sources) -> None:
         self._cache, self._sources = cache, sources
-        self._decoded: dict[tuple[str, str], Outcome] = {}
+        self._decoded: dict[tuple[str, str], Outcome | None] = {}
         self._read_lists: dict[str, list[tuple[str, ...]]] = {}
 
     def outcomes(self, unit: Unit) -> Iterator[Outcome]:
@@ -29,9 +29,10 @@ class OutcomeStore:
             group = self._content_key(unit, reads)
             for name in self._cache.names(group):
                 if (group, name) not in self._decoded and (data := self._cache.get(group, name)):
-                    self._decoded[group, name] = Outcome.from_bytes(data)
-                if (outcome := self._decoded.get((group, name))) and _is_current(unit, outcome):
-                    yield outcome
+                    outcome = Outcome.from_bytes(data)
+                    self._decoded[group, name] = outcome if _is_current(unit, outcome) else None
+                if known := self._decoded.get((group, name)):
+                    yield known
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
         """The outcome of exactly the job that has this `job_name`."""

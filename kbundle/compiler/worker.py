@@ -1,5 +1,6 @@
 """A worker process: reads jobs on stdin and answers on stdout, until stdin closes."""
 
+import errno
 import os
 import pickle
 import sys
@@ -36,10 +37,10 @@ def serve(scratch: Path) -> None:
         except MemoryError:
             answer = CrashError("it ran out of memory")
         except OSError as error:
-            answer = CompileError(
-                f"The compiler cannot work in {scratch}: {error}. "
-                "Free some space there, or set TMPDIR."
-            )
+            fix = "Free some space there, or set TMPDIR"
+            if error.errno in (errno.ENOMEM, errno.EAGAIN):
+                fix = "Allow it more memory and processes, or lower -j"
+            answer = CompileError(f"The compiler cannot work in {scratch}: {error}. {fix}.")
         pickle.dump(answer, answers)
         answers.flush()
 

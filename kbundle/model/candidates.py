@@ -3,17 +3,16 @@
 import hashlib
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from kbundle.model.encoding import typed
 
 Value = bool | int | float | str
 Bucket = tuple[Value, ...]
-
-
+_FEW = 4
 NONE = "<None>"
 """The value of a parameter that stands for Python's None."""
 
@@ -80,6 +79,41 @@ class Candidate:
 
     def __str__(self) -> str:
         return f"{self.kernel}({describe(self.params)})" if self.params else self.kernel
+
+
+class _Named(Protocol):
+    @property
+    def kernel(self) -> str: ...
+
+    @property
+    def params(self) -> Mapping[str, Value]: ...
+
+
+def what_varies(candidates: Iterable[_Named]) -> dict[str, list[str]]:
+    """For each kernel, the parameters that are not the same in all of its candidates."""
+    groups: dict[str, list[Mapping[str, Value]]] = {}
+    for candidate in candidates:
+        groups.setdefault(candidate.kernel, []).append(candidate.params)
+    return {
+        kernel: [
+            name
+            for name in dict.fromkeys(name for params in group for name in params)
+            if len({encode(params[name]) if name in params else None for params in group}) > 1
+        ]
+        for kernel, group in groups.items()
+    }
+
+
+def abridged(params: Mapping[str, Value], varying: Collection[str]) -> str:
+    """A few parameters in full, and of many, only those that vary."""
+    kept = {name: value for name, value in params.items() if name in varying}
+    if len(params) <= _FEW or kept == params:
+        return describe(params)
+    return f"{describe(kept)}, ...".removeprefix(", ")
+
+
+def brief(kernel: str, params: Mapping[str, Value], varying: Mapping[str, Collection[str]]) -> str:
+    return f"{kernel}({abridged(params, varying.get(kernel, ()))})" if params else kernel
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ from an untrusted bundle can do nothing but yield a value or raise.
 
 import ast
 import operator
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -106,8 +105,7 @@ class Expression:
                 f"{MAX_LENGTH}. Split it into several."
             )
         try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(" ".join(text.strip().splitlines()), mode="eval").body
+            tree = ast.parse(" ".join(text.strip().splitlines()), place, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise RecipeError(
                 f"{place}: cannot parse {text!r:.80}. Expressions use Python's syntax: "

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from kbundle.model.candidates import Candidate, Space, Value, describe
+from kbundle.model.candidates import Candidate, Space, Value, abridged, describe
 from kbundle.model.encoding import typed
 from kbundle.model.errors import ArgumentError, RecipeError
 from kbundle.model.expressions import DEVICE_NAMES, Expression
@@ -66,6 +66,11 @@ class Rules:
 
     def candidate(self, ordinal: int) -> Candidate:
         return Candidate(self.name, self.space.values(ordinal))
+
+    def label(self, ordinal: int) -> str:
+        """Enough to tell a candidate from the others with its `params`."""
+        tuned = [name for name, values in self.tune.choices.items() if len(values) > 1]
+        return abridged(self.space.values(ordinal), tuned)
 
     def ordinal(self, params: Mapping[str, Value]) -> int | None:
         return self.space.ordinal(params) if len(params) == len(self.space.names) else None
@@ -172,4 +177,5 @@ def holds(conditions: Sequence[Expression], params: Mapping[str, Value], target:
             for sm in (target.capabilities if on_device else [target.sm])
         )
     except ArgumentError as error:
-        raise RecipeError(f"{error} Make it valid for {describe(params)} too.") from None
+        fix = f"Make it valid for {describe(params)} too." if params else "Correct it."
+        raise RecipeError(f"{error} {fix}") from None

@@ -50,7 +50,7 @@ def applicable(
 ) -> dict[Bucket, int]:
     """The winners of one `params` combination that `device` follows, by bucket.
 
-    They are the device's own or, failing that, those of the likest device tuned for `target`.
+    They are the device's own or, failing that, those of the nearest device tuned for `target`.
     """
     relevant = [
         winner
@@ -62,8 +62,8 @@ def applicable(
         gap = abs(other.sm_count - device.sm_count)
         return other.name != device.name, abs(other.sm - device.sm), gap, other.name
 
-    likest = min((winner.device for winner in relevant), key=unlikeness, default=device)
-    return {w.bucket: w.ordinal for w in relevant if w.device.name == likest.name}
+    nearest = min((winner.device for winner in relevant), key=unlikeness, default=device)
+    return {w.bucket: w.ordinal for w in relevant if w.device.name == nearest.name}
 
 
 class WinnerIndex:

@@ -1,7 +1,7 @@
 """`build`: compiles every candidate into the all-candidates bundle."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,6 +101,7 @@ def build(
     everything = [*(done for _, done in found), *also.values()]
     cached = sum(done.cached for done in everything)
     notes = {f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}
+    notes.update(_split_variables(outcomes))
     if captured and not also:
         notes.add(
             "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
@@ -122,6 +123,24 @@ def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
     """The tools that made these outcomes' modules."""
     used = (outcome.toolchain for _, outcome in outcomes if outcome.module)
     return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
+
+
+def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
+    """Macros, options and compilers each make another module of a source, with its own state."""
+    units: defaultdict[tuple[str, Target, str], set[Unit]] = defaultdict(set)
+    written = set()
+    for unit, outcome in outcomes:
+        for variable in outcome.module.variables if outcome.module else ():
+            units[key := (unit.program.source, unit.target, variable.name)].add(unit)
+            if variable.written:
+                written.add(key)
+    for key in written:
+        if (copies := len(units[key])) > 1:
+            yield (
+                f"{key[0]}: `{key[2]}` has {copies} copies, one for each set of macros and options, "
+                "and what a kernel writes to one is not seen in the others. Make those parameters "
+                "template arguments, or pass a pointer."
+            )
 
 
 def _captured(
@@ -167,9 +186,13 @@ def _build_error(
         if not any_left
     ]
     if emptied:
+        # If nothing of a kernel compiles, its parameters are not to blame.
+        partly = {name for (name, _, _), any_left in served.items() if any_left}
+        hopeless = {name for name, _, _ in served} - partly
+        other_fix = "" if hopeless else ", or rule those parameters out with `where`"
         return (
             f"The compiler rejected every candidate of {listing(emptied, most=6)}.\n"
-            "Fix what the messages name, or rule those parameters out with `where`."
+            f"Fix what the messages name{other_fix}."
         )
     if forbidden:
         return (

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.candidates import Value
+from kbundle.model.candidates import Value, what_varies
 from kbundle.model.encoding import compact
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
@@ -61,6 +61,8 @@ class DiffReport:
     rules: list[RuleChange]
     toolchain: dict[str, list[str | None]]
     """The old and new version of each tool that changed."""
+    varying: dict[str, list[str]]
+    """For each kernel, the parameters that tell its candidates apart."""
 
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
@@ -83,6 +85,7 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
         winners=_winners(old, new),
         rules=_rules(Bundle(old_path), Bundle(new_path)),
         toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
+        varying=what_varies([*old.candidates, *new.candidates]),
     )
 
 

@@ -20,7 +20,8 @@ def fingerprint(
     recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
 ) -> dict[str, Any]:
     """The system's headers are left out, since the machine that compares may have others."""
-    paths: dict[str, str] = {}
+    named = (program.source for program in recipe.programs.values())
+    paths = {path: _fingerprint(sources, path) for path in named}
     for unit, outcome in outcomes:
         language = unit.program.language
         for path in (*outcome.reads, *_installed_source(unit.program, outcome)):
@@ -51,6 +52,18 @@ def change_since(recipe: Recipe, inputs: Mapping[str, Any], new_tables: Set[str]
         if (new := _fingerprint(sources, path)) != old and (new or path[0] != "<")
     ]
     return f"{listing(paths, most=4)} changed" if paths else None
+
+
+def why_unknown(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
+    """Why `change_since` has nothing to go by, if it has not."""
+    if "paths" not in inputs:
+        return "an earlier release made it, and kept no record of its sources"
+    sources = Sources(recipe.folder)
+    files = {program.source for program in recipe.programs.values()}
+    files = {path for path in inputs["paths"] if path in files or path[0] == "<"}
+    absent = [p for p in sorted(files) if inputs["paths"][p] and not _fingerprint(sources, p)]
+    names = listing((path.removeprefix(installed.ROOT) for path in absent), most=4)
+    return f"this machine lacks {names}" if absent else None
 
 
 def _installed_source(program: Program, outcome: Outcome) -> list[str]:

@@ -65,7 +65,7 @@ def stale(project: Project, shipped: list[Variant]) -> list[BucketName]:
         variant = next(filter(None, (by_name.get((result.candidate, t)) for t in targets)), None)
         if variant is None or result.was_won_by(variant.function):
             continue
-        # A result with no `identity` has the code of the build, where batch siblings moved its data.
+        # A result with no `identity` has the build's code, in which batch siblings moved data.
         built = project.bundle.variant(result.kernel, variant.target, variant.ordinal)
         if built is None or not result.was_won_by(built.function):
             names.append(BucketName.of(result.decision()))

@@ -28,6 +28,7 @@ from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import gates
 from kbundle.pipeline.build import toolchain_of
 from kbundle.pipeline.captured.compiling import Compiled, compile_demand
+from kbundle.pipeline.freshness import fingerprint
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import Selection, select
 from kbundle.system.files import write_file
@@ -69,11 +70,18 @@ def prune(
     groups = _groups(project, selection)
     modules = [(unit, _symbols(members)) for unit, members in groups]
     with closing(workers()) as pool:
-        outcomes = Builder(project.recipe, pool, progress).compile_alone(modules)
+        builder = Builder(project.recipe, pool, progress)
+        outcomes = builder.compile_alone(modules)
         demand = selection.captured
         captured = compile_demand(demand, pool, progress) if demand else None
 
+        builder.tidy()
+
+    inputs = fingerprint(
+        project.recipe, builder.sources, zip((u for u, _ in groups), outcomes, strict=True)
+    )
     contents = _contents(project, selection, groups, outcomes, captured)
+    contents = replace(contents, origin=replace(contents.origin, inputs=inputs))
     file = io.BytesIO()
     size = write_bundle(file, contents, usable_cores())
     untuned, stale = gates.untuned(project, selection), gates.stale(project, [*contents.variants])

@@ -1,15 +1,19 @@
 """`replay`: runs workloads under the recorder, and writes a trace for each one and device."""
 
+import glob
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kbundle.model.catalog import Exemptions
 from kbundle.model.devices import Profile
+from kbundle.model.encoding import digest
 from kbundle.model.errors import RecordError, UsageError
-from kbundle.model.recipe import ParsedRecipe, Workload
+from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.captured.tracing import require_all_captured, traces_of
 from kbundle.pipeline.project import Project
@@ -67,6 +71,8 @@ def replay(
             f"{recipe.path} has no workloads. Add a [workloads.NAME] table, "
             "or give a command: kbundle replay -- python program.py"
         )
+    if command and not names:
+        chosen = [_named_apart(recipe, chosen[0])]
     project = Project.built(recipe)
     devices = workloads.devices_for(project, on_device)
     progress.begin("Replaying", len(chosen) * len(devices))
@@ -103,6 +109,23 @@ def leftover(project: Project, trace: Trace) -> str | None:
     if not trace.on_device and trace.device not in (*project.devices, *project.recipe.devices):
         return f"device {trace.device.id!r}"
     return None
+
+
+def _named_apart(recipe: ParsedRecipe, workload: Workload) -> Workload:
+    """A command's name is a summary of it, and must not take the traces of another."""
+    own = workload.run, _working_folder(recipe)
+    apart = replace(workload, name=f"{workload.name}-{digest(own)[:8]}")
+    commands = defaultdict(set)
+    for path in recipe.trace_folder.glob(f"{glob.escape(workload.name)}*.json"):
+        with suppress(RecordError):
+            trace = Trace.read(path)
+            commands[trace.workload].add((trace.command, trace.folder))
+    taken = workload.name in recipe.workloads or commands[workload.name] - {own}
+    return apart if taken or apart.name in commands else workload
+
+
+def _working_folder(recipe: RecipeBase) -> str:
+    return os.path.relpath(os.getcwd(), recipe.folder.resolve())
 
 
 def _record(
@@ -154,6 +177,7 @@ def _record(
             command=workload.run if workload.from_command else None,
             definition=None if workload.from_command else workload.definition,
             captured=captured.get(profile),
+            folder=_working_folder(project.recipe) if workload.from_command else ".",
         )
 
     return [

@@ -8,7 +8,7 @@ import json
 import os
 import weakref
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ from kbundle.runtime.launch.resolver import Observer, Resolver
 from kbundle.runtime.launch.uses import listeners
 from kbundle.system.files import write_file
 from kbundle.system.frames import calling_line
+from kbundle.system.locks import once
 
 VARIABLE = "KBUNDLE_SESSION"
 
@@ -43,7 +44,9 @@ class Session:
     bundle: str
     """What `load` serves, in place of the recipe's output."""
     name: str
-    file_names: list[str]
+    recipe: str
+    outputs: list[str]
+    """The paths of the recipe's bundles, which may not exist yet."""
     families: dict[str, Any]
     """Today's rules and winners, as JSON."""
     device: dict[str, Any] | None = None
@@ -60,7 +63,7 @@ class Session:
         return {VARIABLE: str(path)}
 
 
-@cache
+@once
 def join() -> "Participant | None":
     """Take part in the run that the environment names, if any, until the process ends."""
     if not (path := os.environ.get(VARIABLE)):
@@ -89,6 +92,7 @@ class Participant(Observer):
         self._lines: weakref.WeakKeyDictionary[Choice, bytes] = weakref.WeakKeyDictionary()
 
     @cached_property
+    @once
     def bundle(self) -> Bundle:
         return Bundle(self.session.bundle, Path(self.session.bundle).name)
 
@@ -117,6 +121,12 @@ class Participant(Observer):
         file, line = calling_line()
         about = {"device": device.to_json(), "kernel": kernel, "message": message}
         self.journal.add(entry(kind, **about, file=file, line=line))
+
+    def pinned(self, sha256: str | None) -> None:
+        """The program has asked for the recipe's bundle. A replay cannot hold it to a pin."""
+        if sha256 and self.session.mode == "check":
+            file, line = calling_line()
+            self.journal.add(entry("pin", sha256=sha256, file=file, line=line))
 
     def _first_use(self, choice: Choice) -> None:
         family = self._today(choice.request.kernel)
@@ -151,6 +161,7 @@ class Checker(Participant):
         return self._skipper if self.session.device else None
 
     @cached_property
+    @once
     def _skipper(self) -> Skipper:
         return Skipper(self.bundle, self)
 

@@ -114,6 +114,8 @@ class Trace:
     definition: str | None = None
     """Otherwise, a digest of the workload's table."""
     captured: CapturedTrace | None = None
+    folder: str = "."
+    """Where a `command` ran, from the recipe's folder."""
 
     @property
     def file_name(self) -> str:
@@ -148,6 +150,8 @@ class Trace:
             "kernels": {name: item.to_json() for name, item in self.kernels.items()},
             "launches": [item.to_json() for item in sorted(self.launches, key=order)],
         }
+        if self.folder != ".":
+            fields["folder"] = self.folder
         if self.captured:
             fields["captured"] = self.captured.to_json()
         write_record(path, FORMAT, VERSION if self.captured else 1, fields)
@@ -172,4 +176,5 @@ class Trace:
                 command=command and tuple(typed(word, str) for word in command),
                 definition=typed(data["definition"], str, type(None)),
                 captured=CapturedTrace.from_json(data["captured"]) if "captured" in data else None,
+                folder=typed(data.get("folder", "."), str),
             )

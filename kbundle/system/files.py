@@ -32,7 +32,9 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
         draft.replace(destination)
     except OSError as error:
         fix = "free some space or fix the folder's permissions, then run this again"
-        if isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError):
+        if error.errno == errno.ENOMEM:
+            fix = "allow it more memory, then run this again"
+        elif isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError):
             fix = "a file is where a folder should be, or the reverse, so choose another path"
         raise Error(f"{path}: cannot write: {error.strerror}. Nothing was lost; {fix}.") from error
     finally:
@@ -60,7 +62,9 @@ def read_bytes(path: Path) -> bytes:
             pieces.append(piece)
             size += len(piece)
     if size > MAX_INPUT:
-        raise OSError(errno.EFBIG, f"it is over the limit of {MAX_INPUT >> 20} MiB", str(path))
+        raise OSError(
+            errno.EFBIG, f"it is over the limit of {MAX_INPUT >> 20} MiB. Split it up", str(path)
+        )
     return b"".join(pieces)
 
 

@@ -5,24 +5,34 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 # The guard leads the group and waits on a pipe, which closes however this process ends.
-_GUARD = 'trap "" TERM HUP; read _; kill -TERM 0; sleep 0.2; rm -rf "$1"; kill -KILL 0'
+_GUARD = """
+trap "" TERM HUP; read _; kill -TERM 0; sleep 0.2
+for file in $(grep -lsFz "$2=" /proc/[0-9]*/environ); do
+    file=${file%/*}; kill -KILL "${file##*/}"
+done
+rm -rf "$1"; kill -KILL 0
+"""
 
 
 class ProcessGroup:
-    """Processes and all their descendants, with a scratch folder that goes when they do."""
+    """Processes and all their descendants, with a scratch folder that goes when they do.
+
+    One that starts a session of its own is known by its ancestors, or by a variable it inherits.
+    """
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="kbundle-"))
-        self._owner = os.getpid()
+        self._owner, self._mark = os.getpid(), f"KBUNDLE_GROUP_{os.urandom(6).hex()}"
         self._members: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "kbundle-guard", self.scratch],
+            ["/bin/sh", "-c", _GUARD, "kbundle-guard", self.scratch, self._mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -30,12 +40,19 @@ class ProcessGroup:
         )
 
     def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+        options["env"] = {**options.get("env", os.environ), self._mark: "1"}
         process = subprocess.Popen(command, process_group=self._guard.pid, **options)
         self._members.append(process)
         return process
 
     def kill(self) -> None:
         if self._guard.returncode is None and os.getpid() == self._owner:
+            # Stopped first, so that none starts another between the search and the end.
+            stopped: set[int] = set()
+            while found := self._descendants() - stopped:
+                _signal(found, signal.SIGSTOP)
+                stopped |= found
+            _signal(stopped, signal.SIGKILL)
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()
@@ -48,11 +65,31 @@ class ProcessGroup:
             self.kill()
             shutil.rmtree(self.scratch, ignore_errors=True)
 
+    def _descendants(self) -> set[int]:
+        found, children = [], defaultdict(list)
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError, ValueError):
+                fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+                parent, group = map(int, fields[1:3])
+                children[parent].append(pid)
+                mark = f"{self._mark}=".encode()
+                if group == self._guard.pid or mark in Path(f"/proc/{pid}/environ").read_bytes():
+                    found.append(pid)
+        for pid in found:
+            found += children.pop(pid, ())
+        return set(found)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _signal(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
 
 
 def describe_exit(code: int) -> str:

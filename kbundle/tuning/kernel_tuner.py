@@ -121,8 +121,8 @@ def _device(name: str, known: Sequence[Profile]) -> Profile:
         return find_device(name)
     except ValueError:
         raise UsageError(
-            f"There is no profile of {name!r}. Name the likest card with --device, or describe "
-            "this one in the recipe's `devices`."
+            f"There is no profile of {name!r}. Name the most similar card with --device, or "
+            "describe this one in the recipe's `devices`."
         ) from None
 
 

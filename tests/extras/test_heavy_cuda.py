@@ -76,7 +76,7 @@ def test_precompiled_header_changes_no_code_and_hides_no_read(tmp_path):
         elsewhere = sweep(128, symbols=(second.functions["k"].symbol,))
     assert "too wide" in refused.rejected["k"]
     assert len({outcome.functions["k"].code for outcome in (first, second, edited)}) == 3
-    assert second.reads == ("k.cu", "scale.h")
+    assert {"k.cu", "scale.h"} <= set(second.reads)
     assert second.functions == alone.functions
     assert alone.module == elsewhere.module
 

@@ -106,9 +106,7 @@ def test_a_helper_outside_the_recipes_folders_is_never_served_stale(
     before = function(project / "kbundle-out/kernels.all.kbundle", language).code
 
     project.edit("../site/library.py", "* 3", "* 5")
-    (note,) = project.json("build")["notes"]
-
-    assert "library.py, outside the recipe's folders" in note
+    assert [project.json("build")["compiled"] for _ in range(2)] == [1, 0]
     assert function(project / "kbundle-out/kernels.all.kbundle", language).code != before
 
 

@@ -134,3 +134,27 @@ def test_a_kernel_of_an_installed_library_builds(tmp_path):
         grid = ["x.shape[0]"]
     """
     assert Project(tmp_path).write({"kbundle.toml": recipe}).json("build")["candidates"] == 2
+
+
+def test_an_installed_kernel_is_cached_until_a_constant_of_its_package_changes(
+    tmp_path, monkeypatch
+):
+    types = 'signature = { x = "*fp32", bias = "*fp32", n = "i32" }'
+    app = project(tmp_path / "app", types)
+    source = KERNELS.replace("value.to(OUT)", "value + N").replace(
+        "\n\n", "\n    from vendor.n import N\n"
+    )
+    constants = "import triton.language as tl\nN = tl.constexpr(1)"
+    files = {"vendor/__init__.py": "", "vendor/ops.py": source, "vendor/n.py": constants}
+    site = Project(tmp_path / "site").write(files)
+    app.write({"kernels.py": "from vendor.ops import add"})
+    monkeypatch.syspath_prepend(site.folder)
+
+    def code():
+        report = app.json("build")
+        return report["compiled"], app.json("inspect", report["bundle"])["candidates"][0]["code"]
+
+    (compiled, first), again = code(), code()
+    assert (compiled, again) == (1, (0, first))
+    site.edit("vendor/n.py", "(1)", "(22)")
+    assert code()[1] != first

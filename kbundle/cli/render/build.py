@@ -1,5 +1,5 @@
 from kbundle.cli.render import counted, note, quote, say, size
-from kbundle.model.candidates import Candidate
+from kbundle.model.candidates import Candidate, brief, what_varies
 from kbundle.model.errors import listing
 from kbundle.pipeline.build import BuildReport, Rejection
 
@@ -14,14 +14,20 @@ def render(report: BuildReport) -> None:
         targets: dict[Candidate, list[str]] = {}
         for item in rejections:
             targets.setdefault(Candidate(item.kernel, item.params), []).append(str(item.target))
-        names = (f"{candidate} for {' and '.join(found)}" for candidate, found in targets.items())
+        varying = what_varies(targets)
+        names = (
+            f"{brief(item.kernel, item.params, varying)} for {' and '.join(found)}"
+            for item, found in targets.items()
+        )
         say(listing(names), label="Rejected", color="red" if report.error else "yellow")
         quote(message if number < _MESSAGES else message.partition("\n")[0])
     for text in report.notes:
         note(text)
+    if report.error:
+        return
     rejected = f", {len(report.failed)} rejected" if report.failed else ""
     say(
-        f"{counted(report.candidates, 'candidate')} for {', '.join(map(str, report.targets))}, "
+        f"{counted(report.candidates - len(report.failed), 'candidate')} for {', '.join(map(str, report.targets))}, "
         f"{size(report.cubin_bytes)} of cubins "
         f"({report.compiled:,} compiled, {report.cached:,} cached{rejected})",
         label="Built",

@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, quote, say, short_path
+from kbundle.cli.render import counted, note, quote, say, short_path
 from kbundle.pipeline.check import CheckReport, Finding
 
 
@@ -6,6 +6,8 @@ def render(report: CheckReport) -> None:
     _list("Miss", report.misses)
     _list("Changed", report.changed)
     _list("Inexact", report.approximate, "yellow")
+    for text in report.notes:
+        note(text)
     if not report.error:
         say(
             f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "

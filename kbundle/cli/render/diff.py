@@ -3,7 +3,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
 from kbundle.cli.render import say, size, table
-from kbundle.model.candidates import Candidate, describe
+from kbundle.model.candidates import brief, describe
 from kbundle.pipeline.diff import Change, DiffReport
 from kbundle.tuning.records import describe_bucket
 
@@ -46,12 +46,15 @@ def _summary(report: DiffReport) -> str:
 def _sections(report: DiffReport) -> Iterator[_Section]:
     columns = ["Candidate", "Target", ">Registers"]
     added, dropped = (
-        [[c.name, c.target, c.registers, size(c.bytes)] for c in group]
+        [
+            [brief(c.kernel, c.params, report.varying), c.target, c.registers, size(c.bytes)]
+            for c in group
+        ]
         for group in (report.added, report.dropped)
     )
     recompiled = [
         [
-            Candidate(c.kernel, c.params),
+            brief(c.kernel, c.params, report.varying),
             c.target,
             *map(_change, (c.registers, c.local, c.code_bytes)),
         ]

@@ -1,4 +1,5 @@
 from kbundle.cli.render import counted, say, short_path, size, table
+from kbundle.model.candidates import brief, what_varies
 from kbundle.pipeline.inspection import ExtractReport, InspectReport, VerifyReport
 
 _ROWS = 200
@@ -23,6 +24,7 @@ def _inspect(report: InspectReport) -> None:
     say(f"{report.name}: {shipped} in {counted(report.modules, 'module')}, {sizes}", label="Bundle")
     say(", ".join(f"{tool} {version}" for tool, version in report.toolchain.items()), label="Tools")
 
+    varying = what_varies(report.candidates)
     largest = sorted(report.sizes, key=lambda item: -item.bytes)
     say()
     table(
@@ -37,7 +39,7 @@ def _inspect(report: InspectReport) -> None:
     table(
         ["Candidate", "Target", ">Registers", ">Shared", "Hash"],
         (
-            [c.name, c.target, c.registers, c.static_shared, c.hash]
+            [brief(c.kernel, c.params, varying), c.target, c.registers, c.static_shared, c.hash]
             for c in report.candidates[:_ROWS]
         ),
     )
@@ -46,7 +48,8 @@ def _inspect(report: InspectReport) -> None:
         say()
         for item in spilling[:_ROWS]:
             cause = f"spills to {item.local} bytes of local memory for each thread"
-            say(f"{item.name} for {item.target} {cause}", label="Spill", color="yellow")
+            name = brief(item.kernel, item.params, varying)
+            say(f"{name} for {item.target} {cause}", label="Spill", color="yellow")
         _more(len(spilling))
 
 

@@ -1,12 +1,13 @@
 from kbundle.cli.render import counted, quote, say
-from kbundle.model.candidates import Candidate, describe
+from kbundle.model.candidates import Candidate, brief, describe, what_varies
 from kbundle.model.errors import listing
 from kbundle.pipeline.why import WhyReport
 
 
 def render(report: WhyReport) -> None:
+    varying = what_varies(Candidate(report.kernel, item.params) for item in report.candidates)
     for item in report.candidates:
-        say(f"{Candidate(report.kernel, item.params)} for {item.target}")
+        say(f"{brief(report.kernel, item.params, varying)} for {item.target}")
         for reason in item.kept_by:
             quote(reason)
         if item.wins:

@@ -1,7 +1,6 @@
 """Turns captured kernels into ordinary jobs, each with its description as its one source file."""
 
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,8 +19,6 @@ from kbundle.system.progress import Progress
 
 _PLACE = re.compile(r"<captured ([^>]+)>\"?:(\d+)")
 """How a worker, which knows no paths, names a line of a definition."""
-_TIDY_INTERVAL = 300
-_next_tidy = 0.0
 
 
 @dataclass(frozen=True)
@@ -43,8 +40,6 @@ def compile_captured(
         for path, job in zip(paths, jobs, strict=True)
     ]
     results = runner.results("Compiling", ordinary)
-    if not all(result.cached for result in results):
-        _tidy_now_and_then(runner)
     return [_with_places(result, job.source) for result, job in zip(results, jobs, strict=True)]
 
 
@@ -64,14 +59,6 @@ def _with_places(result: EntryResult, source: KernelSource) -> EntryResult:
 
     rejected = {entry: _PLACE.sub(located, text) for entry, text in result.outcome.rejected.items()}
     return replace(result, outcome=replace(result.outcome, rejected=rejected))
-
-
-def _tidy_now_and_then(runner: Runner) -> None:
-    """Tidying walks the whole cache, and a replay comes here once for each candidate."""
-    global _next_tidy
-    if time.monotonic() >= _next_tidy:
-        runner.tidy()
-        _next_tidy = time.monotonic() + _TIDY_INTERVAL
 
 
 def _crash_error(job: Job, crash: CrashError) -> CompileError:

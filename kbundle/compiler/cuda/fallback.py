@@ -49,9 +49,9 @@ def _attempt(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome | Source
         return error
     if source not in sandbox.reads and not result.rejected:
         raise CompileError(
-            f"{source}: kbundle cannot see which headers the compiler reads, so it could never tell "
-            "when to recompile. Use a host compiler that is dynamically linked, and a TMPDIR from "
-            "which programs may run."
+            f"{source}: kbundle cannot see which headers the compiler reads, so it could never "
+            "tell when to recompile. Use a host compiler that is dynamically linked, and a TMPDIR "
+            "from which programs may run."
         )
     return result
 

@@ -30,7 +30,7 @@ class Ptx:
         return set(re.findall(r"^\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)", self._text, re.M))
 
     def reachable(self, roots: Iterable[str]) -> Iterator[tuple[str, str, list[str]]]:
-        """Each function and variable that `roots` lead to: its symbol, text, and the names in it."""
+        """Each function and variable that `roots` lead to: its symbol, text and names."""
         seen = set(queue := list(dict.fromkeys(roots)))
         for symbol in queue:
             if symbol in self._bodies:
@@ -49,7 +49,7 @@ class Ptx:
 
     @cached_property
     def _bodies(self) -> dict[str, str]:
-        # A body runs to the next heading: inline assembly may hold braces anywhere, even unindented.
+        # A body runs to the next heading: inline assembly may hold braces, even unindented.
         _, *pieces = _HEADING.split(self._text)
         bodies = (piece.partition("\t.section")[0].rpartition("\n}")[0] for piece in pieces[1::2])
         return dict(zip(pieces[::2], bodies, strict=True))

@@ -2,11 +2,12 @@
 
 from kbundle.model.recipe.kernels import KernelSpec, KernelTable, Tolerance
 from kbundle.model.recipe.language import Language
-from kbundle.model.recipe.parser import parse_recipe
+from kbundle.model.recipe.parser import DEFAULT_NAME, parse_recipe
 from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.stages import ParsedRecipe, Recipe, RecipeBase, Workload
 
 __all__ = [
+    "DEFAULT_NAME",
     "KernelSpec",
     "KernelTable",
     "Language",

@@ -28,6 +28,7 @@ _KEYS = (
     "kernels",
     "workloads",
 )
+DEFAULT_NAME = "kernels"
 _FILE_SAFE = re.compile(r"\w[\w .+-]{0,99}")
 
 
@@ -38,7 +39,7 @@ def parse_recipe(
     root = Setting(document, str(path))
     root.table(_KEYS)
     root["compile"].table(COMPILE_KEYS)
-    name = _file_safe(root["name"], root["name"].text()) if root["name"] else "kernels"
+    name = _file_safe(root["name"], root["name"].text()) if root["name"] else DEFAULT_NAME
     listed = {_device(item): item for item in root["devices"].items()}
     targets = parse_targets(root["targets"]) or tuple(sorted({Target(d.sm) for d in listed}))
     tables = {
@@ -107,8 +108,9 @@ def _device(item: Setting) -> Profile:
     if not item["capability"]:
         raise item["capability"].error('this key is required. Set it to a value such as "8.6".')
     sm = item["capability"].convert(Target.parse).sm
-    name = _file_safe(item["name"], item["name"].text())
-    profile = Profile.typical(name, sm, item["sm_count"].count())
+    profile = Profile.typical(item["name"].line(), sm, item["sm_count"].count())
+    if not 0 < len(profile.id.encode()) <= 100:
+        raise item["name"].error("give the name that `kbundle doctor` prints on the device.")
     if item["max_shared"]:
         return replace(profile, max_shared=item["max_shared"].convert(parse_size))
     return profile

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kbundle.model.candidates import Bucket, describe
+from kbundle.model.candidates import Bucket
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Function, Variant
 from kbundle.model.requests import Request
@@ -39,7 +39,7 @@ def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -
             if isinstance(outcome := consider(catalog, preferences, target, ordinal, vet), Choice):
                 return outcome
             if outcome:
-                refusals.append(f"{describe(rules.space.values(ordinal))}: {outcome}")
+                refusals.append(f"{rules.label(ordinal)}: {outcome}")
     raise missing(catalog, preferences, refusals)
 
 

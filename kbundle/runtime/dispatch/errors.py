@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from kbundle.model.candidates import Value, describe, encode
+from kbundle.model.candidates import Candidate, abridged, encode, what_varies
 from kbundle.model.catalog import Catalog
 from kbundle.model.devices import Profile
 from kbundle.model.errors import KernelMissingError, NoTargetError, listing
@@ -33,7 +33,12 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
         return KernelMissingError(f"{catalog.label} has no kernel named {rules.name!r}. {_SHIP}")
     if not preferences.targets:
         return no_target(f"{catalog.label} has no {rules.name}", rules.targets, device)
-    target, asked = preferences.targets[0], describe({**preferences.params, **preferences.pinned})
+    target, params = preferences.targets[0], {**preferences.params, **preferences.pinned}
+    everything = catalog.ordinals(rules.name, target, range(rules.space.size))
+    combinations = dict.fromkeys(map(rules.combination, itertools.islice(everything, 100_000)))
+    shipped = [rules.params.values(number) for number in combinations]
+    varying = what_varies(Candidate("", item) for item in (params, *shipped))[""]
+    asked = abridged(params, varying)
     wanted = f"{rules.name} with {asked}" if asked else rules.name
     subject = f"{catalog.label} has no {wanted} for {target}"
     present = list(itertools.islice(catalog.ordinals(rules.name, target, preferences.span), 1000))
@@ -43,13 +48,11 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
     )
     fix = _SHIP if declared else f"Add that value to kernels.{rules.name}. {_SHIP}"
     if not present:
-        everything = catalog.ordinals(rules.name, target, range(rules.space.size))
-        combinations = dict.fromkeys(map(rules.combination, itertools.islice(everything, 100_000)))
-        has = listing(_grouped(rules.params.values(number)) for number in combinations)
+        has = listing(_grouped(abridged(item, varying)) for item in shipped)
         return KernelMissingError(f"{subject} (it has {has or 'none'}).\n{fix}")
     for ordinal in present:
         if objection := preferences.objection(ordinal):
-            refusals.append(f"{describe(rules.space.values(ordinal))}: {objection}")
+            refusals.append(f"{rules.label(ordinal)}: {objection}")
     facts = ", ".join(f"{name}={value}" for name, value in preferences.request.facts.items())
     lines = [f"\n  {refusal.removeprefix(': ')}" for refusal in refusals[:6]]
     if len(refusals) > 6:
@@ -72,5 +75,5 @@ def _any_allowed(preferences: Preferences, target: Target) -> bool:
     )
 
 
-def _grouped(params: dict[str, Value]) -> str:
-    return describe(params) if len(params) < 2 else f"({describe(params)})"
+def _grouped(params: str) -> str:
+    return f"({params})" if ", " in params else params

@@ -49,6 +49,7 @@ def test_sweep_of_a_macro_that_the_toolkit_reads_is_not_precompiled(hoisted, mac
 
 def test_users_copy_of_a_toolkit_header_is_read_after_the_swept_macros(bench):
     source = "#include <type_traits>\n__global__ void k(int* x) { *x = SEEN; }"
-    mine = "#ifndef SEEN\n#ifdef N\n#define SEEN 1\n#endif\n#endif\n#include_next <cuda/std/type_traits>"
+    mine = "#ifndef SEEN\n#ifdef N\n#define SEEN 1\n#endif\n#endif\n"
+    mine += "#include_next <cuda/std/type_traits>"
     headers = {"include/cuda/std/type_traits": mine}
     assert not bench(source, "k", macros={"N": 1}, headers=headers, include=("include",)).rejected
