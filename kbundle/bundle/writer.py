@@ -25,7 +25,7 @@ from kbundle.bundle.format import (
 )
 from kbundle.model.captured import Capture
 from kbundle.model.catalog import Family
-from kbundle.model.code import Module, Variant
+from kbundle.model.code import Function, Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
 
@@ -170,5 +170,11 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 def _version(contents: Contents) -> int:
     """The oldest that reads it rightly."""
-    kinds = {item.kind for variant in contents.variants for item in variant.function.parameters}
-    return VERSION if contents.capture or "none" in kinds else 1
+    functions = [variant.function for variant in contents.variants]
+    return VERSION if contents.capture or any(map(_misread_by_version_1, functions)) else 1
+
+
+def _misread_by_version_1(function: Function) -> bool:
+    # Version 1 never sends a cluster of one block, which `needs_cluster` may call for.
+    clustered = function.counts_clusters or function.needs_cluster
+    return clustered or any(item.kind == "none" for item in function.parameters)

@@ -15,6 +15,7 @@ from kbundle.model.targets import Target
 _SYMBOL = struct.Struct("<IBBHQQ")
 _FUNCTION, _ENTRY = 2, 0x10
 _MAX_THREADS, _REQUIRED_THREADS, _CLUSTER = 0x05, 0x10, 0x3D
+_EXPLICIT_CLUSTER, _MAX_CLUSTER, _BLOCKS_ARE_CLUSTERS = 0x3E, 0x3F, 0x5B
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45
 _FRAME, _STACK, _REGISTERS = 0x11, 0x12, 0x2F
 _RESERVED_SHARED = 1024
@@ -69,7 +70,7 @@ class Cubin:
         dims, index = self._attributes[symbol][1], self._kernels[symbol]
         code = self._data(f".text.{symbol}")
         shared = self._sections.get(f".nv.shared.{symbol}", _Section()).size
-        bound = dims.get(_MAX_THREADS)
+        bound, records = dims.get(_MAX_THREADS), dict(self._records(f".nv.info.{symbol}"))
         stack = [self._usage.get((attribute, index), 0) for attribute in (_FRAME, _STACK)]
         return Function(
             symbol=symbol,
@@ -83,6 +84,9 @@ class Cubin:
             max_threads=math.prod(bound) if bound else None,
             block=dims.get(_REQUIRED_THREADS),
             cluster=dims.get(_CLUSTER),
+            counts_clusters=_BLOCKS_ARE_CLUSTERS in records,
+            needs_cluster=_EXPLICIT_CLUSTER in records and _CLUSTER not in records,
+            max_cluster=int.from_bytes(records.get(_MAX_CLUSTER, b""), "little") or None,
         )
 
     def _data(self, section: str) -> bytes:

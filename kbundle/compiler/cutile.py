@@ -157,7 +157,7 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
         cubin.function(symbol, ()), cubin.parameter_slots(symbol), parameters
     )
     # The driver takes the threads and the cluster from the cubin. A launch counts tile blocks.
-    described = replace(described, block=(1, 1, 1), cluster=None)
+    described = replace(described, block=(1, 1, 1), cluster=None, counts_clusters=False)
     cuda = int(tools["tileiras"].partition(".")[0])
     return Outcome(tools, Module(image, cuda), {job.entries[0]: described})
 

@@ -62,6 +62,12 @@ class Function:
     """What the compiler itself needs, on top of the recipe's `shared`."""
     grid_scale: int = 1
     """Blocks launched along x for each one that the grid names."""
+    counts_clusters: bool = False
+    """Whether its grid is in clusters, and the driver takes `block` and `cluster` from the code."""
+    needs_cluster: bool = False
+    """Whether it is compiled for clusters of a size that the launch must give."""
+    max_cluster: int | None = None
+    """The most blocks that a cluster may have."""
 
     @property
     def threads_that_fit(self) -> int:

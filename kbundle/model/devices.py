@@ -6,10 +6,10 @@ from typing import Any
 
 from kbundle.model.encoding import typed
 from kbundle.model.errors import suggestion
+from kbundle.model.occupancy import threads_per_sm
 from kbundle.model.targets import Target
 
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}
-_THREADS_PER_SM = {70: 2048, 72: 2048, 75: 1024, 80: 2048, 90: 2048, 100: 2048, 103: 2048}
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Profile:
 
     @property
     def threads_per_sm(self) -> int:
-        return _THREADS_PER_SM.get(self.sm, 1536)
+        return threads_per_sm(self.sm)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -10,7 +10,7 @@ _TEGRA = frozenset({72, 87, 101, 110})
 _SPECIFICITY = {"": 0, "f": 1, "a": 2}
 
 
-KNOWN_CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+KNOWN_CAPABILITIES = (70, 75, 80, 86, 87, 89, 90, 100, 103, 107, 110, 120, 121)
 
 
 def capability(sm: int) -> str:

@@ -5,10 +5,11 @@ unsafe things that the driver lets pass. It runs no machine code: `Double.on_lau
 """
 
 from tests.double.control import FAULT, HANG, Copy, Double, Launch
-from tests.double.gpus import A100, B200, H100, L4, RTX5090, T4, Gpu
+from tests.double.gpus import A10, A100, B200, H100, L4, RTX5090, T4, Gpu
 from tests.double.library import build, environment
 
 __all__ = [
+    "A10",
     "A100",
     "B200",
     "FAULT",

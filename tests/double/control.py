@@ -85,6 +85,14 @@ class Double:
         """Makes launches and cuStreamIsCapturing succeed at once, unchecked and unlogged."""
         self._native.double_set_quiet(on)
 
+    def timing(self, *, tick: float = 0, host_delay: float = 0, fill: float = 0) -> None:
+        """Sets the step of events' clock, a launch's cost to the host and a fill's to the GPU.
+
+        All are in microseconds. Work starts once the host has submitted it, so a GPU that has run
+        out of work shows the host's delay between its events.
+        """
+        self._native.double_set_timing(tick, host_delay, fill)
+
     def fail_next(self, entry_point: str, error_code: int) -> None:
         """Makes the next call of an entry point do nothing but return this error."""
         if not self._native.double_fail_next(entry_point.encode(), int(error_code)):

@@ -24,6 +24,8 @@ class Parameter(Structure):
 
 
 class KernelInfo(Structure):
+    """The leading fields only."""
+
     _fields_ = (
         ("symbol", c_char_p),
         ("registers", c_uint),
@@ -81,6 +83,7 @@ SIGNATURES = {
     "double_reset": (None, c_char_p, c_int),
     "double_set_quiet": (None, c_bool),
     "double_set_player": (None, Player),
+    "double_set_timing": (None, *[ctypes.c_double] * 3),
     "double_violate": (None, c_char_p),
     "double_fail_next": (c_bool, c_char_p, c_int),
     "double_holds": (c_bool, c_uint64, c_size_t),

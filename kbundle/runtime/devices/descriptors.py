@@ -7,13 +7,14 @@ from cuda.bindings import driver as cu
 
 from kbundle.model.code import Dim3
 from kbundle.runtime.devices.device import Node
-from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.geometry import ONE, Geometry
 from kbundle.runtime.devices.tensor_maps import TensorMap
 
 
 def shaped(config: Any, geometry: Geometry) -> Any:
+    block = ONE if geometry.counts_clusters else geometry.block
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = geometry.block
+    config.blockDimX, config.blockDimY, config.blockDimZ = block
     config.sharedMemBytes = geometry.shared
     return config
 
@@ -65,7 +66,7 @@ def attributes_of(geometry: Geometry, *, dependent: bool) -> list[Any]:
         attribute.id = getattr(cu.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
         return attribute.value
 
-    if geometry.cluster:
+    if geometry.cluster and not geometry.counts_clusters:
         cluster = add("CLUSTER_DIMENSION").clusterDim
         cluster.x, cluster.y, cluster.z = geometry.cluster
     if geometry.spread:

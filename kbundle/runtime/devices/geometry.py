@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from kbundle.model.code import Dim3, Function
 from kbundle.model.devices import Profile
+from kbundle.model.occupancy import blocks_per_sm
 
 DEFAULT_SHARED = 48 * 1024
 PORTABLE_CLUSTER = 8
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
-_MAX_BLOCKS_PER_SM = 32
 ONE = (1, 1, 1)
 
 
@@ -27,6 +27,8 @@ class Geometry(NamedTuple):
     """Whether the driver is asked to spread each cluster over the SMs, as Triton asks it to."""
     unspecified: tuple[str, ...] = ()
     """Which of `grid` and `block` nobody gave. That will do for choosing, but not for launching."""
+    counts_clusters: bool = False
+    """Whether `grid` is in clusters. The driver is then told neither `block` nor `cluster`."""
 
     @property
     def empty(self) -> bool:
@@ -36,16 +38,25 @@ class Geometry(NamedTuple):
         """Why the driver would refuse this launch, or None."""
         if self.empty:
             return None
-        return self._block_refusal(function, device) or self.grid_refusal(function, device)
+        return (
+            self._block_refusal(function, device)
+            or self._cluster_refusal(function, device)
+            or self.grid_refusal(function, device)
+        )
 
     def grid_refusal(self, function: Function, device: Profile) -> str | None:
         """The part of `refusal` that another grid, with all else the same, can change."""
         x, y, z = self.grid
+        if cluster := self.cluster:
+            if self.counts_clusters:
+                x, y, z = map(operator.mul, self.grid, cluster)
+            elif any(map(operator.mod, self.grid, cluster)):
+                return f"clusters of {cluster} do not divide a grid of {self.grid}"
         if x > _MAX_GRID[0] or y > _MAX_GRID[1] or z > _MAX_GRID[2]:
-            return f"a grid of {self.grid} exceeds {_MAX_GRID}"
+            return f"a grid of {(x, y, z)} exceeds {_MAX_GRID}"
         if self.cooperative and x * y * z > (most := self._resident(function, device)):
             return f"at most {most} of its blocks can cooperate, not {x * y * z}"
-        return self._cluster_refusal(function, device) if self.cluster or function.cluster else None
+        return None
 
     def _block_refusal(self, function: Function, device: Profile) -> str | None:
         threads, shared = math.prod(self.block), self.shared + function.static_shared
@@ -65,23 +76,19 @@ class Geometry(NamedTuple):
         if function.cluster and function.cluster != (self.cluster or ONE):
             return f"it is compiled for clusters of {function.cluster}, not {self.cluster or ONE}"
         if self.cluster is None:
-            return None
+            unsized = "it is compiled for clusters, and the recipe gives no `cluster`"
+            return unsized if function.needs_cluster else None
         if device.sm < 90:
             return "clusters need capability 9.0 or later"
         most = 2 * PORTABLE_CLUSTER if device.sm < 110 else PORTABLE_CLUSTER
-        if not 0 < math.prod(self.cluster) <= most:
+        if not 0 < (blocks := math.prod(self.cluster)) <= most:
             return f"a cluster of {self.cluster} is outside 1 to {most} blocks"
-        if any(map(operator.mod, self.grid, self.cluster)):
-            return f"clusters of {self.cluster} do not divide a grid of {self.grid}"
+        if function.max_cluster and blocks > function.max_cluster:
+            return f"{blocks} blocks a cluster exceed its launch bound of {function.max_cluster}"
         return None
 
     def _resident(self, function: Function, device: Profile) -> int:
-        """An upper bound on the blocks that the device holds at once."""
-        threads = -(-math.prod(self.block) // 32) * 32
-        reserved = 1024 if device.sm >= 80 else 0
-        shared = max(self.shared + function.static_shared + reserved, 1)
-        return device.sm_count * min(
-            _MAX_BLOCKS_PER_SM,
-            min(device.threads_per_sm, function.threads_that_fit) // threads,
-            (device.max_shared + reserved) // shared,
-        )
+        """The blocks that the device holds at once. In clusters, fewer may fit."""
+        threads = math.prod(self.block)
+        each = blocks_per_sm(device.sm, device.max_shared, function, threads, self.shared)
+        return device.sm_count * each

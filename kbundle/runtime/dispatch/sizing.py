@@ -19,9 +19,10 @@ def geometry_of(rules: Rules, sizes: Overrides, values: Values, function: Functi
         grid=(x * function.grid_scale, y, z),
         block=block or ONE,
         shared=shared + function.dynamic_shared,
-        cluster=None if cluster == ONE else cluster,
+        cluster=None if cluster == ONE and not function.needs_cluster else cluster,
         cooperative=rules.cooperative,
         dependent=rules.dependent_launch,
+        counts_clusters=function.counts_clusters,
         unspecified=tuple(name for name, given in [("grid", grid), ("block", block)] if not given),
     )
 

@@ -67,8 +67,15 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph *graph) {
     REQUIRE(capture->mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture->thread == this_thread()->id,
             CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
     end_capture(capture);
+    if (capture->invalidated) release_user_objects(&capture->graph->user_objects);
     *graph = capture->invalidated ? NULL : capture->graph->object.handle;
     return capture->invalidated ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+static CUstreamCaptureStatus status_of(const Stream *stream) {
+    if (!stream->capture) return CU_STREAM_CAPTURE_STATUS_NONE;
+    return stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                        : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
@@ -76,8 +83,18 @@ CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus *status) {
     if (quiet) return CUDA_SUCCESS;
     ENTER_STREAM(handle);
     REQUIRE(!implicit_capture(stream), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-    if (stream->capture)
-        *status = stream->capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                               : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    *status = status_of(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **dependencies,
+                                   size_t *count) {
+    ENTER_STREAM(handle);
+    REQUIRE(!dependencies && !count, CUDA_ERROR_NOT_SUPPORTED);
+    REQUIRE(!implicit_capture(stream), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    if ((*status = status_of(stream)) != CU_STREAM_CAPTURE_STATUS_ACTIVE) return CUDA_SUCCESS;
+    if (id) *id = (uintptr_t)stream->capture->graph->object.handle;
+    if (graph) *graph = stream->capture->graph->object.handle;
     return CUDA_SUCCESS;
 }

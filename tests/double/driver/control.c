@@ -37,6 +37,11 @@ void double_set_player(Player player) {
     driver.player = player;
 }
 
+void double_set_timing(double tick, double host_delay, double fill) {
+    LOCK();
+    driver.timing = (Timing){tick, host_delay, fill};
+}
+
 void double_violate(const char *text) {
     LOCK();
     violate("%s", text);

@@ -10,6 +10,7 @@ typedef enum { LAUNCHES, WAITS, VIOLATIONS, CUBINS, VARIABLES } Log;
 void double_reset(const char *gpus, int version);
 void double_set_quiet(bool on);
 void double_set_player(Player player);
+void double_set_timing(double tick, double host_delay, double fill);
 void double_violate(const char *text);
 bool double_fail_next(const char *name, CUresult error);
 bool double_holds(CUdeviceptr address, size_t size);

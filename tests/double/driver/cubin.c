@@ -3,7 +3,8 @@
 
 #include <elf.h>
 
-enum { MACHINE_CUDA = 190, SYMBOL_IS_KERNEL = 0x10, MAX_IMAGE = 1 << 30, RESERVED_SHARED = 1024 };
+enum { SYMBOL_IS_MANAGED = 0x04, SYMBOL_IS_KERNEL = 0x10 };
+enum { MACHINE_CUDA = 190, MAX_IMAGE = 1 << 30, RESERVED_SHARED = 1024 };
 
 /* `.nv.info` and `.nv.compat` are runs of records. */
 enum { FORMAT_WITH_PAYLOAD = 4 };
@@ -15,7 +16,10 @@ enum {
     INFO_PARAMETER = 0x17,
     INFO_REGISTERS = 0x2f,
     INFO_CLUSTER = 0x3d,
+    INFO_EXPLICIT_CLUSTER = 0x3e,
+    INFO_MAX_CLUSTER = 0x3f,
     INFO_LARGE_PARAMETER = 0x45,
+    INFO_BLOCKS_ARE_CLUSTERS = 0x5b,
 };
 
 typedef struct {
@@ -111,6 +115,9 @@ static KernelInfo read_kernel(const Elf *elf, const char *symbol, size_t index, 
         case INFO_MAX_THREADS: kernel.max_block = dim; break;
         case INFO_REQUIRED_THREADS: kernel.required_block = dim; break;
         case INFO_CLUSTER: kernel.cluster = dim; break;
+        case INFO_EXPLICIT_CLUSTER: kernel.explicit_cluster = true; break;
+        case INFO_MAX_CLUSTER: kernel.max_cluster = dim.x; break;
+        case INFO_BLOCKS_ARE_CLUSTERS: kernel.blocks_are_clusters = true; break;
         case INFO_PARAMETER:
         case INFO_LARGE_PARAMETER: read_parameter(&kernel, &record, capacity); break;
         }
@@ -138,7 +145,8 @@ static void read_variable(const Elf *elf, const char *name, const Elf64_Sym *sym
     Span span = contents(elf, section);
     bool stored = symbol->st_value <= span.size && symbol->st_size <= span.size - symbol->st_value;
     cubin->variables[cubin->variable_count++] =
-        (VariableInfo){name, symbol->st_size, stored ? span.start + symbol->st_value : NULL};
+        (VariableInfo){name, symbol->st_size, stored ? span.start + symbol->st_value : NULL,
+                       symbol->st_other & SYMBOL_IS_MANAGED};
 }
 
 static bool read_symbols(const Elf *elf, Cubin *cubin) {

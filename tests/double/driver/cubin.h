@@ -20,12 +20,15 @@ typedef struct {
     Dim max_block, required_block, cluster;
     unsigned parameter_count;
     Parameter *parameters;
+    unsigned max_cluster; /* In blocks, or 0. */
+    bool explicit_cluster, blocks_are_clusters;
 } KernelInfo;
 
 typedef struct {
     const char *symbol;
     size_t size;
     const void *initial; /* NULL for zeros. */
+    bool managed;
 } VariableInfo;
 
 typedef struct {

@@ -57,10 +57,12 @@ static bool is_datacentre(const Gpu *gpu) {
 int reserved_shared(const Gpu *gpu) { return gpu->capability >= 80 ? 1024 : 0; }
 
 int threads_per_sm(const Gpu *gpu) {
+    if (gpu->capability == 107) return 1024;
     return is_datacentre(gpu) ? 2048 : gpu->capability >= 80 ? 1536 : 1024;
 }
 
 int blocks_per_sm(const Gpu *gpu) {
+    if (gpu->capability == 107) return 16;
     return is_datacentre(gpu) ? 32 : gpu->capability >= 89 ? 24 : 16;
 }
 

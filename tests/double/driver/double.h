@@ -1,6 +1,8 @@
 /* The state that the entry points share. One lock guards all of it.
  *
- * Work runs when it is submitted, but counts as in flight until the program has waited for it. */
+ * Work runs when it is submitted, but counts as in flight until the program has waited for it.
+ * Time is simulated, in microseconds. The host has a clock and so has each context, and no work
+ * starts before the host has submitted it. */
 #pragma once
 
 #define _GNU_SOURCE
@@ -16,6 +18,9 @@
 /* CUDA 13 bindings ask for these, and CUDA 12 headers lack them. */
 CUresult cuCtxGetDevice_v2(CUdevice *device, CUcontext handle);
 CUresult cuCtxSynchronize_v2(CUcontext handle);
+/* As of CUDA 11.3. CUDA 13 headers lack it. */
+CUresult cuStreamGetCaptureInfo_v2(CUstream handle, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **dependencies, size_t *count);
 #pragma GCC visibility pop
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
@@ -88,7 +93,8 @@ typedef enum {
     FUNCTION,
     GRAPH,
     NODE,
-    EXEC
+    EXEC,
+    USER_OBJECT
 } Kind;
 
 typedef struct Context Context;
@@ -135,12 +141,13 @@ typedef struct Function {
 typedef struct Work {
     struct Work *previous, *awaited, *next_unvisited;
     Library *library;
+    double ends;
     bool finished, hung;
 } Work;
 
 typedef struct {
     Object object;
-    List nodes;
+    List nodes, user_objects;
 } Graph;
 
 typedef struct {
@@ -167,7 +174,7 @@ struct Context {
     List streams;
     int retains;
     size_t allocated;
-    double clock; /* Microseconds. */
+    double clock; /* When all its work so far ends. */
     bool faulted, hung;
 };
 
@@ -231,13 +238,21 @@ typedef double (*Player)(const Launch *launch);
 enum { FAULT = -1, HANG = -2 };
 
 typedef struct {
+    double tick;       /* The step in which events read the clock, or 0. */
+    double host_delay; /* What each launch costs the host. */
+    double fill;       /* What each fill costs the GPU. */
+} Timing;
+
+typedef struct {
     bool initialised, forked;
     int version, gpu_count;
     Gpu gpus[MAX_DEVICES];
     Context *contexts[MAX_DEVICES];
     Player player;
     int playing;
-    List objects, libraries, allocations, captures;
+    Timing timing;
+    double host_clock;
+    List objects, libraries, allocations, freed, captures;
     List launches, waits, violations;
 } Driver;
 
@@ -296,6 +311,7 @@ CUresult run_launch(Stream *stream, const Operation *operation);
 /* memory.c */
 CUresult allocate(Context *context, size_t size, Origin origin, Allocation **allocation);
 Allocation *find_allocation(CUdeviceptr address, size_t size);
+bool was_freed(CUdeviceptr address);
 void release_allocations(const Context *context, const void *library);
 
 /* transfer.c */
@@ -306,6 +322,8 @@ Stream *create_stream(Context *context, unsigned flags);
 CUresult find_stream(CUstream handle, Stream **stream);
 bool implicitly_ordered(const Stream *a, const Stream *b);
 Work *enqueue(Stream *stream, Work *awaited);
+void occupy(Work *work, Context *context, double duration);
+void wait_until(double time);
 void finish(Work *work);
 void finish_context(Context *context);
 void block_if(bool hung);
@@ -320,3 +338,7 @@ CUresult check_unsafe_call(void);
 
 /* graph.c */
 Object *add_node(Graph *graph, const Operation *operation);
+
+/* user_object.c */
+List share_user_objects(const List *held);
+void release_user_objects(const List *held);

@@ -5,7 +5,7 @@
 typedef struct {
     const char *name;
     void *address;
-    int since;
+    int since, only; /* The versions that it answers for. */
     size_t calls;
     CUresult planted;
 } Entry;
@@ -60,13 +60,16 @@ static Entry entries[] = {
     ENTRY(cuGraphInstantiateWithFlags),
     ENTRY(cuGraphKernelNodeSetAttribute),
     ENTRY(cuGraphLaunch),
+    ENTRY(cuGraphRetainUserObject),
     ENTRY(cuInit),
     ENTRY(cuKernelGetFunction),
     ENTRY(cuKernelSetAttribute),
+    ENTRY(cuLaunchHostFunc),
     ENTRY(cuLaunchKernel),
     ENTRY(cuLaunchKernelEx),
     ENTRY(cuLibraryGetGlobal),
     ENTRY(cuLibraryGetKernel),
+    ENTRY(cuLibraryGetManaged),
     ENTRY(cuLibraryLoadData),
     ENTRY(cuLibraryUnload),
     ENTRY(cuMemAlloc),
@@ -99,6 +102,7 @@ static Entry entries[] = {
     ENTRY(cuStreamCreateWithPriority),
     ENTRY(cuStreamDestroy),
     ENTRY(cuStreamEndCapture),
+    {.name = "cuStreamGetCaptureInfo", .address = cuStreamGetCaptureInfo_v2, .only = 11030},
     ENTRY(cuStreamGetCtx),
     ENTRY_V2(cuStreamGetCtx, 12050),
     ENTRY(cuStreamGetDevice),
@@ -109,6 +113,7 @@ static Entry entries[] = {
     ENTRY(cuStreamWaitEvent),
     ENTRY(cuTensorMapEncodeTiled),
     ENTRY(cuThreadExchangeStreamCaptureMode),
+    ENTRY(cuUserObjectCreate),
 };
 
 /* The first entry for a name, which may end in a version such as `_v2`. */
@@ -155,7 +160,9 @@ CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint6
     /* A stub, not NULL: cuda.core refuses to start if anything that it asks for is missing. */
     *address = unsupported;
     for (const Entry *entry = entries; entry < entries + COUNT(entries); entry++)
-        if (!strcmp(entry->name, name) && version >= entry->since) *address = entry->address;
+        if (!strcmp(entry->name, name) && version >= entry->since &&
+            (!entry->only || version == entry->only))
+            *address = entry->address;
     if (status) *status = CU_GET_PROC_ADDRESS_SUCCESS;
     return CUDA_SUCCESS;
 }

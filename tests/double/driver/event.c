@@ -1,4 +1,4 @@
-/* Events. They read their context's clock, which only played kernels advance. */
+/* Events. They read their context's clock, in whole ticks. */
 #include "double.h"
 
 typedef struct {
@@ -44,7 +44,8 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
     event->stream = stream_handle;
     event->capture = stream->capture;
     event->work = stream->capture ? NULL : enqueue(stream, NULL);
-    event->time = stream->object.context->clock;
+    double now = stream->object.context->clock, tick = driver.timing.tick;
+    event->time = tick ? (uint64_t)(now / tick) * tick : now;
     return CUDA_SUCCESS;
 }
 
@@ -58,6 +59,12 @@ static CUresult query(const Event *event) {
 
 CUresult cuEventQuery(CUevent handle) {
     ENTER_EVENT(handle);
+    if (event->work && event->work->ends > driver.host_clock) {
+        TRY(check_unsafe_call());
+        /* Time passes for a program that polls, so that its next query succeeds. */
+        wait_until(event->work->ends);
+        return CUDA_ERROR_NOT_READY;
+    }
     return query(event);
 }
 

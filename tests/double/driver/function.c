@@ -4,7 +4,7 @@
 #include <sys/param.h>
 
 /* An SM splits its registers among four schedulers, and deals them out to warps in units. */
-enum { SCHEDULERS = 4, REGISTER_UNIT = 256, SHARED_UNIT = 128 };
+enum { SCHEDULERS = 4, REGISTER_UNIT = 256 };
 
 /* Takes a function of `context`, or a kernel, which it loads there. */
 CUresult find_function(CUfunction handle, Context *context, Function **function) {
@@ -44,7 +44,8 @@ unsigned resident_blocks(const Function *function, unsigned threads, size_t shar
     if (threads > MAX_THREADS || shared > (size_t)settings_of(function).max_dynamic_shared)
         return 0;
     unsigned blocks = MIN(register_limit(info), threads_per_sm(gpu)) / roundup(threads, WARP);
-    size_t needed = roundup(shared + info->static_shared + reserved_shared(gpu), SHARED_UNIT);
+    size_t unit = gpu->capability >= 80 ? 128 : 256;
+    size_t needed = roundup(shared + info->static_shared + reserved_shared(gpu), unit);
     if (needed) blocks = MIN(blocks, (gpu->shared_optin + reserved_shared(gpu)) / needed);
     return MIN(blocks, blocks_per_sm(gpu));
 }

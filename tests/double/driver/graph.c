@@ -13,6 +13,7 @@ typedef struct {
     const Graph *graph;
     size_t count;
     Operation *operations;
+    List user_objects;
 } Exec;
 
 Object *add_node(Graph *graph, const Operation *operation) {
@@ -49,20 +50,22 @@ CUresult cuGraphCreate(CUgraph *handle, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-static CUresult destroy(Object *object) {
-    REQUIRE(object, CUDA_ERROR_INVALID_VALUE);
-    object->destroyed = true;
-    return CUDA_SUCCESS;
-}
-
 CUresult cuGraphDestroy(CUgraph handle) {
     ENTER();
-    return destroy(find(handle, GRAPH));
+    Graph *graph = find(handle, GRAPH);
+    REQUIRE(graph, CUDA_ERROR_INVALID_VALUE);
+    graph->object.destroyed = true;
+    release_user_objects(&graph->user_objects);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec handle) {
     ENTER();
-    return destroy(find(handle, EXEC));
+    Exec *exec = find(handle, EXEC);
+    REQUIRE(exec, CUDA_ERROR_INVALID_VALUE);
+    exec->object.destroyed = true;
+    release_user_objects(&exec->user_objects);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuGraphAddKernelNode(CUgraphNode *node, CUgraph handle, const CUgraphNode *dependencies,
@@ -107,6 +110,23 @@ static bool unloaded(const Operation *operation) {
     return operation->kind == LAUNCH && !alive(&operation->function->object);
 }
 
+/* Any aligned word of an argument counts, so that pointers inside structs do too. */
+static bool uses_freed_memory(const Operation *operation) {
+    if (operation->kind != LAUNCH)
+        return was_freed((CUdeviceptr)operation->destination) ||
+               was_freed((CUdeviceptr)operation->source);
+    const Launch *launch = &operation->launch;
+    for (unsigned index = 0; index < launch->info->parameter_count; index++) {
+        Parameter parameter = launch->info->parameters[index];
+        CUdeviceptr word;
+        for (size_t at = 0; at + sizeof word <= parameter.size; at += sizeof word) {
+            memcpy(&word, launch->arguments + parameter.offset + at, sizeof word);
+            if (was_freed(word)) return true;
+        }
+    }
+    return false;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph handle, unsigned long long flags) {
     ENTER_CONTEXT();
     const Graph *graph = find(handle, GRAPH);
@@ -120,6 +140,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *made, CUgraph handle, unsigned
     exec->graph = graph;
     exec->count = graph->nodes.count;
     exec->operations = operations;
+    exec->user_objects = share_user_objects(&graph->user_objects);
     *made = exec->object.handle;
     return CUDA_SUCCESS;
 }
@@ -152,6 +173,7 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream_handle) {
         if (unloaded(&operation))
             violate("launched a graph with %s, whose library was unloaded",
                     operation.launch.info->symbol);
+        else if (uses_freed_memory(&operation)) violate("launched a graph over freed memory");
         else TRY(run(stream, &operation));
     }
     return CUDA_SUCCESS;

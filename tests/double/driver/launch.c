@@ -20,10 +20,19 @@ static CUresult check_block(Dim block, const KernelInfo *info) {
     return CUDA_SUCCESS;
 }
 
+static Dim grid_in_blocks(const Launch *launch) {
+    Dim grid = launch->grid, each = launch->info->cluster;
+    if (!launch->info->blocks_are_clusters) return grid;
+    return (Dim){grid.x * each.x, grid.y * each.y, grid.z * each.z};
+}
+
 static CUresult check_cluster(const Launch *launch, const Function *function) {
-    Dim grid = launch->grid, compiled = launch->info->cluster;
+    Dim grid = grid_in_blocks(launch), compiled = launch->info->cluster;
     Dim cluster = volume(launch->cluster) ? launch->cluster : compiled;
-    if (!volume(cluster)) return CUDA_SUCCESS;
+    if (!volume(cluster))
+        return launch->info->explicit_cluster ? CUDA_ERROR_INVALID_CLUSTER_SIZE : CUDA_SUCCESS;
+    if (launch->info->max_cluster)
+        REQUIRE(volume(cluster) <= launch->info->max_cluster, CUDA_ERROR_INVALID_CLUSTER_SIZE);
     unsigned largest = settings_of(function).large_clusters ? LARGEST_CLUSTER : PORTABLE_CLUSTER;
     bool divides = grid.x % cluster.x == 0 && grid.y % cluster.y == 0 && grid.z % cluster.z == 0;
     REQUIRE(function->object.context->gpu->capability >= 90, CUDA_ERROR_INVALID_CLUSTER_SIZE);
@@ -35,13 +44,15 @@ static CUresult check_cluster(const Launch *launch, const Function *function) {
 CUresult check_launch(const Operation *operation) {
     const Launch *launch = &operation->launch;
     const Function *function = operation->function;
-    REQUIRE(within(launch->grid, MAX_GRID), CUDA_ERROR_INVALID_VALUE);
+    Dim grid = grid_in_blocks(launch);
+    REQUIRE(within(grid, MAX_GRID), CUDA_ERROR_INVALID_VALUE);
     TRY(check_block(launch->block, launch->info));
     REQUIRE(launch->shared <= settings_of(function).max_dynamic_shared, CUDA_ERROR_INVALID_VALUE);
     TRY(check_cluster(launch, function));
     if (launch->cooperative) {
-        unsigned per_sm = resident_blocks(function, volume(launch->block), launch->shared);
-        REQUIRE(volume(launch->grid) <= per_sm * function->object.context->gpu->sm_count,
+        uint64_t threads = volume(launch->info->required_block) ?: volume(launch->block);
+        unsigned per_sm = resident_blocks(function, threads, launch->shared);
+        REQUIRE(volume(grid) <= per_sm * function->object.context->gpu->sm_count,
                 CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
     }
     return CUDA_SUCCESS;
@@ -128,6 +139,10 @@ CUresult run_launch(Stream *stream, const Operation *operation) {
     Context *context = stream->object.context;
     Launch *launch = keep_copy(&operation->launch, sizeof *launch);
     append(&driver.launches, launch);
+    /* The programming guide calls this undefined, so the driver need not refuse it. */
+    if (launch->info->blocks_are_clusters && (volume(launch->block) > 1 || volume(launch->cluster)))
+        violate("launched %s, whose blocks are clusters, with a block or a cluster size",
+                launch->info->symbol);
     Work *work = enqueue(stream, NULL);
     work->library = operation->function->kernel->library;
     work->library->in_flight++;
@@ -142,7 +157,7 @@ CUresult run_launch(Stream *stream, const Operation *operation) {
         context->faulted = true;
         finish_context(context);
     } else {
-        context->clock += outcome;
+        occupy(work, context, outcome);
     }
     return CUDA_SUCCESS;
 }
@@ -173,6 +188,7 @@ static CUresult launch_kernel(const CUlaunchConfig *config, CUfunction handle, v
         TRY(set_launch_attribute(&operation.launch, attribute->id, &attribute->value));
     }
     TRY(bind_launch(&operation, function, parameters, extra));
+    driver.host_clock += driver.timing.host_delay;
     return submit(stream, &operation);
 }
 

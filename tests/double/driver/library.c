@@ -43,12 +43,29 @@ static void unload(Library *library) {
     library->object.destroyed = true;
 }
 
+static bool is_managed(const Library *library, const char *name) {
+    for (size_t index = 0; index < library->cubin.variable_count; index++)
+        if (!strcmp(library->cubin.variables[index].symbol, name))
+            return library->cubin.variables[index].managed;
+    return false;
+}
+
+/* With no context given, the copy on any device. */
+static Allocation *find_copy(const Library *library, const char *name, const Context *context) {
+    EACH (Allocation, copy, driver.allocations)
+        if (copy->variable.library == library->object.handle &&
+            (!context || copy->context == context) && !strcmp(copy->variable.symbol, name))
+            return copy;
+    return NULL;
+}
+
 static CUresult instantiate(Library *library, Context *context) {
     Object **instance = &library->instances[context->device];
     if (alive(*instance)) return CUDA_SUCCESS;
     REQUIRE(runs_on(&library->cubin, context->gpu), CUDA_ERROR_NO_BINARY_FOR_GPU);
     for (size_t index = 0; index < library->cubin.variable_count; index++) {
         const VariableInfo *info = &library->cubin.variables[index];
+        if (info->managed && find_copy(library, info->symbol, NULL)) continue;
         Allocation *copy;
         TRY(allocate(context, info->size, VARIABLE, &copy));
         if (info->initial) memcpy((void *)copy->address, info->initial, info->size);
@@ -88,15 +105,11 @@ static CUresult get_global(CUdeviceptr *address, size_t *size, Library *library,
                            Context *context) {
     REQUIRE(address || size, CUDA_ERROR_INVALID_VALUE);
     TRY(instantiate(library, context));
-    EACH (Allocation, copy, driver.allocations) {
-        if (copy->variable.library != library->object.handle || copy->context != context ||
-            strcmp(copy->variable.symbol, name))
-            continue;
-        if (address) *address = copy->address;
-        if (size) *size = copy->size;
-        return CUDA_SUCCESS;
-    }
-    return CUDA_ERROR_NOT_FOUND;
+    Allocation *copy = find_copy(library, name, is_managed(library, name) ? NULL : context);
+    REQUIRE(copy, CUDA_ERROR_NOT_FOUND);
+    if (address) *address = copy->address;
+    if (size) *size = copy->size;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuLibraryLoadData(CUlibrary *handle, const void *image, CUjit_option *jit_options,
@@ -132,6 +145,17 @@ CUresult cuLibraryGetGlobal(CUdeviceptr *address, size_t *size, CUlibrary handle
     ENTER_CONTEXT();
     Library *library = find(handle, LIBRARY);
     REQUIRE(library, CUDA_ERROR_INVALID_HANDLE);
+    /* cuda.h does not say whether this finds managed variables too, so none may rely on that. */
+    REQUIRE(!is_managed(library, name), CUDA_ERROR_NOT_FOUND);
+    return get_global(address, size, library, name, context);
+}
+
+CUresult cuLibraryGetManaged(CUdeviceptr *address, size_t *size, CUlibrary handle,
+                             const char *name) {
+    ENTER_CONTEXT();
+    Library *library = find(handle, LIBRARY);
+    REQUIRE(library, CUDA_ERROR_INVALID_HANDLE);
+    REQUIRE(is_managed(library, name), CUDA_ERROR_NOT_FOUND);
     return get_global(address, size, library, name, context);
 }
 

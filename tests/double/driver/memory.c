@@ -46,6 +46,14 @@ static void release(Allocation *allocation) {
     madvise((char *)allocation->address - ALIGNMENT, ALIGNMENT + allocation->size, MADV_DONTNEED);
     if (allocation->origin != VARIABLE) allocation->context->allocated -= allocation->size;
     drop(&driver.allocations, allocation);
+    append(&driver.freed, allocation);
+}
+
+bool was_freed(CUdeviceptr address) {
+    if (find_allocation(address, 1)) return false;
+    EACH (Allocation, allocation, driver.freed)
+        if (address - allocation->address < allocation->size) return true;
+    return false;
 }
 
 /* Releases a context's memory, a library's variables, or with neither given, everything. */
@@ -83,6 +91,7 @@ CUresult cuMemFree(CUdeviceptr address) {
     TRY(find_freeable(address, &allocation));
     TRY(check_unsafe_call());
     block_if(allocation->origin == PLAIN && allocation->context->hung);
+    if (allocation->origin == PLAIN) wait_until(allocation->context->clock);
     release(allocation);
     return CUDA_SUCCESS;
 }

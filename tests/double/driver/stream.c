@@ -37,8 +37,10 @@ bool implicitly_ordered(const Stream *a, const Stream *b) {
 static bool pending(const Work *work) { return work && !work->finished; }
 
 static Work *extend(Stream *stream, Work *awaited) {
+    Context *context = stream->object.context;
+    if (context->clock < driver.host_clock) context->clock = driver.host_clock;
     Work work = {
-        .previous = stream->tail, .awaited = awaited, .hung = stream->object.context->hung};
+        .previous = stream->tail, .awaited = awaited, .ends = context->clock, .hung = context->hung};
     return stream->tail = keep_copy(&work, sizeof work);
 }
 
@@ -48,9 +50,18 @@ Work *enqueue(Stream *stream, Work *awaited) {
     return extend(stream, awaited);
 }
 
+void occupy(Work *work, Context *context, double duration) {
+    work->ends = context->clock += duration;
+}
+
+void wait_until(double time) {
+    if (driver.host_clock < time) driver.host_clock = time;
+}
+
 static void mark_finished(Work *work, Work **unvisited) {
     if (!pending(work)) return;
     work->finished = true;
+    wait_until(work->ends);
     if (work->library) work->library->in_flight--;
     work->next_unvisited = *unvisited;
     *unvisited = work;
@@ -82,7 +93,9 @@ void block_if(bool hung) {
 
 CUresult run(Stream *stream, const Operation *operation) {
     if (operation->kind == LAUNCH) return run_launch(stream, operation);
-    if (!enqueue(stream, NULL)->hung) run_transfer(operation);
+    Work *work = enqueue(stream, NULL);
+    if (!work->hung) run_transfer(operation);
+    if (operation->kind == FILL) occupy(work, stream->object.context, driver.timing.fill);
     return CUDA_SUCCESS;
 }
 
@@ -91,6 +104,15 @@ CUresult submit(Stream *stream, const Operation *operation) {
     if (!stream->capture) return run(stream, operation);
     REQUIRE(!stream->capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     add_node(stream->capture->graph, operation);
+    return CUDA_SUCCESS;
+}
+
+/* Only sleeping is played, and in simulated time. */
+CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void *argument) {
+    ENTER_STREAM(handle);
+    TRY(check_implicit_capture(stream));
+    REQUIRE((void *)function == (void *)usleep && !stream->capture, CUDA_ERROR_NOT_SUPPORTED);
+    occupy(enqueue(stream, NULL), stream->object.context, (uintptr_t)argument);
     return CUDA_SUCCESS;
 }
 
