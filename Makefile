@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
+LIBCUDA ?= .venv-libcuda/cuda-compat
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-extras test-gpu test-wheel lint bench clean
+.PHONY: demo test test-extras test-gpu test-libcuda test-wheel lint bench clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -15,8 +16,15 @@ test: .venv/ready
 test-extras: .venv-extras/ready
 	$(EXTRAS)/pytest -n auto tests/extras
 
+# Fails without a GPU, and before it installs the extras.
 test-gpu: .venv/ready
 	$(BIN)/pytest -m gpu
+	$(MAKE) .venv-extras/ready
+	$(EXTRAS)/pytest -m gpu tests/extras
+
+# NVIDIA's own driver library, with no device. LIBCUDA may name any folder that has one.
+test-libcuda: .venv/ready $(LIBCUDA)/libcuda.so.1
+	KBUNDLE_TEST_LIBCUDA=$(abspath $(LIBCUDA)) $(BIN)/pytest tests/runtime/test_libcuda.py
 
 # Installs the wheel outside the checkout, and ships the quickstart on each NVRTC.
 test-wheel:
@@ -47,3 +55,6 @@ clean:
 	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0 \
 		transformers liger-kernel fla-core
 	touch $@
+
+.venv-libcuda/cuda-compat/libcuda.so.1:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-libcuda --channel conda-forge cuda-compat

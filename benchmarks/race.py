@@ -7,6 +7,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from benchmarks.report import Row
 from kbundle.tuning.race import race
@@ -18,6 +19,7 @@ NOISE = 0.05
 OUTLIERS = 0.03
 """The share of launches that something else slows down, by 1.2 to 5 times."""
 NEAR = 1.02
+TICKS = (0.5, 1.024)
 
 Field = Callable[[random.Random, int], float]
 """The true time of the nth candidate after the best, whose own is 1."""
@@ -53,6 +55,19 @@ class Clock:
         return 100 * self.truth[candidate] * drift * outlier * rng.lognormvariate(0, NOISE)
 
 
+class TickingClock(Clock):
+    """A steady GPU with a 4 us kernel and 1% of noise, whose events count whole ticks."""
+
+    def __init__(self, tick: float, field: Field, seed: int) -> None:
+        super().__init__(field, seed)
+        self._tick = tick
+
+    def measure(self, candidate: int) -> float:
+        self.launches += 1
+        time = 4 * self.truth[candidate] * self._rng.lognormvariate(0, 0.01)
+        return math.floor(self._rng.random() + time / self._tick) * self._tick
+
+
 def by_race(clock: Clock) -> int:
     for candidate in range(CANDIDATES):
         clock.measure(candidate)  # The launch whose output is checked.
@@ -66,10 +81,16 @@ def by_baseline(clock: Clock) -> int:
     return medians.index(min(medians))
 
 
-def trials(pick: Callable[[Clock], int], field: Field, seeds: range) -> tuple[float, list[int]]:
+def trials(
+    pick: Callable[[Clock], int],
+    field: Field,
+    seeds: range,
+    make: Callable[[Field, int], Clock] = Clock,
+    within: float = NEAR,
+) -> tuple[float, list[int]]:
     """The share of picks that were near the best, and the launches that each took."""
-    clocks = [Clock(field, seed) for seed in seeds]
-    near = sum(clock.truth[pick(clock)] <= NEAR for clock in clocks)
+    clocks = [make(field, seed) for seed in seeds]
+    near = sum(clock.truth[pick(clock)] <= within for clock in clocks)
     return near / len(clocks), [clock.launches for clock in clocks]
 
 
@@ -85,3 +106,15 @@ def run() -> Iterator[Row]:
             target=f"95%, in {full // 5:,} launches",
             met=ours >= 0.95 and max(launches) <= full // 5,
         )
+    for tick in TICKS:
+        for name in ("spread over 1x to 4x", "all within 25%"):
+            make = partial(TickingClock, tick)
+            ours, launches = trials(by_race, FIELDS[name], range(TRIALS), make, 1.03)
+            yield Row(
+                what=f"Race on a simulated 4 us kernel, with ticks of {tick} us: {name}",
+                baseline="",
+                measured=f"{statistics.fmean(launches):,.0f} launches, {max(launches):,} at most",
+                result=f"{ours:.1%} of {TRIALS} picks within 3% of the best",
+                target="95%",
+                met=ours >= 0.95,
+            )

@@ -12,20 +12,18 @@ from tests.project import RECIPES, Project
 
 def pytest_collection_modifyitems(config, items):
     """A process has one libcuda, so the real driver and the double cannot share a run."""
-    if config.option.markexpr != "gpu":
-        reason = "runs only under `pytest -m gpu`"
-    elif not _has_gpu():
-        reason = "needs an NVIDIA GPU"
-    else:
-        return
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason=reason))
+        if config.option.markexpr != "gpu" and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="runs only under `pytest -m gpu`"))
 
 
-def _has_gpu():
-    probe = [sys.executable, "-c", "from kbundle.runtime.devices import driver; driver.gpus()"]
-    return subprocess.run(probe, capture_output=True).returncode == 0
+def pytest_sessionstart(session):
+    """Skipping every test would look like a pass on hardware."""
+    if session.config.option.markexpr == "gpu" and not session.config.option.collectonly:
+        probe = [sys.executable, "-c", "from kbundle.runtime.devices import driver; driver.gpus()"]
+        if (done := subprocess.run(probe, capture_output=True, text=True)).returncode:
+            cause = done.stderr.strip().rpartition("\n")[2]
+            pytest.exit(f"`-m gpu` needs an NVIDIA GPU. {cause}", pytest.ExitCode.TESTS_FAILED)
 
 
 @pytest.fixture(scope="session")
@@ -61,6 +59,12 @@ def double(_double):
     driver.forget()
     yield _double
     driver.forget()
+
+
+@pytest.fixture(params=["double", pytest.param("hardware", marks=pytest.mark.gpu)])
+def any_driver(request):
+    """Runs a test on the double, which this then is, and under `-m gpu` on hardware, with None."""
+    return request.getfixturevalue("double") if request.param == "double" else None
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from kbundle.runtime.devices.driver import Gpu
 from kbundle.system.locks import Lock
 from kbundle.tuning.ledger import Ledger, Settings, report_to_file
 from kbundle.tuning.records import Result
-from kbundle.tuning.timed_race import PYTHON_FLUSHES, Entrant, Measure, Refused, TimedRace
+from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class _ConfigRace(TimedRace[_Config]):
     """Outputs are not compared, since configs may rightly write different partial results."""
 
     def __init__(self, race: Race, gpu: Gpu, ledger: Ledger) -> None:
-        super().__init__(gpu, race.stream, PYTHON_FLUSHES, ledger.settings.limits, ledger)
+        super().__init__(gpu, race.stream, ledger.settings.limits, ledger)
         self._autotuner = race
 
     def _qualify(self, entrant: _Config) -> Measure:

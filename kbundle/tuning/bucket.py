@@ -19,7 +19,6 @@ from kbundle.tuning.limits import Limits
 from kbundle.tuning.outputs import fresh_nans, identical, mismatch
 from kbundle.tuning.race import Standing
 from kbundle.tuning.timed_race import (
-    PYTHON_FLUSHES,
     Entrant,
     Measure,
     Refused,
@@ -63,8 +62,7 @@ class BucketTuning(TimedRace[Declared]):
         listener: TuningListener,
     ) -> None:
         assert isinstance(call.device, Gpu)
-        flushes = PYTHON_FLUSHES if operation else 1
-        super().__init__(call.device, call.stream, flushes, limits, listener)
+        super().__init__(call.device, call.stream, limits, listener)
         self._resolver, self._call, self._operation = resolver, call, operation
         self._tolerance = tolerance
         self._arguments: list[Region] = []
@@ -76,7 +74,7 @@ class BucketTuning(TimedRace[Declared]):
         """The reference changed nothing, so a candidate that does nothing would pass too."""
 
     def run(self, entrants: list[Declared]) -> list[tuple[Declared, Standing]]:
-        with self.gpu.recycling() as self._spare:
+        with self.gpu.memory.recycling() as self._spare:
             return super().run(entrants)
 
     def doubts(self, finishers: int) -> Iterator[str]:

@@ -24,6 +24,8 @@ _IRRELEVANT = 0.002
 """A relative difference that is not worth another launch."""
 _STRETCH = 25
 """Consecutive launches over which the clock is taken to be steady."""
+_COARSEST_TICK = 1.024
+"""The largest step, in microseconds, in which a clock is taken to count."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,9 @@ class _Sheet:
 
     def __init__(self, count: int) -> None:
         self._launches: list[tuple[int, float]] = []
+        self._latest: dict[int, float] = {}
+        self._changes: list[float] = []
+        """Each difference but zero between one contestant's successive times."""
         self._steady: list[list[float]] = [[] for _ in range(count)]
         self.scores = [0.0] * count
         """Each one's typical log time, less drift and outliers."""
@@ -99,6 +104,9 @@ class _Sheet:
         for contestant, time in times.items():
             self._launches.append((contestant, logarithm := math.log(max(time, 1e-3))))
             self._steady[contestant].append(logarithm)
+            if change := round(abs(time - self._latest.get(contestant, time)), 3):
+                self._changes.append(change)
+        self._latest |= times
         self.rounds += 1
 
     def score(self) -> float:
@@ -115,7 +123,10 @@ class _Sheet:
                 self._steady[contestant].append(time - drift)
         # From successive differences, which outliers hardly inflate. 1.05 makes it a deviation.
         steps = [abs(b - a) for own in self._steady for a, b in itertools.pairwise(own)]
-        noise = max(1.05 * statistics.median(steps or [0]), _IRRELEVANT / 2)
+        # On a clock that ticks, most differences are zero however noisy the times are.
+        tick = min(statistics.median(self._changes or [_COARSEST_TICK]), _COARSEST_TICK)
+        half_tick = tick / 2 / math.exp(min(self.scores))
+        noise = max(1.05 * statistics.median(steps or [0]), half_tick, _IRRELEVANT / 2)
         self.scores = [_typical(own, noise) for own in self._steady]
         return noise * math.sqrt(2 / self.rounds)
 

@@ -15,9 +15,6 @@ from kbundle.tuning.limits import Limits
 from kbundle.tuning.race import Standing, race
 from kbundle.tuning.timer import Timer, Watchdog
 
-PYTHON_FLUSHES = 4
-"""Where Python runs between the events, the GPU needs more work to hide it behind."""
-
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
@@ -43,10 +40,8 @@ class Refused(Exception):
 
 
 class TimedRace(ABC, Generic[E]):
-    def __init__(
-        self, gpu: Gpu, stream: int, flushes: int, limits: Limits, listener: TuningListener
-    ) -> None:
-        self.gpu, self._stream, self._flushes = gpu, stream, flushes
+    def __init__(self, gpu: Gpu, stream: int, limits: Limits, listener: TuningListener) -> None:
+        self.gpu, self._stream = gpu, stream
         self._limits, self._listener = limits, listener
         self._watchdog = Watchdog(limits.patience)
         self.disqualified: dict[E, str] = {}
@@ -57,7 +52,7 @@ class TimedRace(ABC, Generic[E]):
         """Those that qualified, the fastest first."""
         # A fault that the workload has already caused must surface here, and not be blamed below.
         self.gpu.synchronize()
-        self._began, self._timer = time.monotonic(), Timer(self.gpu, self._stream, self._flushes)
+        self._began, self._timer = time.monotonic(), Timer(self.gpu, self._stream)
         measures: dict[E, Measure] = {}
         try:
             with self._watchdog:
@@ -84,6 +79,11 @@ class TimedRace(ABC, Generic[E]):
                 f"the budget ran out with {self.unreached} of its candidates untried. "
                 "Run `kbundle tune --retune` with a higher --budget."
             )
+        if exposed := len(self._timer.exposed):
+            yield (
+                f"the times of {exposed} of its candidates include the host's, since the GPU had "
+                "to wait for Python. Do not synchronise or run slow code between its launches."
+            )
 
     @abstractmethod
     def _qualify(self, entrant: E) -> Measure:
@@ -100,7 +100,7 @@ class TimedRace(ABC, Generic[E]):
         try:
             standings = race(
                 len(field),
-                lambda number: measures[field[number]](),
+                lambda number: self._timer.without_host(measures[field[number]]),
                 lambda: self._spent() > self._limits.budget,
                 on_heat,
             )

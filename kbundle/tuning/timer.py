@@ -13,6 +13,9 @@ from kbundle.runtime.devices.driver import Event, Gpu
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.residency import Loaded
 
+_LEAST_HEAD_START, _MOST_HEAD_START = 100.0, 6400.0
+"""In microseconds."""
+
 
 @dataclass(frozen=True, eq=False)
 class Region:
@@ -27,12 +30,22 @@ class Region:
 
 
 class Timer:
-    def __init__(self, gpu: Gpu, stream: int, flushes: int) -> None:
-        self._gpu, self._stream, self._flushes = gpu, stream, flushes
-        self._start, self._stop = Event(gpu), Event(gpu)
+    """Times the GPU's work alone, by giving the host a head start in which to queue all of it.
+
+    The head start is a pause of known length, not a gate that the host opens: a run that waits for
+    the GPU would never get to open it.
+    """
+
+    def __init__(self, gpu: Gpu, stream: int) -> None:
+        self._gpu, self._stream = gpu, stream
+        self._start, self._stop = Event(gpu.context), Event(gpu.context)
+        self._head_start = _LEAST_HEAD_START
+        self._late = False
+        self.exposed: set[object] = set()
+        """The measures that no head start was enough for, as when they wait for the GPU."""
         # Twice the cache's size, since its replacement policy is not strictly by age.
         self._flush_size = 2 * gpu.l2_size
-        self._flush = gpu.allocate(self._flush_size)
+        self._flush = gpu.memory.allocate(self._flush_size)
         self._regions: dict[object, Region] = {}
         self.microseconds = 0.0
         """All that has been timed."""
@@ -49,7 +62,7 @@ class Timer:
                 array = self._typed(*value.extent(), untyped) if untyped else value
                 regions += self._protect(name, array, const=bool(parameter and parameter.const))
             elif parameter and writable and isinstance(address := number(value), int) and address:
-                size = self._gpu.allocation_end(address) - address
+                size = self._gpu.memory.end_of_allocation(address) - address
                 regions += self._protect(name, self._typed(address, size, parameter.dtype))
         return regions
 
@@ -73,20 +86,34 @@ class Timer:
     def time(self, run: Callable[[], object]) -> float:
         """One run from the original contents and a cold L2 cache, in microseconds."""
         self.restore()
-        # The flush also keeps the GPU busy while the host submits, which hides that from the clock.
-        for _ in range(self._flushes):
-            self._gpu.clear(self._flush[0], self._flush_size, self._stream)
+        self._gpu.pause(self._stream, round(self._head_start))
+        self._gpu.clear(self._flush[0], self._flush_size, self._stream)
         self._start.record(self._stream)
         run()
         self._stop.record(self._stream)
+        self._late = self._start.reached()
         elapsed = self._stop.microseconds_since(self._start)
         self.microseconds += elapsed
+        return elapsed
+
+    def without_host(self, measure: Callable[[], float]) -> float:
+        """Repeat `measure`, which calls `time`, until the host is not late for it."""
+        elapsed, usual = measure(), self._head_start
+        while self._late and measure not in self.exposed:
+            if self._head_start < _MOST_HEAD_START:
+                self._head_start = min(4 * self._head_start, _MOST_HEAD_START)
+                elapsed = measure()
+            else:
+                self.exposed.add(measure)
+                self._head_start = usual
+        # Shrinking, so that one stall of the host does not slow the rest of the race.
+        self._head_start = max(0.98 * self._head_start, _LEAST_HEAD_START)
         return elapsed
 
     def _protect(self, name: str, array: Array, *, const: bool = False) -> list[Region]:
         start, size = array.extent()
         if size and (key := (name, start, size)) not in self._regions:
-            backup, owner = self._gpu.allocate(size)
+            backup, owner = self._gpu.memory.allocate(size)
             self._gpu.copy(backup, start, size, self._stream)
             self._regions[key] = Region(name, array, backup, owner, const)
         return [self._regions[key]] if size else []

@@ -1,7 +1,6 @@
-"""The double refuses what the driver refuses, through the real bindings."""
+"""What the double adds to a driver: its logs, its violations, its scripts and its clock."""
 
 import ctypes
-import functools
 import os
 import struct
 import subprocess
@@ -12,109 +11,27 @@ from pathlib import Path
 
 import pytest
 from cuda.bindings import driver as cu
-from cuda.bindings import nvrtc
 
-from tests.double import A100, B200, FAULT, H100, HANG, L4, Gpu, Launch, environment, fixture
+from tests.double import A10, A100, B200, FAULT, H100, HANG, L4, Gpu, Launch, environment, fixture
+from tests.double.calls import (
+    GLOBAL,
+    KIB,
+    MAX_SHARED,
+    NON_BLOCKING,
+    SCALE_TYPES,
+    capture,
+    cubin,
+    error,
+    function,
+    kernel,
+    launch,
+    load,
+    ok,
+    record,
+    use_device,
+)
 
 double = fixture.double
-
-SOURCE = b"""
-__device__ int counter = 7;
-__constant__ float table[2] = {1, 2};
-
-extern "C" __global__ void scale(float *x, char i, double by) { x[counter++] *= by * table[i]; }
-extern "C" __global__ void plain() {}
-extern "C" __global__ void __launch_bounds__(128) bounded() {}
-extern "C" __global__ void tiled() {
-    __shared__ volatile int tile[1024];
-    tile[threadIdx.x] = tile[counter];
-}
-extern "C" __global__ void hungry(volatile float *x) {
-    float held[96];
-    _Pragma("unroll") for (int i = 0; i < 96; i++) held[i] = x[i];
-    _Pragma("unroll") for (int i = 0; i < 96; i++) x[i] = held[95 - i];
-}
-#if __CUDA_ARCH__ >= 900
-extern "C" __global__ void __cluster_dims__(2) paired() {}
-extern "C" __global__ void __block_size__((64, 1, 1)) exact() {}
-#endif
-"""
-KIB = 1024
-NON_BLOCKING = 1
-GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
-MAX_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-SCALE_TYPES = (ctypes.c_void_p, ctypes.c_byte, ctypes.c_double)
-
-
-def ok(result):
-    status, *values = result
-    assert int(status) == 0, status
-    return values[0] if len(values) == 1 else values
-
-
-def error(result):
-    return result[0].name.removeprefix("CUDA_").removeprefix("ERROR_")
-
-
-@functools.cache
-def cubin(target="sm_90"):
-    program = ok(nvrtc.nvrtcCreateProgram(SOURCE, b"kernels.cu", 0, [], []))
-    ok(nvrtc.nvrtcCompileProgram(program, 1, [f"-arch={target}".encode()]))
-    image = bytes(ok(nvrtc.nvrtcGetCUBINSize(program)))
-    ok(nvrtc.nvrtcGetCUBIN(program, image))
-    return image
-
-
-def use_device(ordinal=0):
-    ok(cu.cuInit(0))
-    ok(cu.cuCtxSetCurrent(ok(cu.cuDevicePrimaryCtxRetain(ordinal))))
-
-
-def load(image):
-    return cu.cuLibraryLoadData(image, [], [], 0, [], [], 0)
-
-
-def kernel(library, name="plain"):
-    return ok(cu.cuLibraryGetKernel(library, name.encode()))
-
-
-def function(library, name="plain"):
-    return ok(cu.cuKernelGetFunction(kernel(library, name)))
-
-
-def launch(handle, grid=(1, 1, 1), block=(32, 1, 1), shared=0, stream=0, arguments=0, **wanted):
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = block
-    config.sharedMemBytes, config.hStream = shared, cu.CUstream(int(stream))
-    config.attrs = [attribute(name, value) for name, value in wanted.items()]
-    config.numAttrs = len(wanted)
-    return cu.cuLaunchKernelEx(config, cu.CUfunction(int(handle)), arguments, 0)
-
-
-def attribute(name, value):
-    made, ids = cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
-    if name == "cluster":
-        made.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        made.value.clusterDim.x, made.value.clusterDim.y, made.value.clusterDim.z = value
-    elif name == "cooperative":
-        made.id, made.value.cooperative = ids.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, value
-    else:
-        made.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        made.value.programmaticStreamSerializationAllowed = value
-    return made
-
-
-def record(stream=0):
-    event = ok(cu.cuEventCreate(0))
-    ok(cu.cuEventRecord(event, stream))
-    return event
-
-
-def capture(stream, handle):
-    ok(cu.cuStreamBeginCapture(stream, GLOBAL))
-    ok(launch(handle, stream=stream))
-    return ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0))
 
 
 @pytest.fixture
@@ -134,18 +51,6 @@ def test_nothing_works_before_init_and_init_needs_a_gpu(double):
     assert error(cu.cuInit(0)) == "NO_DEVICE"
     assert error(cu.cuDeviceGetCount()) == "NOT_INITIALIZED"
     assert ok(cu.cuGetErrorName(cu.CUresult(100))) == b"CUDA_ERROR_NO_DEVICE"
-
-
-def test_new_thread_has_no_context(library):
-    with ThreadPoolExecutor() as pool:
-        assert error(pool.submit(launch, function(library)).result()) == "INVALID_CONTEXT"
-
-
-def test_forked_child_of_an_initialised_parent_cannot_use_cuda(library):
-    if (child := os.fork()) == 0:
-        os._exit(int(cu.cuInit(0)[0]) + int(cu.cuMemAlloc(1)[0]))
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status == 2 * int(cu.CUresult.CUDA_ERROR_NOT_INITIALIZED)
 
 
 def test_function_belongs_to_one_context_and_a_kernel_follows_the_stream(double):
@@ -194,38 +99,6 @@ def test_launch_is_logged_with_arguments_split_by_the_cubin(double, library, str
     ]
 
 
-@pytest.mark.parametrize(
-    ("name", "options", "expected"),
-    [
-        ("plain", {"grid": (0, 1, 1)}, "INVALID_VALUE"),
-        ("plain", {"grid": (1, 65536, 1)}, "INVALID_VALUE"),
-        ("plain", {"block": (1, 1, 65)}, "INVALID_VALUE"),
-        ("plain", {"block": (32, 33, 1)}, "INVALID_VALUE"),
-        ("bounded", {"block": (128, 1, 1)}, "SUCCESS"),
-        ("bounded", {"block": (129, 1, 1)}, "INVALID_VALUE"),
-        ("exact", {"block": (64, 1, 1)}, "SUCCESS"),
-        ("exact", {"block": (32, 2, 1)}, "INVALID_VALUE"),
-        ("hungry", {"block": (1024, 1, 1)}, "LAUNCH_OUT_OF_RESOURCES"),
-        ("scale", {}, "INVALID_VALUE"),
-        ("plain", {"shared": 48 * KIB}, "SUCCESS"),
-        ("plain", {"shared": 48 * KIB + 1}, "INVALID_VALUE"),
-        ("tiled", {"shared": 44 * KIB}, "SUCCESS"),
-        ("tiled", {"shared": 44 * KIB + 1}, "INVALID_VALUE"),
-        ("plain", {"grid": (3, 1, 1), "cluster": (2, 1, 1)}, "INVALID_CLUSTER_SIZE"),
-        ("plain", {"grid": (16, 1, 1), "cluster": (16, 1, 1)}, "INVALID_CLUSTER_SIZE"),
-        ("paired", {"grid": (3, 1, 1)}, "INVALID_CLUSTER_SIZE"),
-        ("paired", {"grid": (4, 1, 1), "cluster": (4, 1, 1)}, "INVALID_CLUSTER_SIZE"),
-        ("plain", {"grid": (132 * 32, 1, 1), "cooperative": 1}, "SUCCESS"),
-        ("plain", {"grid": (132 * 32 + 1, 1, 1), "cooperative": 1}, "COOPERATIVE_LAUNCH_TOO_LARGE"),
-    ],
-)
-def test_launch_is_held_to_the_limits_of_kernel_and_device(
-    double, library, name, options, expected
-):
-    assert error(launch(function(library, name), **options)) == expected
-    assert len(double.launches) == (expected == "SUCCESS")
-
-
 def test_large_shared_memory_needs_the_attribute_on_each_device(double):
     double.reset([A100, L4])
     use_device(0)
@@ -255,12 +128,6 @@ def test_cubin_loads_only_on_a_compatible_gpu(double, target, gpu, runs):
     use_device()
     assert error(load(cubin(target))) == ("SUCCESS" if runs else "NO_BINARY_FOR_GPU")
     assert double.loaded == [cubin(target)] * runs
-
-
-def test_foreign_images_and_unknown_names_are_refused(library):
-    assert error(load(b"not a cubin")) == "INVALID_IMAGE"
-    assert error(cu.cuLibraryGetKernel(library, b"absent")) == "NOT_FOUND"
-    assert error(cu.cuLibraryGetGlobal(library, b"absent")) == "NOT_FOUND"
 
 
 def test_each_library_has_its_own_variables(double, library):
@@ -332,15 +199,6 @@ def test_captured_launch_runs_only_with_its_graph(double, library, stream):
     assert double.launches == []
     ok(cu.cuGraphLaunch(graph, 0))
     assert [(made.stream, made.from_graph) for made in double.launches] == [(0, True)]
-
-
-@pytest.mark.parametrize(
-    "call", [cu.cuStreamSynchronize, lambda _: cu.cuCtxSynchronize(), lambda _: cu.cuMemAlloc(1)]
-)
-def test_waiting_or_allocating_spoils_a_capture(stream, call):
-    ok(cu.cuStreamBeginCapture(stream, GLOBAL))
-    assert error(call(stream)) == "STREAM_CAPTURE_UNSUPPORTED"
-    assert error(cu.cuStreamEndCapture(stream)) == "STREAM_CAPTURE_INVALIDATED"
 
 
 def test_unloading_under_a_capture_or_a_graph_is_a_violation(double, library, stream):
@@ -427,28 +285,6 @@ def test_racing_threads_lose_no_launch(double, library):
     assert len(double.launches) == double.calls["cuLaunchKernelEx"] == 800
 
 
-def test_tensor_map_depends_only_on_its_arguments(library):
-    def encode(address):
-        return cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
-            2,
-            address,
-            [cu.cuuint64_t(64)] * 2,
-            [cu.cuuint64_t(256)],
-            [cu.cuuint32_t(8)] * 2,
-            [cu.cuuint32_t(1)] * 2,
-            cu.CUtensorMapInterleave(0),
-            cu.CUtensorMapSwizzle(0),
-            cu.CUtensorMapL2promotion(0),
-            cu.CUtensorMapFloatOOBfill(0),
-        )
-
-    maps = [ok(encode(address)) for address in (256, 256, 512)]
-    first, again, other = (ctypes.string_at(made.getPtr(), 128) for made in maps)
-    assert first == again != other
-    assert error(encode(264)) == "INVALID_VALUE"
-
-
 def test_planted_failure_happens_once(double, library):
     double.fail_next("cuMemAlloc", cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY)
     assert [error(cu.cuMemAlloc(1)) for _ in range(2)] == ["OUT_OF_MEMORY", "SUCCESS"]
@@ -477,3 +313,52 @@ print(name, driver.cuDriverGetVersion()[1], Double.attach().calls["cuInit"])
         text=True,
     )
     assert output == "NVIDIA L4 12090 1\n"
+
+
+def test_graph_over_freed_memory_is_not_run(double, library, stream):
+    address = int(ok(cu.cuMemAlloc(8)))
+    ok(cu.cuStreamBeginCapture(stream, GLOBAL))
+    arguments = (address + 4, 0, 0), SCALE_TYPES
+    ok(launch(function(library, "scale"), stream=stream, arguments=arguments))
+    graph = ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0))
+    ok(cu.cuGraphLaunch(graph, stream))
+    ok(cu.cuMemFree(address))
+    ok(cu.cuGraphLaunch(graph, stream))
+    assert double.take_violations() == ["launched a graph over freed memory"]
+    assert len(double.launches) == 1
+
+
+@pytest.mark.parametrize(
+    "options", [{"block": (64, 1, 1)}, {"block": (1, 1, 1), "cluster": (2, 1, 1)}]
+)
+def test_sizes_for_a_kernel_whose_blocks_are_clusters_are_a_violation(double, library, options):
+    ok(launch(function(library, "counted"), **options))
+    [violation] = double.take_violations()
+    assert "blocks are clusters" in violation
+
+
+def test_an_a10_holds_16_blocks_an_sm(double):
+    double.reset([A10])
+    use_device()
+    plain = function(ok(load(cubin("sm_86"))))
+    results = [launch(plain, (n, 1, 1), (64, 1, 1), cooperative=1) for n in (1152, 1153)]
+    assert list(map(error, results)) == ["SUCCESS", "COOPERATIVE_LAUNCH_TOO_LARGE"]
+
+
+@pytest.mark.parametrize(
+    ("timing", "expected"),
+    [
+        ({"tick": 0.5}, 4),
+        ({"host_delay": 50}, 54.25),
+        ({"host_delay": 50, "fill": 20}, 34.25),
+        ({"host_delay": 50, "fill": 60}, 4.25),
+    ],
+)
+def test_events_tick_and_show_any_delay_that_the_gpu_waited_out(double, library, timing, expected):
+    double.timing(**timing)
+    double.on_launch = lambda made: 4.25
+    ok(cu.cuMemsetD8Async(ok(cu.cuMemAlloc(1)), 0, 1, 0))
+    start = record()
+    ok(launch(function(library)))
+    ok(cu.cuEventSynchronize(end := record()))
+    assert 1000 * ok(cu.cuEventElapsedTime(start, end)) == pytest.approx(expected)

@@ -160,3 +160,13 @@ def test_meta_and_fake_tensors_choose_in_a_dry_run_as_real_ones_would(kernels, d
 def test_a_meta_tensor_warms_a_real_gpu(kernels, cuda):
     kernels["scale"].warm(torch.empty(64, device="meta"), 1.0, 64)
     assert kernels["scale"].resolve(cuda(), 1.0, 64).hash in kernels
+
+
+def test_a_scalar_tensor_for_a_number_gets_advice_that_works(kernels, double):
+    x, n = kbundle.empty(64), torch.tensor(64)
+    with pytest.raises(
+        kbundle.ArgumentError, match=r"'n' is a scalar tensor.*pass its `.item\(\)`"
+    ):
+        kernels["scale"](x, 1.0, n)
+    kernels["scale"](x, 1.0, n.item())
+    assert double.launches[0].integer(2) == 64

@@ -1,5 +1,6 @@
 """The small kernels that the runtime's tests launch, and stand-ins for other libraries' objects."""
 
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,16 @@ def shipped(shared_folder):
             for command in ("build", "replay", "prune"):
                 Project(folder).json(command)
     return folder
+
+
+def built_for(sm, recipe, folder):
+    """The all-candidates bundle of a copy of a recipe, with `sm` as its target."""
+    project = Project(folder)
+    project.write({path.name: path.read_bytes() for path in recipe.iterdir() if path.is_file()})
+    text = (project / "kbundle.toml").read_text()
+    project.write({"kbundle.toml": re.sub("targets = .*", f'targets = ["sm_{sm}"]', text, count=1)})
+    project.json("build")
+    return next((project / "kbundle-out").glob("*.all.kbundle"))
 
 
 def _result(bucket):
@@ -74,15 +85,27 @@ def new_stream(*, blocking=False):
     return int(ok(cu.cuStreamCreate(0 if blocking else 1)))
 
 
+class ForeignGraph:
+    def __init__(self, stream):
+        self.stream, self.executable = stream, None
+
+    def __call__(self):
+        ok(cu.cuGraphLaunch(self.executable, self.stream))
+
+    def destroy(self):
+        ok(cu.cuGraphExecDestroy(self.executable))
+
+
 @contextmanager
 def capture(stream):
-    """Capture as another library would. Yields a function that then replays the graph."""
+    """Capture as another library would. Yields the graph, to be called after the block."""
     ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
     try:
-        yield lambda: ok(cu.cuGraphLaunch(executable, stream))
+        yield (graph := ForeignGraph(stream))
     finally:
         ended = cu.cuStreamEndCapture(stream)
-    executable = ok(cu.cuGraphInstantiate(ok(ended), 0))
+    graph.executable = ok(cu.cuGraphInstantiate(ok(ended), 0))
+    ok(cu.cuGraphDestroy(ok(ended)))
 
 
 def on_threads(function, count=1):

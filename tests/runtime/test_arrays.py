@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -76,3 +79,43 @@ def test_running_out_of_memory_names_the_size_and_the_gpu(double):
 def test_a_malformed_array_is_refused(make, cause):
     with pytest.raises(kbundle.ArgumentError, match=cause):
         make()
+
+
+@pytest.mark.parametrize("view", [*VIEWS, lambda a: a[:0]])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
+def test_a_deep_copy_has_memory_of_its_own(double, duplicate, view):
+    data = np.arange(24, dtype="int16").reshape(2, 3, 4)
+    original = view(kbundle.to_device(data))
+    address, twin = original.address, duplicate(original)
+    del original
+    assert twin.address != address
+    assert twin.to_numpy().tolist() == view(data).tolist()
+
+
+def test_a_shallow_copy_is_a_view(double):
+    original = kbundle.empty(4)
+    address, view = original.address, copy.copy(original)
+    del original
+    assert (view.address, double.allocated) == (address, 16)
+
+
+def test_a_copy_of_a_placeholder_keeps_its_layout():
+    twin = copy.deepcopy(kbundle.meta((2, 3), "int8", strides=(1, 2), alignment=4))
+    assert (twin.device, twin.dtype, twin.strides, twin.address % 8) == (None, "int8", (1, 2), 4)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_what_stands_for_loaded_code_refuses_to_be_copied(kernels, duplicate):
+    launch = kernels["scale"].prepare(kbundle.empty(64), 1.0, 64)
+    for thing in (kernels, kernels["scale"], launch, kbundle.graph([launch])):
+        with pytest.raises(
+            kbundle.ArgumentError, match=f"{type(thing).__name__} cannot be pickled"
+        ):
+            duplicate(thing)
+
+
+def test_a_prepared_launch_cannot_share_its_buffer_with_a_shallow_copy(kernels):
+    scale = copy.copy(copy.copy(kernels)["scale"])
+    launch = scale.prepare(kbundle.empty(64), 1.0, 64)
+    with pytest.raises(kbundle.ArgumentError, match="cannot be pickled or copied"):
+        copy.copy(launch)

@@ -108,6 +108,13 @@ def test_a_cooperative_grid_is_held_to_what_the_device_can_run_at_once(kernels, 
         kernels["cooperative"](132 * 32 + 1)
 
 
+def test_a_cooperative_grid_is_held_to_its_capabilitys_blocks_an_sm(kernels):
+    with kbundle.dry_run("a10"):
+        kernels["cooperative"](1152, block=64)
+        with pytest.raises(kbundle.KernelMissingError, match="at most 1152 of its blocks"):
+            kernels["cooperative"](1728, block=64)
+
+
 def test_dependent_launch_is_asked_for_where_it_exists(kernels, double):
     kernels["dependent"](1)
     kernels["bare"](1, grid=1, block=1)

@@ -8,26 +8,19 @@ import pytest
 
 import kbundle
 from kbundle.runtime.devices import driver
-from tests.project import Project
-from tests.runtime.probes import RECIPE, capture, new_stream, on_threads
+from tests.runtime.probes import RECIPE, built_for, capture, new_stream, on_threads
 
 
-@pytest.fixture(params=["double", pytest.param("hardware", marks=pytest.mark.gpu)])
-def kernels(request):
-    if request.param == "double":
-        double = request.getfixturevalue("double")
+@pytest.fixture
+def kernels(request, any_driver):
+    if double := any_driver:
         double.on_launch = lambda launch: play(double, launch)
-        return kbundle.load(request.getfixturevalue("everything"))
-    return kbundle.load(request.getfixturevalue("built_for_this_gpu"))
+    return kbundle.load(request.getfixturevalue("everything" if double else "built_for_this_gpu"))
 
 
 @pytest.fixture(scope="module")
 def built_for_this_gpu(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("probes"))
-    project.write({path.name: path.read_bytes() for path in RECIPE.iterdir() if path.is_file()})
-    project.edit("kbundle.toml", '["sm_80", "sm_90"]', f'["sm_{driver.gpu().profile.sm}"]')
-    project.json("build")
-    return project / "kbundle-out/probes.all.kbundle"
+    return built_for(driver.gpu().profile.sm, RECIPE, tmp_path_factory.mktemp("probes"))
 
 
 def play(double, launch):
@@ -44,6 +37,10 @@ def play(double, launch):
         memory(launch.integer(0))[:] *= memory(double.global_address(launch, "gain"))
     elif "bump" in launch.function:
         memory(double.global_address(launch, "counter"), kind=ctypes.c_int)[:] += 1
+    elif launch.function == "copy":
+        double.write(launch.integer(1), double.read(launch.integer(0), 4))
+    elif launch.function == "gauge":
+        double.write(launch.integer(0), double.read(double.global_address(launch, "level"), 4))
     elif "peek" in launch.function:
         double.write(launch.integer(0), double.read(double.global_address(launch, "counter"), 4))
 
@@ -117,3 +114,36 @@ def test_a_cold_kernel_and_a_graph_join_a_foreign_capture(kernels, blocking):
     replay()
     replay()
     assert x.to_numpy().tolist() == [36]
+
+
+def test_a_graph_updates_a_cooperative_node(kernels):
+    x, y = ones(1), ones(1)
+    graph = kbundle.graph([launch := kernels["together"].prepare(x, 2, 1)])
+    graph()
+    launch.update(x=y, factor=3)
+    graph()
+    assert (x.to_numpy().tolist(), y.to_numpy().tolist()) == ([2], [3])
+
+
+def test_a_managed_variable_is_set_and_read(kernels):
+    kernels.set_global("level", 7)
+    kernels["gauge"](out := kbundle.empty(1, "int32"))
+    assert out.to_numpy().tolist() == kernels.get_global("level", "int32").tolist() == [7]
+
+
+def test_workspaces_serve_repeated_calls_and_a_foreign_graph(kernels):
+    @kernels["scale"].operation
+    def through_workspace(scale, x, factor, n, *, stream):
+        kernels["copy"](x, workspace := kbundle.empty(n), stream=stream)
+        scale(workspace, factor, n, stream=stream)
+        kernels["copy"](workspace, x, stream=stream)
+
+    x, stream = ones(1), new_stream()
+    for _ in range(3):
+        through_workspace(x, 2, 1, stream=stream)
+    with capture(stream) as replay:
+        through_workspace(x, 3, 1, stream=stream)
+    replay()
+    through_workspace(x, 5, 1, stream=stream)
+    replay()
+    assert x.to_numpy().tolist() == [8 * 3 * 5 * 3]

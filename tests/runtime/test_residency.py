@@ -168,3 +168,14 @@ def test_eviction_beside_launching_threads_loses_no_launch_and_no_module(kernels
     kernels.clear()
     assert (len(double.launches), double.loaded) == (400, [])
     assert double.calls["cuLibraryUnload"] == kernels.stats.loads
+
+
+def test_a_candidate_stands_for_its_hash(kernels):
+    call = kbundle.empty(64), 1.0, 64
+    candidate = kernels["scale"].resolve(*call)
+    assert candidate not in kernels
+    kernels["scale"](*call)
+    assert candidate in kernels
+    assert kernels.retain(lambda resident: resident in kernels) == 0
+    assert kernels.evict(candidate)
+    assert candidate not in kernels

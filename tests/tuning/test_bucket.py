@@ -199,6 +199,13 @@ def test_every_timed_launch_follows_one_restore_and_one_flush(app, tuned, double
     assert double.allocated == before
 
 
+@pytest.mark.parametrize("delay", [20, 900])
+def test_short_kernels_are_not_timed_on_the_hosts_delay(app, tuned, double, delay):
+    double.timing(host_delay=delay, fill=15)
+    tuned([6, 5, 3, 4])(*arrays(64))
+    assert app.results()[0]["winner"] == {"tune": {"V": 3}, "time_us": 3, "spread_us": 0}
+
+
 def test_candidates_are_warmed_then_interleaved_and_losers_leave_early(tuned, double):
     tuned([40, 30, 10, 20])(*arrays(64))
     order = list(map(variant, double.launches))
@@ -420,6 +427,21 @@ class TestOperation:
         assert y.to_numpy().tolist() == list(range(2, 130, 2))
         winner, finish = kernels["twice"].resolve(x, y, n), kernels["finish"].resolve(x, y, n, 1)
         assert launched.hashes == {winner.hash, finish.hash}
+
+    def test_python_between_the_launches_does_not(self, app, split, double):
+        double.timing(host_delay=400, fill=15)
+        split(*arrays(64))
+        assert app.results()[0]["winner"] == {"tune": {"V": 2}, "time_us": 40, "spread_us": 0}
+
+    def test_operation_that_waits_for_the_gpu_is_raced_with_a_warning(self, app, kernels):
+        @kernels["twice"].operation
+        def waiting(twice, x, y, n):
+            twice(x, y, n)
+            y.to_numpy()
+
+        with pytest.warns(Warning, match="times of 4 of its candidates include the host's"):
+            waiting(*arrays(64))
+        assert app.winners() == [(64, 4)]
 
     def test_final_output_is_compared(self, app, split):
         self.parts[2] = "wrong"

@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 
+from benchmarks.race import FIELDS, TickingClock, by_race, trials
 from kbundle.tuning.race import race
 
 
@@ -70,3 +72,11 @@ def test_lone_contestant_is_timed():
     [standing] = race(1, noisy([100])[0])
     assert standing.time == pytest.approx(100, rel=0.1)
     assert 0 < standing.spread < 15
+
+
+@pytest.mark.parametrize("tick", [0.5, 1.024])
+def test_clock_that_ticks_does_not_pass_for_one_without_noise(tick):
+    near, _ = trials(
+        by_race, FIELDS["all within 25%"], range(60), partial(TickingClock, tick), 1.03
+    )
+    assert near >= 0.95

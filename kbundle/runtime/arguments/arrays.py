@@ -10,6 +10,7 @@ from kbundle.model.dtypes import DTYPES
 from kbundle.model.errors import ArgumentError, DryRunError, suggestion
 from kbundle.model.expressions import MAX_ALIGNMENT
 from kbundle.runtime.arguments.sizes import amount
+from kbundle.runtime.devices import workspaces
 from kbundle.runtime.devices.current import current_device, reachable
 from kbundle.runtime.devices.dry import PLACEHOLDER_BASE
 
@@ -127,6 +128,7 @@ class Array:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device is None:
             raise DryRunError(f"{self!r} has no memory that another library could use.")
+        workspaces.note_escape()
         return {
             "version": 3,
             "data": (self.address if self.size else 0, False),
@@ -135,6 +137,18 @@ class Array:
             "typestr": f"<{_TYPE_CODES.get(self.dtype or '', 'V')}{self.itemsize}",
             "stream": 1,
         }
+
+    def __copy__(self) -> "Array":
+        return self._view(0, self.shape, self.strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `pickle` and `deepcopy`: the contents, since an address would soon dangle."""
+        layout = self.dtype, self.itemsize, self.shape, self.strides
+        if self.device is None:
+            return Array, (self.address, *layout, None, None)
+        start, size = self.extent()
+        data = current_device(self.device).read(start, size)
+        return _restore, (bytes(data), self.address - start, self.device, *layout)
 
     def __repr__(self) -> str:
         where = "placeholder" if self.device is None else f"GPU {self.device}"
@@ -152,7 +166,7 @@ DTYPES_BY_CODE = {f"{code}{DTYPES[name].size}": name for name, code in _TYPE_COD
 def empty(shape: Shape, dtype: Any = "float32", *, device: int | None = None) -> Array:
     """Uninitialised device memory. In a dry run, a placeholder that takes none."""
     name = dtype_name(dtype)
-    return _allocate(_shape(shape), name, DTYPES[name].size, device)
+    return _allocate(_shape(shape), name, DTYPES[name].size, device, reuse=True)
 
 
 def to_device(data: Any, *, device: int | None = None) -> Array:
@@ -163,7 +177,8 @@ def to_device(data: Any, *, device: int | None = None) -> Array:
     if source.dtype.hasobject or source.dtype.kind in "SU":
         raise ArgumentError(f"to_device: {source.dtype} is not a type that a kernel can read.")
     name = source.dtype.name if source.dtype.name in DTYPES else None
-    array = _allocate(source.shape, name, source.itemsize, device)
+    # The copy is not on an operation's stream, so it would not wait for a workspace's last user.
+    array = _allocate(source.shape, name, source.itemsize, device, reuse=False)
     if array.device is not None:
         native = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
         flat = numpy.ascontiguousarray(source, native).reshape(-1).view(numpy.uint8)
@@ -198,10 +213,27 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def _allocate(shape: tuple[int, ...], dtype: str | None, itemsize: int, on: int | None) -> Array:
+def _allocate(
+    shape: tuple[int, ...], dtype: str | None, itemsize: int, on: int | None, *, reuse: bool
+) -> Array:
     device = current_device(on)
-    address, owner = device.allocate(math.prod(shape) * itemsize)
+    address, owner = workspaces.allocate(device, math.prod(shape) * itemsize, reuse=reuse)
     return Array(address, dtype, itemsize, shape, None, device.ordinal, owner)
+
+
+def _restore(
+    data: bytes,
+    offset: int,
+    ordinal: int,
+    dtype: str | None,
+    itemsize: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+) -> Array:
+    device = current_device(ordinal)
+    start, owner = device.memory.allocate(len(data))
+    device.write(start, data)
+    return Array(start + offset, dtype, itemsize, shape, strides, device.ordinal, owner)
 
 
 def _shape(shape: Shape) -> tuple[int, ...]:

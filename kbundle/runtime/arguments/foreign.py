@@ -68,6 +68,11 @@ def _from_torch(tensor: Any) -> Array | Objection:
     itemsize, device = tensor.element_size(), None
     if tensor.is_meta or hasattr(tensor, "fake_mode"):
         address = PLACEHOLDER_BASE + tensor.storage_offset() * itemsize
+    elif not tensor.is_cuda and not tensor.ndim:
+        return Objection(
+            f"is a scalar tensor on {tensor.device}. For a number, pass its `.item()`; "
+            "for a pointer, move it to the GPU"
+        )
     elif not tensor.is_cuda:
         return Objection(f"is a tensor on {tensor.device}. Move it to the GPU, or to `meta`")
     else:

@@ -1,6 +1,6 @@
 """What the runtime needs of a device. A GPU is one; a dry run is another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -65,7 +65,37 @@ class DeviceGraph(Protocol):
     def launch(self, stream: int) -> None: ...
 
 
+class Block(Protocol):
+    """Memory that earlier work may still be using."""
+
+    @property
+    def address(self) -> int: ...
+
+    def settle(self) -> None:
+        """Wait for that work."""
+
+
+class Memory(Protocol):
+    def allocate(self, size: int) -> tuple[int, object]:
+        """A 256-aligned address, and an owner whose death frees it."""
+
+    def borrow(self, size: int, stream: int) -> Block | None:
+        """A block for later work on `stream`, which its death frees. None if it cannot be so."""
+
+    def give_back(self, block: Block, stream: int) -> None:
+        """Keep it for the next borrower. All work that uses it must be on `stream` by now."""
+
+    def keep_for_capture(self, stream: int, addresses: Iterable[int]) -> None:
+        """Keep any of kbundle's allocations there alive for the graph that `stream` goes into."""
+
+    def trim(self) -> None:
+        """Free what waits to be borrowed, and what was kept for graphs that have gone."""
+
+
 class Device(Protocol):
+    @property
+    def memory(self) -> Memory: ...
+
     @property
     def profile(self) -> Profile: ...
 
@@ -81,9 +111,6 @@ class Device(Protocol):
 
     def wait(self, stream: int, producer: int) -> None:
         """Hold `stream` back until what is now queued on `producer` is done."""
-
-    def allocate(self, size: int) -> tuple[int, object]:
-        """A 256-aligned address, and an owner whose death frees it."""
 
     def read(self, address: int, size: int) -> Any:
         """A buffer with a copy of device memory, taken once all submitted work is done."""

@@ -1,7 +1,7 @@
 """Dry runs: a device that accepts everything and does nothing."""
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -11,7 +11,7 @@ from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile, find_device
 from kbundle.model.errors import DryRunError, UsageError
 from kbundle.runtime.devices.current import require_reachable, substitutes, substituting
-from kbundle.runtime.devices.device import SUCCESS, Binding, Node, Objection, Submit
+from kbundle.runtime.devices.device import SUCCESS, Binding, Block, Node, Objection, Submit
 from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
@@ -33,8 +33,26 @@ _REAL_MEMORY = Objection(
 )
 
 
+class _NoMemory:
+    def allocate(self, size: int) -> tuple[int, object]:
+        return PLACEHOLDER_BASE, None
+
+    def borrow(self, size: int, stream: int) -> None:
+        pass
+
+    def give_back(self, block: Block, stream: int) -> None:
+        pass
+
+    def keep_for_capture(self, stream: int, addresses: Iterable[int]) -> None:
+        pass
+
+    def trim(self) -> None:
+        pass
+
+
 class DryDevice:
     ordinal = None
+    memory = _NoMemory()
 
     def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
         self.profile = profile
@@ -50,9 +68,6 @@ class DryDevice:
 
     def wait(self, stream: int, producer: int) -> None:
         pass
-
-    def allocate(self, size: int) -> tuple[int, object]:
-        return PLACEHOLDER_BASE, None
 
     def read(self, address: int, size: int) -> Any:
         if not self._zeros:

@@ -7,11 +7,12 @@ from kbundle.model.errors import ArgumentError
 from kbundle.runtime.devices.current import require_reachable, substitutes
 from kbundle.runtime.devices.streams import stream_handle
 from kbundle.runtime.launch.prepared import Launch, updates
+from kbundle.runtime.launch.uncopyable import Uncopyable
 from kbundle.runtime.launch.uses import listeners, note_use
 from kbundle.system.locks import Lock
 
 
-class Graph:
+class Graph(Uncopyable):
     """Launches that run one after another, for the host cost of one.
 
     It keeps them alive and follows them: after `launch.update(...)`, the next replay has the new

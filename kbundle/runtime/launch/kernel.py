@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+from kbundle.model.bounded import remember
 from kbundle.model.candidates import NONE, Candidate, Value, describe
 from kbundle.model.dtypes import dtype_named
 from kbundle.model.errors import ArgumentError, suggestion
@@ -12,16 +13,18 @@ from kbundle.model.requests import NO_OVERRIDES, Overrides
 from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.calls import Call, in_order, number
 from kbundle.runtime.arguments.sizes import Dims, overrides
+from kbundle.runtime.devices.workspaces import Workspace, running
 from kbundle.runtime.launch.launcher import Launcher
 from kbundle.runtime.launch.memo import Memo
 from kbundle.runtime.launch.prepared import Launch
 from kbundle.runtime.launch.resolver import Resolution, Resolver
+from kbundle.runtime.launch.uncopyable import Uncopyable
 from kbundle.runtime.launch.uses import listeners, note_use
 
 _Result = TypeVar("_Result")
 
 
-class Kernel:
+class Kernel(Uncopyable):
     """A family of candidates. Calling it picks one and launches it, from any thread."""
 
     def __init__(self, resolver: Resolver, rules: Rules, pinned: Mapping[str, Value]) -> None:
@@ -91,9 +94,10 @@ class Kernel:
                 )
             pinned[name] = value
         key = frozenset((name, type(value), value) for name, value in pinned.items())
-        if key not in self._specialized:
-            self._specialized[key] = Kernel(self._resolver, self._rules, pinned)
-        return self._specialized[key]
+        known = self._specialized.get(key)
+        return known or remember(
+            self._specialized, key, Kernel(self._resolver, self._rules, pinned)
+        )
 
     def resolve(
         self,
@@ -159,9 +163,9 @@ class Kernel:
                 args = in_order(self._rules, args, named)
             stream = keywords.get("stream")
             try:
-                kind, facts, values, _ = memo.readers.read(stream, args)
+                kind, facts, values, handle = memo.readers.read(stream, args)
                 known = memo.kinds[kind]
-                found = known.answers.get(facts)
+                device, found = known.device, known.answers.get(facts)
                 if not found or (listeners and not found[2]):
                     found = known.answer(facts, NO_OVERRIDES, values)
             except Exception:
@@ -173,10 +177,18 @@ class Kernel:
                 )
                 kernel, resolution = memo.resolve(call, args, stream, fixed_to)
                 found = kernel, resolution.choice.geometry, resolution.choice
+                device, handle = call.device, call.stream
             kernel, _, choice = found
             if choice:
                 note_use(choice, 0)
-            return function(kernel, *args, **keywords)
+            outer, running.operation = running.operation, (device, handle)
+            try:
+                return function(kernel, *args, **keywords)
+            finally:
+                own: object = running.operation
+                running.operation = outer
+                if type(own) is Workspace:
+                    own.close()
 
         return operation
 
@@ -188,6 +200,9 @@ class Kernel:
         from kbundle.runtime.launch.torch_op import torch_op
 
         return torch_op(self, self._resolver, self._rules, self._pinned, mutates)
+
+    def __copy__(self) -> "Kernel":
+        return self
 
     def __repr__(self) -> str:
         fixed = f" with {describe(self._pinned)}" if self._pinned else ""

@@ -11,6 +11,7 @@ from kbundle.model.errors import ArgumentError
 from kbundle.runtime.arguments.packing import REFUSALS, Buffer, Packing
 from kbundle.runtime.devices.device import Binding, Device, Node, Probe, Submit, submit_nothing
 from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.workspaces import lending, note_escape, note_launch
 from kbundle.runtime.launch.residency import Resident
 
 _STREAMS = 256
@@ -48,7 +49,9 @@ class Launcher:
         if probe := bound.probe:
             probe.ask()
             if probe.capturing:
-                bound.on_capture()
+                bound.on_capture(stream)
+        if lending:
+            note_launch(self.device, stream)
         if bound.submit()[0]:
             self.device.recover(bound.submit, self.variant.candidate)
         idle.append(bound)
@@ -69,7 +72,7 @@ class BoundLaunch:
         self._binding: Binding | None = None
         self._bound_as: tuple[object, ...] = ()
         """All of the binding's geometry but its grid."""
-        self._scratch_needs = launcher.packing.scratch
+        self._offsets, self._scratch_needs = launcher.packing.offsets, launcher.packing.scratch
         self._scratch: list[object] = []
         self._scratch_blocks = 0
 
@@ -88,9 +91,17 @@ class BoundLaunch:
             self._rebind(geometry)
         self.geometry, self._bound_as = geometry, rest
 
-    def on_capture(self) -> None:
+    def on_capture(self, stream: int) -> None:
         """The launch is going into another library's graph, which may be replayed at any time."""
-        self._resident.module.captured[id(self._scratch) if self._scratch else 0] = self._scratch
+        self._resident.module.captured = True
+        note_escape()
+        parameters, values = self._variant.function.parameters, self.buffer.values
+        addresses = (
+            int.from_bytes(values[offset : offset + 8], "little")
+            for position, offset in self._offsets.items()
+            if parameters[position].kind in ("pointer", "scratch")
+        )
+        self._device.memory.keep_for_capture(stream, addresses)
 
     def _rebind(self, geometry: Geometry) -> None:
         if unspecified := geometry.unspecified:
@@ -117,7 +128,7 @@ class BoundLaunch:
         blocks = max(blocks, 2 * self._scratch_blocks)
         scratch = []
         for offset, size in self._scratch_needs:
-            address, owner = self._device.allocate(size * blocks)
+            address, owner = self._device.memory.allocate(size * blocks)
             self.buffer.write(offset, address.to_bytes(8, "little"))
             scratch.append(owner)
         self._scratch, self._scratch_blocks = scratch, blocks

@@ -22,6 +22,7 @@ from kbundle.runtime.dispatch.errors import no_target
 from kbundle.runtime.launch.kernel import Kernel
 from kbundle.runtime.launch.residency import Loaded
 from kbundle.runtime.launch.resolver import Resolver
+from kbundle.runtime.launch.uncopyable import Uncopyable
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Stats:
     """The size of the modules now loaded, over all devices."""
 
 
-class Library:
+class Library(Uncopyable):
     """What `load` and `jit` return. Safe to use from any thread, on any device."""
 
     def __init__(self, resolver: Resolver) -> None:
@@ -74,16 +75,18 @@ class Library:
             self._residency.acquire(where, variant)
 
     def __contains__(self, hash: object) -> bool:
-        """Whether the candidate with this stable hash is resident on any device."""
-        return any(candidate.hash == hash for candidate in self._residency.candidates())
+        """Whether a candidate, or the one with this stable hash, is resident on any device."""
+        return any(
+            hash in (candidate.hash, candidate) for candidate in self._residency.candidates()
+        )
 
-    def evict(self, hash: str) -> bool:
+    def evict(self, hash: str | Candidate) -> bool:
         """Drop one candidate, and return whether it went. The next call loads it again.
 
         Its module is unloaded, after work in flight, once no other candidate, prepared launch or
         graph needs it. A candidate whose module writes a `__device__` variable stays.
         """
-        return bool(self._residency.evict([hash]))
+        return bool(self._residency.evict([hash.hash if isinstance(hash, Candidate) else hash]))
 
     def retain(self, predicate: Callable[[Candidate], object]) -> int:
         """Evict the resident candidates that `predicate` refuses, and return how many went."""
@@ -91,8 +94,12 @@ class Library:
         return self._residency.evict([c.hash for c in resident if not predicate(c)])
 
     def clear(self) -> int:
-        """Evict every candidate, and return how many went."""
-        return self.retain(lambda _: False)
+        """Evict every candidate, and return how many went. Idle workspaces are freed too."""
+        devices = {module.device for module in self._residency.modules()}
+        evicted = self.retain(lambda _: False)
+        for device in devices:
+            device.memory.trim()
+        return evicted
 
     def set_global(self, name: str, value: Any) -> None:
         """Set a `__constant__` or `__device__` variable in every module, now and as each loads."""
@@ -125,6 +132,9 @@ class Library:
             )
         data = values.pop()
         return data if dtype is None else _as_array(name, data, dtype_name(dtype))
+
+    def __copy__(self) -> "Library":
+        return self
 
     def __repr__(self) -> str:
         return f"<kbundle.Library {self._catalog.label}>"

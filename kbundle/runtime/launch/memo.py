@@ -58,6 +58,7 @@ class KindMemo(Generic[_T]):
     def __init__(self, resolver: Resolver, call: Call, checked: bool) -> None:
         self._resolver, self._observers = resolver, resolver.observers
         self._rules, self._types, self._checked = call.rules, call.types, checked
+        self.device = call.device
         self.answers: dict[object, Answer[_T]] = {}
         """By a call's facts, paired with its overrides if it has any."""
         self._runners: dict[int, tuple[_T, Variant]] = {}

@@ -9,16 +9,18 @@ from kbundle.runtime.arguments.calls import Call, no_argument
 from kbundle.runtime.arguments.foreign import adopt
 from kbundle.runtime.devices.current import require_reachable, substitutes
 from kbundle.runtime.devices.device import Objection
+from kbundle.runtime.devices.workspaces import note_escape
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.launcher import BoundLaunch
 from kbundle.runtime.launch.resolver import Resolver
+from kbundle.runtime.launch.uncopyable import Uncopyable
 from kbundle.runtime.launch.uses import listeners, note_use
 
 updates = [object()]
 """Replaced whenever any launch is updated, so that a graph can tell in one test that none was."""
 
 
-class Launch:
+class Launch(Uncopyable):
     """A call that is resolved, packed and bound to its stream. It keeps its arrays alive.
 
     Any thread may submit it. `update` must not overlap another thread's use of it.
@@ -38,6 +40,7 @@ class Launch:
     )
 
     def __init__(self, resolver: Resolver, call: Call, stream: object) -> None:
+        note_escape()
         self._stream = stream  # Held so that its owner does not destroy it.
         resolution = resolver.resolve(call)
         self._call = resolution.call
@@ -59,7 +62,7 @@ class Launch:
         if self._ask:
             self._ask()
             if self._capturing:
-                self._bound.on_capture()
+                self._bound.on_capture(self._call.stream)
         if self._submit()[0]:
             self._call.device.recover(self._submit, self._choice.variant.candidate)
         if listeners:
@@ -74,6 +77,7 @@ class Launch:
         read = {fact.partition(".")[0] for fact in call.rules.facts}
         if not read.isdisjoint(arguments) and call.request() != self._call.request():
             choice = self._same_choice(call, ", ".join(arguments))
+        note_escape()
         self._bound.buffer.write(0, packed)
         self._call, self._choice = call, choice
         updates[0] = object()
@@ -98,7 +102,7 @@ class Launch:
 
     def _join_capture(self, stream: int) -> None:
         device = self._call.device
-        self._bound.on_capture()
+        self._bound.on_capture(stream)
         submit = device.bind(self._bound.node, stream).submit
         if submit()[0]:
             device.recover(submit, self._choice.variant.candidate)

@@ -7,7 +7,7 @@ none left. So a launch needs no lock, and no finaliser ever unloads.
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from kbundle.model.candidates import Candidate
@@ -30,8 +30,8 @@ class Loaded:
     variables: tuple[Variable, ...]
     stateful: bool
     lease: Callable[[], Lease | None] = lambda: None
-    captured: dict[int, object] = field(default_factory=dict)
-    """What other libraries' graphs use of it. Their lifetimes are unknown, so it stays for good."""
+    captured: bool = False
+    """Whether it has gone into another library's graph. It then stays for good."""
 
     def write(self, variable: Variable, data: bytes) -> None:
         self.device.write(self.device.variable(self.handle, variable.symbol), data)

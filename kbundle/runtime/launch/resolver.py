@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from kbundle.model.bounded import remember
 from kbundle.model.candidates import Value
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Function, Variant
@@ -147,7 +148,9 @@ class Resolver:
         if not (packing := self.known_packing(call.rules, call.types, function)):
             packing = Packing.checked(call, function)
             # The function is held, so that its id stays its own.
-            self._packings[call.rules.name, call.types, id(function)] = function, packing
+            remember(
+                self._packings, (call.rules.name, call.types, id(function)), (function, packing)
+            )
         return packing
 
     def known_packing(self, rules: Rules, types: object, function: Function) -> Packing | None:

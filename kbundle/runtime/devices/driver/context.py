@@ -1,0 +1,62 @@
+"""A GPU's primary context, and the resources that live in it."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kbundle.model.errors import DriverError
+from kbundle.runtime.devices.driver.api import beside_captures, call
+
+
+class Owner:
+    """Stands for a driver resource, which is released when this is collected."""
+
+
+class Context:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self.forgotten = False
+
+    @cached_property
+    def handle(self) -> int:
+        return int(call(cu.cuDevicePrimaryCtxRetain, self._device))
+
+    def do(self, function: Any, *args: Any) -> Any:
+        with self.current():
+            return call(function, *args)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        current = int(call(cu.cuCtxGetCurrent))
+        if current == self.handle:
+            yield
+        elif not current and int(self._device) == 0:
+            # Such a thread already counts as being on the first GPU, so binding changes nothing.
+            call(cu.cuCtxSetCurrent, self.handle)
+            yield
+        else:
+            call(cu.cuCtxPushCurrent, self.handle)
+            try:
+                yield
+            finally:
+                cu.cuCtxPopCurrent()
+
+    def capturing(self, stream: int) -> bool:
+        """True of the legacy stream too, while a stream that it would wait for is captured."""
+        with self.current():
+            status, state = cu.cuStreamIsCapturing(stream)
+        return bool(status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or state)
+
+    def owner(self, release: Any, handle: Any) -> Owner:
+        def finalize() -> None:
+            if not self.forgotten:
+                with suppress(DriverError), self.current(), beside_captures():
+                    release(handle)
+
+        owner = Owner()
+        weakref.finalize(owner, finalize).atexit = False
+        return owner

@@ -1,0 +1,209 @@
+"""The `Device` that is real."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from kbundle.model.code import Function, Module
+from kbundle.model.devices import Profile
+from kbundle.runtime.devices.device import Binding, Node, Objection, Probe, Submit
+from kbundle.runtime.devices.driver import callbacks
+from kbundle.runtime.devices.driver.api import beside_captures, call, failure, raw, require, version
+from kbundle.runtime.devices.driver.context import Context
+from kbundle.runtime.devices.driver.descriptors import (
+    attributes_of,
+    encoding_of,
+    grid_setter,
+    shaped,
+)
+from kbundle.runtime.devices.driver.events import Event
+from kbundle.runtime.devices.driver.graphs import Chain
+from kbundle.runtime.devices.driver.memory import GpuMemory
+from kbundle.runtime.devices.geometry import DEFAULT_SHARED, PORTABLE_CLUSTER, Geometry
+from kbundle.runtime.devices.streams import streams_in_use
+from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
+
+_WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
+
+
+class Gpu:
+    def __init__(self, ordinal: int, *, alone: bool) -> None:
+        self.ordinal = ordinal
+        self._alone = alone
+        self._device = call(cu.cuDeviceGet, ordinal)
+        self.context = Context(self._device)
+        major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
+        self.profile = Profile(
+            name=call(cu.cuDeviceGetName, 256, self._device).partition(b"\0")[0].decode(),
+            sm=major * 10 + minor,
+            sm_count=self.attribute("MULTIPROCESSOR_COUNT"),
+            max_shared=self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        self.l2_size = self.attribute("L2_CACHE_SIZE")
+        self.memory = GpuMemory(self.context, self.profile.name)
+
+    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
+        if home is None and launching:
+            return Objection(
+                "is a placeholder, which only `warm`, `resolve` and a dry run can take. "
+                "Pass device memory"
+            )
+        if home in (None, self.ordinal):
+            return None
+        return Objection(
+            f"is on GPU {home}, but the launch is on GPU {self.ordinal}. Move it there"
+        )
+
+    def locate(self, address: int) -> int:
+        if address and not self._alone:
+            attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+            status, ordinal = cu.cuPointerGetAttribute(attribute, address)
+            if not status:
+                return int(ordinal)
+        return self.ordinal
+
+    def read(self, address: int, size: int) -> bytearray:
+        self.synchronize()
+        data = bytearray(size)
+        if size:
+            self.context.do(cu.cuMemcpyDtoH, data, address, size)
+        return data
+
+    def write(self, address: int, data: Any) -> None:
+        if not (size := memoryview(data).nbytes):
+            return
+        with self.context.current(), beside_captures(), ExitStack() as cleanup:
+            stream = 0
+            # Any use of the legacy stream would spoil the capture of a blocking stream.
+            if self.capturing(0):
+                stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+                cleanup.callback(cu.cuStreamDestroy, stream)
+            call(cu.cuMemcpyHtoDAsync, address, data, size, stream)
+            call(cu.cuStreamSynchronize, stream)
+
+    def copy(self, destination: int, source: int, size: int, stream: int) -> None:
+        self.context.do(cu.cuMemcpyDtoDAsync, destination, source, size, stream)
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        self.context.do(cu.cuMemsetD8Async, address, 0, size, stream)
+
+    def pause(self, stream: int, microseconds: int) -> None:
+        with self.context.current():
+            callbacks.pause(stream, microseconds)
+
+    def synchronize(self) -> None:
+        self.context.do(cu.cuCtxSynchronize)
+
+    def capturing(self, stream: int) -> bool:
+        return self.context.capturing(stream)
+
+    def wait(self, stream: int, producer: int) -> None:
+        # A graph cannot wait for work outside itself, and asking it to would spoil the capture.
+        if (
+            stream > 1
+            and self.capturing(stream)
+            and not (producer > 1 and self.capturing(producer))
+        ):
+            return
+        event = Event(self.context, timed=False)
+        event.record(producer)
+        event.precede(stream)
+
+    def load(self, module: Module) -> Any:
+        require(module.cuda, "This bundle's code")
+        with beside_captures():
+            return self.context.do(cu.cuLibraryLoadData, module.image, None, None, 0, None, None, 0)
+
+    def unload(self, modules: Sequence[Any]) -> bool:
+        if any(map(self.capturing, streams_in_use(self.ordinal))):
+            return False
+        with self.context.current():
+            (status,) = cu.cuCtxSynchronize()
+            if status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED:
+                return False
+            if status:
+                raise failure(status, "Waiting for work in flight")
+            for module in modules:
+                call(cu.cuLibraryUnload, module)
+        return True
+
+    def variable(self, module: Any, symbol: str) -> int:
+        with self.context.current(), beside_captures():
+            status, address, _ = cu.cuLibraryGetGlobal(module, symbol.encode())
+            if status == cu.CUresult.CUDA_ERROR_NOT_FOUND:
+                status, address, _ = cu.cuLibraryGetManaged(module, symbol.encode())
+        if status:
+            raise failure(status, f"Finding the variable {symbol}")
+        return int(address)
+
+    def function(self, module: Any, function: Function) -> Any:
+        with self.context.current(), beside_captures():
+            kernel = call(cu.cuLibraryGetKernel, module, function.symbol.encode())
+            handle = call(cu.cuKernelGetFunction, kernel)
+            if version() >= (12, 4):
+                call(cu.cuFuncLoad, handle)
+        return handle
+
+    def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
+        # Always the most there is, so that threads with different needs cannot undo each other.
+        attributes = cu.CUfunction_attribute
+        if geometry.shared + function.static_shared > DEFAULT_SHARED:
+            attribute = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            most = self.profile.max_shared - function.static_shared
+            self.context.do(cu.cuFuncSetAttribute, handle, attribute, most)
+        if geometry.cluster and math.prod(geometry.cluster) > PORTABLE_CLUSTER:
+            attribute = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            self.context.do(cu.cuFuncSetAttribute, handle, attribute, 1)
+
+    def encode(self, described: TensorMap) -> bytes:
+        encoded = self.context.do(*encoding_of(described))
+        data = bytearray(ctypes.string_at(encoded.getPtr(), SIZE))
+        if described.span + 1 < 128 << 10 and version() <= (13, 1):
+            data[10] &= ~0x20  # These drivers set a bit that is wrong for small tensors.
+        return bytes(data)
+
+    def make_current(self) -> None:
+        call(cu.cuCtxSetCurrent, self.context.handle)
+
+    def bind(self, node: Node, stream: int) -> Binding:
+        config = shaped(cu.CUlaunchConfig(), node.geometry)
+        config.hStream = cu.CUstream(stream)
+        # Before capability 9.0 there is no dependent launch, and plain ordering is just as right.
+        if attributes := attributes_of(node.geometry, dependent=self.profile.sm >= 90):
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
+        if not self._alone:
+            submit = _in_context_only(submit, self.context.handle)
+        return Binding(submit, grid_setter(config), partial(shaped, config))
+
+    def capture_probe(self, stream: int) -> Probe | None:
+        if stream <= 1:
+            return None
+        # Through the bindings, which make an enum of each result, asking costs as much as a launch.
+        ask, state = raw("cuStreamIsCapturing", None), ctypes.c_int()
+        return Probe(partial(ask, ctypes.c_void_p.from_param(stream), ctypes.byref(state)), state)
+
+    def recover(self, submit: Submit, what: object) -> None:
+        with self.context.current():
+            call(submit, doing=f"Launching {what} on {self.profile.name}")
+
+    def graph(self, nodes: Sequence[Node]) -> Chain:
+        return Chain(self.context, nodes)
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call(cu.cuDeviceGetAttribute, attribute, self._device))
+
+
+def _in_context_only(submit: Submit, context: int) -> Submit:
+    get_current = cu.cuCtxGetCurrent
+
+    def checking() -> tuple[int]:
+        return submit() if int(get_current()[1] or 0) == context else _WRONG_CONTEXT
+
+    return checking
