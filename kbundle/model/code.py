@@ -64,6 +64,12 @@ class Function:
     """Blocks launched along x for each one that the grid names."""
     identity: str = ""
     """For code that refers to data: a digest of both, in which its module's layout has no part."""
+    counts_clusters: bool = False
+    """Whether its grid is in clusters, and the driver takes `block` and `cluster` from the code."""
+    needs_cluster: bool = False
+    """Whether it is compiled for clusters of a size that the launch must give."""
+    max_cluster: int | None = None
+    """The most blocks that a cluster may have."""
 
     @property
     def threads_that_fit(self) -> int:
