@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
+NEWEST_PYTHON ?= 3.15
 LIBCUDA ?= .venv-libcuda/cuda-compat
 INSTALL := -m pip install --quiet --disable-pip-version-check
+CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-extras test-gpu test-libcuda test-wheel lint bench clean
+.PHONY: demo test test-extras test-gpu test-libcuda test-newest test-wheel lint bench clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -15,6 +17,10 @@ test: .venv/ready
 
 test-extras: .venv-extras/ready
 	$(EXTRAS)/pytest -n auto tests/extras
+
+test-newest: .venv-newest/ready
+	.venv-newest/bin/python -m compileall -q kbundle
+	.venv-newest/bin/pytest -n auto
 
 # Fails without a GPU, and before it installs the extras.
 test-gpu: .venv/ready
@@ -56,5 +62,10 @@ clean:
 		transformers liger-kernel fla-core
 	touch $@
 
+.venv-newest/ready: pyproject.toml
+	$(CONDA) --prefix $(CURDIR)/.venv-newest python=$(NEWEST_PYTHON) pip
+	.venv-newest/bin/python $(INSTALL) -e '.[cu13,dev]'
+	touch $@
+
 .venv-libcuda/cuda-compat/libcuda.so.1:
-	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-libcuda --channel conda-forge cuda-compat
+	$(CONDA) --prefix $(CURDIR)/.venv-libcuda cuda-compat

@@ -137,9 +137,9 @@ def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
     for key in written:
         if (copies := len(units[key])) > 1:
             yield (
-                f"{key[0]}: `{key[2]}` has {copies} copies, one for each set of macros and options, "
-                "and what a kernel writes to one is not seen in the others. Make those parameters "
-                "template arguments, or pass a pointer."
+                f"{key[0]}: `{key[2]}` has {copies} copies, one for each set of macros and "
+                "options, and what a kernel writes to one is not seen in the others. Make those "
+                "parameters template arguments, or pass a pointer."
             )
 
 

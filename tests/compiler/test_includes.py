@@ -62,12 +62,12 @@ def test_random_trees_and_edits_agree_with_nvcc_and_a_cold_cache(
     tree = trees.Tree(tmp_path / "tree", random.Random(seed))
     recipe = trees.RECIPE.format(include=json.dumps(trees.INCLUDE), compiler=compiler)
     project = Project(tree.root / "app").write({"kbundle.toml": recipe})
-    values = set()
-    for _ in range(6):
-        values.add(value := built(project.folder)[0])
-        assert value == tree.value_under_nvcc()
+    values = []
+    while len(values) < 6 or len(set(values)) == 1:
+        assert len(values) < 40, "no edit has made any difference"
+        values.append(built(project.folder)[0])
+        assert values[-1] == tree.value_under_nvcc()
         tree.edit(), tree.edit()
-    assert len(values) > 1
     built(project.folder)
     warm = (project / "kbundle-out/kernels.all.kbundle").read_bytes()
     monkeypatch.setenv("KBUNDLE_CACHE", str(tmp_path / "cold"))

@@ -54,16 +54,9 @@ def test_blocks_an_sm_are_those_of_nvidias_calculator(tmp_path):
     if not shutil.which("c++") or not traits.exists() or "sm_107" not in traits.read_text():
         pytest.skip("needs a C++ compiler, and CUDA headers that know every capability")
     (tmp_path / "main.cpp").write_text(CALCULATOR)
-    build = [
-        "c++",
-        "-std=c++17",
-        "-w",
-        "-DCCCL_DISABLE_EXCEPTIONS",
-        f"-I{runtime}",
-        f"-I{cccl}",
-        "main.cpp",
-        "-ldl",
-    ]
+    # The headers name functions of the CUDA runtime that the calculator never calls.
+    flags = "-std=c++17 -w -DCCCL_DISABLE_EXCEPTIONS -ffunction-sections -Wl,--gc-sections"
+    build = ["c++", *flags.split(), f"-I{runtime}", f"-I{cccl}", "main.cpp", "-ldl"]
     subprocess.run(build, cwd=tmp_path, check=True)
     sizes = (8, 33, 64, 168), (1, 64, 100, 384, 1024), (0, 2100, 3900, 6200, 40000)
     cases = list(itertools.product((*KNOWN_CAPABILITIES, 88), *sizes))

@@ -35,7 +35,7 @@ def read(tmp_path):
         RECIPE.replace('["sm_90"]', "9.0"),
         RECIPE.replace('["sm_90"]', '["9.0", "sm90"]'),
         RECIPE.replace('["include"]', r"'.\include\'"),
-        RECIPE.replace('"kernels.cu"', r"'src\..\kernels.cu'"),
+        RECIPE.replace('"kernels.cu"', r"'.\kernels.cu'"),
         RECIPE.replace('["n <= THREADS * 100"]', '"n<=THREADS*100"'),
         RECIPE.replace('["python", "workload.py"]', '"python workload.py"'),
         RECIPE.replace("block = 32", 'block = ["32"]'),

@@ -196,7 +196,10 @@ def test_diff_lists_the_kernels_whose_data_changed(project, old, new, kernels):
 
 
 def test_a_variable_that_macro_variants_do_not_share_is_reported(project):
-    source = "__device__ int total;\n__global__ void k(int* x) { if (WRITE) total = *x; else *x = total; }"
+    source = """
+        __device__ int total;
+        __global__ void k(int* x) { if (WRITE) total = *x; else *x = total; }
+    """
     table = '[kernels.k]\nsource = "k.cu"\nentry = "k"\nparams = { WRITE = [0, 1] }'
     project.write({"k.cu": source, "kbundle.toml": f'targets = ["sm_90"]\n{table}'})
     assert "`total` has 2 copies" in project.json("build")["notes"][0]

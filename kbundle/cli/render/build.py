@@ -26,8 +26,9 @@ def render(report: BuildReport) -> None:
     if report.error:
         return
     rejected = f", {len(report.failed)} rejected" if report.failed else ""
+    built = counted(report.candidates - len(report.failed), "candidate")
     say(
-        f"{counted(report.candidates - len(report.failed), 'candidate')} for {', '.join(map(str, report.targets))}, "
+        f"{built} for {', '.join(map(str, report.targets))}, "
         f"{size(report.cubin_bytes)} of cubins "
         f"({report.compiled:,} compiled, {report.cached:,} cached{rejected})",
         label="Built",

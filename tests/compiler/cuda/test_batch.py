@@ -91,10 +91,10 @@ def test_error_in_the_source_rejects_every_entry_with_its_line(bench, compiler):
 
 
 @both_compilers
-def test_missing_header_is_not_a_verdict_to_cache(bench, compiler):
+def test_a_rejection_depends_on_the_header_that_was_missing(bench, compiler):
     outcome = bench('#include "later.h"\n__global__ void k() {}', "k", compiler=compiler)
     assert "later.h" in outcome.rejected["k"]
-    assert not outcome.cacheable
+    assert "later.h" in outcome.reads
 
 
 def test_macro_sweep_rejects_only_the_values_that_fail(bench):
