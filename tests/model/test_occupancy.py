@@ -18,6 +18,9 @@ CALCULATOR = """
 #include <cuda/devices>
 #include <cuda_occupancy.h>
 
+// The headers name this function of the CUDA runtime, and the calculator never calls it.
+const char* cudaGetErrorString(cudaError_t) { return ""; }
+
 int main() {
     int sm, registers, threads, shared;
     while (scanf("%d%d%d%d", &sm, &registers, &threads, &shared) == 4) {
@@ -54,8 +57,7 @@ def test_blocks_an_sm_are_those_of_nvidias_calculator(tmp_path):
     if not shutil.which("c++") or not traits.exists() or "sm_107" not in traits.read_text():
         pytest.skip("needs a C++ compiler, and CUDA headers that know every capability")
     (tmp_path / "main.cpp").write_text(CALCULATOR)
-    # The headers name functions of the CUDA runtime that the calculator never calls.
-    flags = "-std=c++17 -w -DCCCL_DISABLE_EXCEPTIONS -ffunction-sections -Wl,--gc-sections"
+    flags = "-std=c++17 -w -DCCCL_DISABLE_EXCEPTIONS"
     build = ["c++", *flags.split(), f"-I{runtime}", f"-I{cccl}", "main.cpp", "-ldl"]
     subprocess.run(build, cwd=tmp_path, check=True)
     sizes = (8, 33, 64, 168), (1, 64, 100, 384, 1024), (0, 2100, 3900, 6200, 40000)

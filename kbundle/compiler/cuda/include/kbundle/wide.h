@@ -16,8 +16,12 @@ template <class _Tp, class _Up> struct __mixed<_Tp, _Up, 3> {
 // The first parameter keeps these out of a call that names its type, such as std::min<size_t>.
 namespace __wide {
 template <int = 0, class _Tp, class _Up, class _Rp = typename __mixed<_Tp, _Up>::__type>
-constexpr _Rp (min)(_Tp __x, _Up __y) { return _Rp(__y) < _Rp(__x) ? _Rp(__y) : _Rp(__x); }
+__host__ __device__ constexpr _Rp (min)(_Tp __x, _Up __y) {
+    return _Rp(__y) < _Rp(__x) ? _Rp(__y) : _Rp(__x);
+}
 template <int = 0, class _Tp, class _Up, class _Rp = typename __mixed<_Tp, _Up>::__type>
-constexpr _Rp (max)(_Tp __x, _Up __y) { return _Rp(__x) < _Rp(__y) ? _Rp(__y) : _Rp(__x); }
+__host__ __device__ constexpr _Rp (max)(_Tp __x, _Up __y) {
+    return _Rp(__x) < _Rp(__y) ? _Rp(__y) : _Rp(__x);
+}
 }
 }
