@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.report import measure
 
-GROUPS = ("build", "bundle", "capture", "inductor", "launch", "race", "scale")
+GROUPS = ("build", "bundle", "capture", "inductor", "launch", "nvcc", "race", "ready", "scale")
 
 
 def main() -> None:

@@ -32,6 +32,10 @@ class Backend(Language, ABC):
         """Where this machine has a path that starts with one of the language's `<root>`s."""
         return None
 
+    def translates(self, program: Program) -> bool:
+        """Whether it takes jobs that `translate`, and jobs that are `translated`."""
+        return False
+
     @abstractmethod
     def toolchain(self, program: Program) -> Toolchain:
         """The tools that `program` goes to first. Raises CompileError if there are none.

@@ -1,24 +1,22 @@
 """Gets a recipe's entries compiled, in the batches that are quickest."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kbundle.compiler.batching import batches
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
+from kbundle.compiler.translations import Translations
 from kbundle.model.candidates import describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import KernelTable, ParsedRecipe, Recipe
+from kbundle.model.recipe import KernelTable, ParsedRecipe
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
-
-MAX_BATCH = 64
-"""Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +28,12 @@ class DescribedSources:
 
 class Builder:
     def __init__(
-        self, recipe: ParsedRecipe | Recipe, workers: Workers, progress: Progress | None = None
+        self, recipe: ParsedRecipe, workers: Workers, progress: Progress | None = None
     ) -> None:
         self._recipe, self._workers = recipe, workers
         self.sources = Sources(recipe.folder)
         self._runner = Runner(self.sources, workers, progress, _crash_error)
+        self._translations = Translations(recipe, self._runner)
         for name, program in recipe.programs.items():
             if not self.sources.exists(program):
                 raise RecipeError(
@@ -64,16 +63,16 @@ class Builder:
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
         results = {unit: self._runner.cached(unit, entries) for unit, entries in wanted.items()}
-        missing = {u: [e for e in entries if e not in results[u]] for u, entries in wanted.items()}
-        batches = _batches(missing, self._workers.size)
-        self._collect(results, [Job(unit, tuple(entries)) for unit, entries in batches], split=True)
+        missing = (Job(u, tuple(e for e in wanted[u] if e not in results[u])) for u in wanted)
+        jobs = self._with_translations([job for job in missing if job.entries])
+        self._collect(results, batches(jobs, self._workers.size), split=True)
         # Kernels that write a `__device__` variable must share one copy of it with its readers.
         whole = [
             Job(unit, tuple(e for e, found in done.items() if e in found.outcome.functions))
             for unit, done in results.items()
             if _splits_state(done)
         ]
-        self._collect(results, whole, split=False)
+        self._collect(results, self._with_translations(whole), split=False)
         return results
 
     def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
@@ -104,26 +103,12 @@ class Builder:
             results[job.unit].update(dict.fromkeys(job.entries, EntryResult(outcome, cached=False)))
 
     def _run_unsplit(self, title: str, jobs: list[Job]) -> list[Outcome]:
-        return [result.outcome for result in self._runner.results(title, jobs)]
+        results = self._runner.results(title, self._with_translations(jobs))
+        return [result.outcome for result in results]
 
-
-def can_split(entries: Iterable[str]) -> bool:
-    """Only templates can be compiled apart. Any other kernel is compiled whenever its file is."""
-    return any("<" in entry for entry in entries)
-
-
-def _batches(missing: Mapping[Unit, list[str]], workers: int) -> list[tuple[Unit, list[str]]]:
-    """Batches sized so that every worker gets the same number of them, the largest first."""
-    if not (total := sum(map(len, missing.values()))):
-        return []
-    rounds = math.ceil(total / (workers * MAX_BATCH))
-    size = math.ceil(total / (workers * rounds))
-    batches = []
-    for unit, entries in missing.items():
-        count = math.ceil(len(entries) / size) if can_split(entries) else min(len(entries), 1)
-        # Neighbours cost about the same, so dealing them out evens the batches.
-        batches += [(unit, entries[start::count]) for start in range(count)]
-    return sorted(batches, key=lambda batch: -len(batch[1]))
+    def _with_translations(self, jobs: list[Job]) -> list[Job]:
+        self._translations.prepare(job.unit for job in jobs)
+        return list(map(self._translations.attach, jobs))
 
 
 def _splits_state(done: Mapping[str, EntryResult]) -> bool:
@@ -134,7 +119,7 @@ def _splits_state(done: Mapping[str, EntryResult]) -> bool:
 
 def _crash_error(job: Job, crash: CrashError) -> CompileError:
     unit = job.unit
-    what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries)} kernels"
+    what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries) or 'its'} kernels"
     macros = f" with {describe(unit.constants)}" if unit.constants else ""
     return CompileError(
         f"{unit.program.source}: the compiler crashed twice on {what}{macros} for {unit.target}: "

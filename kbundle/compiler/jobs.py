@@ -1,7 +1,7 @@
 """What is asked of a compiler and what it answers. A job is self-contained, so it runs anywhere."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -50,6 +50,22 @@ class Unit:
 
 
 @dataclass(frozen=True)
+class Translation:
+    """What a front end made of a unit. Any of its kernels can be assembled from this alone."""
+
+    ptx: str
+    symbols: Mapping[str, str]
+    """By entry."""
+    signatures: Mapping[str, str]
+    """For each entry that can be assembled, a symbol that spells its parameter types."""
+    annotated: Sequence[str]
+    """The names that the source may be declaring as device variables."""
+
+    def covers(self, entries: Iterable[str]) -> bool:
+        return self.signatures.keys() >= set(entries)
+
+
+@dataclass(frozen=True)
 class Job:
     unit: Unit
     entries: tuple[str, ...]
@@ -59,6 +75,16 @@ class Job:
     """The entries' symbols. Given these, the module must hold no other kernel."""
     describe: bool = False
     """Answer with a `SourceInfo` for the one entry, which may be a pattern, and compile nothing."""
+    translate: bool = False
+    """Answer with a `Translation` of the whole unit, or with nothing if it does not compile."""
+    translated: "Outcome | None" = None
+    """The answer to such a job, to start from in place of the source."""
+
+    @property
+    def name(self) -> str:
+        """Tells it from the other jobs of its unit."""
+        mode = self.describe, self.translate, self.translated is not None
+        return digest([self.entries, self.symbols, mode])
 
 
 @dataclass(frozen=True)
@@ -84,6 +110,18 @@ class Outcome:
     """For a captured kernel, what Triton says of it, in JSON and with nothing of this machine."""
     front_end: str = ""
     """For a captured kernel, a digest of the IR that Triton's front end made of it."""
+    translation: Translation | None = None
+
+    def after(self, earlier: "Outcome") -> "Outcome":
+        """This, as made from an `earlier` outcome, and so from all that that was made from."""
+        return replace(
+            self,
+            toolchain={**earlier.toolchain, **self.toolchain},
+            note=earlier.note,
+            reads=earlier.reads,
+            system_reads=earlier.system_reads,
+            cacheable=self.cacheable and earlier.cacheable,
+        )
 
     def to_bytes(self) -> bytes:
         module = self.module
@@ -97,6 +135,7 @@ class Outcome:
             "reads": [self.reads, self.system_reads],
             "metadata": self.metadata,
             "front_end": self.front_end,
+            "translation": vars(self.translation) if self.translation else None,
         }
         return zstandard.compress(compact(fields) + b"\n" + (module.image if module else b""))
 
@@ -119,6 +158,7 @@ class Outcome:
             system_reads=tuple(fields["reads"][1]),
             metadata=fields["metadata"],
             front_end=fields["front_end"],
+            translation=Translation(**fields["translation"]) if fields["translation"] else None,
         )
 
 

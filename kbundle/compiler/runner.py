@@ -9,7 +9,7 @@ from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.sources import Sources
-from kbundle.compiler.store import OutcomeStore, job_name
+from kbundle.compiler.store import OutcomeStore
 from kbundle.model.errors import CompileError
 from kbundle.system.progress import Progress
 
@@ -51,7 +51,7 @@ class Runner:
         """The outcome of each job as a whole. Equal jobs run once."""
 
         def key(job: Job) -> tuple[Unit, str]:
-            return job.unit, job_name(job.entries, job.symbols, job.describe)
+            return job.unit, job.name
 
         found, missing = {}, []
         for name, job in {key(job): job for job in jobs}.items():
@@ -67,11 +67,12 @@ class Runner:
         """A batch that crashes is retried in halves, until the culprit has crashed on its own."""
         if not jobs:
             return
-        self._progress.begin(title, sum(len(job.entries) for job in jobs))
+        self._progress.begin(title, sum(len(job.entries) or 1 for job in jobs))
         finished: queue.SimpleQueue[tuple[Job, bool, Future[Outcome]]] = queue.SimpleQueue()
 
         def submit(job: Job, retry: bool) -> None:
-            job = replace(job, snapshot=self._sources.snapshot(job.unit.program))
+            if not job.translated:
+                job = replace(job, snapshot=self._sources.snapshot(job.unit.program))
             future = self._workers.submit(job)
             future.add_done_callback(lambda done: finished.put((job, retry, done)))
 
@@ -84,19 +85,22 @@ class Runner:
             try:
                 outcome = future.result()
             except CrashError as crash:
-                halves = [job.entries[::2], job.entries[1::2]] if split else [job.entries]
-                if retry and not (split and len(job.entries) > 1):
+                halve = split and len(job.entries) > 1
+                halves = [job.entries[::2], job.entries[1::2]] if halve else [job.entries]
+                if retry and not halve:
                     raise self._crash_error(job, crash) from None
                 self._progress.log(f"The compiler crashed on {job.unit.program.source}: {crash}")
-                for entries in filter(None, halves):
+                for entries in halves:
                     submit(replace(job, entries=entries), retry=True)
                     outstanding += 1
             else:
-                if self._sources.falls_short(job, outcome):
+                if job.translated:
+                    outcome = outcome.after(job.translated)
+                elif self._sources.falls_short(job, outcome):
                     submit(job, retry)
                     outstanding += 1
                     continue
                 self._store.save(job, outcome)
-                self._progress.advance(len(job.entries))
+                self._progress.advance(len(job.entries) or 1)
                 yield job, outcome
         self._cache.tidy(eager=False)

@@ -35,7 +35,7 @@ class OutcomeStore:
                     yield known
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
-        """The outcome of exactly the job that has this `job_name`."""
+        """The outcome of exactly the job that has this name."""
         for reads in self._known_reads(unit.program):
             if data := self._cache.get(self._content_key(unit, reads), name):
                 outcome = Outcome.from_bytes(data)
@@ -46,9 +46,8 @@ class OutcomeStore:
     def save(self, job: Job, outcome: Outcome) -> None:
         if not outcome.cacheable:
             return
-        program, name = job.unit.program, job_name(job.entries, job.symbols, job.describe)
-        reads = (*outcome.reads, *outcome.system_reads)
-        self._cache.put(self._content_key(job.unit, reads), name, outcome.to_bytes())
+        program, reads = job.unit.program, (*outcome.reads, *outcome.system_reads)
+        self._cache.put(self._content_key(job.unit, reads), job.name, outcome.to_bytes())
         if reads not in (known := self._known_reads(program)):
             known.append(reads)
             self._cache.put(self._source_key(program), digest(reads), compact(reads))
@@ -71,7 +70,3 @@ class OutcomeStore:
 def _is_current(unit: Unit, outcome: Outcome) -> bool:
     version = BACKENDS[unit.program.language].version
     return all(version(tool) == used for tool, used in outcome.toolchain.items())
-
-
-def job_name(entries: tuple[str, ...], symbols: tuple[str, ...] | None, describe: bool) -> str:
-    return digest([entries, symbols, describe])

@@ -16,7 +16,8 @@ import kbundle
 from kbundle.bundle.format import MAGIC, Origin
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents, write_bundle
-from kbundle.compiler.builder import Builder, can_split
+from kbundle.compiler.batching import can_split
+from kbundle.compiler.builder import Builder
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.pool import Pool, Workers, usable_cores
 from kbundle.model.candidates import Bucket
@@ -70,7 +71,7 @@ def prune(
     groups = _groups(project, selection)
     modules = [(unit, _symbols(members)) for unit, members in groups]
     with closing(workers()) as pool:
-        builder = Builder(project.recipe, pool, progress)
+        builder = Builder(recipe, pool, progress)
         outcomes = builder.compile_alone(modules)
         demand = selection.captured
         captured = compile_demand(demand, pool, progress) if demand else None

@@ -1,5 +1,6 @@
 """The back end for CUDA C++."""
 
+import re
 from collections.abc import Iterable
 
 from kbundle.compiler.backend import ABSENT, Backend
@@ -33,6 +34,10 @@ class Cuda(Backend):
     def locate(self, path: str) -> str | None:
         nvcc = toolkit.find_nvcc()
         return path.replace(toolkit.NVCC_ROOT, nvcc.prefix, 1) if nvcc else None
+
+    def translates(self, program: Program) -> bool:
+        # NVRTC would embed the text of another program's PTX in the cubin.
+        return not any(re.search("line-?info|debug|^-G$|=-g$", o) for o in program.options)
 
     def toolchain(self, program: Program) -> Toolchain:
         if program.compiler != "nvcc" and (nvrtc := toolkit.find_nvrtc()):

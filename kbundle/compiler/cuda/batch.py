@@ -1,7 +1,7 @@
 """Compiles many entries as one program, such that one which is rejected costs the rest nothing."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -9,13 +9,14 @@ from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
 from kbundle.compiler.cuda.identity import identity_of
 from kbundle.compiler.cuda.ptx import Ptx
-from kbundle.compiler.cuda.variables import variables
+from kbundle.compiler.cuda.variables import annotated_names, variables
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.code import Module
 from kbundle.model.errors import CompileError
 
 BAD_PTXAS_OPTION = re.compile(r"^ptxas fatal *: .*(?:option|argument)", re.MULTILINE)
+_UNPARSED = re.compile(r"^ptxas .*, line \d+; (?:error|fatal)", re.MULTILINE)
 _MISSING_FILE = re.compile(r"(?:cannot|could not) open source file|No such file or directory")
 
 
@@ -47,18 +48,20 @@ class Compiler(Protocol):
     @property
     def cuda(self) -> int: ...
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
+    def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         """Compile to a cubin. With `only`, it has the code of those symbols and of no other."""
 
     def translate(self, entries: Sequence[str]) -> CompileAttempt:
         """Stop at PTX."""
 
+    def resolve(self, entries: Sequence[str]) -> CompileAttempt:
+        """Stop as soon as the symbols and probes are known."""
+
+    def assemble(self, ptx: str, symbols: Sequence[str]) -> CompileAttempt:
+        """Make a cubin of these kernels of any PTX. The source plays no part."""
+
     def diagnose(self, epilogue: str) -> str:
         """The front end's log for the source followed by `epilogue`."""
-
-
-def kernel_symbols(ptx: str) -> list[str]:
-    return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)
 
 
 def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
@@ -67,10 +70,10 @@ def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
     known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
     rejected: dict[str, str] = {}
 
-    def assemble(some: Sequence[str]) -> CompileAttempt:
-        return compiler.assemble(some, [known[entry] for entry in some] if known else None)
+    def compile_some(some: Sequence[str]) -> CompileAttempt:
+        return compiler.compile(some, [known[entry] for entry in some] if known else None)
 
-    while entries and not (attempt := assemble(entries)).succeeded:
+    while entries and not (attempt := compile_some(entries)).succeeded:
         if wrapper.errors(attempt.log):
             blamed = _blame_front_end(compiler, entries, attempt.log)
         elif known is None and (names := compiler.translate(entries)).succeeded:
@@ -80,16 +83,47 @@ def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
                 continue
         else:
             blamed = _blame_assembler({e: known[e] for e in entries} if known else {}, attempt.log)
-        rejected |= blamed or _bisect(entries, attempt.log, assemble)
+        rejected |= blamed or _bisect(entries, attempt.log, compile_some)
         entries = [entry for entry in entries if entry not in rejected]
 
     if not entries:
         return Outcome(compiler.toolchain, rejected=rejected)
+    return read_outcome(compiler, job, attempt, rejected, annotated_names(sandbox.texts()))
+
+
+def assemble_batch(
+    compiler: Compiler, ptx: str, symbols: Mapping[str, str]
+) -> tuple[bytes, dict[str, str]]:
+    """A cubin of the entries that the assembler takes, if any, and its message for the others."""
+    rejected: dict[str, str] = {}
+
+    def assemble(some: Sequence[str]) -> CompileAttempt:
+        return compiler.assemble(ptx, [symbols[entry] for entry in some])
+
+    while entries := [entry for entry in symbols if entry not in rejected]:
+        if (attempt := assemble(entries)).succeeded:
+            return attempt.cubin, rejected
+        if _UNPARSED.search(attempt.log):
+            rejected |= dict.fromkeys(entries, _error_lines(attempt.log))
+        else:
+            blamed = _blame_assembler({entry: symbols[entry] for entry in entries}, attempt.log)
+            rejected |= blamed or _bisect(entries, attempt.log, assemble)
+    return b"", rejected
+
+
+def read_outcome(
+    compiler: Compiler,
+    job: Job,
+    attempt: CompileAttempt,
+    rejected: dict[str, str],
+    annotated: Collection[str],
+) -> Outcome:
+    """`attempt` has compiled those of the job's entries that are not `rejected`."""
     cubin = Cubin(attempt.cubin, job.unit.target)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
         raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
     functions, kernels, ptx = {}, set(cubin.kernels), Ptx(attempt.ptx)
-    for entry in entries:
+    for entry in [entry for entry in job.entries if entry not in rejected]:
         if (symbol := attempt.symbols[entry]) not in kernels:
             rejected[entry] = wrapper.not_a_kernel(entry)
             continue
@@ -102,10 +136,8 @@ def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
             )
         else:
             function = cubin.function(symbol, parameters)
-            identity = identity_of(symbol, cubin, ptx)
-            functions[entry] = replace(function, identity=identity)
-    found = variables(ptx, kernels, sandbox.texts())
-    module = Module(attempt.cubin, compiler.cuda, found)
+            functions[entry] = replace(function, identity=identity_of(symbol, cubin, ptx))
+    module = Module(attempt.cubin, compiler.cuda, variables(ptx, kernels, annotated))
     return Outcome(compiler.toolchain, module, functions, rejected)
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cuda import toolkit, wrapper
+from kbundle.compiler.cuda import toolkit, translation, wrapper
 from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
@@ -28,6 +28,8 @@ _CONSTRUCTS = {
 
 
 def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
+    if job.translated:
+        return _finish(job, job.translated, sandbox)
     compiler = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
     result = _attempt(compiler, job, sandbox)
     if isinstance(compiler, Nvrtc) and compiler.hoisted_too_much:
@@ -39,12 +41,24 @@ def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
     return _fall_back(job, sandbox, compiler.toolchain, result)
 
 
+def _finish(job: Job, made: Outcome, sandbox: Sandbox) -> Outcome:
+    """Go on from a translation, with the compiler that made it."""
+    assert made.translation
+    if job.describe:
+        return match_pattern(made.translation.ptx, job, made.toolchain)
+    compiler = Nvcc(job.unit, sandbox) if "nvcc" in made.toolchain else Nvrtc(job.unit, sandbox)
+    return translation.assemble(compiler, job, made.translation)
+
+
 def _attempt(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome | SourceError:
     source = tidied(job.unit.program.source)
     try:
-        result = (
-            match_pattern(compiler, job) if job.describe else compile_batch(compiler, job, sandbox)
-        )
+        if job.translate:
+            result = translation.translate(compiler, sandbox)
+        elif job.describe:
+            result = match_pattern(translation.whole_ptx(compiler), job, compiler.toolchain)
+        else:
+            result = compile_batch(compiler, job, sandbox)
     except SourceError as error:
         return error
     if source not in sandbox.reads and not result.rejected:

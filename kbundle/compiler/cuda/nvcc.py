@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbundle.compiler.cuda import nvcc_lookups, signatures, toolkit, wrapper
-from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt, kernel_symbols
+from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
+from kbundle.compiler.cuda.ptx import kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import HERE, Sandbox
 from kbundle.model.encoding import digest
@@ -59,16 +60,24 @@ class Nvcc:
             ),
         ]
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
+    def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         """The symbols are always known here, so no other kernel is ever assembled."""
         if not (attempt := self.translate(entries)).succeeded:
             return attempt
+        kernels = sorted(set(attempt.symbols.values()) & set(kernel_symbols(attempt.ptx)))
+        done = self.assemble(attempt.ptx, kernels)
+        return replace(attempt, succeeded=done.succeeded, log=done.log, cubin=done.cubin)
+
+    def assemble(self, ptx: str, symbols: Sequence[str]) -> CompileAttempt:
         options = ["-cubin"]
-        if kernels := sorted(set(attempt.symbols.values()) & set(kernel_symbols(attempt.ptx))):
-            listed = self._write("entries", f"--entry={','.join(kernels)}\n")
+        if symbols:
+            listed = self._write("entries", f"--entry={','.join(symbols)}\n")
             options.append(f"--ptxas-options=--options-file={listed}")
-        cubin, log = self._run(self._write("kbundle.ptx", attempt.ptx), options)
-        return replace(attempt, succeeded=cubin is not None, log=log, cubin=cubin or b"")
+        cubin, log = self._run(self._write(wrapper.PTX_NAME, ptx), options)
+        return CompileAttempt(cubin is not None, log, cubin=cubin or b"")
+
+    def resolve(self, entries: Sequence[str]) -> CompileAttempt:
+        return self.translate(entries)
 
     def translate(self, entries: Sequence[str]) -> CompileAttempt:
         if (key := tuple(entries)) not in self._translated:

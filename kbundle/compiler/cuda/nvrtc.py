@@ -39,6 +39,7 @@ added only after that error, since a source may declare the name itself."""
 _UNANNOTATED = "--device-as-default-execution-space"
 """Added only after an error asks for it, since it makes CUB leave 50% more unused variables in a
 cubin. A macro sweep always has it, or each candidate would need two precompiled headers."""
+_SYNTAX_ONLY = "--fdevice-syntax-only"
 _Result = nvrtc.nvrtcResult
 
 
@@ -86,19 +87,30 @@ class Nvrtc:
             return False
         return precompiled.replaces_toolkit_header(self._unit, self._sandbox, self._toolkit)
 
-    def assemble(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
-        options = [f"--gpu-architecture={self._unit.target}"]
-        if only:
-            options.append(f"--ptxas-options=--entry={','.join(dict.fromkeys(only))}")
+    def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         # What ships never depends on which headers a worker happened to have precompiled.
-        return self._compile("", entries, options, None if only else self._precompiled)
+        return self._compile("", entries, self._real(only), None if only else self._precompiled)
 
     def translate(self, entries: Sequence[str]) -> CompileAttempt:
         return self._compile("", entries, [self._virtual])
 
+    def resolve(self, entries: Sequence[str]) -> CompileAttempt:
+        return self._compile("", entries, [self._virtual, _SYNTAX_ONLY])
+
+    def assemble(self, ptx: str, symbols: Sequence[str]) -> CompileAttempt:
+        """NVRTC takes no PTX, but its assembler takes a further file beside an empty program's."""
+        Path(path := self._sandbox.private(wrapper.PTX_NAME)).write_bytes(os.fsencode(ptx))
+        options = [*self._real(symbols), *self._options, f"--ptxas-options={path}"]
+        return self._run("", [], options, None)
+
     def diagnose(self, epilogue: str) -> str:
-        options = [self._virtual, "--fdevice-syntax-only"]
-        return self._compile(epilogue, [], options).log
+        return self._compile(epilogue, [], [self._virtual, _SYNTAX_ONLY]).log
+
+    def _real(self, only: Sequence[str] | None) -> list[str]:
+        options = [f"--gpu-architecture={self._unit.target}"]
+        if only:
+            options.append(f"--ptxas-options=--entry={','.join(dict.fromkeys(only))}")
+        return options
 
     @property
     def _virtual(self) -> str:
@@ -154,8 +166,8 @@ class Nvrtc:
                 header.finish(handle)
             log = _text(_fetch(handle, "ProgramLog"))
             self._check(status, log)
-            if status != _Result.NVRTC_SUCCESS or "--fdevice-syntax-only" in options:
-                return CompileAttempt(status == _Result.NVRTC_SUCCESS, log)
+            if status != _Result.NVRTC_SUCCESS:
+                return CompileAttempt(False, log)
 
             def lowered(expression: str) -> str:
                 return _text(_call(nvrtc.nvrtcGetLoweredName, handle, expression.encode()))

@@ -4,28 +4,31 @@ import re
 from collections import Counter
 from fnmatch import fnmatchcase
 
-from kbundle.compiler.cuda import wrapper
-from kbundle.compiler.cuda.batch import Compiler, SourceError, kernel_symbols
-from kbundle.compiler.cuda.signatures import plain_name
-from kbundle.compiler.jobs import Job, Outcome
+from kbundle.compiler.cuda.ptx import kernel_symbols
+from kbundle.compiler.cuda.signatures import entry_name
+from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.model.errors import listing
 from kbundle.model.source_info import SourceInfo
 
-_ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
-"""A function as a template argument, which is demangled with its parameters."""
 _LIBRARIES = ("cub::", "thrust::", "cuda::")
 
 
-def match_pattern(compiler: Compiler, job: Job) -> Outcome:
-    """Stops at PTX, so nothing is assembled twice. Raises SourceError."""
+def listed_kernels(ptx: str) -> dict[str, str]:
+    """The name of each of the user's own kernels, by symbol."""
+    names = {symbol: entry_name(symbol) for symbol in kernel_symbols(ptx)}
+    return {symbol: name for symbol, name in names.items() if not name.startswith(_LIBRARIES)}
+
+
+def is_spellable(name: str) -> bool:
+    return not re.search(r"^_Z|[{}]", name)
+
+
+def match_pattern(ptx: str, job: Job, toolchain: Toolchain) -> Outcome:
     (pattern,), source = job.entries, job.unit.program.source
-    if not (attempt := compiler.translate([])).succeeded:
-        raise SourceError(wrapper.errors(attempt.log) or [attempt.log])
-    spelled = {symbol: _entry(symbol) for symbol in kernel_symbols(attempt.ptx)}
-    names = Counter(name for name in spelled.values() if not name.startswith(_LIBRARIES))
+    names = Counter(listed_kernels(ptx).values())
     matched = sorted(name for name in names if fnmatchcase(name, pattern))
     overloaded = [name for name in matched if names[name] > 1]
-    unnamed = [name for name in matched if re.search(r"^_Z|[{}]", name)]
+    unnamed = [name for name in matched if not is_spellable(name)]
     if overloaded:
         problem = (
             f"`{pattern}` matches {listing(overloaded)}, which {source} overloads. Narrow the "
@@ -44,20 +47,7 @@ def match_pattern(compiler: Compiler, job: Job) -> Outcome:
             else "It has none. A template counts only where the source instantiates it."
         )
         # Another target may have a match, so this is an empty answer as well as a rejection.
-        return Outcome(compiler.toolchain, source_info=SourceInfo(), rejected={pattern: problem})
+        return Outcome(toolchain, source_info=SourceInfo(), rejected={pattern: problem})
     else:
-        return Outcome(compiler.toolchain, source_info=SourceInfo(entries=tuple(matched)))
-    return Outcome(compiler.toolchain, rejected={pattern: problem})
-
-
-def _entry(symbol: str) -> str:
-    """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
-    name, depth = _ADDRESS.sub(r"&\1", plain_name(symbol).removeprefix("void ")), 0
-    for position in reversed(range(len(name))):
-        if name[position] == ")":
-            depth += 1
-        elif name[position] == "(":
-            depth -= 1
-        if depth == 0:
-            return name[:position] if name.endswith(")") else name
-    return name
+        return Outcome(toolchain, source_info=SourceInfo(entries=tuple(matched)))
+    return Outcome(toolchain, rejected={pattern: problem})

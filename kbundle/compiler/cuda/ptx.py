@@ -53,3 +53,7 @@ class Ptx:
         _, *pieces = _HEADING.split(self._text)
         bodies = (piece.partition("\t.section")[0].rpartition("\n}")[0] for piece in pieces[1::2])
         return dict(zip(pieces[::2], bodies, strict=True))
+
+
+def kernel_symbols(ptx: str) -> list[str]:
+    return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)

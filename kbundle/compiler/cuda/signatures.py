@@ -18,6 +18,8 @@ _PACKED = {
     "float3": "float32",
     "float4": "float32",
 }
+_ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
+"""A function as a template argument, which is demangled with its parameters."""
 
 
 def function_type(entry: str) -> str:
@@ -28,11 +30,39 @@ def probe(entry: str) -> str:
     return f"__kbundle::__signature<{function_type(entry)}>"
 
 
-def parameters(probe_symbol: str, slots: list[ParameterSlot]) -> tuple[Parameter, ...]:
-    """Raises ValueError if the types cannot be read."""
-    spelled = demangle(probe_symbol).replace("__kbundle::opaque", "struct")
-    types = split_arguments(spelled[spelled.index("<void (") + 7 : spelled.rindex(")")])
-    return tuple(_parameter(*pair) for pair in zip(types, slots, strict=True))
+def parameters(symbol: str, slots: list[ParameterSlot]) -> tuple[Parameter, ...]:
+    """From a probe's symbol, or one that `tells_types`. Raises ValueError if it cannot be read."""
+    return tuple(parameter(*pair) for pair in zip(parameter_types(symbol), slots, strict=True))
+
+
+def parameter_types(symbol: str) -> list[str]:
+    """Raises ValueError if the symbol spells none."""
+    spelled = demangle(symbol).replace("__kbundle::opaque", "struct")
+    return split_arguments(spelled[_last_group(spelled) + 1 : spelled.rindex(")")])
+
+
+def tells_types(symbol: str) -> bool:
+    """Whether a kernel's own symbol does. It cannot resolve a member type, or tell an enum."""
+    if not demangle(symbol).endswith(")"):
+        return False
+    bare = (re.sub(r"\bconst\b|\bvolatile\b|\*", "", t).strip() for t in parameter_types(symbol))
+    return all(name == "void" or name in _PACKED or dtype_named(name) for name in bare)
+
+
+def entry_name(symbol: str) -> str:
+    """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
+    name = _ADDRESS.sub(r"&\1", plain_name(symbol).removeprefix("void "))
+    return name[: _last_group(name)] if name.endswith(")") else name
+
+
+def _last_group(text: str) -> int:
+    """Where the last pair of parentheses opens."""
+    depth = 0
+    for position in reversed(range(text.rindex(")") + 1)):
+        depth += (text[position] == ")") - (text[position] == "(")
+        if depth == 0:
+            return position
+    raise ValueError(text)
 
 
 def split_arguments(text: str) -> list[str]:
@@ -74,7 +104,7 @@ def _cxx_runtime() -> ctypes.CDLL:
     return library
 
 
-def _parameter(spelling: str, slot: ParameterSlot) -> Parameter:
+def parameter(spelling: str, slot: ParameterSlot) -> Parameter:
     if spelling.endswith("*") or re.search(r"\(\*\) ?[(\[].*[)\]]$", spelling):
         words = spelling.removesuffix("*").split()
         const = words[-1] == "const" or words[-2:] == ["const", "volatile"]

@@ -23,9 +23,12 @@ _DERIVES = {"mov", "cvta", "add", "sub", "mad", "selp", "and", "or", "cvt"}
 _ONLY_READS = {"ld", "ldu", "prefetch", "setp"}
 
 
-def variables(ptx: Ptx, kernels: Collection[str], sources: Iterable[bytes]) -> tuple[Variable, ...]:
+def variables(
+    ptx: Ptx, kernels: Collection[str], annotated: Collection[str]
+) -> tuple[Variable, ...]:
+    """NVRTC also emits every constexpr constant, so an unused variable must be `annotated`."""
     every = list(ptx.variables.values())
-    declared = [match for match in every if not _is_toolkits(match[4])]
+    declared = [match for match in every if not is_toolkits(match[4])]
     mutable = {match[4] for match in declared if match[1] == "global"}
     initializers = {name for match in every for name in NAME.findall(match[6] or "")}
     written = initializers & mutable
@@ -35,28 +38,27 @@ def variables(ptx: Ptx, kernels: Collection[str], sources: Iterable[bytes]) -> t
             if ptx.is_function(symbol) and (named := mutable.intersection(names)):
                 used |= named
                 written |= _escaping(body, named)
-    # NVRTC also emits every constexpr constant, and its PTX looks like any other variable's.
-    annotated = _annotated(sources) if mutable - used else set()
     found = []
     for space, letter, bits, symbol, count, _ in (match.groups() for match in declared):
         name = plain_name(symbol)
-        if space == "const" or symbol in used or name.rpartition("::")[2].encode() in annotated:
+        if space == "const" or symbol in used or name.rpartition("::")[2] in annotated:
             dtype = None if count else {"f": f"float{bits}", "u": f"uint{bits}"}.get(letter)
             size = int(bits) // 8 * int(count or 1)
             found.append(Variable(name, symbol, size, dtype, space == "const", symbol in written))
     return tuple(sorted(found, key=lambda variable: variable.symbol))
 
 
-def _is_toolkits(symbol: str) -> bool:
+def is_toolkits(symbol: str) -> bool:
     if scope := _INTERNAL.search(symbol):
         symbol = symbol[: scope.start()] + symbol[scope.end(1) + int(scope[1]) :]
     return bool(_TOOLKIT.match(symbol))
 
 
-def _annotated(sources: Iterable[bytes]) -> set[bytes]:
+def annotated_names(sources: Iterable[bytes]) -> list[str]:
     """The names that a `__device__` declaration may be declaring."""
     declarations = (text for source in sources for text in _ANNOTATED.findall(source))
-    return {n for text in declarations for n in re.findall(rb"\w+", _BRACKETED.sub(b" ", text))}
+    names = {n for text in declarations for n in re.findall(rb"\w+", _BRACKETED.sub(b" ", text))}
+    return sorted(name.decode() for name in names)
 
 
 def _escaping(body: str, names: set[str]) -> set[str]:

@@ -9,7 +9,7 @@ from kbundle.compiler.jobs import Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.recipe.program import macro_text
 
-NAME = "kbundle.cu"
+NAME, PTX_NAME = "kbundle.cu", "kbundle.ptx"
 # CUDA's front end writes `file(line)`, and the host's preprocessor under nvcc `file:line:column`.
 _PLACE = r"\S.*?(?:\(\d+\)|:\d+(?::\d+)?): (?:catastrophic |fatal )?"
 _DIAGNOSTIC = re.compile(

@@ -1,0 +1,53 @@
+"""Splits the entries that must be compiled into jobs, so that all workers end together."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from kbundle.compiler.jobs import Job
+
+MAX_BATCH = 64
+"""Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""
+MIN_ASSEMBLY = 100_000
+"""Bytes of PTX that are worth a job, which must parse all of its unit's."""
+
+
+def can_split(entries: Iterable[str]) -> bool:
+    """Only templates can be compiled apart. Any other kernel is compiled whenever its file is."""
+    return any("<" in entry for entry in entries)
+
+
+def batches(whole: Sequence[Job], workers: int) -> list[Job]:
+    """`whole` has a job for each unit. The longest batches come first."""
+    compiles = _compiles([job for job in whole if not job.translated], workers)
+    assemblies = _assemblies([job for job in whole if job.translated], workers)
+    return [
+        *sorted(compiles, key=lambda job: -len(job.entries)),
+        *sorted(assemblies, key=lambda job: -_ptx_bytes(job)),
+    ]
+
+
+def _compiles(whole: Sequence[Job], workers: int) -> Iterator[Job]:
+    total = sum(len(job.entries) for job in whole)
+    for job in whole:
+        rounds = math.ceil(total / (workers * MAX_BATCH))
+        size = math.ceil(total / (workers * rounds))
+        yield from _deal(job, math.ceil(len(job.entries) / size) if can_split(job.entries) else 1)
+
+
+def _assemblies(whole: Sequence[Job], workers: int) -> Iterator[Job]:
+    share = max(sum(map(_ptx_bytes, whole)) / workers, MIN_ASSEMBLY)
+    for job in whole:
+        yield from _deal(job, min(math.ceil(_ptx_bytes(job) / share), len(job.entries)))
+
+
+def _ptx_bytes(job: Job) -> float:
+    assert job.translated
+    assert job.translated.translation
+    translation = job.translated.translation
+    return len(translation.ptx) * len(job.entries) / len(translation.symbols)
+
+
+def _deal(job: Job, count: int) -> Iterator[Job]:
+    # Neighbours cost about the same, so dealing them out evens the batches.
+    return (replace(job, entries=job.entries[start::count]) for start in range(count))
