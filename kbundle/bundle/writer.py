@@ -57,8 +57,8 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
     bases = list(_bases(contents.kinds)) if contents.pruned else [None] * len(modules)
 
     def pack(module: Module, base: int | None) -> bytes:
-        history = None if base is None else modules[base].image
-        return _compress(module.image, MAX_MODULE, level, history)
+        history = None if base is None else bytes(modules[base].image)
+        return _compress(bytes(module.image), MAX_MODULE, level, history)
 
     def append(frame: bytes, size: int) -> Part:
         part = Part(file.tell(), len(frame), size, hashlib.sha256(frame).hexdigest())
@@ -177,4 +177,4 @@ def _version(contents: Contents) -> int:
 def _misread_by_version_1(function: Function) -> bool:
     # Version 1 never sends a cluster of one block, which `needs_cluster` may call for.
     clustered = function.counts_clusters or function.needs_cluster
-    return clustered or any(item.kind == "none" for item in function.parameters)
+    return clustered or any(item.kind in ("none", "untyped") for item in function.parameters)

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from kbundle.compiler.batching import batches
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
+from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Workers
+from kbundle.compiler.ready.index import ReadyIndex
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
 from kbundle.compiler.translations import Translations
-from kbundle.model.candidates import describe
+from kbundle.model.candidates import Value, describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import KernelTable, ParsedRecipe
+from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
@@ -24,6 +26,7 @@ class DescribedSources:
     info: dict[str, SourceInfo]
     """By kernel table."""
     outcomes: list[tuple[Unit, Outcome]]
+    notes: list[str]
 
 
 class Builder:
@@ -34,8 +37,9 @@ class Builder:
         self.sources = Sources(recipe.folder)
         self._runner = Runner(self.sources, workers, progress, _crash_error)
         self._translations = Translations(recipe, self._runner)
+        self._ready = ReadyIndex(self.sources.ready, recipe.source_dependent)
         for name, program in recipe.programs.items():
-            if not self.sources.exists(program):
+            if not LANGUAGES[program.language].ready and not self.sources.exists(program):
                 raise RecipeError(
                     f"{recipe.path}: kernels.{name}.source: there is no file {program.source}. "
                     "Paths start from the recipe's folder."
@@ -46,6 +50,8 @@ class Builder:
 
         `#if __CUDA_ARCH__` can hide a kernel from a pattern, so those are read for every target.
         """
+        ready = {name: self._ready.describe(t) for name, t in tables.items() if t.language.ready}
+        tables = {name: table for name, table in tables.items() if name not in ready}
         jobs = {}
         for name, table in tables.items():
             for target in table.targets if table.program.is_pattern else table.targets[-1:]:
@@ -56,13 +62,20 @@ class Builder:
         for (name, target), outcome in zip(jobs, outcomes, strict=True):
             by_table[name][target] = outcome
         return DescribedSources(
-            info={name: self._source_info(name, own) for name, own in by_table.items()},
+            info={name: self._source_info(name, own) for name, own in by_table.items()} | ready,
             outcomes=list(zip((job.unit for job in jobs.values()), outcomes, strict=True)),
+            notes=self._ready.notes,
         )
+
+    def place(
+        self, spec: KernelSpec, params: Mapping[str, Value], target: Target
+    ) -> tuple[Unit, str] | None:
+        """A candidate's unit and its entry there. None if it is ready code for other targets."""
+        return (self._ready.place if spec.language.ready else Unit.of)(spec, params, target)
 
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
-        results = {unit: self._runner.cached(unit, entries) for unit, entries in wanted.items()}
+        results = {unit: self._at_hand(unit, entries) for unit, entries in wanted.items()}
         missing = (Job(u, tuple(e for e in wanted[u] if e not in results[u])) for u in wanted)
         jobs = self._with_translations([job for job in missing if job.entries])
         self._collect(results, batches(jobs, self._workers.size), split=True)
@@ -76,15 +89,23 @@ class Builder:
         return results
 
     def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
-        """Make modules that hold exactly these entries, whose symbols are known, and no others."""
-        jobs = [
-            Job(unit, tuple(symbols), symbols=tuple(symbols.values())) for unit, symbols in modules
-        ]
-        return self._run_unsplit("Recompiling", jobs)
+        """Make modules that hold exactly these entries, whose symbols are known.
+
+        Machine code is given as it is, with every kernel that it has.
+        """
+        ready = self._ready.machine_code
+        jobs = [Job(u, tuple(s), symbols=tuple(s.values())) for u, s in modules if u not in ready]
+        made = iter(self._run_unsplit("Recompiling", jobs))
+        return [ready.get(unit) or next(made) for unit, _ in modules]
 
     def tidy(self) -> None:
         """Bring the cache back within its limit, if this process has added to it."""
         Cache.default().tidy(eager=True)
+
+    def _at_hand(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
+        if outcome := self._ready.machine_code.get(unit):
+            return dict.fromkeys(entries, EntryResult(outcome, cached=True))
+        return self._runner.cached(unit, entries)
 
     def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
         """A pattern may match nothing for some targets, so long as it matches for one."""

@@ -1,25 +1,25 @@
 """Reads what a cubin says of its kernels: parameter layout, resources and launch bounds."""
 
 import hashlib
-import io
 import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from kbundle.compiler.elf import Elf, Section
 from kbundle.model.code import Dim3, Function, Parameter
 from kbundle.model.errors import CompileError
 from kbundle.model.targets import Target
 
-_SYMBOL = struct.Struct("<IBBHQQ")
-_FUNCTION, _ENTRY = 2, 0x10
+_OBJECT, _FUNCTION, _ENTRY = 1, 2, 0x10
 _MAX_THREADS, _REQUIRED_THREADS, _CLUSTER = 0x05, 0x10, 0x3D
 _EXPLICIT_CLUSTER, _MAX_CLUSTER, _BLOCKS_ARE_CLUSTERS = 0x3E, 0x3F, 0x5B
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45
 _FRAME, _STACK, _REGISTERS = 0x11, 0x12, 0x2F
 _RESERVED_SHARED = 1024
-_MALFORMED = (struct.error, ValueError, LookupError, OverflowError)
+_SPECIFIC = 0x09
+_CONSTANTS, _INITIALIZED = ".nv.constant3", ".nv.global.init"
+_VARIABLES = (_CONSTANTS, _INITIALIZED, ".nv.global")
 
 
 @dataclass(frozen=True)
@@ -30,21 +30,24 @@ class ParameterSlot:
     size: int
 
 
-@dataclass(frozen=True)
-class _Section:
-    offset: int = 0
-    size: int = 0
+class CubinError(CompileError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The compiler's output is not a valid cubin: {cause}.")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[type[CompileError], tuple[str]]:
+        return CompileError, (str(self),)
 
 
 class Cubin:
-    def __init__(self, image: bytes, target: Target) -> None:
-        self._image, self._target = image, target
+    def __init__(self, image: bytes) -> None:
         try:
-            self._sections = _sections(image)
+            self._elf = Elf(image)
+            self._symbols = list(self._elf.symbols())
             self._kernels = {
-                self._name(name): index
-                for index, (name, info, other, *_) in enumerate(self._symbols())
-                if info & 0xF == _FUNCTION and other & _ENTRY
+                symbol.name: index
+                for index, symbol in enumerate(self._symbols)
+                if symbol.type == _FUNCTION and symbol.other & _ENTRY
             }
             self._usage = {
                 (attribute, struct.unpack("<II", payload)[0]): struct.unpack("<II", payload)[1]
@@ -54,8 +57,12 @@ class Cubin:
             self._attributes = {
                 name: _decode(self._records(f".nv.info.{name}")) for name in self._kernels
             }
-        except _MALFORMED as error:
-            raise CompileError(f"The compiler's output is not a valid cubin: {error!r}.") from None
+            self.target, self.cuda = self._origin()
+            """What it runs on, and the major version of CUDA that made it."""
+        except (struct.error, ValueError, LookupError, OverflowError) as error:
+            cause = str(error) if type(error) is ValueError else f"it is malformed ({error!r:.100})"
+            raise CubinError(cause) from None
+        self.relocatable = self._elf.relocatable
 
     @property
     def kernels(self) -> list[str]:
@@ -68,8 +75,8 @@ class Cubin:
 
     def function(self, symbol: str, parameters: tuple[Parameter, ...]) -> Function:
         dims, index = self._attributes[symbol][1], self._kernels[symbol]
-        code = self._data(f".text.{symbol}")
-        shared = self._sections.get(f".nv.shared.{symbol}", _Section()).size
+        code = self._elf.data(f".text.{symbol}")
+        shared = self._elf.sections.get(f".nv.shared.{symbol}", Section()).size
         bound, records = dims.get(_MAX_THREADS), dict(self._records(f".nv.info.{symbol}"))
         stack = [self._usage.get((attribute, index), 0) for attribute in (_FRAME, _STACK)]
         return Function(
@@ -78,7 +85,7 @@ class Cubin:
             code=hashlib.sha256(code).hexdigest()[:16],
             code_size=len(code),
             registers=self._usage.get((_REGISTERS, index), 0),
-            static_shared=max(shared - _RESERVED_SHARED, 0) if self._target.sm >= 90 else shared,
+            static_shared=max(shared - _RESERVED_SHARED, 0) if self.target.sm >= 90 else shared,
             # Recursion makes the stack's size unknown, which is written as all ones.
             local=max((size for size in stack if size < 1 << 31), default=0),
             max_threads=math.prod(bound) if bound else None,
@@ -90,46 +97,40 @@ class Cubin:
         )
 
     def machine_code(self, symbol: str) -> bytes:
-        return self._data(f".text.{symbol}")
+        return self._elf.data(f".text.{symbol}")
 
     def constants(self, symbol: str) -> bytes:
         """The literals that did not fit into a kernel's instructions."""
-        return self._data(f".nv.constant2.{symbol}")
+        return self._elf.data(f".nv.constant2.{symbol}")
 
-    def _data(self, section: str) -> bytes:
-        place = self._sections.get(section, _Section())
-        return self._image[place.offset : place.offset + place.size]
+    def variables(self) -> list[tuple[str, int, bool]]:
+        """The symbol and size of each, and whether it is in constant memory."""
+        found = (s for s in self._symbols if s.type == _OBJECT and s.section in _VARIABLES)
+        return sorted((s.name, s.size, s.section == _CONSTANTS) for s in found)
 
-    def _symbols(self) -> Iterator[tuple[Any, ...]]:
-        # By `struct`: with CUB there are a thousand, and pyelftools takes 50 ms over them.
-        return _SYMBOL.iter_unpack(self._data(".symtab"))
+    def initial_values(self) -> bytes:
+        return self._elf.data(_CONSTANTS) + self._elf.data(_INITIALIZED)
 
-    def _name(self, offset: int) -> str:
-        start = self._sections[".strtab"].offset + offset
-        return self._image[start : self._image.index(0, start)].decode()
+    def _origin(self) -> tuple[Target, int]:
+        elf = self._elf
+        if elf.abi < 8:
+            return Target(elf.flags & 0xFF, "a" if elf.flags & 0x800 else ""), elf.version // 10
+        sm, suffix = elf.flags >> 8 & 0xFF, ""
+        if elf.flags & 0x8 or dict(self._records(".nv.compat")).get(_SPECIFIC, b"\0")[0]:
+            suffix = "a"
+        elif b"-arch sm_%df" % sm in elf.data(".note.nv.tkinfo"):
+            suffix = "f"
+        note = elf.data(".note.nv.cuinfo")  # CUDA 12 writes none.
+        return Target(sm, suffix), struct.unpack_from("<H", note, 28)[0] // 10 if note else 12
 
     def _records(self, section: str) -> Iterator[tuple[int, bytes]]:
-        data, position = self._data(section), 0
+        data, position = self._elf.data(section), 0
         while position < len(data):
             form, attribute, value = struct.unpack_from("<BBH", data, position)
             length = value if form == 4 else 0
-            yield attribute, data[position + 4 : position + 4 + length]
+            start = position + (4 if form == 4 else 2)
+            yield attribute, data[start : position + 4 + length]
             position += 4 + length
-
-
-def _sections(image: bytes) -> dict[str, _Section]:
-    # Imported late: it is slow to import, and only workers read cubins.
-    from elftools.common.exceptions import ELFError
-    from elftools.construct.core import ConstructError
-    from elftools.elf.elffile import ELFFile
-
-    try:
-        elf: Any = ELFFile(io.BytesIO(image))
-        if elf["e_machine"] != "EM_CUDA" or elf.elfclass != 64:
-            raise ValueError("it is for another machine")
-        return {s.name: _Section(s["sh_offset"], s["sh_size"]) for s in elf.iter_sections()}
-    except (ELFError, ConstructError) as error:
-        raise ValueError(str(error)) from None
 
 
 def _decode(records: Iterator[tuple[int, bytes]]) -> tuple[list[ParameterSlot], dict[int, Dim3]]:

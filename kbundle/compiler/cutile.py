@@ -152,7 +152,7 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
                 "Give this kernel `targets` of its own, or install a newer tileiras."
             ) from None
         raise Rejected(str(error)) from None
-    cubin = Cubin(image := file.getvalue(), job.unit.target)
+    cubin = Cubin(image := file.getvalue())
     described = with_parameters(
         cubin.function(symbol, ()), cubin.parameter_slots(symbol), parameters
     )

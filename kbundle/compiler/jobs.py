@@ -137,7 +137,7 @@ class Outcome:
             "front_end": self.front_end,
             "translation": vars(self.translation) if self.translation else None,
         }
-        return zstandard.compress(compact(fields) + b"\n" + (module.image if module else b""))
+        return zstandard.compress(compact(fields) + b"\n" + bytes(module.image if module else b""))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Outcome":

@@ -1,41 +1,42 @@
 """The registry of languages. Each is imported on first use, so a recipe pays only for its own."""
 
-import importlib
+import pkgutil
 from collections.abc import Iterator, Mapping
 from functools import cache
+from typing import TypeVar
 
 from kbundle.compiler.backend import Backend
+from kbundle.model.recipe import Language
 
-_MODULES = {
-    "cuda": "kbundle.compiler.cuda",
-    "triton": "kbundle.compiler.triton.backend",
-    "cutile": "kbundle.compiler.cutile",
+_COMPILED = {
+    "cuda": "kbundle.compiler.cuda:BACKEND",
+    "triton": "kbundle.compiler.triton.backend:BACKEND",
+    "cutile": "kbundle.compiler.cutile:BACKEND",
+    "ptx": "kbundle.compiler.ready.ptx:BACKEND",
 }
-"""The module that defines each language's `BACKEND`. The first is the default."""
-_UNNAMED = {"captured": "kbundle.compiler.captured.backend"}
+"""Where each is defined. The first is the default."""
+_T = TypeVar("_T", bound=Language)
+_load = cache(pkgutil.resolve_name)
 
 
-class _Registry(Mapping[str, Backend]):
-    def __init__(self, modules: Mapping[str, str]) -> None:
-        self._modules = modules
+class _Registry(Mapping[str, _T]):
+    def __init__(self, places: Mapping[str, str]) -> None:
+        self._places = places
 
-    def __getitem__(self, name: str) -> Backend:
-        return _load(self._modules[name])
+    def __getitem__(self, name: str) -> _T:
+        language: _T = _load(self._places[name])
+        return language
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
+        return iter(self._places)
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(self._places)
 
 
-@cache
-def _load(module: str) -> Backend:
-    backend: Backend = importlib.import_module(module).BACKEND
-    return backend
-
-
-LANGUAGES: Mapping[str, Backend] = _Registry(_MODULES)
+LANGUAGES = _Registry[Language]({**_COMPILED, "cubin": "kbundle.compiler.ready.language:CUBINS"})
 """Those that a recipe can name."""
-BACKENDS: Mapping[str, Backend] = _Registry(_MODULES | _UNNAMED)
+BACKENDS = _Registry[Backend](
+    {**_COMPILED, "captured": "kbundle.compiler.captured.backend:BACKEND"}
+)
 """Those that a job can name."""

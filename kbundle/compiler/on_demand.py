@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Unit
-from kbundle.compiler.languages import LANGUAGES
-from kbundle.compiler.planning import BuildPlan, check_arity
+from kbundle.compiler.languages import BACKENDS
+from kbundle.compiler.planning import BuildPlan, fitted
 from kbundle.compiler.pool import Pool
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -34,8 +34,8 @@ class OnDemand:
         self.recipe = parsed.complete(described.info)
 
     def toolchain(self) -> dict[str, str]:
-        programs = self.recipe.programs.values()
-        return {k: v for p in programs for k, v in LANGUAGES[p.language].toolchain(p).items()}
+        programs = (p for p in self.recipe.programs.values() if p.language in BACKENDS)
+        return {k: v for p in programs for k, v in BACKENDS[p.language].toolchain(p).items()}
 
     def kernels(self) -> list[str]:
         return sorted(self.recipe.kernels)
@@ -58,12 +58,13 @@ class OnDemand:
 
     def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
         spec = self.recipe.kernels[kernel]
-        places = {
-            ordinal: Unit.of(spec, spec.rules.space.values(ordinal), target)
-            for ordinal in ordinals
-            if spec.rules.declares(ordinal, target)
-        }
         with self._lock:
+            places = {
+                ordinal: place
+                for ordinal in ordinals
+                if spec.rules.declares(ordinal, target)
+                if (place := self._builder().place(spec, spec.rules.space.values(ordinal), target))
+            }
             self._compile([place for place in places.values() if place not in self._compiled])
             for ordinal, (unit, entry) in places.items():
                 outcome = self._compiled[unit, entry].outcome
@@ -71,13 +72,12 @@ class OnDemand:
                     refusal = f"the compiler rejected it:\n{outcome.rejected[entry]}"
                     self._variants[kernel, target, ordinal] = refusal
                     continue
-                function = outcome.functions[entry]
-                check_arity(self.recipe, kernel, function)
+                candidate = spec.rules.candidate(ordinal)
+                function = fitted(self.recipe, candidate, outcome.functions[entry])
                 # By content: the cache hands each candidate of a batch its own copy of the module.
                 number = self._numbers.setdefault((unit, outcome.module), len(self._modules))
                 if number == len(self._modules):
                     self._modules.append(outcome.module)
-                candidate = spec.rules.candidate(ordinal)
                 variant = Variant(candidate, ordinal, target, function, number)
                 self._variants.setdefault((kernel, target, ordinal), variant)
 
@@ -100,7 +100,8 @@ class OnDemand:
         # A kernel that is compiled later may write a variable that this one reads.
         shared = [unit for unit, done in results.items() if any(map(_has_state, done.values()))]
         if shared:
-            everything = BuildPlan(self.recipe, {unit.target for unit in shared}).entries()
+            targets = {unit.target for unit in shared}
+            everything = BuildPlan(self.recipe, targets, self._builder().place).entries()
             results |= self._builder().compile({unit: everything[unit] for unit in shared})
         self.compiles += len(fresh | _newly_compiled(results))
         for unit, done in results.items():

@@ -1,10 +1,10 @@
 """Lists a recipe's candidates, and the translation unit and entry that each one comes from."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from kbundle.compiler.jobs import Unit
-from kbundle.model.candidates import Candidate
+from kbundle.model.candidates import Candidate, Value
 from kbundle.model.code import Function
 from kbundle.model.errors import RecipeError
 from kbundle.model.recipe import KernelSpec, Recipe
@@ -12,6 +12,7 @@ from kbundle.model.targets import Target
 
 MAX_CANDIDATES = 250_000
 """Over all kernels and targets."""
+Place = Callable[[KernelSpec, Mapping[str, Value], Target], tuple[Unit, str] | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,9 @@ class PlannedCandidate:
 class BuildPlan:
     """Every candidate to compile, in declared order. `targets` narrows it to some of them."""
 
-    def __init__(self, recipe: Recipe, targets: Collection[Target] | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, targets: Collection[Target] | None = None, place: Place = Unit.of
+    ) -> None:
         chosen: list[tuple[KernelSpec, Target, int]] = []
         for name, spec in recipe.kernels.items():
             before, rules = len(chosen), spec.rules
@@ -47,10 +50,9 @@ class BuildPlan:
         self.candidates = []
         for spec, target, ordinal in chosen:
             candidate = spec.rules.candidate(ordinal)
-            unit, entry = Unit.of(spec, candidate.params, target)
-            self.candidates.append(
-                PlannedCandidate(candidate, ordinal, units.setdefault(unit, unit), entry)
-            )
+            if found := place(spec, candidate.params, target):
+                unit = units.setdefault(found[0], found[0])
+                self.candidates.append(PlannedCandidate(candidate, ordinal, unit, found[1]))
 
     def entries(self) -> dict[Unit, list[str]]:
         grouped: dict[Unit, dict[str, None]] = {}
@@ -59,11 +61,19 @@ class BuildPlan:
         return {unit: list(entries) for unit, entries in grouped.items()}
 
 
-def check_arity(recipe: Recipe, kernel: str, function: Function) -> None:
-    args = recipe.kernels[kernel].rules.args
+def fitted(recipe: Recipe, candidate: Candidate, function: Function) -> Function:
+    """A compiled function with its table's types, if it has the arguments that the table names."""
+    spec = recipe.kernels[candidate.kernel]
+    table, args = f"{recipe.path}: kernels.{spec.table}", spec.rules.args
+    try:
+        function = spec.language.typed(spec.program, candidate.params, function)
+    except ValueError as error:
+        raise RecipeError(f"{table}.signature: for {candidate}, {error}") from None
     types = [parameter.type for parameter in function.parameters if parameter.takes_argument]
+    subject = "the kernel" if spec.table == candidate.kernel else candidate.kernel
     if args and len(args) != len(types):
         raise RecipeError(
-            f"{recipe.path}: kernels.{kernel}.args: {len(args)} names are listed, but the kernel "
-            f"takes {len(types)} arguments ({', '.join(types)}). Name each one, in order."
+            f"{table}.args: {len(args)} names are listed, but {subject} takes "
+            f"{len(types)} arguments ({', '.join(types)}). Name each one, in order."
         )
+    return function

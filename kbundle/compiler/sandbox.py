@@ -6,6 +6,7 @@ paths under /proc/self/cwd, so the real folder reaches neither `__FILE__` nor li
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Sandbox:
         for path, target in snapshot.links.items():
             os.symlink(root + target if target.startswith("/") else target, root + path)
         copies: dict[object, str] = {}
+        twins = Counter[str]()
         for path, found in snapshot.found.items():
             if found.data is None:
                 os.makedirs(root + path, exist_ok=True)
@@ -40,7 +42,10 @@ class Sandbox:
                 os.link(root + copies[found.inode], root + path)
             else:
                 Path(root + path).write_bytes(found.data)
-                os.utime(root + path, (_MODIFIED, _MODIFIED))
+                # To GCC's `#pragma once`, files with the same bytes and time are one file.
+                modified = _MODIFIED + twins[found.fingerprint]
+                twins[found.fingerprint] += 1
+                os.utime(root + path, (modified, modified))
         os.makedirs(PRIVATE, exist_ok=True)
         os.symlink(root, ROOT)
         self._renamed: dict[str, str] = {}
@@ -79,6 +84,7 @@ class Sandbox:
     def note(self, looked_for: Iterable[str]) -> None:
         """Take in the paths, as a compiler spelled them, that it tried."""
         for path in looked_for:
+            self.tried.add(path)
             for link, folder in self._renamed.items():
                 path = folder + path.removeprefix(link) if path.startswith(link) else path
             if path.startswith(f"{ROOT}/"):
@@ -94,6 +100,8 @@ class Sandbox:
             self.seen_outside[name] = found.fingerprint if found else NOTHING
 
     def forget_reads(self) -> None:
+        self.tried: set[str] = set()
+        """Every path, as the compiler spelled it."""
         self.reads: set[str] = set()
         self.system_reads: set[str] = set()
         self.seen_outside: dict[str, str] = {}

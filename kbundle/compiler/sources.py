@@ -11,6 +11,7 @@ from pathlib import Path
 
 from kbundle.compiler.jobs import Job, Outcome
 from kbundle.compiler.languages import BACKENDS
+from kbundle.compiler.ready.files import ReadyFiles
 from kbundle.compiler.source_files import NOTHING, Found, Snapshot, SourceFiles
 from kbundle.model.encoding import digest
 from kbundle.model.errors import CompileError, RecipeError
@@ -20,6 +21,7 @@ from kbundle.model.recipe import Program
 class Sources:
     def __init__(self, files: Path | SourceFiles) -> None:
         self._files = SourceFiles(files) if isinstance(files, Path) else files
+        self.ready = ReadyFiles(self._files.home)
         self._sent: dict[object, tuple[frozenset[str], Snapshot]] = {}
         self._digests: dict[object, str] = {}
 

@@ -10,7 +10,9 @@ from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 Dim3 = tuple[int, int, int]
-Kind = Literal["pointer", "scalar", "struct", "tensormap", "shape", "stride", "scratch", "none"]
+Kind = Literal[
+    "pointer", "scalar", "struct", "tensormap", "shape", "stride", "scratch", "none", "untyped"
+]
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Parameter:
 
     Pointers, scalars, structs and tensor maps each take one argument of the call. A `shape` or
     `stride` slot is filled from the pointer before it, and a `scratch` slot by the loader. A
-    `none` has no bytes: the code is compiled for that argument being None.
+    `none` has no bytes: the code is compiled for that argument being None. Of an `untyped`, only
+    the size is known.
     """
 
     kind: Kind
@@ -40,7 +43,11 @@ class Parameter:
 
     @property
     def takes_argument(self) -> bool:
-        return self.kind in ("pointer", "scalar", "struct", "tensormap", "none")
+        return self.kind not in ("shape", "stride", "scratch")
+
+    @property
+    def may_be_address(self) -> bool:
+        return self.kind == "pointer" or (self.kind == "untyped" and self.size == 8)
 
 
 @dataclass(frozen=True)
@@ -106,11 +113,25 @@ class Variable:
         return _restore(cls, data)
 
 
+@dataclass(frozen=True, eq=False)
+class StoredImage:
+    """Bytes that stay in their file until `bytes` asks for them: a folder may hold gigabytes."""
+
+    size: int
+    read: Callable[[], bytes]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        return self.read()
+
+
 @dataclass(frozen=True)
 class Module:
     """One cubin."""
 
-    image: bytes
+    image: bytes | StoredImage
     cuda: int
     """The major version of CUDA that compiled it, which the driver must reach."""
     variables: tuple[Variable, ...] = ()

@@ -26,6 +26,8 @@ class SourceInfo:
     """Python functions that rule out rows of `tune`, and that a bundle cannot run."""
     entry_targets: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
     """The targets of each entry that the source defines for some targets only."""
+    targets: tuple[Target, ...] = ()
+    """For code that is compiled already, the targets of every other entry."""
 
     @classmethod
     def merge(cls, by_target: Mapping[Target, "SourceInfo"]) -> "SourceInfo":
@@ -44,6 +46,7 @@ class SourceInfo:
             **{key: getattr(self, key) for key in _LISTS},
             "tune": self.tune.to_json(),
             "only": only,
+            **({"targets": [str(target) for target in self.targets]} if self.targets else {}),
         }
 
     @classmethod
@@ -52,4 +55,5 @@ class SourceInfo:
             key: tuple(typed(text, str) for text in data[key]) for key in _LISTS
         }
         only = {entry: tuple(map(Target.parse, on)) for entry, on in data["only"].items()}
-        return cls(tune=Space.from_json(data["tune"]), entry_targets=only, **lists)
+        targets = tuple(map(Target.parse, data.get("targets", ())))
+        return cls(tune=Space.from_json(data["tune"]), entry_targets=only, targets=targets, **lists)

@@ -11,8 +11,9 @@ from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Outcome, Unit
-from kbundle.compiler.planning import BuildPlan, PlannedCandidate, check_arity
-from kbundle.compiler.pool import Pool, Workers
+from kbundle.compiler.languages import BACKENDS
+from kbundle.compiler.planning import BuildPlan, PlannedCandidate, fitted
+from kbundle.compiler.pool import Pool, Workers, usable_cores
 from kbundle.model.candidates import Candidate, Value
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -49,6 +50,8 @@ class BuildReport:
     bundle: Path | None
     notes: list[str]
     error: str | None = None
+    ready: int = 0
+    """Those that came as machine code, and so are neither compiled nor cached."""
 
 
 def build(
@@ -64,7 +67,7 @@ def build(
         described = builder.describe_sources(parsed.source_dependent)
         declared = parsed.complete(described.info)
         recipe = declared.retargeted(tuple(sorted(set(targets)))) if targets else declared
-        plan = BuildPlan(recipe)
+        plan = BuildPlan(recipe, place=builder.place)
         results = builder.compile(plan.entries())
         captured = _captured(declared, targets, pool, progress) if declared.capture else None
         builder.tidy()
@@ -93,15 +96,15 @@ def build(
         )
         built = Counter(variant.candidate.kernel for variant in variants)
         families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
+        capture = captured.capture if captured else None
+        contents = Contents(recipe.name, False, origin, families, variants, modules, (), capture)
         with replacing(recipe.build_path) as file:
-            capture = captured.capture if captured else None
-            write_bundle(
-                file, Contents(recipe.name, False, origin, families, variants, modules, (), capture)
-            )
+            write_bundle(file, contents, usable_cores())
     everything = [*(done for _, done in found), *also.values()]
     cached = sum(done.cached for done in everything)
+    ready = sum(planned.unit.program.language not in BACKENDS for planned in plan.candidates)
     notes = {f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}
-    notes.update(_split_variables(outcomes))
+    notes.update(described.notes, _split_variables(outcomes), _absent_folders(recipe))
     if captured and not also:
         notes.add(
             "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
@@ -109,13 +112,14 @@ def build(
     return BuildReport(
         candidates=len(everything),
         compiled=len(everything) - cached,
-        cached=cached,
+        cached=cached - ready,
         failed=failed,
         targets=list(recipe.targets),
         cubin_bytes=sum(len(module.image) for module in modules),
         bundle=None if error else recipe.build_path,
         notes=sorted(notes),
         error=error,
+        ready=ready,
     )
 
 
@@ -123,6 +127,12 @@ def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
     """The tools that made these outcomes' modules."""
     used = (outcome.toolchain for _, outcome in outcomes if outcome.module)
     return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
+
+
+def _absent_folders(recipe: Recipe) -> Iterator[str]:
+    for folder in {folder for program in recipe.programs.values() for folder in program.include}:
+        if not (recipe.folder / folder).is_dir():
+            yield f"`include` lists {folder}, which is no folder, so nothing is found there."
 
 
 def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
@@ -163,7 +173,7 @@ def _variants(
     for planned, done in found:
         module, function = done.outcome.module, done.outcome.functions.get(planned.entry)
         if module and function:
-            check_arity(recipe, planned.candidate.kernel, function)
+            function = fitted(recipe, planned.candidate, function)
             if id(module) not in numbers:
                 numbers[id(module)] = len(modules)
                 modules.append(module)

@@ -9,7 +9,7 @@ import kbundle
 from kbundle.bundle.reader import Bundle
 from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cache import Cache
-from kbundle.compiler.languages import LANGUAGES
+from kbundle.compiler.languages import BACKENDS
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DriverError, listing
 from kbundle.model.targets import Target, fitting
@@ -40,7 +40,7 @@ class DoctorReport:
 def doctor(path: Path | None = None) -> DoctorReport:
     versions = {"kbundle": kbundle.__version__, "python": platform.python_version()}
     versions["cuda-bindings"] = importlib.metadata.version("cuda-bindings")
-    found = {tool: each.version(tool) for each in LANGUAGES.values() for tool in each.tools}
+    found = {tool: each.version(tool) for each in BACKENDS.values() for tool in each.tools}
     compilers = {tool: None if version == ABSENT else version for tool, version in found.items()}
     report = DoctorReport(versions, compilers, Cache.default().folder, bundle=path)
     try:

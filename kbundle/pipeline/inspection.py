@@ -38,9 +38,15 @@ class Listed:
     identity: str
 
     def is_like(self, other: "Listed") -> bool:
+        if self._interface != other._interface:
+            return False
         if self.identity and other.identity:
             return self.identity == other.identity
         return (self.code, self.registers) == (other.code, other.registers)
+
+    @property
+    def _interface(self) -> object:
+        return self.signature, self.static_shared, self.max_threads
 
     @property
     def name(self) -> str:
@@ -198,5 +204,5 @@ def extract(path: Path, folder: Path) -> ExtractReport:
     for number, file in files.items():
         if file.is_symlink():
             file.unlink()
-        write_file(file, bundle.module(number).image, durable=False)
+        write_file(file, bytes(bundle.module(number).image), durable=False)
     return ExtractReport(list(files.values()))

@@ -1,7 +1,8 @@
 """`prune`: writes the bundle of just the candidates that are needed.
 
 They are compiled again without their batch siblings, in modules that depend only on what is kept.
-So no other kernel's code ships, and neither the cache nor `-j` can change a byte.
+So no other kernel's code ships, and neither the cache nor `-j` can change a byte. Only ready
+machine code ships as it came.
 """
 
 import io
@@ -19,6 +20,7 @@ from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.batching import can_split
 from kbundle.compiler.builder import Builder
 from kbundle.compiler.jobs import Outcome, Unit
+from kbundle.compiler.planning import Place, fitted
 from kbundle.compiler.pool import Pool, Workers, usable_cores
 from kbundle.model.candidates import Bucket
 from kbundle.model.captured import Capture, CaptureSettings
@@ -68,14 +70,12 @@ def prune(
     project = Project.built(recipe)
     _require_every_target(project)
     selection = select(project, traces)
-    groups = _groups(project, selection)
-    modules = [(unit, _symbols(members)) for unit, members in groups]
     with closing(workers()) as pool:
         builder = Builder(recipe, pool, progress)
-        outcomes = builder.compile_alone(modules)
+        groups = _groups(project, selection, builder.place)
+        outcomes = builder.compile_alone([(unit, _symbols(members)) for unit, members in groups])
         demand = selection.captured
         captured = compile_demand(demand, pool, progress) if demand else None
-
         builder.tidy()
 
     inputs = fingerprint(
@@ -93,6 +93,7 @@ def prune(
     if not error:
         write_file(output, file.getvalue())
     capture = contents.capture or Capture(CaptureSettings())
+    captured_notes = captured.notes if captured else []
     return PruneReport(
         bundle=output,
         candidates=len(contents.variants) + len(capture.variants),
@@ -102,7 +103,7 @@ def prune(
         cubin_bytes=sum(len(module.image) for module in contents.modules),
         untuned=untuned,
         stale=stale,
-        notes=_notes(project, selection) + (captured.notes if captured else []),
+        notes=[*_notes(project, selection), *_unlaunched(groups, outcomes), *captured_notes],
         error=error,
     )
 
@@ -136,12 +137,14 @@ def _require_every_target(project: Project) -> None:
             )
 
 
-def _groups(project: Project, selection: Selection) -> list[tuple[Unit, _Members]]:
+def _groups(project: Project, selection: Selection, place: Place) -> list[tuple[Unit, _Members]]:
     units: dict[Unit, dict[str, list[Variant]]] = {}
     for (name, target, ordinal), reasons in sorted(selection.kept.items()):
         variant = project.bundle.variant(name, target, ordinal)
         assert variant is not None
-        unit, entry = Unit.of(project.recipe.kernels[name], variant.candidate.params, target)
+        found = place(project.recipe.kernels[name], variant.candidate.params, target)
+        assert found is not None
+        unit, entry = found
         kept = replace(variant, kept_by=tuple(sorted(reasons)))
         units.setdefault(unit, {}).setdefault(entry, []).append(kept)
     groups: list[tuple[Unit, _Members]] = []
@@ -179,6 +182,7 @@ def _contents(
                 f"{version}. Install that one, or run `kbundle build` and `kbundle replay` here."
             )
     variants, modules, kinds = [], [], []
+    numbers: dict[int, int] = {}
     if captured:
         modules, kinds = captured.modules.copy(), captured.kinds.copy()
         toolchain |= captured.toolchain
@@ -186,12 +190,14 @@ def _contents(
         for entry, message in outcome.rejected.items():
             raise CompileError(f"{unit.program.source}: {entry} no longer compiles:\n{message}")
         assert outcome.module is not None
-        number = len(modules)
-        modules.append(outcome.module)
-        kinds.append(unit.program.source)
+        number = numbers.setdefault(id(outcome.module), len(modules))
         for entry, candidates in members.items():
-            function = outcome.functions[entry]
-            variants += [replace(old, function=function, module=number) for old in candidates]
+            for old in candidates:
+                function = fitted(project.recipe, old.candidate, outcome.functions[entry])
+                variants.append(replace(old, function=function, module=number))
+        if number == len(modules):
+            modules.append(outcome.module)
+            kinds.append(project.recipe.kernels[variants[-1].candidate.kernel].program.source)
     recorded: dict[str, set[tuple[int, Bucket]]] = {}
     for use in selection.uses:
         recorded.setdefault(use.kernel, set()).add((use.combination, use.bucket))
@@ -210,6 +216,22 @@ def _contents(
     origin = Origin(toolchain, project.bundle.origin.source_info)
     capture = captured.capture if captured else None
     return Contents(project.recipe.name, True, origin, families, variants, modules, kinds, capture)
+
+
+def _unlaunched(groups: list[tuple[Unit, _Members]], outcomes: list[Outcome]) -> list[str]:
+    """A module has more kernels than were asked for only if it came as machine code."""
+    carried: dict[str, set[str]] = {}
+    launched: dict[str, set[str]] = {}
+    for (unit, members), outcome in zip(groups, outcomes, strict=True):
+        carried.setdefault(unit.program.source, set()).update(outcome.functions)
+        launched.setdefault(unit.program.source, set()).update(members)
+    files = [
+        f"{path} ({len(extra):,} of {len(symbols):,})"
+        for path, symbols in carried.items()
+        if (extra := symbols - launched[path])
+    ]
+    note = "Machine code ships whole, so these files carry kernels that were not launched"
+    return [f"{note}: {listing(files)}."] if files else []
 
 
 def _notes(project: Project, selection: Selection) -> list[str]:

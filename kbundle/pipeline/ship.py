@@ -56,8 +56,9 @@ def ship(
         # Only now are the captured kernels known. What earlier steps compiled is in the cache.
         earlier = report.build.compiled + (report.replay.compiled if report.replay else 0)
         built = compile_all()
-        compiled = min(built.compiled + earlier, built.candidates)
-        report.build = replace(built, compiled=compiled, cached=built.candidates - compiled)
+        made = built.compiled + built.cached
+        compiled = min(built.compiled + earlier, made)
+        report.build = replace(built, compiled=compiled, cached=made - compiled)
         report.error = built.error
     if not report.error:
         report.prune = prune(

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from kbundle.model.code import Parameter
 from kbundle.model.dtypes import DTYPES
 from kbundle.runtime.arguments.arrays import Array
-from kbundle.runtime.arguments.calls import Call, number
+from kbundle.runtime.arguments.calls import Call, number, unboxed
 from kbundle.runtime.devices.driver import Event, Gpu
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.residency import Loaded
@@ -56,12 +57,12 @@ class Timer:
         for index, value in enumerate(call.args):
             name = call.rules.args[index] if call.rules.args else f"argument {index}"
             parameter = parameters[index] if index < len(parameters) else None
-            writable = parameter and parameter.kind == "pointer" and not parameter.const
+            writable = parameter and parameter.may_be_address and not parameter.const
             if isinstance(value, Array) and (writable or all_arrays):
                 untyped = value.dtype is None and parameter and parameter.dtype
                 array = self._typed(*value.extent(), untyped) if untyped else value
                 regions += self._protect(name, array, const=bool(parameter and parameter.const))
-            elif parameter and writable and isinstance(address := number(value), int) and address:
+            elif parameter and writable and (address := _address(parameter, value)):
                 size = self._gpu.memory.end_of_allocation(address) - address
                 regions += self._protect(name, self._typed(address, size, parameter.dtype))
         return regions
@@ -151,3 +152,11 @@ class Watchdog:
             if (watched := self._watched) and time.monotonic() > watched[0]:
                 watched[1]()
                 return
+
+
+def _address(parameter: Parameter, value: object) -> int | None:
+    """Where the parameter is untyped, a plain integer of eight bytes may as well be a count."""
+    if parameter.kind == "untyped" and type(value).__name__ not in ("c_void_p", "CUdeviceptr"):
+        return None
+    address = number(unboxed(value))
+    return address if isinstance(address, int) else None

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.model.errors import CompileError
-from kbundle.model.targets import Target
 from tests.compiler.cuda import bench as _bench
 
 bench = _bench.bench
@@ -61,13 +60,13 @@ def test_cluster_size_is_read(clustered):
 @pytest.mark.parametrize("image", [b"", b"\x7fELF", b"not a cubin" * 20])
 def test_something_else_is_a_compile_error(image):
     with pytest.raises(CompileError, match="not a valid cubin"):
-        Cubin(image, Target(90))
+        Cubin(image)
 
 
 def test_truncated_cubin_is_a_compile_error(clustered):
     image = clustered.module.image
     with pytest.raises(CompileError, match="not a valid cubin"):
-        Cubin(image[: len(image) // 2], Target(90))
+        Cubin(image[: len(image) // 2])
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -79,7 +78,7 @@ def test_damaged_cubin_raises_nothing_but_compile_error(clustered, random, edits
     for position in random.choices(random.choice(regions), k=edits):
         image[position] = random.choice([0, 0xFF, random.randrange(256)])
     with suppress(CompileError):
-        cubin = Cubin(bytes(image), Target(90))
+        cubin = Cubin(bytes(image))
         for symbol in cubin.kernels:
             assert all(slot.size >= 0 for slot in cubin.parameter_slots(symbol))
             assert cubin.function(symbol, ()).code_size <= len(image)

@@ -42,7 +42,7 @@ def test_the_parser_takes_a_new_language_and_gives_it_only_its_own_keys():
         ({"source": "k.s"}, 'this is assembly. Set language = "asm".'),
         ({"source": "k.py"}, 'this is Python. Set language = "triton" or "cutile".'),
         ({"source": "k.s", "language": "asm", "defines": {}}, "is for CUDA C++, not asm."),
-        ({"source": "k.s", "language": "asm", "entry": "*"}, "patterns are for CUDA C++."),
+        ({"source": "k.s", "language": "asm", "entry": "*"}, "patterns are for CUDA C++ or PTX or"),
         ({"source": "k.cu", "signature": {"x": "i32"}}, "the compiler supplies CUDA C++ types."),
     ],
 )

@@ -87,4 +87,4 @@ def shape(launch):
 
 
 def machine_code(launch):
-    return Cubin(launch.cubin, Target(90)).function(launch.function, ()).code
+    return Cubin(launch.cubin).function(launch.function, ()).code

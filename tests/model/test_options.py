@@ -37,7 +37,24 @@ def test_flags_for_host_code_are_dropped_with_their_values():
 
 def test_includes_and_macros_are_taken_out_of_the_options():
     flags = parse("-Ia/./b", "-I", "c d", "-isystem e", "-DA", "-D", "B=long long", "-DF(x)=x + 1")
-    assert flags == Flags([], ["a/b", "c d", "e"], {"A": "1", "B": "long long", "F(x)": "x + 1"})
+    assert (flags.options, flags.include) == ([], ["a/b", "c d", "e"])
+    assert flags.defines == {"A": "1", "B": "long long", "F(x)": "x + 1"}
+
+
+def test_system_folders_are_searched_last_as_under_nvcc():
+    assert parse("-isystem a", "-Ia", "-Ib", "-isystem=c", "-Id").include == ["b", "d", "a", "c"]
+
+
+def test_commas_part_macros_but_not_their_values():
+    defines = parse("-DX=1,Y=2,Z", "-DT=pair<int,int>", "-DSIZES=1,2", "-DF(a,b)=a").defines
+    assert [*defines.values()] == ["1", "2", "1", "pair<int,int>", "1,2", "a"]
+
+
+def test_host_flags_that_reach_device_code_are_followed_or_refused():
+    flags = parse("-Xcompiler", "-fPIC,-DX=2,-I,a", "-Xcompiler=-Ib", "-Ic")
+    assert (flags.options, flags.include, flags.defines) == ([], ["a", "b", "c"], {"X": "2"})
+    with pytest.raises(RecipeError, match="changes types in device code too"):
+        parse("-Xcompiler=-Wall,-funsigned-char")
 
 
 def test_undefining_takes_back_an_earlier_definition():

@@ -8,7 +8,6 @@ import pytest
 
 import kbundle
 from kbundle.compiler.cubin import Cubin
-from kbundle.model.targets import Target
 from tests import sample
 from tests.project import Project
 
@@ -28,7 +27,7 @@ def shipped(_shipped, tmp_path):
 def test_the_bundle_has_no_code_of_any_other_kernel_from_the_same_file(shipped):
     (file,) = shipped.json("extract", sample.BUNDLE, "cubins")["files"]
     image = (shipped / file).read_bytes()
-    assert Cubin(image, Target(90)).kernels == ["_Z5scaleIfLi128EEvPT_i"]
+    assert Cubin(image).kernels == ["_Z5scaleIfLi128EEvPT_i"]
     assert b"never_launched" not in image
 
 

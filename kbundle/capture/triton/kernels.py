@@ -39,7 +39,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         fields = {**code.metadata, "target": target, "hash": self.hash}
         self.metadata = _metadata_type(tuple(sorted(fields)))(**fields)
         self.packed_metadata = make_backend(target).pack_metadata(self.metadata)
-        self.name, self.kernel = self.metadata.name, code.module.image
+        self.name, self.kernel = self.metadata.name, bytes(code.module.image)
         self.asm: dict[str, Any] = _Assembly(cubin=self.kernel)
         self.metadata_group: dict[str, str] = {}
         self.module: int | None = None
@@ -56,7 +56,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
 
         src, metadata = compiled.src, compiled.metadata
         target = triton_target(int(metadata.target.arch))
-        module, function = describe_compiled(compiled, src.signature, target)
+        module, function = describe_compiled(compiled, src.signature)
         specialization = Specialization(compiled.name, {})
         variant = Variant(specialization.candidate, 0, target, function, 0)
         code = Code(

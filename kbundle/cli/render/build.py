@@ -26,10 +26,11 @@ def render(report: BuildReport) -> None:
     if report.error:
         return
     rejected = f", {len(report.failed)} rejected" if report.failed else ""
+    ready = f", {report.ready:,} ready" if report.ready else ""
     built = counted(report.candidates - len(report.failed), "candidate")
     say(
         f"{built} for {', '.join(map(str, report.targets))}, "
         f"{size(report.cubin_bytes)} of cubins "
-        f"({report.compiled:,} compiled, {report.cached:,} cached{rejected})",
+        f"({report.compiled:,} compiled, {report.cached:,} cached{ready}{rejected})",
         label="Built",
     )

@@ -49,7 +49,7 @@ class Captured(Backend):
             compiled = compile_source(source, target, PINNED_OPTIONS | options, rebuilder.locate)
         except Rejected as rejection:
             return Outcome(tools, rejected={entry: str(rejection)})
-        module, function = describe_compiled(compiled, source.signature, job.unit.target)
+        module, function = describe_compiled(compiled, source.signature)
         return Outcome(
             tools, module, {entry: function}, metadata=_metadata(compiled), front_end=digests[0]
         )

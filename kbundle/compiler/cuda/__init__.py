@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from kbundle.compiler.backend import ABSENT, Backend
-from kbundle.compiler.cuda import includes, toolkit
+from kbundle.compiler.cuda import includes, toolkit, wheels
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import SourceFiles
@@ -32,6 +32,8 @@ class Cuda(Backend):
         return includes.likely_includes(program, path, files)
 
     def locate(self, path: str) -> str | None:
+        if not path.startswith(toolkit.NVCC_ROOT):
+            return wheels.locate(path)
         nvcc = toolkit.find_nvcc()
         return path.replace(toolkit.NVCC_ROOT, nvcc.prefix, 1) if nvcc else None
 
@@ -67,7 +69,7 @@ class Cuda(Backend):
         from kbundle.compiler.cuda import fallback
 
         with toolkit.plain_environment():
-            return fallback.run(job, sandbox, with_nvcc="nvcc" in self.toolchain(job.unit.program))
+            return fallback.run(job, sandbox, self.toolchain(job.unit.program))
 
 
 BACKEND = Cuda()

@@ -119,7 +119,7 @@ def read_outcome(
     annotated: Collection[str],
 ) -> Outcome:
     """`attempt` has compiled those of the job's entries that are not `rejected`."""
-    cubin = Cubin(attempt.cubin, job.unit.target)
+    cubin = Cubin(attempt.cubin)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
         raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
     functions, kernels, ptx = {}, set(cubin.kernels), Ptx(attempt.ptx)

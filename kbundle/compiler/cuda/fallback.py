@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cuda import toolkit, translation, wrapper
+from kbundle.compiler.cuda import libraries, toolkit, translation, wrapper
 from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
 from kbundle.compiler.cuda.patterns import match_pattern
-from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.jobs import Job, Outcome, Toolchain, Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import CompileError, Error
@@ -27,18 +27,45 @@ _CONSTRUCTS = {
 }
 
 
-def run(job: Job, sandbox: Sandbox, *, with_nvcc: bool) -> Outcome:
+def compiler_for(toolchain: Toolchain, unit: Unit, sandbox: Sandbox) -> Compiler:
+    return Nvcc(unit, sandbox) if "nvcc" in toolchain else Nvrtc(unit, sandbox)
+
+
+def run(job: Job, sandbox: Sandbox, first: Toolchain) -> Outcome:
     if job.translated:
         return _finish(job, job.translated, sandbox)
-    compiler = Nvcc(job.unit, sandbox) if with_nvcc else Nvrtc(job.unit, sandbox)
-    result = _attempt(compiler, job, sandbox)
-    if isinstance(compiler, Nvrtc) and compiler.hoisted_too_much:
-        result = _attempt(Nvrtc(job.unit, sandbox, hoist=False), job, sandbox)
+    with_nvcc = "nvcc" in first
+    result = _with_or_without_libraries(job, sandbox, with_nvcc=with_nvcc)
     if isinstance(result, Outcome):
         return result
     if with_nvcc:
-        return Outcome(compiler.toolchain, rejected=dict.fromkeys(job.entries, str(result)))
-    return _fall_back(job, sandbox, compiler.toolchain, result)
+        return Outcome(first, rejected=dict.fromkeys(job.entries, _report(result, first)))
+    return _fall_back(job, sandbox, first, result)
+
+
+def _with_or_without_libraries(
+    job: Job, sandbox: Sandbox, *, with_nvcc: bool
+) -> Outcome | SourceError:
+    """If the source fails with a host library's header, it may never have needed that."""
+
+    def attempt(stand_ins: bool) -> Outcome | SourceError:
+        if with_nvcc:
+            return _attempt(Nvcc(job.unit, sandbox, stand_ins=stand_ins), job, sandbox)
+        result = _attempt(nvrtc := Nvrtc(job.unit, sandbox, stand_ins=stand_ins), job, sandbox)
+        if nvrtc.hoisted_too_much:
+            nvrtc = Nvrtc(job.unit, sandbox, hoist=False, stand_ins=stand_ins)
+            return _attempt(nvrtc, job, sandbox)
+        return result
+
+    real = attempt(stand_ins=False)
+    if isinstance(real, Outcome) or not libraries.host_headers(sandbox.tried):
+        return real
+    without, headers = attempt(stand_ins=True), libraries.host_headers(sandbox.tried)
+    if libraries.is_asked_about(headers, sandbox.texts()):
+        return real
+    if isinstance(without, SourceError) and libraries.is_used(headers, without.errors):
+        return real
+    return without
 
 
 def _finish(job: Job, made: Outcome, sandbox: Sandbox) -> Outcome:
@@ -46,7 +73,7 @@ def _finish(job: Job, made: Outcome, sandbox: Sandbox) -> Outcome:
     assert made.translation
     if job.describe:
         return match_pattern(made.translation.ptx, job, made.toolchain)
-    compiler = Nvcc(job.unit, sandbox) if "nvcc" in made.toolchain else Nvrtc(job.unit, sandbox)
+    compiler = compiler_for(made.toolchain, job.unit, sandbox)
     return translation.assemble(compiler, job, made.translation)
 
 
@@ -75,19 +102,19 @@ def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError)
         return Outcome({**tried, **tools}, rejected=dict.fromkeys(job.entries, message))
 
     if job.unit.program.compiler == "nvrtc" or all(map(wrapper.is_deliberate, error.errors)):
-        return refuse({}, _advice(error.errors, 'set compiler = "auto" to use nvcc'))
+        return refuse({}, _advice(error, tried, 'set compiler = "auto" to use nvcc'))
     tools = toolkit.nvcc_tools(job.unit.program)
     if remedy := toolkit.missing_tool_remedy(tools):
-        return refuse(tools, _advice(error.errors, remedy))
+        return refuse(tools, _advice(error, tried, remedy))
     # What NVRTC tried still counts, but shows nothing of whether nvcc can be watched.
     sandbox.reads.discard(tidied(job.unit.program.source))
     try:
-        outcome = _attempt(Nvcc(job.unit, sandbox), job, sandbox)
+        outcome = _with_or_without_libraries(job, sandbox, with_nvcc=True)
     except Error as unusable:
         message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
         return replace(refuse(tools, message), cacheable=False)
     if isinstance(outcome, SourceError):
-        return refuse(tools, str(outcome))
+        return refuse(tools, _report(outcome, tools))
     return replace(outcome, note=sandbox.shorten_paths(_note(error.errors)))
 
 
@@ -107,10 +134,16 @@ def _note(errors: Sequence[str]) -> str:
     return f"compiled with nvcc, since NVRTC cannot take {_nvcc_only_construct(errors) or first}."
 
 
-def _advice(errors: Sequence[str], remedy: str) -> str:
-    """The errors, followed by the fix if a limit of NVRTC caused them."""
-    lines = [wrapper.summary(errors)]
-    if found := _nvcc_only_construct(errors):
+def _report(error: SourceError, tools: Toolchain) -> str:
+    """The errors, followed by the package of any header that is missing."""
+    cuda = int((tools.get("nvcc") or tools["nvrtc"]).partition(".")[0])
+    return "\n".join([str(error), *libraries.advice(error.errors, cuda)])
+
+
+def _advice(error: SourceError, tried: Toolchain, remedy: str) -> str:
+    """The report, followed by the fix if a limit of NVRTC is the cause."""
+    lines = [_report(error, tried)]
+    if lines == [str(error)] and (found := _nvcc_only_construct(error.errors)):
         if found.startswith("the header"):
             remedy = f"If it is yours, add its folder to `include`. Otherwise {remedy}"
         if "cub/cub.cuh" in found:

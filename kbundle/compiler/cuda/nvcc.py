@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kbundle.compiler.cuda import nvcc_lookups, signatures, toolkit, wrapper
+from kbundle.compiler.cuda import libraries, nvcc_lookups, signatures, toolkit, wheels, wrapper
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
 from kbundle.compiler.cuda.ptx import kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
@@ -35,7 +35,7 @@ _CRASH = re.compile(
 
 
 class Nvcc:
-    def __init__(self, unit: Unit, sandbox: Sandbox) -> None:
+    def __init__(self, unit: Unit, sandbox: Sandbox, *, stand_ins: bool = False) -> None:
         host_tool = toolkit.host_tool(unit.program)
         nvcc, host = toolkit.find_nvcc(), toolkit.find_host(host_tool)
         assert nvcc is not None
@@ -45,6 +45,7 @@ class Nvcc:
         self._unit, self._sandbox, self._nvcc, self._host = unit, sandbox, nvcc, host
         self._source = wrapper.opening(unit, sandbox) + wrapper.closing(unit, sandbox)
         self._translated: dict[tuple[str, ...], CompileAttempt] = {}
+        self._wheels = wheels.mount(sandbox, self.cuda)
         self._command = [
             nvcc.path,
             f"--compiler-bindir={host.path}",
@@ -53,6 +54,8 @@ class Nvcc:
             # NVRTC always allows this, and a source must still compile after falling back.
             "--expt-relaxed-constexpr",
             *(f"-I{self._include(folder)}" for folder in unit.program.include),
+            *([f"-I{libraries.mount_stand_ins(sandbox)}"] if stand_ins else []),
+            f"--compiler-options=-idirafter,{self._wheels}",
             *(
                 option.replace("--Xcudafe", "-Xcudafe", 1)
                 for option in unit.program.options
@@ -127,6 +130,8 @@ class Nvcc:
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "LD_PRELOAD": preload},
             )
+        inside = [path for path in self._sandbox.tried if path.startswith(f"{self._wheels}/")]
+        wheels.note(self._sandbox, self.cuda, (path[len(self._wheels) + 1 :] for path in inside))
         log = done.stdout.decode(errors="replace")
         if done.returncode == 0 and output.exists():
             return output.read_bytes(), log

@@ -9,7 +9,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbundle.compiler.cuda import nvrtc_lookups, precompiled, signatures, wrapper
+from kbundle.compiler.cuda import libraries, nvrtc_lookups, precompiled, signatures, wheels, wrapper
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
 from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
 from kbundle.compiler.jobs import CrashError, Unit
@@ -44,7 +44,9 @@ _Result = nvrtc.nvrtcResult
 
 
 class Nvrtc:
-    def __init__(self, unit: Unit, sandbox: Sandbox, *, hoist: bool = True) -> None:
+    def __init__(
+        self, unit: Unit, sandbox: Sandbox, *, hoist: bool = True, stand_ins: bool = False
+    ) -> None:
         toolkit = find_nvrtc()
         assert toolkit is not None
         self.toolchain, self.cuda = toolkit.toolchain, toolkit.version[0]
@@ -57,6 +59,8 @@ class Nvrtc:
         _drop_byte_order_marks(sandbox)
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
         folders = [*map(sandbox.path, unit.program.include), sandbox.mount("std", STAND_INS)]
+        folders += [libraries.mount_stand_ins(sandbox)] if stand_ins else []
+        self._mounted = [*mounted, wheels.mount(sandbox, self.cuda)]
         self._toolkit = (STAND_INS, *toolkit.include)
         hoisted = precompiled.hoistable(unit, sandbox.read, self._toolkit) if hoist else []
         self._opening = wrapper.opening(unit, sandbox)
@@ -70,7 +74,7 @@ class Nvrtc:
         self._implicit: list[str] = []
         self._closing = wrapper.closing(unit, sandbox)
         self._options = [
-            *(f"-I{folder}" for folder in (*folders, *mounted)),
+            *(f"-I{folder}" for folder in (*folders, *self._mounted)),
             *([_UNANNOTATED] if hoisted else []),
             "--device-int128",
             # Otherwise internal names may hold the time and the process id.
@@ -185,6 +189,11 @@ class Nvrtc:
 
     def _note(self, tried: set[str]) -> None:
         self._sandbox.note(tried)
+        for folder in self._mounted:
+            names = (p.removeprefix(f"{folder}/") for p in tried if p.startswith(f"{folder}/"))
+            # A library's wheel may share the toolkit's folder, and not its version.
+            last = folder == self._mounted[-1]
+            wheels.note(self._sandbox, self.cuda, (n for n in names if last or libraries.owner(n)))
         own = ("/proc/", "/dev/", "/sys/", os.path.realpath(self._sandbox.scratch))
         for path in map(tidied, tried):
             if path.startswith("/") and not path.startswith((*own, str(self._sandbox.scratch))):

@@ -6,12 +6,12 @@ from functools import cached_property
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 _DECLARATION = re.compile(
-    r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?\.align \d+ "
+    r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?(?:\.align \d+ )?"
     r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",
     re.MULTILINE,
 )
 _HEADING = re.compile(
-    r"^[.\w ]*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*^\{", re.MULTILINE
+    r"^[.\w \t]*\.(?:entry|func)\s+(?:\([^)]*\)\s*)?([\w$]+)[^{;]*\{", re.MULTILINE
 )
 
 

@@ -96,6 +96,8 @@ def missing_tool_remedy(tools: Toolchain) -> str | None:
     absent = next((tool for tool, version in tools.items() if version == ABSENT), None)
     if absent is None:
         return None
+    if absent == "nvcc" and (chosen := os.environ.get("KBUNDLE_NVCC")):
+        return f"correct KBUNDLE_NVCC, since {chosen} is no nvcc"
     return remedies.get(absent, f"install the {absent}, which -ccbin names")
 
 

@@ -246,7 +246,7 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
             f"It needs {facts.tmem_size} columns of tensor memory and there are "
             f"{_TENSOR_MEMORY_COLUMNS}. Use smaller blocks."
         )
-    module, described = describe_compiled(compiled, source.signature, job.unit.target)
+    module, described = describe_compiled(compiled, source.signature)
     slots = iter(described.parameters)
     absent = Parameter("none", "None", 0, 0)
     visible = [next(slots) if kind else absent for kind in arguments.values()]

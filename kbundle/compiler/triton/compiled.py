@@ -10,17 +10,14 @@ from kbundle.compiler.python.parameters import with_parameters
 from kbundle.compiler.triton.writes import unwritten_arguments
 from kbundle.model.code import Function, Module, Parameter
 from kbundle.model.dtypes import DTYPES, dtype_named
-from kbundle.model.targets import Target
 
 _DESCRIPTOR = re.compile(r"tensordesc\w*<([^[>]*)\[([^]]*)\](?:.*input_rank=(\d+))?")
 
 
-def describe_compiled(
-    compiled: Any, signature: Mapping[str, Any], target: Target
-) -> tuple[Module, Function]:
+def describe_compiled(compiled: Any, signature: Mapping[str, Any]) -> tuple[Module, Function]:
     """`signature` is that of the `ASTSource` that was compiled."""
     facts, source = compiled.metadata, compiled.src
-    cubin = Cubin(compiled.asm["cubin"], target)
+    cubin = Cubin(compiled.asm["cubin"])
     slots = cubin.parameter_slots(facts.name)
     parameters: list[Parameter] = []
     for path, kind in _leaves([signature.get(name) for name in source.fn.arg_names], ()):
@@ -46,9 +43,7 @@ def describe_compiled(
         dynamic_shared=facts.shared,
         grid_scale=facts.num_ctas,
     )
-    # Triton brings two assemblers and picks one by target. PTX 8 is CUDA 12, and 9 is 13.
-    ptx = re.search(r"^\.version (\d+)", compiled.asm.get("ptx", ""), re.MULTILINE)
-    return Module(compiled.asm["cubin"], int(ptx[1]) + 4 if ptx else 12), function
+    return Module(compiled.asm["cubin"], cubin.cuda), function
 
 
 def _leaves(kinds: Iterable[Any], prefix: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], str]]:

@@ -37,6 +37,10 @@ class KernelSpec:
     language: Language
     program: Program
     rules: Rules
+    table: str
+    """Its table's name, which is not its own if a pattern matched it."""
+    listed_targets: tuple[Target, ...]
+    """As the recipe gives them."""
     keep: tuple[Expression, ...] = ()
     tolerance: Tolerance | None = None
     own_targets: bool = False
@@ -95,6 +99,10 @@ class KernelTable:
         return self.language.needs_source_info(self.program)
 
     @property
+    def lists_kernels(self) -> bool:
+        return self.language.lists_kernels(self.program)
+
+    @property
     def first_params(self) -> dict[str, Value]:
         """The first value of each parameter that the table declares."""
         params, tune = _space(self.settings["params"]), _space(self.settings["tune"])
@@ -102,14 +110,21 @@ class KernelTable:
 
     def complete(self, info: SourceInfo) -> dict[str, KernelSpec]:
         """The table's kernel, or one for each match of its pattern."""
-        if not self.program.is_pattern:
-            return {self.name: self._spec(self.name, self.program, info)}
-        return {
-            entry: self._spec(entry, replace(self.program, entry=entry), info)
-            for entry in info.entries
-        }
+        spec = self._spec(self.program, info)
+        if not self.lists_kernels:
+            return {self.name: spec}
+        matches = {}
+        for entry in info.entries:
+            own = info.entry_targets.get(entry)
+            matches[entry] = replace(
+                spec,
+                program=replace(spec.program, entry=entry),
+                rules=replace(spec.rules, name=entry, targets=own or spec.rules.targets),
+                own_targets=spec.own_targets or bool(own),
+            )
+        return matches
 
-    def _spec(self, name: str, program: Program, info: SourceInfo) -> KernelSpec:
+    def _spec(self, program: Program, info: SourceInfo) -> KernelSpec:
         table, language = self.settings, self.language
         params = _space(table["params"])
         tune = _space(table["tune"]) if table["tune"] else info.tune
@@ -131,8 +146,8 @@ class KernelTable:
             lists["tune_by"] = tuple(map(expression, inherited.items()))
         multiples = language.multiples(program, info)
         rules = Rules(
-            name=name,
-            targets=info.entry_targets.get(name, self.targets),
+            name=self.name,
+            targets=info.targets or self.targets,
             args=args,
             params=params,
             tune=tune,
@@ -150,9 +165,10 @@ class KernelTable:
         _check_reads(table, rules, keep)
         program = language.complete_program(table, program, rules, info)
         tolerance = _tolerance(table["tolerance"])
-        own_targets = bool(table["targets"]) or name in info.entry_targets
+        own_targets = bool(table["targets"] or info.targets)
         generic = tuple(n for n in rules.multiples if multiples[n] and table["generic"].flag())
-        return KernelSpec(language, program, rules, keep, tolerance, own_targets, generic)
+        listed = self.name, self.targets
+        return KernelSpec(language, program, rules, *listed, keep, tolerance, own_targets, generic)
 
 
 def parse_targets(setting: Setting) -> tuple[Target, ...]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kbundle.model.candidates import Value
+from kbundle.model.code import Function
 from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import Rules
@@ -30,6 +31,9 @@ class Language:
     """Whether `entry` may be a pattern."""
     passes_extents = False
     """Whether its calling convention hands each array's shape and strides to the kernel."""
+    ready = False
+    """Whether its files come from another compiler. Their suffix then selects the language, and
+    `source` may be a glob and hold parameters."""
 
     def key_refusal(self, key: str, owners: str) -> str:
         """Why a table may not have `key`, which the languages titled `owners` take."""
@@ -38,6 +42,14 @@ class Language:
     def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
         """What the code that is compiled for `targets` runs on."""
         return targets
+
+    def narrowed(self, own: tuple[Target, ...], wanted: tuple[Target, ...]) -> tuple[Target, ...]:
+        """Those of a kernel's `own` targets that `--target` asks for."""
+        return tuple(target for target in self.real_targets(wanted) if target in own)
+
+    def lists_kernels(self, program: Program) -> bool:
+        """Whether the table stands for each match of a pattern, and not for one kernel."""
+        return program.is_pattern
 
     def needs_source_info(self, program: Program) -> bool:
         """Whether a compiler must describe the source before the table's rules can be read."""
@@ -65,3 +77,7 @@ class Language:
     ) -> tuple[Program, dict[str, Value]]:
         """One candidate's program, and the constants that it is compiled with."""
         return program.bind(params)
+
+    def typed(self, program: Program, params: Mapping[str, Value], function: Function) -> Function:
+        """A candidate's function with the types that only its table knows. Raises ValueError."""
+        return function

@@ -30,7 +30,7 @@ _LONG_NAMES = {
     "g": "debug",
     "gencode": "generate-code",
     "include": "pre-include",
-    "isystem": "include-path",
+    "isystem": "system-include",
     "l": "library",
     "lineinfo": "generate-line-info",
     "lto": "dlink-time-opt",
@@ -38,7 +38,6 @@ _LONG_NAMES = {
     "o": "output-file",
     "optf": "options-file",
     "rdc": "relocatable-device-code",
-    "system-include": "include-path",
     "t": "threads",
     "v": "verbose",
     "w": "disable-warnings",
@@ -48,13 +47,18 @@ _TAKES_VALUE = {
     *("compiler-options", "linker-options", "ptxas-options", "Xcudafe", "Xfatbin", "Werror"),
     *("std", "maxrregcount", "ftz", "fmad", "prec-div", "prec-sqrt", "threads", "cudart"),
     *("diag-suppress", "diag-warn", "diag-error", "compiler-bindir", "default-stream"),
+    "system-include",
     *("relocatable-device-code", "machine", "x", "dopt", "Ofast-compile", "split-compile"),
 }
 _MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?")
+_NEXT_MACRO = re.compile(r",(?=[A-Za-z_]\w*(?:=|,|$))(?![^(<{]*[)>}])")
+"""nvcc splits at every comma. This leaves alone one inside brackets, or before a number."""
+_PREPROCESSOR = re.compile(r"-(?:[DUI]|isystem|include)(.*)")
+_CHANGES_TYPES = re.compile(r"-f(?:(?:no-)?(?:un)?signed-char|short-(?:enums|wchar)|pack-struct)")
 _JOINED = ("-D", "-U", "-I", "-L", "-O", "-l")
 _UNCHANGED = {"use_fast_math", "restrict", "extra-device-vectorization", "expt-relaxed-constexpr"}
 _NO_EFFECT = {
-    *("optimize", "debug", "compiler-options", "linker-options", "Xfatbin", "threads", "cudart"),
+    *("optimize", "debug", "linker-options", "Xfatbin", "threads", "cudart"),
     *("library", "library-path", "c", "compile", "shared", "m64", "default-stream"),
     *("Wno-deprecated-gpu-targets", "forward-unknown-to-host-compiler", "machine", "x", "verbose"),
     *("fPIC", "fopenmp", "pthread", "Wall", "Wextra", "res-usage", "resource-usage"),
@@ -79,13 +83,21 @@ _REFUSED = {
 class Flags:
     options: list[str] = field(default_factory=list)
     include: list[str] = field(default_factory=list)
+    system: list[str] = field(default_factory=list)
+    """Searched after `include`, even if that has them too."""
     defines: dict[str, str] = field(default_factory=dict)
 
 
 def parse_options(setting: Setting) -> Flags:
     """Sort `options` into flags, include folders and macros, and drop what only the host uses."""
     flags = Flags()
-    words = _words(setting)
+    _sort(_words(setting), flags)
+    flags.include = [folder for folder in flags.include if folder not in flags.system]
+    flags.include += flags.system
+    return flags
+
+
+def _sort(words: Iterator[tuple[str, Setting]], flags: Flags) -> None:
     for word, origin in words:
         name, value = _split(word, origin)
         if name in _TAKES_VALUE and value is None:
@@ -99,18 +111,35 @@ def parse_options(setting: Setting) -> Flags:
                 raise origin.error(f"{word} is not supported: {fix}.")
         if name == "include-path" and value:
             flags.include.append(tidy_path(value))
+        elif name == "system-include" and value:
+            flags.system.append(tidy_path(value))
+        elif name == "compiler-options" and value:
+            _sort(_for_device_too(value, origin), flags)
         elif name == "define-macro" and value:
-            macro, equals, text = value.partition("=")
-            if not _MACRO.fullmatch(macro):
-                raise origin.error(f"{macro!r} is not a macro's name. Write -DNAME=VALUE.")
-            flags.defines[macro] = text if equals else "1"
+            for macro, equals, text in (one.partition("=") for one in _NEXT_MACRO.split(value)):
+                if not _MACRO.fullmatch(macro):
+                    raise origin.error(f"{macro!r} is not a macro's name. Write -DNAME=VALUE.")
+                flags.defines[macro] = text if equals else "1"
         elif name == "undefine-macro" and value in flags.defines:
             del flags.defines[value]
         elif name in _TAKES_VALUE or name in _UNCHANGED or name in _LONG_NAMES.values():
             flags.options.append(f"--{name}" if value is None else f"--{name}={value}")
         else:
             flags.options.append(word)
-    return flags
+
+
+def _for_device_too(host_flags: str, origin: Setting) -> Iterator[tuple[str, Setting]]:
+    """nvcc preprocesses device code with the host compiler, so some of its flags count."""
+    words = iter(re.split(r"[, ]+", host_flags.strip("\"'")))
+    for word in words:
+        if _CHANGES_TYPES.match(word):
+            raise origin.error(
+                f"{word} is not supported: it changes types in device code too. Spell those types "
+                "out in the source, and remove it."
+            )
+        if match := _PREPROCESSOR.fullmatch(word):
+            flag = word.removesuffix(match[1])
+            yield from ((flag, origin), (match[1] or next(words, ""), origin))
 
 
 def _words(setting: Setting) -> Iterator[tuple[str, Setting]]:

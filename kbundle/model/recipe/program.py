@@ -28,20 +28,22 @@ class Program:
 
     @property
     def is_pattern(self) -> bool:
-        return bool(set(self.entry) & set("*?[")) and not set(self.entry) & set("<(")
+        return is_pattern(self.entry)
 
     def bind(self, params: Mapping[str, Value]) -> tuple["Program", dict[str, Value]]:
         """Fill in `entry` and `signature`. Returns that program and the parameters left over."""
-        used = set()
-
-        def fill(match: re.Match[str]) -> str:
-            used.add(match[1])
-            return spell(params[match[1]])
-
-        entry = PLACEHOLDER.sub(fill, self.entry)
-        signature = tuple((arg, PLACEHOLDER.sub(fill, kind)) for arg, kind in self.signature)
+        used = set(PLACEHOLDER.findall(" ".join([self.entry, *dict(self.signature).values()])))
+        signature = tuple((arg, filled(kind, params)) for arg, kind in self.signature)
         rest = {name: value for name, value in params.items() if name not in used}
-        return replace(self, entry=entry, signature=signature), rest
+        return replace(self, entry=filled(self.entry, params), signature=signature), rest
+
+
+def is_pattern(entry: str) -> bool:
+    return bool(set(entry) & set("*?[")) and not set(entry) & set("<(")
+
+
+def filled(template: str, params: Mapping[str, Value]) -> str:
+    return PLACEHOLDER.sub(lambda match: spell(params[match[1]]), template)
 
 
 def macro_text(value: Value) -> str:

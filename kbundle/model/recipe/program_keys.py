@@ -12,7 +12,7 @@ from kbundle.model.recipe.settings import Setting
 
 def parse_program(table: Setting, defaults: Setting, languages: Mapping[str, Language]) -> Program:
     """`defaults` is the `[compile]` table. A language gets only the keys of it that it takes."""
-    name = table["language"].choice(languages) if table["language"] else next(iter(languages))
+    name = _language(table, languages)
     language = languages[name]
     flags = parse_options(table["options"] or defaults["options"])
     include = [item.path() for owner in (table, defaults) for item in owner["include"].items()]
@@ -29,7 +29,7 @@ def parse_program(table: Setting, defaults: Setting, languages: Mapping[str, Lan
         defines=tuple(sorted(defines.items())) if "defines" in language.keys else (),
         signature=tuple((arg, kind.line()) for arg, kind in table["signature"].table().items()),
     )
-    _check_entry(table, program)
+    _check_entry(table, program, language)
     _check_language(table, program, languages)
     compiler = table["compiler"] or defaults["compiler"]
     if compiler and "compiler" in language.keys:
@@ -37,9 +37,21 @@ def parse_program(table: Setting, defaults: Setting, languages: Mapping[str, Lan
     return program
 
 
-def _check_entry(table: Setting, program: Program) -> None:
+def _language(table: Setting, languages: Mapping[str, Language]) -> str:
+    if table["language"]:
+        return table["language"].choice(languages)
+    default, source = next(iter(languages)), table["source"].path()
+    if source.endswith(languages[default].suffixes):
+        return default
+    ready = (n for n, each in languages.items() if each.ready and source.endswith(each.suffixes))
+    return next(ready, default)
+
+
+def _check_entry(table: Setting, program: Program, language: Language) -> None:
     names = [*table["params"].table(), *table["tune"].table()]
     templates = {"entry": program.entry, "signature": " ".join(k for _, k in program.signature)}
+    if language.ready:
+        templates["source"] = program.source
     for key, template in templates.items():
         for name in PLACEHOLDER.findall(template):
             if name not in names:

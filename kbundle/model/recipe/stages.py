@@ -79,8 +79,9 @@ class Recipe(RecipeBase):
         """The recipe for these targets instead. A kernel that lists its own keeps to those."""
         kernels = {}
         for name, spec in self.kernels.items():
-            real = spec.language.real_targets(targets)
-            chosen = tuple(t for t in real if t in spec.rules.targets or not spec.own_targets)
+            chosen = spec.language.real_targets(targets)
+            if spec.own_targets:
+                chosen = spec.language.narrowed(spec.rules.targets, targets)
             kernels[name] = replace(spec, rules=replace(spec.rules, targets=chosen))
         return replace(self, kernels=kernels, targets=targets)
 
@@ -114,7 +115,7 @@ class ParsedRecipe(RecipeBase):
             if name not in source_info:
                 continue
             for kernel, spec in table.complete(source_info[name]).items():
-                if not table.program.is_pattern:
+                if not table.lists_kernels:
                     kernels[kernel] = spec
                 elif matched_by.setdefault(kernel, name) != name:
                     raise table.settings["entry"].error(

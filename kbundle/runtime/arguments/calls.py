@@ -1,5 +1,6 @@
 """One call of a kernel: its arguments in kbundle's terms, its device and its stream."""
 
+import ctypes
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kbundle.model.candidates import NONE, Value
+from kbundle.model.dtypes import dtype_named
 from kbundle.model.errors import ArgumentError, Error, suggestion
 from kbundle.model.expressions import MAX_ALIGNMENT
 from kbundle.model.requests import NO_OVERRIDES, Overrides, Request
@@ -149,6 +151,11 @@ def number(value: Any) -> bool | int | float | None:
     return float(value) if isinstance(value, numbers.Real) else None
 
 
+def unboxed(value: Any) -> Any:
+    """What a ctypes scalar holds. Anything else is given back."""
+    return (value.value or 0) if isinstance(value, ctypes._SimpleCData) else value
+
+
 def fact(value: Any, what: str) -> Any:
     """What an expression reads as `value.what`. NotImplemented if there is no such thing."""
     if isinstance(value, Array):
@@ -158,13 +165,15 @@ def fact(value: Any, what: str) -> Any:
         return NotImplemented if found is None else found
     if is_numpy(value) and value.ndim:
         return HOST_ARRAY
-    scalar = number(value)
+    scalar = number(unboxed(value))
     if not what:
         return True if scalar is None and value is not None else scalar
     if what == "alignment" and (value is None or isinstance(scalar, int)):
         return _alignment(int(scalar or 0))
     if what == "dtype" and value is None:
         return NONE
+    if what == "dtype" and isinstance(value, ctypes._SimpleCData):
+        return dtype_named(type(value).__name__.removeprefix("c_")) or NotImplemented
     if what == "dtype" and scalar is not None:
         python = {bool: "bool", int: "int32", float: "float32"}[type(scalar)]
         return value.dtype.name if is_numpy(value) else python

@@ -166,7 +166,9 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
             raise _Misfit(f"must be an array of at least {parameter.axis + 1} dimensions")
         code = CODES[f"int{8 * parameter.size}"]
         return code, partial(_extent, parameter)
-    if parameter.kind == "pointer":
+    if parameter.kind == "untyped" and not _is_untyped_address(parameter, value):
+        return f"{parameter.size}s", partial(_by_value, parameter)
+    if parameter.may_be_address:
         strided = index < len(call.rules.args) and call.rules.args[index] in call.rules.strided
         _check_pointer(parameter, value, strided or parameter.any_strides)
         if call.rules.passes_extents and isinstance(value, Array):
@@ -185,6 +187,25 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
     if parameter.multiple_of > 1:
         convert = partial(_multiple, parameter)
     return code, convert
+
+
+def _is_untyped_address(parameter: Parameter, value: Any) -> bool:
+    """If not, the value has a size of its own. A Python number has none, and is refused."""
+    if isinstance(value, int | float) and not is_numpy(value):
+        bits = 8 * parameter.size
+        sized = f"numpy.{'float' if isinstance(value, float) else 'int'}{bits}({value!r})"
+        raise _Misfit(
+            f"is the bare number {value!r}, and only its size is known ({parameter.size} bytes). "
+            f"Pass a NumPy or ctypes scalar of the kernel's type, such as {sized}"
+            + (", or ctypes.c_void_p for an address" if bits == 64 else "")
+            + ". Or give the table a `signature`"
+        )
+    if is_numpy(value) and value.ndim and parameter.size == 8 and not value.dtype.fields:
+        raise _Misfit(HOST_ARRAY.cause)
+    is_address = value is None or isinstance(value, Array) or type(value).__name__ == "CUdeviceptr"
+    if is_address and parameter.size != 8:
+        raise _Misfit(_expected(parameter, value, "a NumPy or ctypes value of that size"))
+    return is_address
 
 
 def _expected(parameter: Parameter, value: Any, wanted: str) -> str:
@@ -275,5 +296,6 @@ def _by_value(parameter: Parameter, value: Any) -> bytes:
             wanted = "a ctypes structure, a NumPy record, a CUtensorMap or bytes"
             raise _Misfit(_expected(parameter, value, wanted)) from None
     if len(data) != parameter.size:
-        raise _Misfit(f"has {len(data)} bytes, but `{parameter.type}` has {parameter.size}")
+        subject = "the parameter" if parameter.kind == "untyped" else f"`{parameter.type}`"
+        raise _Misfit(f"has {len(data)} bytes, but {subject} has {parameter.size}")
     return data

@@ -128,7 +128,8 @@ class DryDevice:
     def _drop(self, node: Node) -> tuple[int]:
         require_reachable(self)
         for position, parameter in enumerate(node.function.parameters if self.on_write else ()):
-            if self.on_write and parameter.kind in ("pointer", "tensormap") and not parameter.const:
+            reaches = parameter.may_be_address or parameter.kind == "tensormap"
+            if self.on_write and reaches and not parameter.const:
                 value = ctypes.c_uint64.from_address(node.parameters + 8 * position).value
                 self.on_write(ctypes.c_uint64.from_address(value).value)
         return SUCCESS

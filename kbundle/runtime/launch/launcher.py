@@ -99,7 +99,7 @@ class BoundLaunch:
         addresses = (
             int.from_bytes(values[offset : offset + 8], "little")
             for position, offset in self._offsets.items()
-            if parameters[position].kind in ("pointer", "scratch")
+            if parameters[position].may_be_address or parameters[position].kind == "scratch"
         )
         self._device.memory.keep_for_capture(stream, addresses)
 

@@ -103,6 +103,10 @@ def _is_written(parameter: Parameter) -> bool:
 
 
 def _scalar(rules: Rules, name: str, parameters: list[Parameter]) -> str:
+    if any(parameter.kind == "untyped" for parameter in parameters):
+        raise UsageError(
+            f"{rules.name}: an op needs the type of argument {name!r}. Add a `signature`."
+        )
     if odd := [p for p in parameters if p.kind not in ("scalar", "none")]:
         raise UsageError(
             f"{rules.name}: an op cannot take argument {name!r}, a `{odd[0].type}`. "

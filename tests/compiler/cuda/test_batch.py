@@ -1,7 +1,6 @@
 import pytest
 
 from kbundle.compiler.cubin import Cubin
-from kbundle.model.targets import Target
 from tests.compiler.cuda.bench import both_compilers
 
 FAMILY = """
@@ -130,7 +129,7 @@ def test_kernels_of_any_linkage_compile_and_are_pruned_exactly(bench, compiler):
     assert len({function.code for function in built.functions.values()}) == 6
     symbols = tuple(built.functions[entry].symbol for entry in kept)
     pruned = bench(NAMED, *kept, symbols=symbols, compiler=compiler)
-    assert Cubin(pruned.module.image, Target(90)).kernels == sorted(symbols)
+    assert Cubin(pruned.module.image).kernels == sorted(symbols)
     assert pruned.functions == {entry: built.functions[entry] for entry in kept}
     assert b"only_for_others" in built.module.image
     assert b"only_for_others" not in pruned.module.image

@@ -1,7 +1,6 @@
 import pytest
 
 from kbundle.compiler.cubin import Cubin
-from kbundle.model.targets import Target
 from tests import sample
 from tests.compiler.cuda.bench import both_compilers
 
@@ -97,7 +96,7 @@ def test_file_of_a_hundred_kernels_is_one_module_and_ships_only_those_launched(p
     def modules(bundle, folder):
         project.run("extract", bundle, folder)
         cubins = (project / folder).rglob("*.cubin")
-        return [Cubin(path.read_bytes(), Target(90)).kernels for path in cubins]
+        return [Cubin(path.read_bytes()).kernels for path in cubins]
 
     assert [len(m) for m in modules("kbundle-out/kernels.all.kbundle", "built")] == [100]
     assert modules("kernels.kbundle", "shipped") == [["put42", "put7"]]

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.model.devices import find_device
-from kbundle.model.targets import Target
 from tests.double import Double
 from tests.runtime.probes import use_gpu
 
@@ -44,7 +43,7 @@ def main(output, script, *words):
     launches = []
     for launch in double.launches:
         if launch.library not in codes:
-            codes[launch.library] = Cubin(launch.cubin, Target(90)).function(launch.function, ())
+            codes[launch.library] = Cubin(launch.cubin).function(launch.function, ())
         shape = launch.grid, launch.block, launch.shared, launch.cluster, launch.stream
         flags = launch.cooperative, launch.dependent
         launches.append(

@@ -117,7 +117,8 @@ class Gpu:
     def load(self, module: Module) -> Any:
         require(module.cuda, "This bundle's code")
         with beside_captures():
-            return self.context.do(cu.cuLibraryLoadData, module.image, None, None, 0, None, None, 0)
+            image = bytes(module.image)
+            return self.context.do(cu.cuLibraryLoadData, image, None, None, 0, None, None, 0)
 
     def unload(self, modules: Sequence[Any]) -> bool:
         if any(map(self.capturing, streams_in_use(self.ordinal))):

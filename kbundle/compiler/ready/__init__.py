@@ -1,0 +1,1 @@
+"""Code that another compiler has made: PTX, cubins and fatbins."""

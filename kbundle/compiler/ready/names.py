@@ -1,0 +1,56 @@
+"""Finds a ready kernel by what an `entry` may call it: its symbol, its C++ name or a pattern."""
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from kbundle.compiler.cuda.patterns import is_spellable
+from kbundle.compiler.cuda.signatures import entry_name
+from kbundle.compiler.ready.pieces import Piece
+from kbundle.model.recipe.program import is_pattern
+
+
+class Match(NamedTuple):
+    piece: Piece
+    symbol: str
+
+
+class Names:
+    """The kernels of the files that one `source` names."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self.pieces = list(pieces)
+        self._by_symbol: dict[str, list[Match]] = {}
+        for piece in self.pieces:
+            for symbol in piece.symbols:
+                self._by_symbol.setdefault(symbol, []).append(Match(piece, symbol))
+        plain = {s: re.sub(r"\[abi:\w+\]", "", entry_name(s)) for s in self._by_symbol}
+        self._by_name: dict[str, list[str]] = {}
+        for symbol, name in plain.items():
+            self._by_name.setdefault(_loosely(name), []).append(symbol)
+        self._plain = plain
+
+    def listed(self, pattern: str = "*") -> list[str]:
+        """An entry for each match. It is the symbol where a name would not single that out."""
+        return sorted(
+            name if self._singles_out(name) else symbol
+            for symbol, name in self._plain.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(symbol, pattern)
+        )
+
+    def find(self, entry: str) -> list[Match]:
+        if entry in self._by_symbol:
+            return self._by_symbol[entry]
+        if is_pattern(entry):
+            return [match for name in self.listed(entry) for match in self.find(name)]
+        return [m for s in self._by_name.get(_loosely(entry), ()) for m in self._by_symbol[s]]
+
+    def _singles_out(self, name: str) -> bool:
+        alone = len(self._by_name[_loosely(name)]) == 1
+        return alone and is_spellable(name) and not is_pattern(name)
+
+
+def _loosely(name: str) -> str:
+    """So that `tile<float,4>` finds `tile<float, 4u>`."""
+    return re.sub(r"\s|(?<=\d)(?:u|u?ll?)(?=\s*[,>])", "", name) if "<" in name else name

@@ -1,0 +1,78 @@
+"""The parameters of a ready kernel: sizes from its code, types from its name or its table."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kbundle.compiler.cubin import ParameterSlot
+from kbundle.compiler.cuda import signatures
+from kbundle.model.code import Parameter
+from kbundle.model.dtypes import DTYPES
+
+NULL = "null"
+"""The type of a parameter that is always 0, and that calls leave out."""
+_FIXED_SIZES = {"pointer": 8, "tensormap": 128}
+
+
+def from_symbol(symbol: str, slots: Sequence[ParameterSlot]) -> tuple[Parameter, ...]:
+    """A name counts only if it fits the code: Numba's list an array, and its code takes seven."""
+    untyped = tuple(Parameter("untyped", f"{s.size} bytes", s.offset, s.size) for s in slots)
+    try:
+        named = signatures.parameters(symbol, list(slots))
+    except ValueError:
+        return untyped
+    if any(_size(parameter) not in (None, parameter.size) for parameter in named):
+        return untyped
+    # A name does not tell a struct from an enum, a reference or another's pointer.
+    return tuple(replace(p, kind="untyped") if p.kind == "struct" else p for p in named)
+
+
+def declared(types: Mapping[str, str], found: Sequence[Parameter]) -> tuple[Parameter, ...]:
+    """Raises ValueError if a table's `signature` does not fit what was `found` in the code."""
+    if len(types) != len(found):
+        raise ValueError(
+            f"{len(types)} types are listed, but the kernel has {len(found)} parameters "
+            f'({", ".join(p.type for p in found)}). List each in order, with "{NULL}" for one '
+            "that is always 0, such as the scratch pointers that Triton adds."
+        )
+    return tuple(map(_declared, types, types.values(), found))
+
+
+def _declared(name: str, spelling: str, found: Parameter) -> Parameter:
+    slot = ParameterSlot(found.offset, found.size)
+    if spelling == NULL:
+        return Parameter("scratch", NULL, slot.offset, slot.size)
+    kind, _, multiple = (part.strip() for part in spelling.partition(":16"))
+    parameter = signatures.parameter(_as_demangled(kind), slot)
+    element = re.sub(r"\bconst\b|\*", "", parameter.type).strip()
+    opaque = element in ("void", "char", "struct") or parameter.kind == "tensormap"
+    if multiple or not (parameter.dtype or opaque) or kind == "void":
+        raise ValueError(
+            f'{name} has the unknown type {spelling!r}. Write one such as "int", "const half*", '
+            f'"*fp16", "void*", "CUtensorMap", "struct" or "{NULL}".'
+        )
+    if (size := _size(parameter)) not in (None, slot.size):
+        raise ValueError(
+            f"{name} is `{spelling}`, of {size} bytes, but the kernel's parameter there has "
+            f"{slot.size}. Correct the type or the order."
+        )
+    if kind == spelling.strip():
+        return parameter
+    if parameter.kind != "pointer" and "int" not in (parameter.dtype or ""):
+        raise ValueError(f"{name} is `{spelling}`, but only a pointer or an integer takes :16.")
+    return replace(parameter, multiple_of=16)
+
+
+def _as_demangled(spelling: str) -> str:
+    """`*fp16`, Triton's `*kfp16` and `const half *`, in the form that `signatures` reads."""
+    words = re.sub(r"^\*k", "*const ", spelling).replace("*", " ").split()
+    bare = " ".join(word for word in words if word not in ("const", "__restrict__"))
+    if "*" not in spelling:
+        return "CUtensorMap_st" if bare == "CUtensorMap" else bare
+    return bare + " const" * ("const" in words) + "*" * spelling.count("*")
+
+
+def _size(parameter: Parameter) -> int | None:
+    if parameter.kind == "scalar" and parameter.dtype:
+        return DTYPES[parameter.dtype].size
+    return _FIXED_SIZES.get(parameter.kind)

@@ -1,0 +1,118 @@
+"""Reads what a file of ready code holds, and refuses one that is not what its name says."""
+
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from kbundle.compiler import elf
+from kbundle.compiler.cubin import Cubin, CubinError
+from kbundle.compiler.cuda.signatures import plain_name
+from kbundle.compiler.cuda.variables import is_toolkits
+from kbundle.compiler.ready import fatbin, parameters
+from kbundle.model.code import Function, Module, StoredImage, Variable
+from kbundle.model.targets import Target
+
+_COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
+_PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
+_FORMATS = {".cubin": "a cubin", ".fatbin": "a fatbin", ".ptx": "PTX"}
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A PTX file, a cubin, or one cubin of a fatbin."""
+
+    path: str
+    member: int
+    target: Target
+    symbols: Sequence[str]
+    module: Module | None = None
+    """None for PTX."""
+    functions: Mapping[str, Function] = field(default_factory=dict)
+
+
+def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -> list[Piece]:
+    """`suffixes` are those of the formats to accept. Raises ValueError, with the cause and fix."""
+    actual, named = _format(data := read()), os.path.splitext(path)[1]
+    expected = [named] if named in suffixes else suffixes
+    if actual not in expected:
+        wanted = " or ".join(_FORMATS[suffix] for suffix in expected)
+        if actual:
+            raise ValueError(f"is {_FORMATS[actual]}, not {wanted}. Rename it to end in {actual}.")
+        if data.startswith(b"version https://git-lfs"):
+            raise ValueError("is a Git LFS pointer. Run `git lfs pull`.")
+        raise ValueError(f"is {'not ' + wanted if data else 'empty'}. Make or copy it again.")
+    if actual == ".ptx":
+        return [_ptx_piece(path, data)]
+    try:
+        pieces = [
+            _cubin_piece(path, member, Cubin(image), len(image), read)
+            for member, image in enumerate(_cubins(data))
+        ]
+    except (CubinError, ValueError) as error:
+        cause = error.cause if isinstance(error, CubinError) else error
+        raise ValueError(f"cannot be used: {cause}. Make or copy it again.") from None
+    if not pieces:
+        raise ValueError("has no machine code. Name its PTX, which `cuobjdump -xptx all` extracts.")
+    return pieces
+
+
+def ptx_text(data: bytes) -> str:
+    """Without comments, and with every line where it was."""
+    text = os.fsdecode(data.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0")).replace("\r\n", "\n")
+    return _COMMENTS.sub(lambda match: match[1] or "\n" * match[0].count("\n") or " ", text)
+
+
+def function_of(cubin: Cubin, symbol: str) -> Function:
+    return cubin.function(symbol, parameters.from_symbol(symbol, cubin.parameter_slots(symbol)))
+
+
+def variables_of(cubin: Cubin) -> tuple[Variable, ...]:
+    """Machine code does not show which of them are written, so all that can be count as such."""
+    return tuple(
+        Variable(plain_name(symbol), symbol, size, constant=constant, written=not constant)
+        for symbol, size, constant in cubin.variables()
+        if not is_toolkits(symbol)
+    )
+
+
+def _format(data: bytes) -> str | None:
+    if data.startswith((elf.MAGIC, fatbin.MAGIC)):
+        return ".cubin" if data.startswith(elf.MAGIC) else ".fatbin"
+    return ".ptx" if _PTX_OPENING.match(ptx_text(data[: 1 << 20])) else None
+
+
+def _ptx_piece(path: str, data: bytes) -> Piece:
+    opening = _PTX_OPENING.match(text := ptx_text(data))
+    assert opening
+    if (code := re.sub(r'"[^"\n]*"', "", text)).count("{") > code.count("}"):
+        raise ValueError("is truncated: it ends inside a function. Make or copy it again.")
+    return Piece(path, 0, Target(int(opening[1]), opening[2]), _PTX_KERNEL.findall(code))
+
+
+def _cubins(data: bytes) -> Iterator[bytes]:
+    return fatbin.cubins(data) if data.startswith(fatbin.MAGIC) else iter([data])
+
+
+def _image(read: Callable[[], bytes], member: int) -> bytes:
+    return next(itertools.islice(_cubins(read()), member, None))
+
+
+def _cubin_piece(
+    path: str, member: int, cubin: Cubin, size: int, read: Callable[[], bytes]
+) -> Piece:
+    if cubin.relocatable:
+        raise ValueError("it is relocatable, and needs `nvcc -dlink -cubin`, or no -rdc")
+    functions, values = {}, cubin.initial_values()
+    for symbol in cubin.kernels:
+        functions[symbol] = function = function_of(cubin, symbol)
+        if data := values + cubin.constants(symbol):
+            identity = hashlib.sha256(function.code.encode() + data).hexdigest()[:16]
+            functions[symbol] = replace(function, identity=identity)
+    image = StoredImage(size, partial(_image, read, member))
+    module = Module(image, cubin.cuda, variables_of(cubin))
+    return Piece(path, member, cubin.target, cubin.kernels, module, functions)
