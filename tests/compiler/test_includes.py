@@ -177,3 +177,21 @@ print(*{name.split(".")[1] for name in sys.modules if name.startswith("kbundle."
 """
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert set(imported) == set(revision.PACKAGES)
+
+
+@both_compilers
+def test_two_headers_with_the_same_bytes_are_two_headers(tmp_path, built, compiler):
+    twin = '#pragma once\n#include "own.h"\n'
+    files = {"a/all.h": twin, "b/all.h": twin, "a/own.h": "", "b/own.h": "#define VAL 2\n"}
+    project = app(tmp_path, compiler, '#include "a/all.h"\n#include "b/all.h"\n', files)
+    assert built(project.folder)[0] == 2
+
+
+@needs_nvcc
+def test_a_clone_that_lacks_an_empty_include_folder_is_fresh(tmp_path):
+    project = app(tmp_path, "nvcc", "#define VAL 1\n", include=["gen"], more="keep = true")
+    (project / "gen").mkdir()
+    assert project.json("build")["notes"] == []
+    (project / "gen").rmdir()
+    project.run("prune")
+    assert "gen, which is no folder" in project.json("build")["notes"][0]

@@ -160,8 +160,16 @@ TABLES = """
 """
 
 
-def test_a_kernels_identity_ignores_its_batch(project, monkeypatch, tmp_path):
-    project.write({"k.cu": ASSERTING, "kbundle.toml": TABLES})
+MOVED_CONSTANTS = """
+    template <int N> __constant__ int table[4] = {N, 2, 3, 4};
+    template <int N> __global__ void k(int* x) { *x = table<N>[*x]; }
+    __global__ void plain() {}
+"""
+
+
+@pytest.mark.parametrize("source", [ASSERTING, MOVED_CONSTANTS], ids=["assert", "constant"])
+def test_a_kernels_identity_ignores_its_batch(project, monkeypatch, tmp_path, source):
+    project.write({"k.cu": source, "kbundle.toml": TABLES})
     found = []
     for jobs in (1, 4):
         monkeypatch.setenv("KBUNDLE_CACHE", str(tmp_path / f"cache{jobs}"))
@@ -182,6 +190,7 @@ def test_a_kernels_identity_ignores_its_batch(project, monkeypatch, tmp_path):
         ("54321", "54329", {"scales"}),
         ("%d", "%x", {"k"}),
         ("= 4", "= 5", set()),
+        ("void plain", "void __launch_bounds__(64) plain", {"plain"}),
     ],
 )
 def test_diff_lists_the_kernels_whose_data_changed(project, old, new, kernels):

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
-from kbundle.compiler.cuda.identity import identity_of
+from kbundle.compiler.cuda.identity import identified
 from kbundle.compiler.cuda.ptx import Ptx
 from kbundle.compiler.cuda.variables import annotated_names, variables
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
@@ -136,7 +136,7 @@ def read_outcome(
             )
         else:
             function = cubin.function(symbol, parameters)
-            functions[entry] = replace(function, identity=identity_of(symbol, cubin, ptx))
+            functions[entry] = identified(function, cubin, ptx, job.unit, compiler.toolchain)
     module = Module(attempt.cubin, compiler.cuda, variables(ptx, kernels, annotated))
     return Outcome(compiler.toolchain, module, functions, rejected)
 

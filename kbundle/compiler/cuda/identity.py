@@ -1,26 +1,40 @@
 """What a kernel is, for tuning and `diff`: its code and the data that it reads, and not its batch.
 
-Machine code holds the places of its data in the module, which other kernels move, and none of the
-data's values. So those bits are masked, and the PTX speaks for them, under names of our own.
+Machine code has none of the data's values. It does have their places in the module, which other
+kernels move, and even its instructions vary with those. So the PTX speaks for such a kernel, under
+names of our own, together with what assembles it.
 """
 
-import hashlib
 import re
+from dataclasses import replace
 
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda.ptx import NAME, Ptx
+from kbundle.compiler.jobs import Toolchain, Unit
+from kbundle.model.code import Function
+from kbundle.model.encoding import digest
 
-_NUMBERED = re.compile(r"\$L__|.*_param_\d+$|__local_depot\d|_Z")
+_NUMBERED = re.compile(r"\$L__|.*_param_\d+$|__local_depot\d|prototype_\d|_Z")
 _POSITIONS = re.compile(r"^\s*(?:\.loc\b.*|\$L__(?:tmp|func_begin|func_end)\d+:)$", re.MULTILINE)
 
 
-def identity_of(symbol: str, cubin: Cubin, ptx: Ptx) -> str:
-    """Empty for a kernel that refers to no data, since its machine code says everything."""
-    constants = cubin.constants(symbol)
-    parts = list(ptx.reachable([symbol]))
+def identified(
+    function: Function, cubin: Cubin, ptx: Ptx, unit: Unit, tools: Toolchain
+) -> Function:
+    """With an `identity`, unless its machine code says everything."""
+    parts = list(ptx.reachable([function.symbol]))
     names = {name for _, _, own in parts for name in own}
-    if not (constants or names & ptx.variables.keys() or names & ptx.externals):
-        return ""
+    if cubin.constants(function.symbol) or names & ptx.variables.keys() or names & ptx.externals:
+        assembler = tools.get("nvcc") or tools["nvrtc"], str(unit.target), unit.program.options
+        code = [_anonymous(parts), assembler]
+    elif function.static_shared:
+        code = [function.code]
+    else:
+        return function
+    return replace(function, identity=digest([code, function.static_shared])[:16])
+
+
+def _anonymous(parts: list[tuple[str, str, list[str]]]) -> str:
     symbols, numbers = {own for own, _, _ in parts}, dict[str, int]()
 
     def renamed(match: re.Match[str]) -> str:
@@ -29,7 +43,4 @@ def identity_of(symbol: str, cubin: Cubin, ptx: Ptx) -> str:
         return match[0]
 
     text = NAME.sub(renamed, _POSITIONS.sub("", "\n".join(own for _, own, _ in parts)))
-    code = bytearray(cubin.machine_code(symbol))
-    for byte in range(4, 8):  # An instruction has 16 bytes, and these hold a value or an offset.
-        code[byte::16] = bytes(len(code[byte::16]))
-    return hashlib.sha256(" ".join(text.split()).encode() + code + constants).hexdigest()[:16]
+    return " ".join(text.split())

@@ -1,7 +1,7 @@
 """The outline of a module's PTX: its variables, and what each function refers to."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
@@ -57,3 +57,20 @@ class Ptx:
 
 def kernel_symbols(ptx: str) -> list[str]:
     return re.findall(r"^(?:\.\w+ )?\.entry ([\w$]+)\(", ptx, re.MULTILINE)
+
+
+def without_other_kernels(ptx: str, symbols: Collection[str]) -> str:
+    """NVVM's PTX, less kernels that the assembler would parse only to drop."""
+    kept, dropped, position = [], set(), 0
+    headings = list(_HEADING.finditer(ptx))
+    for heading, following in zip(headings, [*headings[1:], None], strict=True):
+        if heading[1] not in symbols and ".entry" in heading[0]:
+            end = ptx.rindex("\n}", heading.end(), following.start() if following else len(ptx)) + 2
+            kept.append(ptx[position : heading.start()])
+            dropped.add(heading[1])
+            position = end
+    if not dropped:
+        return ptx
+    rest = "".join(kept) + ptx[position:]
+    # A kernel's address may be taken, and a debugging section names them all.
+    return rest if dropped.isdisjoint(NAME.findall(re.sub("//.*", "", rest))) else ptx

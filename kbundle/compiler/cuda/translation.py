@@ -11,6 +11,7 @@ from kbundle.compiler.cuda.batch import (
     read_outcome,
 )
 from kbundle.compiler.cuda.patterns import is_spellable, listed_kernels
+from kbundle.compiler.cuda.ptx import without_other_kernels
 from kbundle.compiler.cuda.variables import annotated_names
 from kbundle.compiler.jobs import Job, Outcome, Translation
 from kbundle.compiler.sandbox import Sandbox
@@ -37,8 +38,9 @@ def translate(compiler: Compiler, sandbox: Sandbox) -> Outcome:
 
 def assemble(compiler: Compiler, job: Job, translation: Translation) -> Outcome:
     symbols = {entry: translation.symbols[entry] for entry in job.entries}
-    cubin, rejected = assemble_batch(compiler, translation.ptx, symbols)
+    ptx = without_other_kernels(translation.ptx, set(symbols.values()))
+    cubin, rejected = assemble_batch(compiler, ptx, symbols)
     if not cubin:
         return Outcome(compiler.toolchain, rejected=rejected)
-    attempt = CompileAttempt(True, "", translation.ptx, cubin, symbols, translation.signatures)
+    attempt = CompileAttempt(True, "", ptx, cubin, symbols, translation.signatures)
     return read_outcome(compiler, job, attempt, rejected, translation.annotated)

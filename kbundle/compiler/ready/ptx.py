@@ -1,14 +1,13 @@
 """The back end for PTX: the assembler of the CUDA C++ compiler, with no front end."""
 
 import re
-from dataclasses import replace
 
 from kbundle.compiler import cuda
 from kbundle.compiler.backend import Backend
 from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda import toolkit
 from kbundle.compiler.cuda.batch import assemble_batch
-from kbundle.compiler.cuda.identity import identity_of
+from kbundle.compiler.cuda.identity import identified
 from kbundle.compiler.cuda.ptx import Ptx
 from kbundle.compiler.cuda.wrapper import PTX_NAME
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
@@ -61,7 +60,7 @@ class ReadyPtx(ReadyLanguage, Backend):
             return Outcome(compiler.toolchain, rejected=rejected)
         cubin, ptx = Cubin(image), Ptx(text)
         functions = {
-            symbol: replace(function_of(cubin, symbol), identity=identity_of(symbol, cubin, ptx))
+            symbol: identified(function_of(cubin, symbol), cubin, ptx, job.unit, compiler.toolchain)
             for symbol in job.entries
             if symbol not in rejected
         }
