@@ -60,6 +60,7 @@ clean:
 	$(PYTHON) -m venv .venv-extras
 	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0 \
 		transformers liger-kernel fla-core
+	$(EXTRAS)/python $(INSTALL) --no-deps nvidia-cublas nvidia-curand
 	touch $@
 
 .venv-newest/ready: pyproject.toml

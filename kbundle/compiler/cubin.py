@@ -4,7 +4,7 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kbundle.compiler.elf import Elf, Section
 from kbundle.model.code import Dim3, Function, Parameter
@@ -69,6 +69,11 @@ class Cubin:
         """The kernels' symbols."""
         return sorted(self._kernels)
 
+    @property
+    def is_of_tiles(self) -> bool:
+        """Whether it was compiled from Tile IR, as cuTile's are."""
+        return b"tileiras" in self._elf.data(".note.nv.tkinfo")
+
     def parameter_slots(self, symbol: str) -> list[ParameterSlot]:
         """Where each parameter lies. Offsets differ by target, so C's rules cannot give them."""
         return self._attributes[symbol][0]
@@ -131,6 +136,11 @@ class Cubin:
             start = position + (4 if form == 4 else 2)
             yield attribute, data[start : position + 4 + length]
             position += 4 + length
+
+
+def as_tile_kernel(function: Function) -> Function:
+    """The driver takes the threads and the cluster from the cubin. A launch counts tile blocks."""
+    return replace(function, block=(1, 1, 1), cluster=None, counts_clusters=False)
 
 
 def _decode(records: Iterator[tuple[int, bytes]]) -> tuple[list[ParameterSlot], dict[int, Dim3]]:

@@ -20,7 +20,7 @@ from functools import cache
 from typing import Any
 
 from kbundle.compiler.backend import ABSENT
-from kbundle.compiler.cubin import Cubin
+from kbundle.compiler.cubin import Cubin, as_tile_kernel
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
 from kbundle.compiler.python.loading import Rejected, run_job, set_environment
@@ -156,10 +156,8 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
     described = with_parameters(
         cubin.function(symbol, ()), cubin.parameter_slots(symbol), parameters
     )
-    # The driver takes the threads and the cluster from the cubin. A launch counts tile blocks.
-    described = replace(described, block=(1, 1, 1), cluster=None, counts_clusters=False)
     cuda = int(tools["tileiras"].partition(".")[0])
-    return Outcome(tools, Module(image, cuda), {job.entries[0]: described})
+    return Outcome(tools, Module(image, cuda), {job.entries[0]: as_tile_kernel(described)})
 
 
 def _constraint(name: str, node: Any, program: Program) -> tuple[Any, list[Parameter]]:

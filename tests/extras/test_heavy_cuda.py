@@ -101,3 +101,19 @@ def test_existing_recipe_ships_one_kernel_of_each_file(tmp_path):
     assert sorted(c["kernel"] for c in shipped) == sorted(
         2 * ["softmax", "transpose", "unary_relu_f32"]
     )
+
+
+@pytest.mark.parametrize("compiler", ["nvrtc", "nvcc"])
+def test_the_real_headers_of_nvidias_wheels_are_used_or_passed_over(project, compiler):
+    source = """
+        #include <cublas_v2.h>
+        #include <curand_kernel.h>
+        __global__ void noise(half* x) {
+            curandStatePhilox4_32_10_t state;
+            curand_init(1, threadIdx.x, 0, &state);
+            x[threadIdx.x] = curand_uniform(&state);
+        }
+    """
+    table = f'kernels.k = {{ source = "k.cu", entry = "noise", compiler = "{compiler}" }}'
+    report = project.write({"k.cu": source, "kbundle.toml": f"targets = 90\n{table}"}).json("build")
+    assert (report["candidates"], report["failed"], report["notes"]) == (1, [], [])

@@ -68,8 +68,8 @@ class ReadyIndex:
         piece = match.piece
         own = replace(program, source=piece.path, entry="", function=str(piece.member))
         unit = Unit(own, {}, target)
-        if piece.module and unit not in self.machine_code:
-            self.machine_code[unit] = Outcome({}, piece.module, piece.functions)
+        if piece.outcome:
+            self.machine_code[unit] = piece.outcome
         return unit, match.symbol
 
     def _wanted(self, table: KernelTable) -> Iterator[tuple[str, Program, Target]]:

@@ -4,16 +4,18 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 from kbundle.compiler import elf
-from kbundle.compiler.cubin import Cubin, CubinError
+from kbundle.compiler.cubin import Cubin, CubinError, as_tile_kernel
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.cuda.variables import is_toolkits
+from kbundle.compiler.jobs import Outcome
 from kbundle.compiler.ready import fatbin, parameters
 from kbundle.model.code import Function, Module, StoredImage, Variable
+from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
 
 _COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -30,9 +32,22 @@ class Piece:
     member: int
     target: Target
     symbols: Sequence[str]
-    module: Module | None = None
+    image: StoredImage | None = None
     """None for PTX."""
-    functions: Mapping[str, Function] = field(default_factory=dict)
+
+    @cached_property
+    def outcome(self) -> Outcome | None:
+        """Its module and every function in it, if it is machine code."""
+        if self.image is None:
+            return None
+        cubin = Cubin(bytes(self.image))
+        functions, values = {}, cubin.initial_values()
+        for symbol in self.symbols:
+            functions[symbol] = function = function_of(cubin, symbol)
+            if (data := values + cubin.constants(symbol)) or function.static_shared:
+                facts = [function.code, function.static_shared, hashlib.sha256(data).hexdigest()]
+                functions[symbol] = replace(function, identity=digest(facts)[:16])
+        return Outcome({}, Module(self.image, cubin.cuda, variables_of(cubin)), functions)
 
 
 def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -> list[Piece]:
@@ -68,7 +83,8 @@ def ptx_text(data: bytes) -> str:
 
 
 def function_of(cubin: Cubin, symbol: str) -> Function:
-    return cubin.function(symbol, parameters.from_symbol(symbol, cubin.parameter_slots(symbol)))
+    function = cubin.function(symbol, parameters.from_symbol(symbol, cubin.parameter_slots(symbol)))
+    return as_tile_kernel(function) if cubin.is_of_tiles else function
 
 
 def variables_of(cubin: Cubin) -> tuple[Variable, ...]:
@@ -107,12 +123,5 @@ def _cubin_piece(
 ) -> Piece:
     if cubin.relocatable:
         raise ValueError("it is relocatable, and needs `nvcc -dlink -cubin`, or no -rdc")
-    functions, values = {}, cubin.initial_values()
-    for symbol in cubin.kernels:
-        functions[symbol] = function = function_of(cubin, symbol)
-        if data := values + cubin.constants(symbol):
-            identity = hashlib.sha256(function.code.encode() + data).hexdigest()[:16]
-            functions[symbol] = replace(function, identity=identity)
     image = StoredImage(size, partial(_image, read, member))
-    module = Module(image, cubin.cuda, variables_of(cubin))
-    return Piece(path, member, cubin.target, cubin.kernels, module, functions)
+    return Piece(path, member, cubin.target, cubin.kernels, image)

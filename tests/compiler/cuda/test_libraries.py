@@ -32,11 +32,14 @@ def test_a_fault_of_the_sources_own_is_not_blamed_on_an_unused_header(bench):
 @both_compilers
 @pytest.mark.parametrize(
     "use",
-    ["__global__ void k(cudnnStatus_t*) {}", "#if CUDNN_MAJOR < 9\n__global__ void k() {}\n#endif"],
+    [
+        "__global__ void k(cudssStatus_t*) {}",
+        "#if CUDSS_VERSION < 9\n__global__ void k() {}\n#endif",
+    ],
 )
 def test_a_header_that_is_needed_and_missing_names_its_package(bench, compiler, use):
-    message = bench(f"#include <cudnn.h>\n{use}", "k", compiler=compiler).rejected["k"]
-    assert "cudnn.h comes with the package nvidia-cudnn-cu1" in message
+    message = bench(f"#include <cudss.h>\n{use}", "k", compiler=compiler).rejected["k"]
+    assert "cudss.h comes with the package nvidia-cudss-cu1" in message
 
 
 @pytest.mark.parametrize(
@@ -61,17 +64,17 @@ def test_installing_or_upgrading_a_wheel_recompiles(project, tmp_path, compiler)
                 targets = [90]
                 kernels.k = {{ source = "k.cu", entry = "k", compiler = "{compiler}" }}
             """,
-            "k.cu": "#include <nvshmem.h>\n__global__ void k(int* p) { *p = VALUE; }",
+            "k.cu": "#include <cufftdx.hpp>\n__global__ void k(int* p) { *p = VALUE; }",
         }
     )
-    header = tmp_path / "site/nvidia/nvshmem/include/nvshmem.h"
+    header = tmp_path / "site/nvidia/mathdx/include/cufftdx.hpp"
     path = os.pathsep.join([str(tmp_path / "site"), *sys.path])
 
     def build():
         out, _ = project.spawn("build", "--json", env={"PYTHONPATH": path}).communicate()
         return json.loads(out)
 
-    assert "nvidia-nvshmem" in build()["failed"][0]["message"]
+    assert "nvidia-mathdx" in build()["failed"][0]["message"]
     header.parent.mkdir(parents=True)
     for value, compiled in ((1, 1), (2, 1), (2, 0)):
         header.write_text(f"#define VALUE {value}")

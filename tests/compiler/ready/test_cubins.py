@@ -134,7 +134,8 @@ def test_missing_and_ambiguous_files_are_refused(project):
 
 
 @pytest.mark.parametrize("change", ["edit", "add", "targets"])
-def test_gates_see_a_change_to_any_file(project, change):
+def test_gates_see_a_change_to_any_file(project, change, monkeypatch):
+    monkeypatch.setattr("kbundle.compiler.ready.files._SETTLED_NS", 0)
     table = 'source = "c/*.cubin"\nentry = "*"'
     files = {"c/a.cubin": made.one("a"), "c/b.cubin": made.one("b")}
     made.write(project, files, table, calls=PUT.format("a")).run("ship")
