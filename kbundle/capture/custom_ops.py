@@ -37,6 +37,20 @@ def install() -> None:
         return register(self, op_name, fn, dispatch_key, **options)
 
     fake_impl.Kernel.__call__, torch.library.Library.impl = call, impl
+    _spare_meta_graphs(torch._TorchCompileInductorWrapper)
+
+
+def _spare_meta_graphs(backend: Any) -> None:
+    """Inductor drops every op that works on meta tensors, so such a graph runs as it is."""
+    compile_graph = backend.__call__
+
+    def call(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        values = tree_leaves([node.meta.get("example_value") for node in graph.graph.nodes])
+        if any(isinstance(x, torch.Tensor) and x.device.type == "meta" for x in values):
+            return graph.forward
+        return compile_graph(self, graph, *args, **kwargs)
+
+    backend.__call__ = call
 
 
 def _owner(kernel: Any) -> str:

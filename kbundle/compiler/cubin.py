@@ -18,6 +18,7 @@ _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45
 _FRAME, _STACK, _REGISTERS = 0x11, 0x12, 0x2F
 _RESERVED_SHARED = 1024
 _SPECIFIC = 0x09
+_TILE_LAUNCH = "___NV_TILE_LAUNCH_META_DATA___"
 _CONSTANTS, _INITIALIZED = ".nv.constant3", ".nv.global.init"
 _VARIABLES = (_CONSTANTS, _INITIALIZED, ".nv.global")
 
@@ -72,7 +73,7 @@ class Cubin:
     @property
     def is_of_tiles(self) -> bool:
         """Whether it was compiled from Tile IR, as cuTile's are."""
-        return b"tileiras" in self._elf.data(".note.nv.tkinfo")
+        return any(symbol.name == _TILE_LAUNCH for symbol in self._symbols)
 
     def parameter_slots(self, symbol: str) -> list[ParameterSlot]:
         """Where each parameter lies. Offsets differ by target, so C's rules cannot give them."""
@@ -111,7 +112,8 @@ class Cubin:
     def variables(self) -> list[tuple[str, int, bool]]:
         """The symbol and size of each, and whether it is in constant memory."""
         found = (s for s in self._symbols if s.type == _OBJECT and s.section in _VARIABLES)
-        return sorted((s.name, s.size, s.section == _CONSTANTS) for s in found)
+        own = (symbol for symbol in found if symbol.name != _TILE_LAUNCH)
+        return sorted((symbol.name, symbol.size, symbol.section == _CONSTANTS) for symbol in own)
 
     def initial_values(self) -> bytes:
         return self._elf.data(_CONSTANTS) + self._elf.data(_INITIALIZED)

@@ -45,8 +45,8 @@ array = compilation.ArrayConstraint(
 convention = compilation.CallingConvention.cutile_python_v1()
 signature = compilation.KernelSignature([array, compilation.ScalarConstraint(ct.float32)], convention)
 compilation.export_kernel(
-    k.double, [signature.with_mangled_symbol("double")], "tiles.cubin", gpu_code="sm_90",
-    output_format="cubin",
+    k.double, [signature.with_symbol("double")], "tiles.cubin", gpu_code="sm_90",
+    output_format="cubin", debug_info="none",
 )
 """  # noqa: E501
 RECIPE = """
@@ -60,7 +60,7 @@ grid = "cdiv(n, BLOCK)"
 keep = "BLOCK == 512"
 [kernels.tiles]
 source = "tiles.cubin"
-entry = "double*"
+entry = "double"
 keep = true
 """
 BOTH_LAUNCHERS = """
@@ -72,7 +72,7 @@ import k
 x = kbundle.empty(1024, "float32")
 ct.launch(0, (16,), k.double, (x, 0.5))
 library = kbundle.load("kernels.kbundle")
-tiles = library[next(name for name in library if name.startswith("double"))]
+tiles = library["tiles"]
 tiles(x, np.int32(1024), np.int32(1), np.float32(0.5), grid=16)
 library["scale"].specialize(BLOCK=512)(x, 1000, 0.5)
 cu.cuCtxSynchronize()

@@ -98,9 +98,7 @@ WORKLOAD = """
     library.impl("bare", body, "CUDA")
     library.impl("bare", lambda x: torch.empty_like(x), "Meta")
 
-    torch.compile(lambda x: wrapped(x) + 1, fullgraph=True, backend="aot_eager")(
-        torch.empty(8, device="meta")
-    )
+    torch.compile(lambda x: wrapped(x) + 1, fullgraph=True)(torch.empty(8, device="meta"))
     torch.ops.mine.bare(torch.empty(8, dtype=torch.int32, device="meta"))
     with FakeTensorMode():
         wrapped(torch.empty(8, dtype=torch.float64, device="cuda"))

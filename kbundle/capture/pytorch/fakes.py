@@ -9,7 +9,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses import fake_tensor
 from torch.overrides import TorchFunctionMode
 
-from kbundle.capture.pytorch import memory, tables
+from kbundle.capture.pytorch import memory, shapes, tables
 from kbundle.capture.pytorch.lifting import computing, lifted
 from kbundle.capture.pytorch.placement import is_faking, names_cuda
 
@@ -39,6 +39,9 @@ def install() -> None:
     fake_tensor.FakeTensorMode.avoid_device_init = property(lambda _: True)
     dispatch = fake_tensor.FakeTensorMode._dispatch_impl
     fake_tensor.FakeTensorMode._dispatch_impl = _keeping_sides(dispatch)
+    torch._C._conv_determine_backend_memory_format = _as_cudnn(
+        torch._C._conv_determine_backend_memory_format
+    )
     call_backend = OutputGraph.call_user_compiler
 
     def call_user_compiler(*args: Any, **kwargs: Any) -> Any:
@@ -46,6 +49,16 @@ def install() -> None:
             return call_backend(*args, **kwargs)
 
     OutputGraph.call_user_compiler = call_user_compiler
+
+
+def _as_cudnn(layout_of: Callable[..., Any]) -> Callable[..., Any]:
+    """Without cuDNN, torch traces a convolution as a fallback that is never channels-last."""
+
+    def layout(data: Any, weight: Any, backend: Any) -> Any:
+        on_gpu = data.device.type == "cuda"
+        return shapes.cudnn_layout(data, weight) if on_gpu else layout_of(data, weight, backend)
+
+    return layout
 
 
 def _is_plain(data: Any) -> bool:

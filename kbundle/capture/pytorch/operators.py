@@ -33,6 +33,11 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
         if any(kind.__torch_dispatch__ is not _NO_DISPATCH for kind in types):
             return NotImplemented
         if not isinstance(op, torch._ops.OpOverload):
+            if op.name().startswith("auto_functionalized"):
+                # It only copies what a custom op mutates, and calls that.
+                with seeing_operators():
+                    dense = op.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+                    return dense(*args, **kwargs)
             refuse(f"run the higher-order operator `{op.name()}`")
         traits = traits_of(op)
         if traits.composite:

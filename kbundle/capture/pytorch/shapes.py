@@ -75,14 +75,22 @@ def _infer(op: Any, args: Any, named: Any, default_dtype: Any) -> Any:
     return _layouts(result)
 
 
+def cudnn_layout(data: Any, weight: Any) -> Any:
+    """Channels-last if the input or the weight is, except in double precision."""
+    if data.dtype != torch.float64:
+        for layout in map(torch._prims_common.suggest_memory_format, (data, weight)):
+            if layout != torch.contiguous_format:
+                return layout
+    return torch.contiguous_format
+
+
 def _as_cudnn(result: Any, operands: list[Any]) -> Any:
-    """cuDNN answers channels-last if the input or the weight is. The meta function may not."""
+    """The meta function does not know what cuDNN would answer."""
     if isinstance(result, tuple):
         return tuple(_as_cudnn(item, operands) for item in result)
-    for layout in map(torch._prims_common.suggest_memory_format, operands):
-        if layout != torch.contiguous_format and result is not None and result.ndim > 3:
-            return torch.empty_like(result, memory_format=layout)
-    return result
+    if result is None or result.ndim <= 3:
+        return result
+    return torch.empty_like(result, memory_format=cudnn_layout(*operands))
 
 
 def _described(value: Any) -> Any:

@@ -171,6 +171,8 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
     if parameter.may_be_address:
         strided = index < len(call.rules.args) and call.rules.args[index] in call.rules.strided
         _check_pointer(parameter, value, strided or parameter.any_strides)
+        if value is not None and not isinstance(value, Array) and _infers_from(call, index):
+            raise _Misfit("is an address, whose element type `ctype` cannot read. Use `specialize`")
         if call.rules.passes_extents and isinstance(value, Array):
             return code, partial(_address, parameter)
         convert = int if type(value).__name__ == "CUdeviceptr" else None
@@ -187,6 +189,12 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
     if parameter.multiple_of > 1:
         convert = partial(_multiple, parameter)
     return code, convert
+
+
+def _infers_from(call: Call, index: int) -> bool:
+    """Whether this argument's element type chose one of the `params`."""
+    read = {f"{name}.dtype" for name in call.rules.args[index : index + 1]}
+    return any(name not in call.pinned and read & e.reads for name, e in call.rules.infer.items())
 
 
 def _is_untyped_address(parameter: Parameter, value: Any) -> bool:

@@ -68,4 +68,23 @@ for rows in (48, 50):
 weight = torch.ones(32, device="cuda", requires_grad=True)
 loss(torch.ones(2, 2, 16, 32, device="cuda"), weight).backward()
 assert weight.grad.is_cuda
+
+with torch.no_grad():
+    convolve = torch.nn.Conv2d(16, 32, 3).cuda()
+    torch.compile(lambda x: convolve(x).relu())(torch.ones(4, 16, 32, 32, device="cuda"))
+
+
+@torch.library.custom_op("app::negate_into", mutates_args=["y"])
+def negate_into(x: torch.Tensor, y: torch.Tensor) -> None:
+    negate[(1,)](x, y, BLOCK=16)
+
+
+class Exported(torch.nn.Module):
+    def forward(self, x):
+        negate_into(x, y := torch.empty_like(x))
+        return y
+
+
+x = torch.ones(16, device="cuda")
+torch.export.export(Exported(), (x,)).run_decompositions().module()(x)
 result = timed, counters["inductor"]["fxgraph_cache_hit"]

@@ -52,7 +52,7 @@ def test_every_feature_with_torchs_cache_cold_or_warm(tmp_path):
     assert program.stock("--last", **STOCK, **cache(tmp_path / "stock")).launches != stock.launches
     warm = program.served(**STOCK, **cache(tmp_path / "stock"))
     assert warm.launches == stock.launches
-    assert warm.result == ([], 4)
+    assert warm.result == ([], 5)
 
     traces = list(program.folder.rglob("*.json"))
     assert any("inductor.triton_" in path.read_text() for path in traces)
