@@ -1,27 +1,26 @@
 """Files that a release wrote must open, whole, for ever. Never regenerate them: add a folder.
 
-Each folder holds what `tests.sample` gave in that version, with the recipe beside the files. Its
-winner is made up, so that the bundle has one.
+Each folder has its recipe beside the files: for version 1, that of `tests.sample`. The winners are
+made up, so that the bundles have some. `tests/extras/capture` serves and prunes version 2.
 """
 
 import shutil
 from pathlib import Path
 
-import pytest
-
 import kbundle
 from kbundle.bundle.reader import Bundle
+from kbundle.model.requests import parse_miss_log
+from kbundle.recording.traces import Trace
+from kbundle.tuning.records import read_results
 from tests import sample
 from tests.project import Project
 
-VERSIONS = sorted(Path(__file__).parent.glob("v*"))
-each_version = pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
 
 
-@each_version
-def test_an_old_bundle_opens_whole_and_launches(folder, double):
-    Bundle(folder / "demo.kbundle").verify()
-    kernels = kbundle.load(folder / "demo.kbundle")
+def test_a_version_1_bundle_opens_whole_and_launches(double):
+    Bundle(V1 / "demo.kbundle").verify()
+    kernels = kbundle.load(V1 / "demo.kbundle")
     x = kbundle.empty(1000)
     kernels["scale"](x, 1000)
     kernels["fill"](x, 1)
@@ -31,17 +30,15 @@ def test_an_old_bundle_opens_whole_and_launches(folder, double):
     ]
 
 
-@each_version
-def test_an_old_bundle_still_passes_its_gate(folder, tmp_path):
+def test_a_version_1_bundle_still_passes_its_gate(tmp_path):
     project = sample.write(Project(tmp_path))
-    shutil.copytree(folder, project.folder, dirs_exist_ok=True)
+    shutil.copytree(V1, project.folder, dirs_exist_ok=True)
     assert project.json("check")["launches"] == 1
 
 
-@each_version
-def test_an_old_trace_miss_log_and_tuning_file_still_prune(folder, tmp_path):
+def test_a_version_1_trace_miss_log_and_tuning_file_still_prune(tmp_path):
     project = sample.write(Project(tmp_path))
-    shutil.copytree(folder, project.folder, dirs_exist_ok=True)
+    shutil.copytree(V1, project.folder, dirs_exist_ok=True)
     project.run("build")
     project.run("prune", "--trace", "trace.json", "--trace", "misses.jsonl", "-o", "new.kbundle")
     assert sample.shipped(project, "new.kbundle") == {
@@ -49,3 +46,20 @@ def test_an_old_trace_miss_log_and_tuning_file_still_prune(folder, tmp_path):
         ("scale", "int", 128, "sm_90"),
         ("fill", "sm_90"),
     }
+
+
+def test_a_version_2_bundle_opens_whole_and_launches(double):
+    (bundle := Bundle(V2 / "app.kbundle")).verify()
+    assert [item.variant.candidate.params["BLOCK"] for item in bundle.captured.variants()] == [32]
+    kernels, x = kbundle.load(V2 / "app.kbundle"), kbundle.empty(1)
+    kernels["put"](x, grid=1, block=1)
+    kernels["optional"](x, None)
+    seen = [(launch.function, launch.integer(0)) for launch in double.launches]
+    assert seen == [("put", x.address), ("optional", x.address)]
+
+
+def test_a_version_2_trace_miss_log_and_tuning_file_open():
+    assert Trace.read(V2 / "trace.json").count == 1
+    lines = parse_miss_log((V2 / "misses.jsonl").read_text(), V2)
+    assert {request.kernel for _, _, request in lines} == {"kernels.fill"}
+    assert [result.winner.tune["BLOCK"] for result in read_results(V2 / "tuning.json")] == [32]

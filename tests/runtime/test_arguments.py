@@ -128,6 +128,14 @@ def test_a_pointer_takes_an_array_an_address_or_none(kernels, double):
     assert seen == ([{x.address}] * 6 + [{0}]) * 2
 
 
+def test_an_address_never_chooses_a_candidate_by_its_type(everything, double):
+    scale, x = kbundle.load(everything)["scale"], kbundle.empty(8)
+    with pytest.raises(kbundle.ArgumentError, match="'x' is an address.*`specialize`"):
+        scale(x.address, 2, 8)
+    scale.specialize(T="float")(x.address, 2, 8)
+    assert [launch.integer(0) for launch in double.launches] == [x.address]
+
+
 def test_an_extension_type_that_names_no_module_is_still_an_array(kernels, double):
     x = kbundle.empty(8)
     anonymous = type("Tensor", (Interface,), {"__module__": "builtins"})(x)
