@@ -3,19 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kbundle.compiler import elf
 from kbundle.compiler.batching import batches
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Workers
+from kbundle.compiler.ready import fatbin
 from kbundle.compiler.ready.index import ReadyIndex
+from kbundle.compiler.ready.pieces import EXTRACT
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
 from kbundle.compiler.translations import Translations
 from kbundle.model.candidates import Value, describe
 from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe
+from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe, Program
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
@@ -39,11 +42,8 @@ class Builder:
         self._translations = Translations(recipe, self._runner)
         self._ready = ReadyIndex(self.sources.ready, recipe.source_dependent)
         for name, program in recipe.programs.items():
-            if not LANGUAGES[program.language].ready and not self.sources.exists(program):
-                raise RecipeError(
-                    f"{recipe.path}: kernels.{name}.source: there is no file {program.source}. "
-                    "Paths start from the recipe's folder."
-                )
+            if not LANGUAGES[program.language].ready and (problem := self._unfit(program)):
+                raise RecipeError(f"{recipe.path}: kernels.{name}.source: {problem}")
 
     def describe_sources(self, tables: Mapping[str, KernelTable]) -> DescribedSources:
         """Ask each table's compiler what its source says.
@@ -101,6 +101,22 @@ class Builder:
     def tidy(self) -> None:
         """Bring the cache back within its limit, if this process has added to it."""
         Cache.default().tidy(eager=True)
+
+    def _unfit(self, program: Program) -> str | None:
+        """Why a source cannot go to a compiler, if it cannot."""
+        source = program.source
+        found = self.sources.look(program.language, source)
+        if not self.sources.exists(program):
+            fix = "Paths start from the recipe's folder."
+            if found or self.sources.ready.paths(source):
+                fix = 'For a folder of ready code, write a glob such as "cubins/*.cubin".'
+            return f"there is no file {source}. {fix}"
+        data = (found and found.data) or b""
+        if elf.is_host_code(data):
+            return f"{source} is host code. {EXTRACT}"
+        if data.startswith((elf.MAGIC, fatbin.MAGIC)):
+            return f'{source} is machine code. Set language = "cubin".'
+        return None
 
     def _at_hand(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         if outcome := self._ready.machine_code.get(unit):

@@ -71,3 +71,7 @@ class Elf:
     def _require(self, *ends: int) -> None:
         if (end := max(ends, default=0)) > len(self._image):
             raise ValueError(f"it is truncated: it has {len(self._image):,} bytes of {end:,}")
+
+
+def is_host_code(image: bytes) -> bool:
+    return image.startswith(MAGIC) and image[18:20] not in (b"", _CUDA.to_bytes(2, "little"))

@@ -219,7 +219,7 @@ def _contents(
 
 
 def _unlaunched(groups: list[tuple[Unit, _Members]], outcomes: list[Outcome]) -> list[str]:
-    """A module has more kernels than were asked for only if it came as machine code."""
+    """A module has more kernels than were asked for only if it is ready code."""
     carried: dict[str, set[str]] = {}
     launched: dict[str, set[str]] = {}
     for (unit, members), outcome in zip(groups, outcomes, strict=True):
@@ -230,7 +230,7 @@ def _unlaunched(groups: list[tuple[Unit, _Members]], outcomes: list[Outcome]) ->
         for path, symbols in carried.items()
         if (extra := symbols - launched[path])
     ]
-    note = "Machine code ships whole, so these files carry kernels that were not launched"
+    note = "These files ship whole, and carry kernels that were not launched"
     return [f"{note}: {listing(files)}."] if files else []
 
 

@@ -130,7 +130,7 @@ def test_a_pointer_takes_an_array_an_address_or_none(kernels, double):
 
 def test_an_address_never_chooses_a_candidate_by_its_type(everything, double):
     scale, x = kbundle.load(everything)["scale"], kbundle.empty(8)
-    with pytest.raises(kbundle.ArgumentError, match="'x' is an address.*`specialize`"):
+    with pytest.raises(kbundle.ArgumentError, match=r"'x' is an address.*`specialize`"):
         scale(x.address, 2, 8)
     scale.specialize(T="float")(x.address, 2, 8)
     assert [launch.integer(0) for launch in double.launches] == [x.address]

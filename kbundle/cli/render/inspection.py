@@ -22,7 +22,8 @@ def _inspect(report: InspectReport) -> None:
     shipped = f"{len(report.candidates):,} of {counted(sum(report.built.values()), 'candidate')}"
     sizes = f"{size(report.bytes)} ({size(report.cubin_bytes)} unpacked)"
     say(f"{report.name}: {shipped} in {counted(report.modules, 'module')}, {sizes}", label="Bundle")
-    say(", ".join(f"{tool} {version}" for tool, version in report.toolchain.items()), label="Tools")
+    if tools := [f"{tool} {version}" for tool, version in report.toolchain.items()]:
+        say(", ".join(tools), label="Tools")
 
     varying = what_varies(report.candidates)
     largest = sorted(report.sizes, key=lambda item: -item.bytes)

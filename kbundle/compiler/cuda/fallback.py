@@ -61,7 +61,8 @@ def _with_or_without_libraries(
     if isinstance(real, Outcome) or not libraries.host_headers(sandbox.tried):
         return real
     without, headers = attempt(stand_ins=True), libraries.host_headers(sandbox.tried)
-    if libraries.is_asked_about(headers, sandbox.texts()):
+    macros = wrapper.opening(job.unit, sandbox) + wrapper.closing(job.unit, sandbox)
+    if libraries.is_asked_about(headers, [macros.encode(errors="replace"), *sandbox.texts()]):
         return real
     if isinstance(without, SourceError) and libraries.is_used(headers, without.errors):
         return real

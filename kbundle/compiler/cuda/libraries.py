@@ -46,7 +46,8 @@ _LIBRARIES = (
 )
 _HOST = {header: library for library in _LIBRARIES for header in library.host_headers.split()}
 _MISSING = re.compile(r'open source file "(.*?)"|error: (\S+): No such file')
-_CONDITION = re.compile(rb"^[ \t]*#[ \t]*(?:el)?if(?:n?def)?(.*)", re.MULTILINE)
+_CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if(?:n?def)?(.*)", re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
 
 
 def owner(header: str) -> Library | None:
@@ -66,13 +67,23 @@ def mount_stand_ins(sandbox: Sandbox) -> str:
 
 
 def is_asked_about(headers: Iterable[str], sources: Iterable[bytes]) -> bool:
-    """Whether a source tests a macro of these libraries, which a stand-in would change."""
-    lines = (line for text in sources for line in _CONDITION.findall(text.replace(b"\\\n", b"")))
-    conditions = b"\n".join(lines).decode(errors="replace")
-    probed = re.findall(r'__has_include\w*\s*\(\s*[<"]([^>"]*)', conditions)
-    tested = set(re.findall(r"\b_*[A-Z][A-Z\d_]+\b", conditions))
+    """Whether a source's `#if` tests these libraries, itself or through its own macros."""
+    text = b"\n".join(sources).decode(errors="replace")
+    text = re.sub(r"\\\r?\n|/\*.*?\*/", "", text, flags=re.DOTALL)
+    definitions = _DEFINITION.findall(text)
+    # An include guard such as CUBLAS_UTILS_H is the source's own.
+    own = {name for name, body in definitions if not body.strip()}
     prefixes = "|".join(_HOST[header].prefix.upper() for header in headers)
-    return any(n in _HOST for n in probed) or any(re.match(f"_*(?:{prefixes})", n) for n in tested)
+    pending, seen = _CONDITION.findall(text), set[str]()
+    for line in pending:
+        names = set(re.findall(r"\w+", line)) - seen
+        seen |= names
+        if any(re.match(f"_*(?:{prefixes})", name) for name in names - own):
+            return True
+        if any(header in line for header in _HOST):
+            return True
+        pending += [body for name, body in definitions if name in names]
+    return False
 
 
 def is_used(headers: Iterable[str], errors: Iterable[str]) -> bool:

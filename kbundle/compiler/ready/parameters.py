@@ -56,6 +56,12 @@ def _declared(name: str, spelling: str, found: Parameter) -> Parameter:
             f"{name} is `{spelling}`, of {size} bytes, but the kernel's parameter there has "
             f"{slot.size}. Correct the type or the order."
         )
+    typed = parameter.dtype and found.dtype and parameter.kind == found.kind
+    if typed and parameter.dtype != found.dtype:
+        raise ValueError(
+            f"{name} is `{spelling}`, but the kernel's symbol says `{found.type}`. "
+            "Correct the type, or the file."
+        )
     if kind == spelling.strip():
         return parameter
     if parameter.kind != "pointer" and "int" not in (parameter.dtype or ""):

@@ -21,6 +21,7 @@ from kbundle.model.targets import Target
 _COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
 _PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
+EXTRACT = "Take its cubins out with `cuobjdump -xelf all`, and name those."
 _FORMATS = {".cubin": "a cubin", ".fatbin": "a fatbin", ".ptx": "PTX"}
 
 
@@ -61,16 +62,21 @@ def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -
         if data.startswith(b"version https://git-lfs"):
             raise ValueError("is a Git LFS pointer. Run `git lfs pull`.")
         raise ValueError(f"is {'not ' + wanted if data else 'empty'}. Make or copy it again.")
+    if actual == ".cubin" and elf.is_host_code(data):
+        raise ValueError(f"is host code. {EXTRACT}")
     if actual == ".ptx":
         return [_ptx_piece(path, data)]
+    pieces, relocatable = [], False
     try:
-        pieces = [
-            _cubin_piece(path, member, Cubin(image), len(image), read)
-            for member, image in enumerate(_cubins(data))
-        ]
+        for member, image in enumerate(_cubins(data)):
+            cubin, stored = Cubin(image), StoredImage(len(image), partial(_image, read, member))
+            pieces.append(Piece(path, member, cubin.target, cubin.kernels, stored))
+            relocatable |= cubin.relocatable
     except (CubinError, ValueError) as error:
         cause = error.cause if isinstance(error, CubinError) else error
         raise ValueError(f"cannot be used: {cause}. Make or copy it again.") from None
+    if relocatable:
+        raise ValueError("is relocatable. Link it with `nvcc -dlink -cubin`, or drop -rdc.")
     if not pieces:
         raise ValueError("has no machine code. Name its PTX, which `cuobjdump -xptx all` extracts.")
     return pieces
@@ -116,12 +122,3 @@ def _cubins(data: bytes) -> Iterator[bytes]:
 
 def _image(read: Callable[[], bytes], member: int) -> bytes:
     return next(itertools.islice(_cubins(read()), member, None))
-
-
-def _cubin_piece(
-    path: str, member: int, cubin: Cubin, size: int, read: Callable[[], bytes]
-) -> Piece:
-    if cubin.relocatable:
-        raise ValueError("it is relocatable, and needs `nvcc -dlink -cubin`, or no -rdc")
-    image = StoredImage(size, partial(_image, read, member))
-    return Piece(path, member, cubin.target, cubin.kernels, image)

@@ -19,7 +19,7 @@ from kbundle.model.recipe import Program
 from kbundle.model.targets import Target
 
 _FIXES = {
-    r"Unsupported \.version": "Install a later NVRTC, or have the PTX made for an earlier CUDA.",
+    r"Unsupported \.version": "Use a later NVRTC or nvcc, or make the PTX for an earlier CUDA.",
     "Unresolved extern": "Link that function into the PTX, or name a cubin that is linked.",
 }
 
@@ -59,10 +59,10 @@ class ReadyPtx(ReadyLanguage, Backend):
         if not image:
             return Outcome(compiler.toolchain, rejected=rejected)
         cubin, ptx = Cubin(image), Ptx(text)
+        # Of PTX that was made for a debugger, the assembler keeps every kernel.
         functions = {
             symbol: identified(function_of(cubin, symbol), cubin, ptx, job.unit, compiler.toolchain)
-            for symbol in job.entries
-            if symbol not in rejected
+            for symbol in cubin.kernels
         }
         module = Module(image, compiler.cuda, variables_of(cubin))
         return Outcome(compiler.toolchain, module, functions, rejected)

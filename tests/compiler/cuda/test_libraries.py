@@ -82,3 +82,17 @@ def test_installing_or_upgrading_a_wheel_recompiles(project, tmp_path, compiler)
         assert (report["error"], report["compiled"]) == (None, compiled)
     inputs = Bundle(project / "kbundle-out/kernels.all.kbundle").origin.inputs
     assert str(tmp_path) not in json.dumps(inputs)
+
+
+@pytest.mark.parametrize(
+    ("source", "asks"),
+    [
+        ("#define NEW (OLD >= 12)\n#define OLD \\\n CUBLAS_VER_MAJOR\n#if NEW", True),
+        ("#define HAS __has_include(<cublas_v2.h>)\n#if 0\n#elif HAS", True),
+        ("#ifndef CUBLAS_VERSION\n#define CUBLAS_VERSION 0", True),
+        ("#ifndef CUBLAS_UTILS_H\n#define CUBLAS_UTILS_H\n#define OK CUBLAS_STATUS_SUCCESS", False),
+        ("#ifdef USE_CUBLAS", False),
+    ],
+)
+def test_a_question_about_a_library_is_seen_through_macros(source, asks):
+    assert libraries.is_asked_about(["cublas_v2.h"], [source.encode()]) == asks

@@ -1,4 +1,6 @@
+import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -106,7 +108,9 @@ def test_tables_that_type_one_file_differently_share_its_module(project):
         ("k.cubin", lambda: b"version https://git-lfs.github.com", "git lfs pull"),
         ("k.cubin", lambda: made.cubin()[:-1], "it is truncated"),
         ("k.cubin", lambda: made.cubin()[:40], "it is truncated"),
-        ("k.cubin", lambda: made.cubin()[:18] + b">\0" + made.cubin()[20:], "another kind of"),
+        ("k.cubin", lambda: made.cubin()[:18] + b">\0" + made.cubin()[20:], "cuobjdump -xelf all"),
+        ("k.so", lambda: Path(sys.executable).read_bytes(), "cuobjdump -xelf all"),
+        ("k.bin", made.cubin, 'Set language = "cubin"'),
         (
             "k.cubin",
             lambda: made.cubin("sm_80"),

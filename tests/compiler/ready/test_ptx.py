@@ -45,6 +45,12 @@ def test_with_nvcc_the_code_is_that_of_ptxas(project):
     )
 
 
+def test_ptx_for_a_debugger_ships_whole_and_says_so(project):
+    table = 'source = "k.ptx"\nentry = "spare"\nkeep = true'
+    made.write(project, {"k.ptx": made.nvcc("-ptx", "-G", "-arch=sm_80")}, table)
+    assert "not launched: k.ptx (2 of 3)" in project.json("ship")["prune"]["notes"][-1]
+
+
 def test_ptx_in_any_layout_is_read(project):
     made.write(project, {"k.ptx": BY_HAND}, ALL).run("build", "--strict")
     assert sample.shipped(project, BUILD) == {("count", "sm_90"), ("idle", "sm_90")}
@@ -62,7 +68,7 @@ def test_ptx_for_one_architecture_narrows_the_target(project):
     ("old", "new", "words"),
     [
         ("ret;\n}", "nonsense;\n}", "k.ptx, line 8"),
-        (".version 7.0", ".version 99.0", "Install a later NVRTC"),
+        (".version 7.0", ".version 99.0", "Use a later NVRTC"),
     ],
 )
 def test_the_assemblers_message_names_the_users_file(project, old, new, words):

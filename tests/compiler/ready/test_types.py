@@ -83,6 +83,15 @@ def test_a_signature_that_does_not_fit_the_code_is_refused(project, signature, w
     assert words in error
 
 
+def test_a_signature_may_not_contradict_the_symbol(project):
+    types = 'x = "const half*", y = "void*", n = "int", mode = "int"'
+    table = f'source = "k.cubin"\nentry = "ops::*"\nsignature = {{ {types} }}'
+    made.write(project, {"k.cubin": made.cubin()}, table)
+    assert "the kernel's symbol says `const float*`" in project.fails("build", status=2)
+    project.edit("kbundle.toml", "half", "float")
+    assert project.json("build")["ready"] == 1
+
+
 def test_a_variable_can_be_set(project, load, double):
     load("plain")
     kernels = kbundle.load(project / "kernels.kbundle")

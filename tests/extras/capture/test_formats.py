@@ -25,4 +25,4 @@ def test_the_trace_miss_log_and_tuning_file_prune(app):
     app.run("prune", "--trace", "trace.json", "--trace", "misses.jsonl", "-o", "new.kbundle")
     listed = app.json("inspect", "new.kbundle")["candidates"]
     shipped = [item["params"] for item in listed if item["kernel"] == "kernels.fill"]
-    assert sorted(params["BLOCK"] for params in shipped) == [16, 32, 32]
+    assert sorted(params["BLOCK"] for params in shipped) == [16, 32]
