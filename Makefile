@@ -6,21 +6,24 @@ LIBCUDA ?= .venv-libcuda/cuda-compat
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-extras test-gpu test-libcuda test-newest test-wheel lint bench clean
+.PHONY: demo test test-heavy test-extras test-gpu test-libcuda test-newest test-wheel lint bench clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
 
 test: .venv/ready
 	$(BIN)/python -m compileall -q kbundle
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto -m 'not heavy'
+
+test-heavy: .venv/ready
+	$(BIN)/pytest -n auto -m heavy
 
 test-extras: .venv-extras/ready
 	$(EXTRAS)/pytest -n auto tests/extras
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
-	.venv-newest/bin/pytest -n auto
+	.venv-newest/bin/pytest -n auto -m 'not heavy'
 
 # Fails without a GPU, and before it installs the extras.
 test-gpu: .venv/ready

@@ -6,13 +6,20 @@ import sys
 import pytest
 from filelock import FileLock
 
+from kbundle.compiler.cuda.toolkit import find_nvcc
 from tests.double import fixture
 from tests.project import RECIPES, Project
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A process has one libcuda, so the real driver and the double cannot share a run."""
     for item in items:
+        if item.get_closest_marker("nvcc"):
+            item.add_marker(pytest.mark.heavy)
+            item.add_marker(pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc"))
+        if "llm_build" in item.fixturenames:
+            item.add_marker(pytest.mark.heavy)
+        # A process has one libcuda, so the real driver and the double cannot share a run.
         if config.option.markexpr != "gpu" and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="runs only under `pytest -m gpu`"))
 

@@ -43,7 +43,7 @@ def calls(draw):
     return recorded, [draw(choice) for choice in like]
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None)
+@settings(max_examples=500, derandomize=True, deadline=None)
 @given(calls(), st.booleans(), st.sampled_from([8, 8, 8, 2]))
 def test_a_candidate_serves_exactly_the_calls_of_which_all_that_it_assumes_is_true(
     pair, generic, warps

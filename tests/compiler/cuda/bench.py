@@ -6,14 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from kbundle.compiler.cuda import toolkit
 from kbundle.compiler.jobs import Job, Unit
 from kbundle.compiler.pool import Pool
 from kbundle.compiler.sources import Sources
 from kbundle.model.recipe import Program
 from kbundle.model.targets import Target
 
-needs_nvcc = pytest.mark.skipif(toolkit.find_nvcc() is None, reason="needs nvcc")
+needs_nvcc = pytest.mark.nvcc
 both_compilers = pytest.mark.parametrize(
     "compiler", ["nvrtc", pytest.param("nvcc", marks=needs_nvcc)]
 )

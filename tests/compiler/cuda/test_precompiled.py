@@ -47,6 +47,7 @@ def test_sweep_of_a_macro_that_the_toolkit_reads_is_not_precompiled(hoisted, mac
     assert hoisted(f"#include <{CUB}>", macros=("THREADS", macro)) == []
 
 
+@pytest.mark.heavy
 def test_users_copy_of_a_toolkit_header_is_read_after_the_swept_macros(bench):
     source = "#include <type_traits>\n__global__ void k(int* x) { *x = SEEN; }"
     mine = "#ifndef SEEN\n#ifdef N\n#define SEEN 1\n#endif\n#endif\n"

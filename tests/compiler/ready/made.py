@@ -5,8 +5,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from kbundle.compiler.cuda import toolkit
 
+needs_tools = pytest.mark.skipif(toolkit.find_nvcc() is None, reason="needs nvcc")
 SOURCE = """
     #ifndef STEP
     #define STEP 1

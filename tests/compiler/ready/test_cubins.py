@@ -7,11 +7,10 @@ import pytest
 import kbundle
 from kbundle.compiler.cubin import Cubin
 from tests import sample
-from tests.compiler.cuda.bench import needs_nvcc
 from tests.compiler.ready import made
 from tests.double import A100
 
-pytestmark = needs_nvcc
+pytestmark = made.needs_tools
 BUILD = "kbundle-out/kernels.all.kbundle"
 PUT = 'k["{}"](kbundle.empty(1, "int32"), grid=1, block=1)\n'
 SWEEP = """

@@ -2,10 +2,9 @@ import pytest
 
 from kbundle.compiler.cubin import Cubin
 from tests import sample
-from tests.compiler.cuda.bench import needs_nvcc
 from tests.compiler.ready import made
 
-pytestmark = needs_nvcc
+pytestmark = made.needs_tools
 BUILD = "kbundle-out/kernels.all.kbundle"
 ALL = 'source = "k.ptx"\nentry = "*"'
 BY_HAND = """

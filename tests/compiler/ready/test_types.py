@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 import kbundle
-from tests.compiler.cuda.bench import needs_nvcc
 from tests.compiler.ready import made
 
-pytestmark = needs_nvcc
+pytestmark = made.needs_tools
 ONCE = {"grid": 1, "block": 1}
 
 
