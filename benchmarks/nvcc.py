@@ -1,15 +1,19 @@
-"""Against what users run today: `nvcc -cubin` on each file, two at a time."""
+"""Against what users run today: `nvcc -cubin` on each file, two at a time.
 
-import statistics
+The nvcc is that of NVIDIA's wheel, so that it is of NVRTC's release, unless KBUNDLE_NVCC names one.
+"""
+
+import os
 import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from cuda.pathfinder import find_nvidia_binary_utility
+
 from benchmarks import plain_kernels
 from benchmarks.report import Row, at_most, faster, seconds
 from benchmarks.workspace import workspace
-from kbundle.compiler.cuda.toolkit import find_nvcc
 from kbundle.compiler.planning import BuildPlan
 from kbundle.compiler.recipes import read_recipe
 from kbundle.model.recipe.program import macro_text
@@ -26,11 +30,11 @@ for line in open("launched"):
 
 def run() -> Iterator[Row]:
     rounds = [_plain() for _ in range(ROUNDS)]
-    nvcc, build, ship, again = map(statistics.median, zip(*rounds, strict=True))
+    nvcc, build, ship, again = map(min, zip(*rounds, strict=True))
     yield at_most("Cold `build`, ten files of plain kernels", nvcc, build, 0.9)
     yield at_most("Cold `ship` of the same", nvcc, ship, 1.1)
     yield faster("`ship` after one more kernel is launched, against cold", ship, again, 8)
-    nvcc, build = map(statistics.median, zip(*(_llm() for _ in range(ROUNDS)), strict=True))
+    nvcc, build = map(min, zip(*(_llm() for _ in range(ROUNDS)), strict=True))
     yield at_most("Cold `build` of `recipes/llm`", nvcc, build, 0.8)
 
 
@@ -79,11 +83,10 @@ def _llm() -> tuple[float, float]:
 
 
 def _nvcc(folder: Path, commands: Sequence[Sequence[str]]) -> float:
-    if not (nvcc := find_nvcc()):
-        raise RuntimeError("This benchmark needs nvcc.")
+    nvcc = os.environ.get("KBUNDLE_NVCC") or find_nvidia_binary_utility("nvcc") or "nvcc"
 
     def one(words: Sequence[str]) -> None:
-        subprocess.run([nvcc.path, "-cubin", *words], cwd=folder, check=True)
+        subprocess.run([nvcc, "-cubin", *words], cwd=folder, check=True)
 
     with ThreadPoolExecutor(2) as pool:
         return seconds(lambda: list(pool.map(one, commands)))

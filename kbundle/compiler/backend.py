@@ -47,6 +47,9 @@ class Backend(Language, ABC):
     def version(self, tool: str) -> str:
         """The version on this machine of a tool that an outcome names, or ABSENT."""
 
+    def warm_up(self) -> None:
+        """Load, in a worker with nothing to do yet, what its first job would have to."""
+
     @abstractmethod
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         """Compile the job's entries or describe its source, in a worker process.

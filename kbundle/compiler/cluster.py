@@ -60,6 +60,9 @@ class Cluster:
     def submit(self, job: Job) -> Future[Outcome]:
         return self._threads.submit(self._run, job)
 
+    def warm_up(self, language: str) -> None:
+        """A cluster's workers are running already."""
+
     def close(self) -> None:
         self._closed.set()
         self._threads.shutdown(cancel_futures=True)

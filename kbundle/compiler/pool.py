@@ -29,6 +29,9 @@ class Workers(Protocol):
     def submit(self, job: Job) -> Future[Outcome]:
         """The future raises CrashError if the compiler or its worker dies."""
 
+    def warm_up(self, language: str) -> None:
+        """A hint that jobs in this language may follow."""
+
     def close(self) -> None:
         """Stop at once, abandoning what is under way."""
 
@@ -46,6 +49,10 @@ class Pool:
 
     def submit(self, job: Job) -> Future[Outcome]:
         return self._threads.submit(self.run, job)
+
+    def warm_up(self, language: str) -> None:
+        if self._idle.empty():
+            self._idle.put(self._start(language))
 
     def run(self, job: Job) -> Outcome:
         try:
@@ -70,22 +77,36 @@ class Pool:
         while not self._idle.empty():
             self._idle.get().close()
 
-    def _start(self) -> "_Worker":
+    def _start(self, *languages: str) -> "_Worker":
         with self._starting:
             if self._closed:
                 raise CrashError("the build has stopped")
             self._group = self._group or ProcessGroup()
-            return _Worker(self._group)
+            return _Worker(self._group, *languages)
+
+
+class Borrowed:
+    """Another's workers, which outlive the stage that uses them."""
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self.submit, self.warm_up = workers, workers.submit, workers.warm_up
+
+    @property
+    def size(self) -> int:
+        return self._workers.size
+
+    def close(self) -> None:
+        pass
 
 
 class _Worker:
-    def __init__(self, group: ProcessGroup) -> None:
+    def __init__(self, group: ProcessGroup, *languages: str) -> None:
         scratch = Path(tempfile.mkdtemp(dir=group.scratch))
         self._log = scratch / "log"
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         with self._log.open("wb") as log:
             self._process = group.start(
-                [sys.executable, "-P", "-m", "kbundle.compiler.worker", str(scratch)],
+                [sys.executable, "-P", "-m", "kbundle.compiler.worker", str(scratch), *languages],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

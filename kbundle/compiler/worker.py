@@ -14,7 +14,7 @@ from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.errors import CompileError, Error
 
 
-def serve(scratch: Path) -> None:
+def serve(scratch: Path, languages: list[str]) -> None:
     # Compilers and users' Python print to stdout and read stdin, so the pipes move out of the way.
     jobs, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -23,6 +23,8 @@ def serve(scratch: Path) -> None:
     # A captured or served program may start workers, and their Triton must be the real one.
     for variable in ("KBUNDLE_SESSION", "KBUNDLE_SERVE"):
         os.environ.pop(variable, None)
+    for language in languages:
+        BACKENDS[language].warm_up()
     sandbox = None
     while jobs.peek(1):
         job: Job = pickle.load(jobs)
@@ -60,4 +62,4 @@ def _run(job: Job, sandbox: Sandbox) -> Outcome:
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), sys.argv[2:])

@@ -1,11 +1,13 @@
 """`ship`: every stage in turn, stopping at the first that fails."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kbundle.compiler.pool import Pool, Workers
+from kbundle.compiler.languages import BACKENDS
+from kbundle.compiler.pool import Borrowed, Pool, Workers
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline.build import BuildReport, build
 from kbundle.pipeline.check import CheckReport, check
@@ -41,16 +43,35 @@ def ship(
     progress: Progress | None = None,
 ) -> ShipReport:
     if tuning:
-        from kbundle.pipeline.tune import require_gpu, tune
+        from kbundle.pipeline.tune import require_gpu
 
         require_gpu()
+    with closing(workers()) as pool:
+        return _stages(recipe, strict, tuning, on_device, require_tuned, pool, progress)
+
+
+def _stages(
+    recipe: ParsedRecipe,
+    strict: bool,
+    tuning: Limits | None,
+    on_device: bool,
+    require_tuned: bool,
+    pool: Workers,
+    progress: Progress | None,
+) -> ShipReport:
+    workers = partial(Borrowed, pool)
     compile_all = partial(build, recipe, strict=strict, workers=workers, progress=progress)
     report = ShipReport(compile_all() if recipe.declares_kernels else _NOTHING_BUILT)
     report.error = report.build.error
     if tuning and not report.error:
+        from kbundle.pipeline.tune import tune
+
         report.tune = tune(recipe, limits=tuning, progress=progress)
         report.error = report.tune.error
     if recipe.workloads and not report.error:
+        # Even after a build from the cache, `prune` may have to compile what the replay finds.
+        for language in {program.language for program in recipe.programs.values()} & {*BACKENDS}:
+            pool.warm_up(language)
         report.replay = replay(recipe, on_device=on_device, progress=progress)
     if recipe.capture and not report.error:
         # Only now are the captured kernels known. What earlier steps compiled is in the cache.

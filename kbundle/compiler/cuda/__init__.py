@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from importlib import import_module
 
 from kbundle.compiler.backend import ABSENT, Backend
 from kbundle.compiler.cuda import includes, toolkit, wheels
@@ -63,6 +64,9 @@ class Cuda(Backend):
             return found.version if found else ABSENT
         nvrtc = toolkit.find_nvrtc()
         return nvrtc.toolchain.get(tool, ABSENT) if nvrtc else ABSENT
+
+    def warm_up(self) -> None:
+        import_module("kbundle.compiler.cuda.fallback")
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         # Imported late: this loads NVRTC's bindings, which reading a recipe must not.

@@ -22,9 +22,9 @@ def identified(
     function: Function, cubin: Cubin, ptx: Ptx, unit: Unit, tools: Toolchain
 ) -> Function:
     """With an `identity`, unless its machine code says everything."""
-    parts = list(ptx.reachable([function.symbol]))
-    names = {name for _, _, own in parts for name in own}
-    if cubin.constants(function.symbol) or names & ptx.variables.keys() or names & ptx.externals:
+    constants, data = cubin.constants(function.symbol), ptx.variables.keys() | ptx.externals
+    parts = list(ptx.reachable([function.symbol])) if constants or data else []
+    if constants or any(data.intersection(names) for _, _, names in parts):
         assembler = tools.get("nvcc") or tools["nvrtc"], str(unit.target), unit.program.options
         code = [_anonymous(parts), assembler]
     elif function.static_shared:
