@@ -3,7 +3,6 @@
 The driver is the no-op double and torch is the dry run's, so no time is a GPU's.
 """
 
-import json
 import os
 import subprocess
 import sys
@@ -14,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import Row, at_most, best_of, faster
+from benchmarks.served import answer
 from kbundle.capture.watching import reaching
-from tests import double
 
-_ROOT = Path(__file__).parent.parent
 _RECIPE = """
 name = "gla"
 devices = ["h100"]
@@ -34,18 +32,7 @@ def run() -> Iterator[Row]:
         (folder / "kbundle.toml").write_text(_RECIPE)
 
         def python(*words: str, cache: str = "unused") -> Any:
-            variables = {
-                **double.environment(quiet=True),
-                "PYTHONPATH": str(_ROOT),
-                "KBUNDLE_CACHE": str(folder / "cache"),
-                "TRITON_CACHE_DIR": str(folder / cache),
-                "TRITON_DEFAULT_FP_FUSION": "1",
-            }
-            command, env = [sys.executable, *words], os.environ | variables
-            done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr}")
-            return json.loads(done.stdout)
+            return answer(folder, *words, TRITON_CACHE_DIR=str(folder / cache))
 
         first, again = (python("-m", "kbundle", "ship", "--json")["build"] for _ in range(2))
         size = (folder / "gla.kbundle").stat().st_size

@@ -5,8 +5,6 @@ compiles in its own process and benchmarks nothing.
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.report import Row, at_most, duration, seconds
-from tests import double
+from benchmarks.served import answer
 
-_ROOT = Path(__file__).parent.parent
 _RECIPE = """
 name = "llama"
 devices = ["h100"]
@@ -41,21 +38,14 @@ def run() -> Iterator[Row]:
         (folder / "kbundle.toml").write_text(_RECIPE)
 
         def python(*words: str, cache: str) -> Any:
-            variables = {
-                **double.environment(quiet=True),
-                "PYTHONPATH": str(_ROOT),
-                "KBUNDLE_CACHE": str(folder / "cache"),
-                "TRITON_CACHE_DIR": str(folder / cache / "triton"),
-                "TRITON_DEFAULT_FP_FUSION": "1",
-                "TORCHINDUCTOR_CACHE_DIR": str(folder / cache),
-                "TORCHINDUCTOR_COMPILE_THREADS": "1",
-                "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
-            }
-            command, env = [sys.executable, *words], os.environ | variables
-            done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-            if done.returncode:
-                raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr}")
-            return json.loads(done.stdout)
+            return answer(
+                folder,
+                *words,
+                TRITON_CACHE_DIR=str(folder / cache / "triton"),
+                TORCHINDUCTOR_CACHE_DIR=str(folder / cache),
+                TORCHINDUCTOR_COMPILE_THREADS="1",
+                TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER="0",
+            )
 
         python("-m", "kbundle", "ship", "--json", cache="ship")
         serving = "-m", "kbundle", "run", "llama.kbundle", "--on-miss", "error", "--"
