@@ -21,6 +21,9 @@ class App(Project):
     def results(self):
         return json.loads((self / "tuning.json").read_text())["results"]
 
+    def reasons(self):
+        return {item["tune"]["V"]: item["reason"] for item in self.results()[0]["disqualified"]}
+
     def winners(self):
         return [(r["bucket"][0], r["winner"]["tune"]["V"]) for r in self.results()]
 

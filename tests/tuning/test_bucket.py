@@ -12,13 +12,9 @@ from cuda.bindings import driver as cu
 import kbundle
 from kbundle.model.errors import ArgumentError, TuningError
 from tests.double import H100
-from tests.tuning.stage import Script, arrays, floats, variant
+from tests.tuning.stage import Script, arrays, variant
 
 pytestmark = pytest.mark.filterwarnings("error:kbundle")
-
-
-def reasons(app):
-    return {item["tune"]["V"]: item["reason"] for item in app.results()[0]["disqualified"]}
 
 
 def as_bump(app):
@@ -94,20 +90,20 @@ def test_race_launches_are_not_recorded_and_the_winners_is(tuned, double):
 def test_fast_but_wrong_candidate_runs_once_and_is_disqualified(app, tuned, double, part, reason):
     tuned([40, part, 30, 20])(*arrays(64))
     assert app.winners() == [(64, 4)]
-    assert reasons(app) == {2: reason}
+    assert app.reasons() == {2: reason}
     assert Counter(map(variant, double.launches))[2] == 1
 
 
 def test_default_that_writes_nans_is_not_the_reference(app, tuned):
     tuned(["nan", 30, 10, 20])(*arrays(64))
-    assert (app.winners(), list(reasons(app))) == ([(64, 3)], [1])
+    assert (app.winners(), list(app.reasons())) == ([(64, 3)], [1])
     assert app.results()[0]["default"] is None
 
 
 def test_nans_that_no_candidate_wrote_disqualify_nobody(app, tuned):
     y = kbundle.to_device(np.full(80, np.nan, "float32"))
     tuned([40, 30, 10, 20])(arrays(64)[0], y, 64)
-    assert (app.winners(), reasons(app)) == ([(64, 3)], {})
+    assert (app.winners(), app.reasons()) == ([(64, 3)], {})
 
 
 def test_bucket_stays_untuned_when_every_candidate_is_out(app, tuned, double):
@@ -144,7 +140,7 @@ def test_in_place_kernel_has_the_effect_of_one_launch(app, tuned, by_address):
     x, _, n = arrays(64)
     tuned([40, "wrong", 10, 20], "bump")(x.address if by_address else x, n)
     assert x.to_numpy().tolist() == list(range(2, 66))
-    assert (app.winners(), list(reasons(app))) == ([(64, 3)], [2])
+    assert (app.winners(), list(app.reasons())) == ([(64, 3)], [2])
 
 
 def test_prepare_races_but_leaves_the_arrays_as_they_were(app, tuned, double):
@@ -173,7 +169,7 @@ def test_device_variable_is_restored_and_compared(app, double):
     kbundle.jit(app.folder, tune=True)["twice"](*arrays(64))
     assert [copy.data for copy in double.read_global("calls")] == [(1).to_bytes(4, "little")]
     assert app.winners() == [(64, 3)]
-    assert "variable calls differs" in reasons(app)[4]
+    assert "variable calls differs" in app.reasons()[4]
 
 
 def test_every_timed_launch_follows_one_restore_and_one_flush(app, tuned, double):
@@ -254,7 +250,7 @@ def test_race_runs_on_the_calls_stream(tuned, double):
 def test_candidates_that_cannot_launch_are_never_tried(app, tuned, double, old, new):
     app.edit("kbundle.toml", old, new)
     tuned([40, 30, 10, 20])(*arrays(64))
-    assert (app.winners(), reasons(app)) == ([(64, 2)], {})
+    assert (app.winners(), app.reasons()) == ([(64, 2)], {})
     assert double.calls["cuLaunchKernelEx"] == len(double.launches)
 
 
@@ -273,7 +269,7 @@ def test_candidate_with_too_many_registers_is_never_tried(app, tuned, double):
     """
     app.write({"kernels.cu": source}).edit("kbundle.toml", "[32]", "[1024]")
     tuned([40, 30, 10, 20])(*arrays(64))
-    assert (app.winners(), reasons(app)) == ([(64, 2)], {})
+    assert (app.winners(), app.reasons()) == ([(64, 2)], {})
     assert double.calls["cuLaunchKernelEx"] == len(double.launches)
 
 
@@ -319,7 +315,7 @@ def test_fault_asks_for_another_run_which_goes_without_the_culprit(app, tuned, d
     use_gpu(H100)
     tuned(parts)(*arrays(64))
     assert 2 not in map(variant, double.launches)
-    assert "ILLEGAL_ADDRESS" in reasons(app)[2]
+    assert "ILLEGAL_ADDRESS" in app.reasons()[2]
 
     use_gpu(H100)
     app.edit("kbundle.toml", "[32]", "[64]")
@@ -384,129 +380,3 @@ def test_bucket_is_raced_again_once_its_code_or_its_field_changes(app, tuned, na
     app.edit(name, old, new)
     tuned([40, 5, 10, 20])(*arrays(64))
     assert app.winners() == [(64, 2)]
-
-
-class TestOperation:
-    """`twice<V>` fills a workspace of V parts, and `finish` copies the first to the output."""
-
-    @pytest.fixture
-    def kernels(self, app, double):
-        finish = 'source = "kernels.cu"\nentry = "finish"\ngrid = [1]\nblock = [32]\n'
-        app.edit("kbundle.toml", "[workloads", f"[kernels.finish]\n{finish}[workloads")
-        source = "__global__ void finish(const float* parts, float* y, int n, int count) {}\n"
-        app.write({"kernels.cu": (app / "kernels.cu").read_text() + source})
-        self.parts = {1: 40, 2: 20, 3: 13, 4: 10}
-
-        def play(launch):
-            if "finish" not in launch.function:
-                return Script(double, self.parts)(launch)
-            double.write(launch.integer(1), floats(double, launch.integer(0), launch.integer(2)))
-            return 10 * launch.integer(3)
-
-        double.on_launch = play
-        return kbundle.jit(app.folder, tune=True)
-
-    @pytest.fixture
-    def split(self, kernels):
-        @kernels["twice"].operation
-        def split(twice, x, y, n):
-            count = twice.params["V"]
-            parts = kbundle.empty((count, n), "float32")
-            twice(x, parts, n)
-            y = kbundle.empty(n, "float32") if y is None else y
-            kernels["finish"](parts, y, n, count)
-            return {"y": y}
-
-        return split
-
-    def test_reduction_counts_towards_the_time(self, app, kernels, split):
-        x, y, n = arrays(64)
-        with kbundle.record() as launched:
-            split(x, y, n)
-        assert app.results()[0]["winner"] == {"tune": {"V": 2}, "time_us": 40, "spread_us": 0}
-        assert y.to_numpy().tolist() == list(range(2, 130, 2))
-        winner, finish = kernels["twice"].resolve(x, y, n), kernels["finish"].resolve(x, y, n, 1)
-        assert launched.hashes == {winner.hash, finish.hash}
-
-    def test_python_between_the_launches_does_not(self, app, split, double):
-        double.timing(host_delay=400, fill=15)
-        split(*arrays(64))
-        assert app.results()[0]["winner"] == {"tune": {"V": 2}, "time_us": 40, "spread_us": 0}
-
-    def test_operation_that_waits_for_the_gpu_is_raced_with_a_warning(self, app, kernels):
-        @kernels["twice"].operation
-        def waiting(twice, x, y, n):
-            twice(x, y, n)
-            y.to_numpy()
-
-        with pytest.warns(Warning, match="times of 4 of its candidates include the host's"):
-            waiting(*arrays(64))
-        assert app.winners() == [(64, 4)]
-
-    def test_final_output_is_compared(self, app, split):
-        self.parts[2] = "wrong"
-        split(*arrays(64))
-        assert app.winners() == [(64, 3)]
-        assert reasons(app)[2].startswith("wrong result: y differs")
-
-    def test_candidate_cannot_pass_on_what_another_left_in_the_workspace(self, app, kernels):
-        @kernels["twice"].operation
-        def same_size(twice, x, y, n):
-            parts = kbundle.empty(n, "float32")
-            twice(x, parts, n)
-            kernels["finish"](parts, y, n, 1)
-
-        self.parts[3] = "idle"
-        same_size(*arrays(64))
-        assert (app.winners(), list(reasons(app))) == ([(64, 4)], [3])
-
-    def test_returned_array_is_compared(self, app, split):
-        self.parts[2] = "wrong"
-        split(arrays(64)[0], None, 64)
-        assert app.winners() == [(64, 3)]
-        assert reasons(app)[2].startswith("wrong result: result['y'] differs")
-
-    def test_timed_runs_neither_allocate_nor_copy_the_inputs(self, split, double):
-        play, counts = double.on_launch, []
-
-        def counting(launch):
-            if "finish" in launch.function:
-                counts.append(double.calls)
-            return play(launch)
-
-        double.on_launch = counting
-        split(*arrays(64))
-        first, *_, last = timed = counts[4:-1]
-        assert last["cuMemAlloc"] == first["cuMemAlloc"]
-        assert last["cuMemcpyDtoDAsync"] - first["cuMemcpyDtoDAsync"] == len(timed) - 1
-
-    def test_const_argument_that_another_launch_writes_is_restored(self, kernels):
-        @kernels["twice"].operation
-        def in_place(twice, x, y, n):
-            twice(x, y, n)
-            kernels["finish"](y, x, n, 1)
-
-        x, y, n = arrays(64)
-        in_place(x, y, n)
-        assert x.to_numpy().tolist() == list(range(2, 130, 2))
-
-    def test_candidate_whose_workspace_does_not_fit_is_left_out(self, app, kernels):
-        @kernels["twice"].operation
-        def greedy(twice, x, y, n):
-            kbundle.empty(H100.memory * (twice.params["V"] == 4), "uint8")
-            twice(x, y, n)
-
-        greedy(*arrays(64))
-        assert app.winners() == [(64, 3)]
-        assert "OUT_OF_MEMORY" in reasons(app)[4]
-
-    def test_operations_own_exception_reaches_the_caller_with_the_arrays_restored(self, kernels):
-        @kernels["twice"].operation
-        def broken(twice, x, y, n):
-            twice(x, y, n)
-            raise KeyError("mine")
-
-        x, y, n = arrays(64)
-        with pytest.raises(KeyError, match="mine"):
-            broken(x, y, n)
-        assert not y.to_numpy().any()
