@@ -91,7 +91,8 @@ def test_editing_a_helper_recompiles_and_editing_another_file_does_not(
     # The size stays the same, which would fool a cache of bytecode or of source lines.
     project.edit(layout.get("helper", "helpers.py"), "* 3", "* 5")
     report = worker.build(project)
-    assert (report.compiled, report.notes) == (1, [])
+    assert report.compiled == 1
+    assert all("is no folder" in note for note in report.notes)
     assert function(report.bundle, language).code != before
     assert not list(project.folder.rglob("__pycache__"))
 

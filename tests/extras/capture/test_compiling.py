@@ -75,7 +75,7 @@ def same_as_stock(pool, monkeypatch):
         assert not outcome.rejected
         stock = triton.compile(source, target, options)
         function = outcome.functions[job.specialization.kernel]
-        assert function == describe_compiled(stock, source.signature, job.target)[1]
+        assert function == describe_compiled(stock, source.signature)[1]
         assert outcome.front_end == front_end_digest(*arguments)
         return function
 
