@@ -101,7 +101,7 @@ def test_target_builds_just_that_and_prune_then_asks_for_the_rest(project):
         ('"kernels.cu"', '"kernel.cu"', "kernels.scale.source: there is no file kernel.cu"),
         ('["x", "value"]', '["x"]', "1 names are listed, but the kernel takes 2"),
         ("n <= THREADS * 100", "THREADS > 999", "kernels.scale.where: no candidate meets"),
-        ("n <= THREADS * 100", "1 // (THREADS - 128)", "division or modulo by zero"),
+        ("n <= THREADS * 100", "1 // (THREADS - 128)", "by zero"),
         ('"sm_90"', '"sm_99"', "cannot compile for sm_99"),
     ],
 )
