@@ -121,7 +121,10 @@ def read_outcome(
     """`attempt` has compiled those of the job's entries that are not `rejected`."""
     cubin = Cubin(attempt.cubin)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
-        raise CompileError(f"{job.unit.program.source}: the compiler also emitted {min(strays)}.")
+        message = f"{job.unit.program.source}: the compiler also emitted {min(strays)}."
+        if "--device-debug" in job.unit.program.options:
+            message += " With -G it keeps every kernel of a file. Use -lineinfo, or ship them all."
+        raise CompileError(message)
     functions, kernels, ptx = {}, set(cubin.kernels), Ptx(attempt.ptx)
     for entry in [entry for entry in job.entries if entry not in rejected]:
         if (symbol := attempt.symbols[entry]) not in kernels:

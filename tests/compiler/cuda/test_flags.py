@@ -71,3 +71,10 @@ def test_flags_reach_the_code(bench):
     source = "__global__ void k(float* p) { *p = sinf(*p) / p[1]; }"
     exact, fast = (bench(source, "k", options=o) for o in ((), ("--use_fast_math",)))
     assert fast.functions["k"].code_size < exact.functions["k"].code_size / 2
+
+
+def test_a_file_built_for_a_debugger_cannot_be_pruned_and_says_so(project):
+    write(project, "nvrtc", ["-G"], "__global__ void k() {} __global__ void other() {}")
+    project.edit("kbundle.toml", 'workloads.main.run = ["python", "run.py"]', "")
+    project.edit("kbundle.toml", "entry", "keep = true\nentry")
+    assert "With -G it keeps every kernel" in project.fails("ship")
