@@ -9,7 +9,7 @@ from kbundle.compiler.jobs import Job
 MAX_BATCH = 64
 """Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""
 MIN_ASSEMBLY = 100_000
-"""Bytes of PTX that are worth a job, which must parse all of its unit's."""
+"""Bytes of PTX that are worth a job, and a module, of their own."""
 
 
 def can_split(entries: Iterable[str]) -> bool:
@@ -28,10 +28,11 @@ def batches(whole: Sequence[Job], workers: int) -> list[Job]:
 
 
 def _compiles(whole: Sequence[Job], workers: int) -> Iterator[Job]:
-    total = sum(len(job.entries) for job in whole)
+    if not (total := sum(len(job.entries) for job in whole)):
+        return
+    rounds = math.ceil(total / (workers * MAX_BATCH))
+    size = math.ceil(total / (workers * rounds))
     for job in whole:
-        rounds = math.ceil(total / (workers * MAX_BATCH))
-        size = math.ceil(total / (workers * rounds))
         yield from _deal(job, math.ceil(len(job.entries) / size) if can_split(job.entries) else 1)
 
 

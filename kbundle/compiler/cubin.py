@@ -5,6 +5,7 @@ import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from kbundle.compiler.elf import Elf, Section
 from kbundle.model.code import Dim3, Function, Parameter
@@ -70,7 +71,7 @@ class Cubin:
         """The kernels' symbols."""
         return sorted(self._kernels)
 
-    @property
+    @cached_property
     def is_of_tiles(self) -> bool:
         """Whether it was compiled from Tile IR, as cuTile's are."""
         return any(symbol.name == _TILE_LAUNCH for symbol in self._symbols)

@@ -36,7 +36,7 @@ class Elf:
         if not image.startswith(MAGIC):
             raise ValueError("it is no ELF file")
         self._image = image
-        self._require(_HEADER.size)
+        require(len(image), _HEADER.size)
         _, bits, _, abi, kind, machine, version, *rest = _HEADER.unpack_from(image)
         segments, table, flags, segment_size, segment_count, _, count, names = rest
         if machine != _CUDA or bits != 2:
@@ -45,11 +45,13 @@ class Elf:
         self.version: int = version
         self.flags: int = flags
         self.relocatable: bool = kind == _RELOCATABLE
-        self._require(table + _SECTION.size, segments + segment_size * segment_count)
+        require(len(image), table + _SECTION.size, segments + segment_size * segment_count)
         *_, large_count, large_names = _SECTION.unpack_from(image, table)
-        self._require(end := table + (count or large_count) * _SECTION.size)
+        require(len(image), end := table + (count or large_count) * _SECTION.size)
         rows = list(_SECTION.iter_unpack(image[table:end]))
-        self._require(*(start + size for _, kind, start, size, _ in rows if kind in _WITH_BYTES))
+        require(
+            len(image), *(start + size for _, kind, start, size, _ in rows if kind in _WITH_BYTES)
+        )
         strings = rows[large_names if names == _EXTENDED else names][2]
         self._names = [self._text(strings + row[0]) for row in rows]
         self.sections = {n: Section(*row[2:4]) for n, row in zip(self._names, rows, strict=True)}
@@ -68,9 +70,11 @@ class Elf:
     def _text(self, start: int) -> str:
         return self._image[start : self._image.index(0, start)].decode()
 
-    def _require(self, *ends: int) -> None:
-        if (end := max(ends, default=0)) > len(self._image):
-            raise ValueError(f"it is truncated: it has {len(self._image):,} bytes of {end:,}")
+
+def require(size: int, *ends: int) -> None:
+    """Raises ValueError if a file of `size` bytes stops short of any of these offsets."""
+    if (end := max(ends, default=0)) > size:
+        raise ValueError(f"it is truncated: it has {size:,} bytes of {end:,}")
 
 
 def is_host_code(image: bytes) -> bool:

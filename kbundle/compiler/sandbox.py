@@ -92,6 +92,10 @@ class Sandbox:
             elif path.startswith(HERE) and not path.startswith(PRIVATE):
                 self.reads.add(tidied(path.removeprefix(HERE).lstrip("/")))
 
+    def tried_in(self, folder: str) -> list[str]:
+        """The paths that a compiler tried inside a folder, from that folder."""
+        return [path[len(folder) + 1 :] for path in self.tried if path.startswith(f"{folder}/")]
+
     def note_outside(self, location: str, name: str, *, system: bool) -> None:
         """A compiler tried a path outside the copy. `name` is what every machine calls it."""
         (self.system_reads if system else self.reads).add(name)

@@ -130,8 +130,7 @@ class Nvcc:
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "LD_PRELOAD": preload},
             )
-        inside = [path for path in self._sandbox.tried if path.startswith(f"{self._wheels}/")]
-        wheels.note(self._sandbox, self.cuda, (path[len(self._wheels) + 1 :] for path in inside))
+        wheels.note(self._sandbox, self.cuda, self._sandbox.tried_in(self._wheels))
         log = done.stdout.decode(errors="replace")
         if done.returncode == 0 and output.exists():
             return output.read_bytes(), log

@@ -189,11 +189,11 @@ class Nvrtc:
 
     def _note(self, tried: set[str]) -> None:
         self._sandbox.note(tried)
-        for folder in self._mounted:
-            names = (p.removeprefix(f"{folder}/") for p in tried if p.startswith(f"{folder}/"))
-            # A library's wheel may share the toolkit's folder, and not its version.
-            last = folder == self._mounted[-1]
-            wheels.note(self._sandbox, self.cuda, (n for n in names if last or libraries.owner(n)))
+        *own_folders, wheels_folder = self._mounted
+        names = [name for folder in own_folders for name in self._sandbox.tried_in(folder)]
+        # A library's wheel may share the toolkit's folder, and not its version.
+        names = [*filter(libraries.owner, names), *self._sandbox.tried_in(wheels_folder)]
+        wheels.note(self._sandbox, self.cuda, names)
         own = ("/proc/", "/dev/", "/sys/", os.path.realpath(self._sandbox.scratch))
         for path in map(tidied, tried):
             if path.startswith("/") and not path.startswith((*own, str(self._sandbox.scratch))):

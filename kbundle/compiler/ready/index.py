@@ -1,4 +1,4 @@
-"""Says which file has each candidate of ready code. It reads a file once, in the main process."""
+"""Says which file has each candidate of ready code. It runs in the main process."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence

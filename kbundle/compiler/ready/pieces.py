@@ -68,7 +68,7 @@ def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -
         return [_ptx_piece(path, data)]
     pieces, relocatable = [], False
     try:
-        for member, image in enumerate(_cubins(data)):
+        for member, image in enumerate(unpack() for unpack in _cubins(data)):
             cubin, stored = Cubin(image), StoredImage(len(image), partial(_image, read, member))
             pieces.append(Piece(path, member, cubin.target, cubin.kernels, stored))
             relocatable |= cubin.relocatable
@@ -116,9 +116,9 @@ def _ptx_piece(path: str, data: bytes) -> Piece:
     return Piece(path, 0, Target(int(opening[1]), opening[2]), _PTX_KERNEL.findall(code))
 
 
-def _cubins(data: bytes) -> Iterator[bytes]:
-    return fatbin.cubins(data) if data.startswith(fatbin.MAGIC) else iter([data])
+def _cubins(data: bytes) -> Iterator[Callable[[], bytes]]:
+    return fatbin.cubins(data) if data.startswith(fatbin.MAGIC) else iter([lambda: data])
 
 
 def _image(read: Callable[[], bytes], member: int) -> bytes:
-    return next(itertools.islice(_cubins(read()), member, None))
+    return next(itertools.islice(_cubins(read()), member, None))()
