@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from kbundle.compiler.cuda.ptx import COMMENTS
 from kbundle.compiler.sandbox import Sandbox
 
 
@@ -69,7 +70,7 @@ def mount_stand_ins(sandbox: Sandbox) -> str:
 def is_asked_about(headers: Iterable[str], sources: Iterable[bytes]) -> bool:
     """Whether a source's `#if` tests these libraries, itself or through its own macros."""
     text = b"\n".join(sources).decode(errors="replace")
-    text = re.sub(r"\\\r?\n|/\*.*?\*/", "", text, flags=re.DOTALL)
+    text = COMMENTS.sub(lambda match: match[1] or " ", re.sub(r"\\\r?\n", "", text))
     definitions = _DEFINITION.findall(text)
     # An include guard such as CUBLAS_UTILS_H is the source's own.
     own = {name for name, body in definitions if not body.strip()}

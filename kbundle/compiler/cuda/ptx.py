@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
+COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+"""Of PTX and of C alike. The group is a string, in which no comment starts."""
 _DECLARATION = re.compile(
     r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?(?:\.align \d+ )?"
     r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",

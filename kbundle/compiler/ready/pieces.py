@@ -10,6 +10,7 @@ from functools import cached_property, partial
 
 from kbundle.compiler import elf
 from kbundle.compiler.cubin import Cubin, CubinError, as_tile_kernel
+from kbundle.compiler.cuda.ptx import COMMENTS
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.cuda.variables import is_toolkits
 from kbundle.compiler.jobs import Outcome
@@ -18,7 +19,6 @@ from kbundle.model.code import Function, Module, StoredImage, Variable
 from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
 
-_COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
 _PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
 EXTRACT = "Take its cubins out with `cuobjdump -xelf all`, and name those."
@@ -85,7 +85,7 @@ def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -
 def ptx_text(data: bytes) -> str:
     """Without comments, and with every line where it was."""
     text = os.fsdecode(data.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0")).replace("\r\n", "\n")
-    return _COMMENTS.sub(lambda match: match[1] or "\n" * match[0].count("\n") or " ", text)
+    return COMMENTS.sub(lambda match: match[1] or "\n" * match[0].count("\n") or " ", text)
 
 
 def function_of(cubin: Cubin, symbol: str) -> Function:

@@ -91,6 +91,7 @@ def test_installing_or_upgrading_a_wheel_recompiles(project, tmp_path, compiler)
         ("#define HAS __has_include(<cublas_v2.h>)\n#if 0\n#elif HAS", True),
         ("#ifndef CUBLAS_VERSION\n#define CUBLAS_VERSION 0", True),
         ("#ifndef CUBLAS_UTILS_H\n#define CUBLAS_UTILS_H\n#define OK CUBLAS_STATUS_SUCCESS", False),
+        ("// see kernels/*\n#if CUBLAS_VERSION\n/* new */", True),
         ("#ifdef USE_CUBLAS", False),
     ],
 )
