@@ -14,7 +14,7 @@ from typing import Any
 
 from benchmarks.report import Row, at_most, best_of, faster
 from benchmarks.served import answer
-from kbundle.capture.watching import reaching
+from kbundle.hooks.watching import reaching
 
 _RECIPE = """
 name = "gla"

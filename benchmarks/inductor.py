@@ -63,11 +63,11 @@ def run() -> Iterator[Row]:
 
 def measure() -> dict[str, float]:
     """Seconds in each part of the first call, less those in the parts that it calls."""
-    from kbundle.capture import pytorch
+    from kbundle.dryrun import imitation
     from kbundle.model.devices import find_device
     from tests.runtime.probes import use_gpu
 
-    pytorch.install(find_device("h100"), zeros=True)
+    imitation.install(find_device("h100"), zeros=True)
     use_gpu()
     import triton
     from torch._dynamo import convert_frame, output_graph

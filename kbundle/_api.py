@@ -49,7 +49,7 @@ __all__ = [
 
 _participant = session.join()
 if _participant and _participant.session.device:
-    from kbundle.capture.watching import after_import
+    from kbundle.hooks.watching import after_import
 
     after_import("torch", lambda: import_module("kbundle.capture.custom_ops").install())
 

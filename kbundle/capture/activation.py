@@ -7,7 +7,7 @@ from kbundle.capture.launching import Order
 from kbundle.capture.provider import Provider
 from kbundle.capture.serving import Served, Server
 from kbundle.capture.shelf import Shelf
-from kbundle.capture.watching import watch_imports
+from kbundle.hooks.watching import watch_imports
 from kbundle.recording import session
 from kbundle.recording.journal import entry
 from kbundle.runtime.devices.current import current_device
@@ -32,17 +32,17 @@ def on_import(module: str) -> None:
         if install(_provider(), cache):
             inductor.install(_provider())
     elif (participant := _capturing()) and participant.session.device:
-        from kbundle.capture import pytorch
+        from kbundle.dryrun import errors, imitation
 
         # Graphs that a dry run traced must not reach a real run through torch's cache.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
         device = current_device()
         assert isinstance(device, DryDevice)
-        pytorch.install(device.profile, zeros=participant.session.zeros)
-        device.on_write = pytorch.note_write
+        imitation.install(device.profile, zeros=participant.session.zeros)
+        device.on_write = imitation.note_write
         if participant.session.mode == "replay":
             journal = participant.journal
-            pytorch.listeners.append(lambda error: journal.add(entry("refused", error=str(error))))
+            errors.listeners.append(lambda error: journal.add(entry("refused", error=str(error))))
 
 
 def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:

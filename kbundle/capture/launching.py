@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kbundle.bundle.opening import check_pin, open_bundle
 from kbundle.bundle.reader import Bundle
-from kbundle.capture.watching import reaching
+from kbundle.hooks.watching import reaching
 from kbundle.model.errors import (
     BundleDamagedError,
     BundleError,

@@ -13,12 +13,16 @@ def threads_per_sm(sm: int) -> int:
     return _THREADS.get(sm, _MOST_THREADS)
 
 
+def most_blocks_per_sm(sm: int) -> int:
+    return _BLOCKS.get(sm, _MOST_BLOCKS)
+
+
 def blocks_per_sm(sm: int, max_shared: int, function: Function, threads: int, shared: int) -> int:
     """For blocks with `threads` threads and `shared` bytes of dynamic shared memory."""
     reserved, unit = (1024, 128) if sm >= 80 else (0, 256)
     needed = _rounded_up(max(shared + function.static_shared + reserved, 1), unit)
     return min(
-        _BLOCKS.get(sm, _MOST_BLOCKS),
+        most_blocks_per_sm(sm),
         min(threads_per_sm(sm), function.threads_that_fit) // _rounded_up(threads, _WARP),
         (max_shared + reserved) // needed,
     )

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from kbundle.bundle.format import family_to_json
-from kbundle.capture.watching import reaching
+from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, listing, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
@@ -86,6 +86,7 @@ def run(
             families={name: family_to_json(family) for name, family in project.families.items()},
             device=device.to_json() if device else None,
             zeros=workload.zeros,
+            gpus=workload.gpus,
             tuning=tuning,
             capture=_capture(project),
         )

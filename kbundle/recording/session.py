@@ -52,6 +52,7 @@ class Session:
     device: dict[str, Any] | None = None
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
+    gpus: int = 1
     tuning: dict[str, Any] | None = None
     capture: dict[str, Any] | None = None
     """The recipe's `[capture]` table, with the `winners` of captured kernels."""

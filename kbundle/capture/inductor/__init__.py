@@ -9,7 +9,7 @@ import sys
 from functools import partial
 
 from kbundle.capture.provider import Obstacle, Provider
-from kbundle.capture.watching import after_import
+from kbundle.hooks.watching import after_import
 
 _OLDEST, _NEWEST = (2, 11), (2, 13)
 _RUNTIME = "torch._inductor.runtime.triton_heuristics"

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from kbundle.capture.watching import after_import
+from kbundle.hooks.watching import after_import
 
 _DEFAULTS = {
     "compile_threads": 1,

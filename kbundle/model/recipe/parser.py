@@ -136,7 +136,7 @@ def _covering_devices(
 
 
 def _workload(name: str, table: Setting) -> Workload:
-    table.table(("run", "env", "timeout", "readback"))
+    table.table(("run", "env", "timeout", "readback", "gpus"))
     run = table["run"]
     if isinstance(run.value, str):
         words = run.convert(shlex.split)
@@ -154,4 +154,5 @@ def _workload(name: str, table: Setting) -> Workload:
         env=env,
         timeout=(table["timeout"].number() or None) if table["timeout"] else None,
         zeros=bool(table["readback"]) and table["readback"].choice(("error", "zeros")) == "zeros",
+        gpus=table["gpus"].count() if table["gpus"] else 1,
     )

@@ -21,13 +21,15 @@ class Workload:
     timeout: float | None = None
     zeros: bool = False
     """Whether reading a placeholder back gives zeros, instead of raising."""
+    gpus: int = 1
+    """How many of the device a dry run has."""
     from_command: bool = False
     """Whether it was given on the command line, and so runs in the current folder."""
 
     @property
     def definition(self) -> str:
         """A digest of the keys that bear on what it launches."""
-        return digest([self.run, self.env, self.zeros])
+        return digest([self.run, self.env, self.zeros, *[self.gpus] * (self.gpus > 1)])
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from kbundle.model.cards import attributes_of
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile, find_device
 from kbundle.model.errors import DryRunError, UsageError
@@ -16,14 +17,6 @@ from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
-_TYPICAL = {
-    "MAX_REGISTERS_PER_BLOCK": 65536,
-    "WARP_SIZE": 32,
-    "CLOCK_RATE": 1_700_000,
-    "MEMORY_CLOCK_RATE": 1_600_000,
-    "GLOBAL_MEMORY_BUS_WIDTH": 5120,
-}
-"""What a profile does not say. The clocks and the bus stand for any data-centre card."""
 DRY_TENSOR_ADDRESSES = range(1 << 60, 1 << 61)
 """Where a dry run of PyTorch says that its "cuda" tensors are. No processor maps this high."""
 _REAL_MEMORY = Objection(
@@ -111,7 +104,7 @@ class DryDevice:
         pass
 
     def attribute(self, name: str) -> int:
-        return _TYPICAL[name]
+        return attributes_of(self.profile)[name]
 
     def bind(self, node: Node, stream: int) -> Binding:
         return Binding(partial(self._drop, node), lambda _: None, lambda _: None)

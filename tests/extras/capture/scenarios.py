@@ -19,10 +19,10 @@ ROOT = Path(__file__).parents[3]
 
 
 def start(device="h100", zeros=False):
-    from kbundle.capture import pytorch
+    from kbundle.dryrun import imitation
     from kbundle.model.devices import find_device
 
-    pytorch.install(find_device(device), zeros=zeros)
+    imitation.install(find_device(device), zeros=zeros)
 
 
 def python(*args):

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 import kbundle
-from kbundle.capture import pytorch
-from kbundle.capture.pytorch.properties import properties_of
+from kbundle.dryrun import imitation
+from kbundle.dryrun.imitation.properties import properties_of
 from kbundle.model.devices import BUILT_IN, typical_device
 from tests.extras.capture.scenarios import Group, python, start
 from tests.runtime import probes
@@ -202,7 +202,7 @@ def test_declared_kernels_take_its_tensors(shared_folder):
 def test_an_old_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(kbundle.DryRunError, match=r"torch 2\.11 and later, and this is 2\.9\.1"):
-        pytorch.install(BUILT_IN["h100"], zeros=False)
+        imitation.install(BUILT_IN["h100"], zeros=False)
 
 
 def test_every_profile_has_plausible_properties():

@@ -31,9 +31,9 @@ def main(output, script, *words):
     if "import torch" in Path(script).read_text():
         import torch  # noqa: F401
 
-        from kbundle.capture import pytorch
+        from kbundle.dryrun import imitation
 
-        pytorch.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
+        imitation.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
         use_gpu()  # As torch would have.
     else:
         sys.meta_path.insert(0, NoTorch)

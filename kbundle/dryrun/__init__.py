@@ -1,0 +1,1 @@
+"""Runs a program that says "cuda" with no GPU."""

@@ -1,0 +1,61 @@
+"""Compiles the dry run's C libraries, once for each set of inputs, into kbundle's cache."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from kbundle.compiler.cache import Cache
+from kbundle.model.encoding import digest
+
+
+class CannotBuild(Exception):
+    """The text completes "The dry run imitated CUDA, since ..."."""
+
+
+def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills from `inputs` and from the files in `sources`.
+
+    It appears whole or not at all, and of processes that race for it, one builds.
+    """
+    texts = [path.read_text() for path in sorted(sources.glob("*.*"))]
+    folder = Cache.default().folder / "dry-run" / digest([inputs, texts, os.uname().machine])[:32]
+    if folder.exists():
+        return folder
+    try:
+        with (
+            FileLock(folder.with_suffix(".lock")),
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+        ):
+            if not folder.exists():
+                (draft := Path(scratch, "draft")).mkdir()
+                build(draft)
+                draft.rename(folder)
+    except OSError as error:
+        raise CannotBuild(f"{folder.parent} cannot be written ({error.strerror})") from None
+    return folder
+
+
+def cc(*arguments: str | Path) -> str:
+    """Run the C compiler, and give its output."""
+    program, *flags = shlex.split(os.environ.get("CC") or "cc")
+    if not shutil.which(program):
+        raise CannotBuild(f"there is no C compiler named {program}")
+    done = subprocess.run(
+        [program, *flags, *arguments], capture_output=True, text=True, errors="replace"
+    )
+    if done.returncode:
+        complaint = next((line for line in done.stderr.splitlines() if "error" in line), "")
+        raise CannotBuild(f"{program} failed on kbundle's CUDA libraries: {complaint:.300}")
+    return done.stdout
+
+
+def link(library: Path, *arguments: str | Path) -> None:
+    """Compile a shared library, whose file name is its soname."""
+    flags = f"-Wl,-soname,{library.name},-Bsymbolic-functions"
+    cc("-std=gnu11", "-shared", "-fPIC", "-pthread", flags, *arguments, "-o", library)

@@ -1,0 +1,58 @@
+"""What a dry run says when it cannot go on. Every error names the program's line."""
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from kbundle.model.errors import DryRunError
+
+listeners: list[Callable[[DryRunError], None]] = []
+"""Each is told of an error before it is raised, since the program may swallow it."""
+reads_zeros = False
+
+
+def check_read(reader: str) -> None:
+    """The program is about to see a made-up value. Raises unless it has asked for zeros."""
+    if not reads_zeros:
+        _fail(
+            f"{reader} reads a value that the dry run made up: it comes from a kernel, from "
+            "`empty`, or from an operation that the dry run does not compute. A branch on it would "
+            'record the wrong kernels. Set readback = "zeros" on the workload if no launch depends '
+            "on it, or run `kbundle replay --on-device`."
+        )
+
+
+def refuse(what: str) -> NoReturn:
+    _fail(f"a dry run cannot {what}. Run `kbundle replay --on-device`.")
+
+
+def refusing(what: str) -> Callable[..., NoReturn]:
+    """A stand-in for a function that needs a real device."""
+    return lambda *args, **kwargs: refuse(what)
+
+
+def _fail(message: str) -> NoReturn:
+    error = DryRunError(f"{_program_line()}: {message}")
+    for listener in listeners:
+        listener(error)
+    raise error
+
+
+def _program_line() -> str:
+    """The innermost line outside torch and kbundle. In a package, also the line that led there."""
+    ours = (f"{sys.modules['torch'].__path__[0]}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+    standard = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
+    in_package = None
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if file.startswith(ours):
+            continue
+        if "site-packages" in file or "dist-packages" in file:
+            in_package = in_package or f"{file}:{number}"
+        elif not file.startswith(standard):
+            return f"{in_package} (from {file}:{number})" if in_package else f"{file}:{number}"
+    return in_package or "torch"

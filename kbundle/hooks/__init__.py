@@ -1,0 +1,1 @@
+"""How kbundle gets into a program that never mentions it."""

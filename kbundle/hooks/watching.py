@@ -1,0 +1,110 @@
+"""Waits for a program to import Triton or torch, and sees to it that its children do the same.
+
+Every process of a served program runs this as it starts, so it imports nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
+VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_SERVE")
+_WATCHED = ("subprocess", "torch", "triton")
+
+
+class _Watcher:
+    """Finds no module itself, but tells of some as soon as they have run."""
+
+    def __init__(self, names: tuple[str, ...], imported: Callable[[str], None]) -> None:
+        self.watches_for_kbundle, self._imported = names, imported
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.watches_for_kbundle or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            spec = find(name, path)
+        finally:
+            self._finding.discard(name)
+        if spec and spec.loader:
+            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, then: Callable[[str], None]) -> None:
+        self._loader, self._then = loader, then
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._then(module.__name__)
+
+
+def watch_imports(on_import: Callable[[str], None]) -> None:
+    """Call `on_import` with "torch" and with "triton", now or as soon as each is imported."""
+
+    def imported(name: str) -> None:
+        if name == "subprocess":
+            _reach_children(sys.modules[name].Popen)
+        elif any(variable in os.environ for variable in VARIABLES):
+            on_import(name)
+
+    if not any(getattr(f, "watches_for_kbundle", None) == _WATCHED for f in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher(_WATCHED, imported))
+    for name in _WATCHED:
+        if name in sys.modules:
+            imported(name)
+
+
+def after_import(name: str, action: Callable[[], None]) -> None:
+    """Call `action` once the module has run, which may be now."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watcher((name,), lambda _: action()))
+
+
+def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:
+    """`environment`, changed so that a Python started with it takes part too."""
+    text = {os.fsdecode(name): value for name, value in environment.items()}
+    inherited = {name: os.environ[name] for name in VARIABLES if name in os.environ}
+    rest = (
+        os.fsdecode(text.get("PYTHONPATH", "")).split(os.pathsep) if text.get("PYTHONPATH") else []
+    )
+    path = os.pathsep.join([FOLDER, *(entry for entry in rest if entry != FOLDER)])
+    return {**inherited, **text, "PYTHONPATH": path}
+
+
+def _reach_children(popen: Any) -> None:
+    """A launcher that sets PYTHONPATH for its workers would otherwise leave them out."""
+    start: Callable[..., None] = popen.__init__
+    if getattr(start, "reaches_for_kbundle", False):
+        return
+
+    def __init__(self: Any, *args: Any, **options: Any) -> None:
+        if any(name in os.environ for name in VARIABLES) and len(args) < 11:
+            given = options.get("env")
+            options["env"] = reaching(os.environ if given is None else given)
+        start(self, *args, **options)
+
+    vars(__init__).update(reaches_for_kbundle=True, __wrapped__=start)
+    popen.__init__ = __init__
+
+
+def find(name: str, path: Any) -> ModuleSpec | None:
+    specs = (f.find_spec(name, path) for f in sys.meta_path if hasattr(f, "find_spec"))
+    return next(filter(None, specs), None)

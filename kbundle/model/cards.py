@@ -1,0 +1,85 @@
+"""All that a dry run says of a card, to torch, Triton and NVML alike.
+
+The name, capability, SM count and shared memory are the profile's. Memory, cache and clocks are
+near the card's, and an unknown card takes those of the typical one for its capability.
+"""
+
+from typing import NamedTuple
+
+from kbundle.model.devices import BUILT_IN, Profile
+from kbundle.model.occupancy import most_blocks_per_sm
+
+
+class Card(NamedTuple):
+    memory_gib: int
+    l2_mib: int
+    clock_mhz: int
+    memory_clock_mhz: int
+    bus_bits: int
+
+
+_CARDS = {
+    "t4": Card(15, 4, 1590, 5001, 256),
+    "a100": Card(79, 40, 1410, 1593, 5120),
+    "a30": Card(24, 24, 1440, 1215, 3072),
+    "a10": Card(22, 6, 1695, 6251, 384),
+    "a10g": Card(22, 6, 1710, 6251, 384),
+    "a40": Card(44, 6, 1740, 7251, 384),
+    "rtx3090": Card(24, 6, 1695, 9751, 384),
+    "l4": Card(22, 48, 2040, 6251, 192),
+    "l40": Card(44, 96, 2490, 9001, 384),
+    "l40s": Card(44, 96, 2520, 9001, 384),
+    "rtx4090": Card(24, 72, 2520, 10501, 384),
+    "h100": Card(79, 50, 1980, 2619, 5120),
+    "h100-pcie": Card(79, 50, 1755, 1593, 5120),
+    "h200": Card(140, 60, 1980, 3201, 6016),
+    "b200": Card(178, 126, 1965, 3996, 7680),
+    "rtx5090": Card(31, 96, 2407, 14001, 512),
+    "gb10": Card(120, 24, 2418, 8533, 256),
+}
+
+
+def card_of(profile: Profile) -> Card:
+    nearest = min(_CARDS, key=lambda name: abs(BUILT_IN[name].sm - profile.sm))
+    return _CARDS.get(profile.id, _CARDS[nearest])
+
+
+def attributes_of(profile: Profile) -> dict[str, int]:
+    """By the name that follows `CU_DEVICE_ATTRIBUTE_`. Any other is 0: the card lacks it."""
+    card, reserved_shared = card_of(profile), 1024 if profile.sm >= 80 else 0
+    return {
+        "COMPUTE_CAPABILITY_MAJOR": profile.sm // 10,
+        "COMPUTE_CAPABILITY_MINOR": profile.sm % 10,
+        "MULTIPROCESSOR_COUNT": profile.sm_count,
+        "MAX_THREADS_PER_MULTIPROCESSOR": profile.threads_per_sm,
+        "MAX_BLOCKS_PER_MULTIPROCESSOR": most_blocks_per_sm(profile.sm),
+        "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
+        "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": profile.max_shared,
+        "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": profile.max_shared + reserved_shared,
+        "RESERVED_SHARED_MEMORY_PER_BLOCK": reserved_shared,
+        "L2_CACHE_SIZE": card.l2_mib << 20,
+        "CLOCK_RATE": card.clock_mhz * 1000,
+        "MEMORY_CLOCK_RATE": card.memory_clock_mhz * 1000,
+        "GLOBAL_MEMORY_BUS_WIDTH": card.bus_bits,
+        "INTEGRATED": int(profile.id == "gb10"),
+        "CLUSTER_LAUNCH": int(profile.sm >= 90),
+        "TENSOR_MAP_ACCESS_SUPPORTED": int(profile.sm >= 90),
+        "WARP_SIZE": 32,
+        "MAX_THREADS_PER_BLOCK": 1024,
+        "MAX_BLOCK_DIM_X": 1024,
+        "MAX_BLOCK_DIM_Y": 1024,
+        "MAX_BLOCK_DIM_Z": 64,
+        "MAX_GRID_DIM_X": (1 << 31) - 1,
+        "MAX_GRID_DIM_Y": 65535,
+        "MAX_GRID_DIM_Z": 65535,
+        "MAX_REGISTERS_PER_BLOCK": 65536,
+        "MAX_REGISTERS_PER_MULTIPROCESSOR": 65536,
+        "TOTAL_CONSTANT_MEMORY": 65536,
+        "TEXTURE_ALIGNMENT": 512,
+        "CONCURRENT_KERNELS": 1,
+        "COOPERATIVE_LAUNCH": 1,
+        "MANAGED_MEMORY": 1,
+        "MEMORY_POOLS_SUPPORTED": 1,
+        "STREAM_PRIORITIES_SUPPORTED": 1,
+        "UNIFIED_ADDRESSING": 1,
+    }
