@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from kbundle.dryrun.imitation.memory import tensors_in
 from kbundle.dryrun.imitation.placement import is_faking, placed
+from kbundle.dryrun.traits import tensors_in
 
 LOWER_PRECISION = """
     _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d
