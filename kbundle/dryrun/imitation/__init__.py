@@ -52,8 +52,8 @@ def install(profile: Profile, *, zeros: bool) -> None:
     errors.reads_zeros = zeros
     cuda_build = torch.backends.cuda.is_built()
     device.install(profile)
-    overrides.install(cuda_build=cuda_build)
     composites.install(profile)
+    overrides.install(cuda_build=cuda_build)
     classes.install()
     streams.install()
     generators.install()

@@ -13,6 +13,8 @@ Backend = torch._C._SDPBackend
 _aten = torch.ops.aten
 _HALVES = (torch.float16, torch.bfloat16)
 _PREFERS_CUDNN = (90, 100, 103)
+_CUDNN_ROUNDS_DROPOUT = torch.__version__ >= (2, 12)
+"""cuDNN drops in sixteenths, and these releases keep any other rate from it."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,8 @@ def _cudnn_fits(sm: int, call: Attention) -> bool:
         and _fusable(call, grouped=True)
         and call.query.dtype in _HALVES
         and call.key.size(2) > 1
+        and not (call.dropout and call.query.size(2) == 1)
+        and not (_CUDNN_ROUNDS_DROPOUT and call.dropout * 16 % 1)
         and all(x.size(-1) % 8 == 0 and x.size(-1) <= widest for x in (call.query, call.value))
         and (call.attn_mask is None or not call.attn_mask.requires_grad)
     )

@@ -1,18 +1,29 @@
-"""Operators that torch builds from others, where it builds them differently on CUDA."""
+"""Operators that torch builds from others, where it builds them differently on CUDA.
+
+A Python kernel on CUDA takes such an operator whole. torch would take it apart at the host's autograd
+key, before the dry run's mode sees it, so a kernel at that key decides.
+"""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library.utils import lookup_op
 
-from kbundle.dryrun.imitation import attention, memory
+from kbundle.dryrun.imitation import attention, memory, overrides
+from kbundle.dryrun.imitation.placement import is_faking
+from kbundle.dryrun.traits import has_python_body, tensors_in
 from kbundle.model.devices import Profile
 
 _aten = torch.ops.aten
+_Key = torch._C.DispatchKey
 _library = torch.library.Library("aten", "IMPL")
 _on_cuda: dict[Any, Callable[..., Any]] = {}
 """Each may return NotImplemented, to leave the call to torch."""
+_routed: set[str] = set()
+"""Operators whose kernel at the host's autograd key came with an override."""
 
 
 def install(profile: Profile) -> None:
@@ -22,7 +33,9 @@ def install(profile: Profile) -> None:
     )
     _on_cuda[_aten.one_hot.default] = _one_hot
     for op in _on_cuda:
-        _library.impl(op, _kernel(op), "AutogradCPU")
+        _library.impl(op, functools.partial(_route, op.name()), "AutogradCPU", with_keyset=True)
+    library = torch.library.Library
+    library.impl, library._destroy = _routing(library.impl), _unrouting(library._destroy)
     init = torch.nn.init
     init._no_grad_trunc_normal_ = functools.partial(_trunc_normal, init._no_grad_trunc_normal_)
 
@@ -36,8 +49,69 @@ def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def _kernel(op: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: decompose(op, args, kwargs)
+def is_overridden(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    tensors = tensors_in((*args, *kwargs.values()))
+    return overrides.applies(op) and any(map(memory.is_cuda, tensors))
+
+
+def _route(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    op = lookup_op(name)
+    if not is_faking() and is_overridden(op, args, kwargs):
+        # Not by way of the mode, below which autograd would miss what the kernel calls.
+        on_cuda = torch._C.DispatchKeySet(_Key.AutogradCUDA).add(_Key.CUDA)
+        return overrides.run_body(op, on_cuda, args, kwargs)
+    if _has_kernel(name, "CPU") and not is_faking():
+        return overrides.run_body(op, torch._C.DispatchKeySet(_Key.CPU), args, kwargs)
+    return decompose(op, args, kwargs)
+
+
+def _routing(impl: Callable[..., Any]) -> Any:
+    @functools.wraps(impl)
+    def register(library: Any, op_name: Any, *args: Any, **kwargs: Any) -> None:
+        impl(library, op_name, *args, **kwargs)
+        if _needs_route(name := overrides.full_name(library, op_name)):
+            # The program's library may be tied to one key. This one lasts as long as it does.
+            if not hasattr(library, "_kbundle_routes"):
+                library._kbundle_routes = torch.library.Library(library.ns, "IMPL")
+            route = functools.partial(_route, name)
+            with warnings.catch_warnings(action="ignore"):
+                impl(
+                    library._kbundle_routes,
+                    name,
+                    route,
+                    "AutogradCPU",
+                    with_keyset=True,
+                    allow_override=True,
+                )
+            _routed.add(name)
+
+    return register
+
+
+def _unrouting(destroy: Callable[..., Any]) -> Any:
+    def destroy_both(library: Any) -> None:
+        if routes := vars(library).pop("_kbundle_routes", None):
+            destroy(routes)
+        destroy(library)
+
+    return destroy_both
+
+
+def _needs_route(name: str) -> bool:
+    return (
+        _has_kernel(name, "CompositeImplicitAutograd")
+        and _has_kernel(name, "CUDA")
+        and not _has_kernel(name, "CPU")
+        and (name in _routed or not _has_kernel(name, "AutogradCPU"))
+        and has_python_body(lookup_op(name), "CUDA", generic=False)
+    )
+
+
+def _has_kernel(name: str, key: str) -> bool:
+    return bool(
+        torch._C._dispatch_has_kernel(name)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    )
 
 
 def _one_hot(indices: Any, num_classes: int = -1) -> Any:

@@ -41,11 +41,17 @@ def _lift_while_compiling() -> None:
                 return convert(*args, **kwargs)
         except Exception as error:
             # torch would bury a refusal under its advice on reporting a bug.
-            if isinstance(inner := getattr(error, "inner_exception", None), DryRunError):
-                raise inner from None
+            if (refusal := _refusal_behind(error)) is not None:
+                raise refusal from None
             raise
 
     convert_frame.CatchErrorsWrapper.__call__ = convert_lifted
+
+
+def _refusal_behind(error: BaseException | None) -> DryRunError | None:
+    while error is not None and not isinstance(error, DryRunError):
+        error = getattr(error, "inner_exception", None) or error.__context__
+    return error
 
 
 def _guard_modes(root: Any, modes: list[Any], *explanation: Any) -> None:

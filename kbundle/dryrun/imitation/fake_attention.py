@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kbundle.dryrun.imitation import tables
+from kbundle.dryrun.imitation import overrides, tables
 from kbundle.dryrun.imitation.attention import Attention, Backend, choose
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
@@ -29,11 +29,12 @@ _c_chosen = ctypes.CFUNCTYPE(ctypes.c_int64)(_chosen)
 
 def install(sm: int) -> None:
     tables.attention_choosers()[tables.CUDA] = ctypes.cast(_c_chosen, ctypes.c_void_p)
-    _library.impl(_OP, partial(_attend, sm), "AutogradCUDA")
+    _library.impl(_OP, partial(_attend, sm), "AutogradCUDA", with_keyset=True)
 
 
 def _attend(
     sm: int,
+    keys: Any,
     query: Any,
     key: Any,
     value: Any,
@@ -43,6 +44,8 @@ def _attend(
     **options: Any,
 ) -> Any:
     args = query, key, value, mask, dropout, is_causal
+    if overrides.applies(_OP):
+        return _OP.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
     _this_thread.backend = choose(sm, Attention(*args, options.get("enable_gqa", False)))
     try:
         return _OP._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **options)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo.output_graph import OutputGraph
 from torch._subclasses import fake_tensor
+from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
 from kbundle.dryrun.imitation import memory, shapes, tables
@@ -15,10 +16,14 @@ from kbundle.dryrun.imitation.placement import is_faking, names_cuda
 from kbundle.dryrun.traits import tensors_in
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+_INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
 
 
 class _Constants(TorchFunctionMode):  # type: ignore[misc]
-    """With no GPU, torch traces `tensor(1.0, device="cuda")` as a copy from the host."""
+    """With no GPU, torch traces `tensor(1.0, device="cuda")` as a copy from the host.
+
+    It does the same with a list that indexes a "cuda" tensor.
+    """
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -27,10 +32,24 @@ class _Constants(TorchFunctionMode):  # type: ignore[misc]
         if func in _FROM_DATA and args and _is_plain(args[0]):
             device = kwargs.get("device")
             if device is not None and names_cuda(device) and is_faking():
-                with computing():
-                    constant = func(*args, **kwargs)
-                return torch.ops.aten.lift_fresh.default(constant)
+                return _constant(func, *args, **kwargs)
+        if func in _INDEXING and args[0].is_cuda and is_faking():
+            args = (args[0], _with_constants(args[1]), *args[2:])
         return func(*args, **kwargs)
+
+
+def _constant(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with computing():
+        constant = make(*args, **kwargs)
+    return torch.ops.aten.lift_fresh.default(constant)
+
+
+def _with_constants(index: Any) -> Any:
+    if type(index) is tuple:
+        return tuple(map(_with_constants, index))
+    if isinstance(index, list) and index and all(isinstance(item, int) for item in index):
+        return _constant(torch.tensor, index, device="cuda")
+    return index
 
 
 def install() -> None:
@@ -40,6 +59,8 @@ def install() -> None:
     fake_tensor.FakeTensorMode.avoid_device_init = property(lambda _: True)
     dispatch = fake_tensor.FakeTensorMode._dispatch_impl
     fake_tensor.FakeTensorMode._dispatch_impl = _keeping_sides(dispatch)
+    # The tracer computes with constants of its own, and may move one to "cuda".
+    proxy_tensor.unset_fake_temporarily = computing
     torch._C._conv_determine_backend_memory_format = _as_cudnn(
         torch._C._conv_determine_backend_memory_format
     )

@@ -33,7 +33,7 @@ def lifted() -> Iterator[None]:
 @contextmanager
 def computing() -> Iterator[None]:
     """For the compiler's own work on real tensors, such as folding constants."""
-    with _disable_current_modes(), threads.seeing_operators(), threads.seeing_calls():
+    with lifted(), _disable_current_modes(), threads.seeing_operators(), threads.seeing_calls():
         yield
 
 

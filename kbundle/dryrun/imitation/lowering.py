@@ -5,10 +5,13 @@ from functools import reduce, wraps
 from typing import Any
 
 import torch
-from torch._inductor import compile_fx, config, constant_folding
+from torch._inductor import compile_fx, config, constant_folding, ir
+from torch._inductor.fx_passes.joint_graph import UniformValueConstantFolder
+from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from kbundle.dryrun.errors import refuse
+from kbundle.dryrun.imitation import memory
 from kbundle.dryrun.imitation.lifting import computing, is_lifted, lifted
 
 _TIMES = "which chooses kernels by timing them"
@@ -31,6 +34,11 @@ def install() -> None:
     compile_fx.cudagraphify = lambda model, *args, **kwargs: model
     folder = constant_folding.ConstantFolder
     folder.run = computing()(folder.run)
+    uniform = UniformValueConstantFolder
+    uniform._add_peephole_patterns = computing()(uniform._add_peephole_patterns)
+    # It makes a tensor of a constant that one of torch's own kernels takes.
+    ir._disable_current_modes = computing
+    GraphLowering.get_attr = _checking_constant(GraphLowering.get_attr)
     for name in ("benchmark", "benchmark_gpu"):
         setattr(benchmarker, name, _not_while_compiling(getattr(benchmarker, name)))
     vars(torch._C._dynamo.guards).update(
@@ -46,6 +54,19 @@ def _checking_options(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
             if reduce(getattr, option.split("."), config):
                 refuse(f"compile with Inductor's `{option}`, {reason}")
         return compile_graph(*args, **kwargs)
+
+    return checked
+
+
+def _checking_constant(get_attr: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor reads a small constant with every mode off, and writes it into the kernel."""
+
+    def checked(graph: Any, target: str, *args: Any, **kwargs: Any) -> Any:
+        constant = reduce(getattr, target.split("."), graph.module)
+        if isinstance(constant, torch.Tensor):
+            with lifted():
+                memory.read(constant, "Inductor")
+        return get_attr(graph, target, *args, **kwargs)
 
     return checked
 

@@ -9,6 +9,7 @@ import torch
 
 from kbundle.dryrun import errors
 from kbundle.dryrun.imitation.blocks import SMALL_STORAGE, Block
+from kbundle.dryrun.imitation.lifting import is_lifted
 
 _MAP_NORESERVE = 0x4000
 _MAPPED_FROM = 1 << 16
@@ -115,10 +116,18 @@ def _covers(tensor: Any, block: Block) -> bool:
     return tensor.numel() * tensor.element_size() == block.size and all(spans)
 
 
-def read(tensor: Any, reader: str) -> None:
-    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is."""
+def read(tensor: Any, reader: str, *, printing: bool = False) -> None:
+    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is.
+
+    A compiler is never given zeros, which it would write into a kernel. It may print them.
+    """
     if is_real(tensor):
         return
+    if is_lifted() and not printing:
+        errors.refuse(
+            "give torch.compile a value that it made up, whatever `readback` says, since the value "
+            "could end up in a kernel"
+        )
     errors.check_read(reader)
     storage = storage_of(tensor)
     if (block := ensure_block(tensor)).stale:

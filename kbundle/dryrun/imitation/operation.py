@@ -13,6 +13,7 @@ import torch
 from kbundle.dryrun import errors
 from kbundle.dryrun.errors import refuse
 from kbundle.dryrun.imitation import distributed, generators, memory, shapes
+from kbundle.dryrun.imitation.lifting import is_lifted
 from kbundle.dryrun.imitation.placement import HOST, names_cuda, placement
 from kbundle.dryrun.traits import Traits, tensors_in
 
@@ -91,7 +92,8 @@ class Operation:
                 return self._compute()
         if not real and (special := self._special()) is not NotImplemented:
             return special
-        if not real and errors.reads_zeros and self._is_logic() and self._is_small():
+        zeros = errors.reads_zeros and not is_lifted()
+        if not real and zeros and self._is_logic() and self._is_small():
             with suppress(RuntimeError, IndexError):
                 return self._compute_from_zeros()
         return self._read_and_compute() if self._needs_values() else self._make_up()

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kbundle.dryrun.errors import refuse
 from kbundle.dryrun.imitation import autocast, composites, overrides
 from kbundle.dryrun.imitation.operation import Operation
-from kbundle.dryrun.imitation.placement import is_faking, placed
-from kbundle.dryrun.imitation.threads import seeing_calls, seeing_operators
+from kbundle.dryrun.imitation.placement import is_faking
+from kbundle.dryrun.imitation.threads import seeing_operators
 from kbundle.dryrun.traits import Traits, has_python_body, traits_of
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -40,22 +40,22 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
                     return dense(*args, **kwargs)
             refuse(f"run the higher-order operator `{op.name()}`")
         traits = traits_of(op)
-        if traits.composite:
+        if traits.composite and not composites.is_overridden(op, args, kwargs):
             with seeing_operators(), _autocast_inside(traits):
                 return composites.decompose(op, args, kwargs)
         with torch._C.DisableTorchFunction():
             operation = Operation.of(op, traits, args, kwargs)
             backend = "CUDA" if operation.cuda else "CPU"
-            if traits.custom:
-                in_python = has_python_body(op, backend)
+            # The bodies of `prims` are Python too, and ask their tensors for a device.
+            if op.namespace != "aten":
+                in_python = has_python_body(op, backend) and not overrides.is_declined(op)
             else:
                 in_python = operation.cuda and overrides.applies(op)
             if not in_python or operation.is_meta():
                 return operation.run()
-        running = nullcontext() if traits.custom else overrides.running(op)
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, backend))
-        with seeing_operators(), seeing_calls(), _autocast_inside(traits), running:
-            return placed(None, op._handle.redispatch_boxed, keys, *args, **kwargs)
+        with seeing_operators(), _autocast_inside(traits):
+            return overrides.run_body(op, keys, args, kwargs)
 
 
 def _autocast_inside(traits: Traits) -> Any:
