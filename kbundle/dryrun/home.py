@@ -7,7 +7,7 @@ A mirror must be quick whatever the home holds. So these are links too, and are 
 
 - A file over 1 MiB, or a database over 32 MiB.
 - A folder of over 128 entries, or over four levels down.
-- All that comes after 1,000 entries or 48 MiB. Known tuners' folders go first, then the shallowest.
+- All that comes after 400 entries or 48 MiB. Known tuners' folders go first, then the shallowest.
 - Outside the caches, what only its owner may read: a credential that is renewed must be kept.
 
 Nor is a cache protected that is named by a variable of its own, or found without `HOME`. A download
@@ -26,7 +26,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 
-_MOST_ENTRIES, _MOST_IN_FOLDER, _MOST_DEPTH = 1000, 128, 4
+_MOST_ENTRIES, _MOST_IN_FOLDER, _MOST_DEPTH = 400, 128, 4
 _MOST_BYTES, _MOST_IN_FILE, _MOST_IN_DATABASE = 48 << 20, 1 << 20, 32 << 20
 
 _XDG = {
@@ -55,7 +55,7 @@ _STORE_VARIABLES = {
 def private_home(scratch: Path, inherited: Mapping[str, str]) -> Iterator[dict[str, str]]:
     """Yields the variables to add to `inherited`. Leave it once the workload's processes are gone.
 
-    The visible entries and the stores that the workload made are then moved to the real home.
+    What it made of visible entries, stores and credentials is then moved to the real home.
     """
     real, shadow = _real_home(inherited), scratch.absolute() / "home"
     variables = {"HOME": str(shadow)}
@@ -78,12 +78,14 @@ def private_home(scratch: Path, inherited: Mapping[str, str]) -> Iterator[dict[s
         places |= {variable: cache / name for name, variable in _STORE_VARIABLES.items()}
     variables |= {name: str(path) for name, path in places.items() if not inherited.get(name)}
 
-    _Mirror(real, roots, caches, set(stores)).fill()
+    mirror = _Mirror(real, roots, caches, set(stores))
+    mirror.fill()
     try:
         yield variables
     finally:
         _follow_renames(real, shadow)
-        for kept, made in (stores | {real / p.name: p for p in _visible(shadow)}).items():
+        visible = {real / path.name: path for path in _visible(shadow)}
+        for kept, made in (stores | mirror.private | visible).items():
             try:
                 _keep(made, kept, real, shadow)
             except OSError as error:
@@ -110,6 +112,8 @@ class _Mirror:
         self._caches = caches | self._tuners
         self._entries, self._bytes = _MOST_ENTRIES, _MOST_BYTES
         self._waiting: list[tuple[bool, int, Path, Path, bool]] = []
+        self.private: dict[Path, Path] = {}
+        """The link to each credential. Renewing one may replace the link, not write through it."""
 
     def fill(self) -> None:
         for shadow in self._roots.values():
@@ -137,18 +141,22 @@ class _Mirror:
                 continue
             in_cache = cached or real in self._caches
             found = None if self._is_shared(real) else _status(real)
-            if not found or not (in_cache or found.st_mode & 0o077):
+            if not found:
                 shadow.symlink_to(real)
+            elif not (in_cache or found.st_mode & 0o077):
+                shadow.symlink_to(real)
+                self.private[real] = shadow
             elif stat.S_ISDIR(found.st_mode) and depth < _MOST_DEPTH:
                 waits = later and real not in self._tuners
                 heapq.heappush(self._waiting, (waits, depth + 1, real, shadow, in_cache))
-            elif not (stat.S_ISREG(found.st_mode) and self._copy(real, shadow, found.st_size)):
+            elif not (stat.S_ISREG(found.st_mode) and self._copy(real, shadow, found)):
                 shadow.symlink_to(real)
 
     def _is_shared(self, real: Path) -> bool:
         return real in self._stores or (real.parent == self._home and real.name[0] != ".")
 
-    def _copy(self, real: Path, shadow: Path, size: int) -> bool:
+    def _copy(self, real: Path, shadow: Path, found: os.stat_result) -> bool:
+        size = found.st_size
         database, _, ending = shadow.name.rpartition("-")
         if database and ending in ("wal", "shm", "journal"):
             # A copied database would damage the real one through a shared journal.
@@ -159,7 +167,10 @@ class _Mirror:
         if not wanted:
             return False
         try:
-            shutil.copy2(real, shadow)
+            # Quicker than `copy2`, which asks for the status again and again.
+            shadow.write_bytes(real.read_bytes())
+            shadow.chmod(stat.S_IMODE(found.st_mode))
+            os.utime(shadow, ns=(found.st_atime_ns, found.st_mtime_ns))
         except OSError:
             shadow.unlink(missing_ok=True)
             return False

@@ -25,7 +25,7 @@ _NVML = "libnvidia-ml.so.1"
 def environment(
     profile: Profile, gpus: int, scratch: Path, inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """The variables that lead a workload's processes to the stand-ins, which last as `scratch` does.
+    """The variables that lead a workload to the stand-ins, which are put in `scratch`.
 
     NVML is left out if it cannot be compiled.
     """
