@@ -7,6 +7,7 @@ from typing import Any
 from kbundle.bundle.container import Container
 from kbundle.bundle.format import Key, variant_from_json
 from kbundle.model.captured import CapturedKernel, CapturedVariant, CaptureSettings
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import typed
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
@@ -29,6 +30,13 @@ class CapturedPart:
         with self._table.decoding():
             record = self._table.get(["capture"])
             return [Target.parse(target) for target in record["targets"]] if record else []
+
+    @cached_property
+    def devices(self) -> list[Profile]:
+        """Those that the workloads were replayed for. Empty if the bundle does not say."""
+        with self._table.decoding():
+            record = self._table.get(["capture"]) or {}
+            return [Profile.from_json(device) for device in record.get("devices", ())]
 
     def kernels(self) -> list[CapturedKernel]:
         with self._table.decoding():

@@ -127,6 +127,7 @@ class Bundle:
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
         _ = self.origin, self.families(), self.captured.settings, self.captured.kernels()
+        _ = self.captured.targets, self.captured.devices
         for number in parts:
             self.module(number)
         for variant in self.variants():

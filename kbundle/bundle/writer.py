@@ -26,6 +26,7 @@ from kbundle.bundle.format import (
 from kbundle.model.captured import Capture
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
 
@@ -46,6 +47,8 @@ class Contents:
     kinds: Sequence[str]
     """For each module, a label that it shares with the neighbours which resemble it."""
     capture: Capture | None = None
+    devices: frozenset[Profile] = frozenset()
+    """Those that the captured kernels' workloads were replayed for."""
 
 
 def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
@@ -101,15 +104,16 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
         key = ["candidate", variant.candidate.kernel, str(variant.target), variant.ordinal]
         yield key, _code(variant)
     if contents.capture:
-        yield from _captured_records(contents.capture)
+        yield from _captured_records(contents.capture, contents.devices)
     variables = dict.fromkeys(v for module in contents.modules for v in module.variables)
     for number, variable in enumerate(variables):
         yield ["variable", variable.name, number], variable.to_json()
 
 
-def _captured_records(capture: Capture) -> Iterator[tuple[Key, Any]]:
+def _captured_records(capture: Capture, devices: frozenset[Profile]) -> Iterator[tuple[Key, Any]]:
     targets = sorted({str(item.variant.target) for item in capture.variants})
-    yield ["capture"], {**capture.settings.to_json(), "targets": targets}
+    replayed = sorted((device.to_json() for device in devices), key=compact)
+    yield ["capture"], {**capture.settings.to_json(), "targets": targets, "devices": replayed}
     for kernel in capture.kernels:
         yield ["captured", kernel.name], kernel.to_json()
     for item in capture.variants:

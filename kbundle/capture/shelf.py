@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 
 from kbundle.bundle.reader import Bundle
+from kbundle.bundle.replayed import recipe_entry, why_not_replayed
 from kbundle.capture.decisions import nearest_first
 from kbundle.capture.launching import Order
 from kbundle.capture.provider import Code, new_residency, stats_of
@@ -22,8 +23,6 @@ from kbundle.model.targets import fitting
 from kbundle.recording.misses import MissLog
 from kbundle.runtime.dispatch.errors import no_target
 from kbundle.runtime.launch.library import Stats
-
-_SHIP = "Run `kbundle ship`."
 
 
 class Shelf:
@@ -58,7 +57,8 @@ class Shelf:
             return self.damage
         label, targets = self.bundle.label, self.bundle.captured.targets
         if not fitting(targets, device.sm):
-            return no_target(f"{label} has nothing", targets, device, "`devices`")
+            key = f"`devices` as {recipe_entry(device)}"
+            return no_target(f"{label} has nothing", targets, device, key)
         if (built := self.bundle.origin.toolchain.get("triton")) != triton_version():
             return KernelMissingError(
                 f"{label} was compiled by Triton {built}, and this is Triton {triton_version()}.\n"
@@ -120,24 +120,32 @@ class Shelf:
         """Names only what differs from the nearest candidate that is shipped."""
         if useless := self.useless(request.device):
             return useless
+        cause, fix = self._cause_and_fix(request)
+        # On another card the usual fix would not help: the workload launches it already.
+        with suppress(BundleError):
+            fix = why_not_replayed(self.bundle, request.device) or fix
+        return KernelMissingError(f"{cause}\n{fix}")
+
+    def _cause_and_fix(self, request: CapturedRequest) -> tuple[str, str]:
         label, kernel, wanted = self.bundle.label, request.kernel, request.specialization.candidate
         targets = fitting(self.bundle.captured.targets, request.device.sm)
         shipped = [item for t in targets for item in self.bundle.captured.variants(kernel, t)]
         if not shipped:
-            return KernelMissingError(
-                f"{label} has no {kernel} for {targets[0]}.\n"
-                "Launch it in a workload or add it to `skip`, then run `kbundle ship`."
+            return (
+                f"{label} has no {kernel} for {targets[0]}.",
+                "Launch it in a workload or add it to `skip`, then run `kbundle ship`.",
             )
         nearest = min(shipped, key=lambda item: _distance(item, request))
         if not (names := differences(nearest.variant.candidate, wanted)):
-            return KernelMissingError(
+            return (
                 f"{label} has {kernel} from other source: the kernel, a function that it calls or "
-                f"a global that they read has changed.\n{_SHIP}"
+                "a global that they read has changed.",
+                "Run `kbundle ship`.",
             )
-        return KernelMissingError(
+        return (
             f"{label} has no {kernel} with {spelled(wanted, names)} for {targets[0]} (the nearest "
-            f"has {spelled(nearest.variant.candidate, names)}).\n"
-            "Launch it in a workload, or give the miss log to `kbundle prune --trace`."
+            f"has {spelled(nearest.variant.candidate, names)}).",
+            "Launch it in a workload, or give the miss log to `kbundle prune --trace`.",
         )
 
 

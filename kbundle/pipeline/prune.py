@@ -215,7 +215,10 @@ def _contents(
     }
     origin = Origin(toolchain, project.bundle.origin.source_info)
     capture = captured.capture if captured else None
-    return Contents(project.recipe.name, True, origin, families, variants, modules, kinds, capture)
+    # Not a miss log's device: that has the calls which happened to miss, and no whole workload.
+    devices = frozenset(trace.device for trace in selection.traces.values() if trace.captured)
+    name = project.recipe.name
+    return Contents(name, True, origin, families, variants, modules, kinds, capture, devices)
 
 
 def _unlaunched(groups: list[tuple[Unit, _Members]], outcomes: list[Outcome]) -> list[str]:

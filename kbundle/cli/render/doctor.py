@@ -1,4 +1,4 @@
-from kbundle.cli.render import say, short_path
+from kbundle.cli.render import note, say, short_path
 from kbundle.model.targets import capability
 from kbundle.pipeline.doctor import DoctorReport
 
@@ -25,3 +25,5 @@ def render(report: DoctorReport) -> None:
         if report.bundle and not fit.problem:
             targets = ", ".join(map(str, fit.targets))
             say(f"{short_path(report.bundle)} runs on {fit.device}, with {targets}", label="Bundle")
+    for text in report.notes:
+        note(text)
