@@ -1,7 +1,7 @@
 """Operators that torch builds from others, where it builds them differently on CUDA.
 
-A Python kernel on CUDA takes such an operator whole. torch would take it apart at the host's autograd
-key, before the dry run's mode sees it, so a kernel at that key decides.
+A Python kernel on CUDA takes such an operator whole. torch would take it apart at the host's
+autograd key, before the dry run's mode sees it, so a kernel at that key decides.
 """
 
 import functools

@@ -99,7 +99,7 @@ class Event(torch.Event):  # type: ignore[misc]
 class CUDAGraph:
     """Capturing runs the work. A replay runs nothing, so what the graph writes is made up."""
 
-    def __init__(self, keep_graph: bool = False) -> None:
+    def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._pool = _new_pool()
         self.reset()
 

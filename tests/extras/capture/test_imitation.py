@@ -212,11 +212,12 @@ def generated(function, *args, compiler=torch.compile):
         raise Generated(graph.codegen()[0].value)
 
     torch._dynamo.reset()
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Generated) as stopped:
+    options = torch._inductor.config.patch(compile_threads=1, fx_graph_cache=False)
+    with pytest.MonkeyPatch.context() as patch, options:
         patch.setattr(GraphLowering, "compile_to_module", stop)
         patch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "none")
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.path.abspath("inductor"))
-        with torch._inductor.config.patch(compile_threads=1, fx_graph_cache=False):
+        with pytest.raises(Generated) as stopped:
             compiler(function)(*args)
     return str(stopped.value)
 
@@ -243,8 +244,10 @@ def test_a_made_up_value_never_reaches_inductor_even_as_zero():
     graph = torch.fx.Graph()
     operands = graph.placeholder("x"), graph.get_attr("held")
     graph.output((graph.call_function(torch.ops.aten.add.Tensor, operands),))
-    holder = torch.fx.GraphModule({"held": torch.empty(4, device="cuda")}, graph)
-    with pytest.raises(DryRunError, match="value that it made up"):
+    holder = torch.fx.GraphModule({"held": None}, graph)
+    # As a buffer, it would become an input.
+    holder.held = torch.empty(4, device="cuda")
+    with pytest.raises(torch._inductor.exc.InductorError, match="value that it made up"):
         generated(holder, ones(4), compiler=lambda f: lambda x: torch._inductor.compile(f, [x]))
 
     with overriding(cos=like_first), pytest.raises(DryRunError, match="value that it made up"):
