@@ -9,40 +9,29 @@ from kbundle.capture.serving import Served, Server
 from kbundle.capture.shelf import Shelf
 from kbundle.hooks.watching import watch_imports
 from kbundle.recording import session
-from kbundle.recording.journal import entry
-from kbundle.runtime.devices.current import current_device
-from kbundle.runtime.devices.dry import DryDevice
 from kbundle.system.locks import once
 
-_started: set[str] = set()
+_seen: set[tuple[str, bool]] = set()
 
 
-def on_import(module: str) -> None:
-    """`triton` or `torch` has just been imported."""
-    if module in _started or not (_capturing() or launching.orders()):
+def on_import(module: str, has_run: bool) -> None:
+    """`triton` or `torch` is about to be imported, or has just been."""
+    if (module, has_run) in _seen or not (_capturing() or launching.orders()):
         return
-    _started.add(module)
-    if module == "triton":
+    _seen.add((module, has_run))
+    participant = _capturing()
+    if module == "triton" and has_run:
         from kbundle.capture import inductor
         from kbundle.capture.triton import install
 
         # What turns up in the cache that the command named was compiled out of capture's reach.
-        participant = _capturing()
         cache = os.path.join(participant.session.folder, "triton") if participant else None
         if install(_provider(), cache):
             inductor.install(_provider())
-    elif (participant := _capturing()) and participant.session.device:
-        from kbundle.dryrun import errors, imitation
+    elif module == "torch" and participant:
+        from kbundle.capture import pytorch
 
-        # Graphs that a dry run traced must not reach a real run through torch's cache.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
-        device = current_device()
-        assert isinstance(device, DryDevice)
-        imitation.install(device.profile, zeros=participant.session.zeros)
-        device.on_write = imitation.note_write
-        if participant.session.mode == "replay":
-            journal = participant.journal
-            errors.listeners.append(lambda error: journal.add(entry("refused", error=str(error))))
+        (pytorch.after_import if has_run else pytorch.before_import)(participant)
 
 
 def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:

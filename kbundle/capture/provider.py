@@ -35,6 +35,8 @@ class Obstacle:
     file: str
     line: int
     cause: str
+    final: bool = False
+    """Whether it stands in the way of so much that a replay need not go on."""
 
 
 class Compilation(Protocol):

@@ -18,6 +18,7 @@ from kbundle.compiler.jobs import Outcome
 from kbundle.compiler.pool import Pool
 from kbundle.model.captured import CaptureSettings, Decision, code_key, shortage, triton_target
 from kbundle.model.code import Module, Variant
+from kbundle.model.errors import WorkloadError
 from kbundle.model.requests import CapturedRequest
 from kbundle.recording.captured import CapturedLaunch
 from kbundle.recording.journal import entry
@@ -75,6 +76,8 @@ class Recorder:
 
     def cannot_capture(self, obstacle: Obstacle) -> None:
         self._journal.add(entry("uncaptured", **asdict(obstacle)))
+        if obstacle.final:
+            raise WorkloadError(f"{obstacle.file}:{obstacle.line}: {obstacle.cause}")
 
     def narrow(self, race: Race) -> Sequence[int]:
         decision, chosen = self._decide(race)

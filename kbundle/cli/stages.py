@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from kbundle.cli import options
+from kbundle.model.devices import MOST_GPUS
 from kbundle.model.errors import UsageError
 from kbundle.system.progress import Progress
 
@@ -14,6 +15,9 @@ from kbundle.system.progress import Progress
 @click.argument("folder", type=options.PATH, default=".")
 @click.option(
     "--device", "devices", multiple=True, metavar="CARD", help="A GPU to ship CMD for. Repeatable."
+)
+@click.option(
+    "--gpus", type=click.IntRange(1, MOST_GPUS), default=1, help="How many GPUs CMD uses at once."
 )
 @options.reporting
 def init(folder: Path, progress: Progress, **rest: Any) -> object:

@@ -3,31 +3,48 @@
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 from kbundle.model.errors import DryRunError
 
 listeners: list[Callable[[DryRunError], None]] = []
 """Each is told of an error before it is raised, since the program may swallow it."""
+zero_listeners: list[Callable[[str], None]] = []
+"""Each is told of the lines that are given zeros."""
 reads_zeros = False
 
 
 def check_read(reader: str) -> None:
     """The program is about to see a made-up value. Raises unless it has asked for zeros."""
+    if is_compiling() and reader != "printing a tensor":
+        refuse(
+            "give torch.compile a value that it made up, whatever `readback` says, since the value "
+            "could end up in a kernel"
+        )
     if not reads_zeros:
-        _fail(
+        fail(
             f"{reader} reads a value that the dry run made up: it comes from a kernel, from "
             "`empty`, or from an operation that the dry run does not compute. A branch on it would "
             'record the wrong kernels. Set readback = "zeros" on the workload if no launch depends '
             "on it, or run `kbundle replay --on-device`."
         )
+    for listener in zero_listeners:
+        listener(_program_line())
+
+
+def is_compiling() -> bool:
+    """Whether this thread is tracing or lowering a graph."""
+    guards = sys.modules.get("torch._guards")
+    return bool(guards and guards.TracingContext.try_get())
 
 
 def refuse(what: str) -> NoReturn:
-    _fail(f"a dry run cannot {what}. Run `kbundle replay --on-device`.")
+    fail(f"a dry run cannot {what}. Run `kbundle replay --on-device`.")
 
 
 def refusing(what: str) -> Callable[..., NoReturn]:
@@ -35,7 +52,7 @@ def refusing(what: str) -> Callable[..., NoReturn]:
     return lambda *args, **kwargs: refuse(what)
 
 
-def _fail(message: str) -> NoReturn:
+def fail(message: str) -> NoReturn:
     error = DryRunError(f"{_program_line()}: {message}")
     for listener in listeners:
         listener(error)
@@ -43,11 +60,17 @@ def _fail(message: str) -> NoReturn:
 
 
 def _program_line() -> str:
+    """Autograd's threads run nothing of the program's, whose main thread is waiting for them."""
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return _innermost(sys._getframe()) or _innermost(main) or "torch"
+
+
+def _innermost(start: FrameType | None) -> str | None:
     """The innermost line outside torch and kbundle. In a package, also the line that led there."""
     ours = (f"{sys.modules['torch'].__path__[0]}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
     standard = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
     in_package = None
-    for frame, number in traceback.walk_stack(sys._getframe()):
+    for frame, number in traceback.walk_stack(start) if start else ():
         file = frame.f_code.co_filename
         if file.startswith(ours):
             continue
@@ -55,4 +78,4 @@ def _program_line() -> str:
             in_package = in_package or f"{file}:{number}"
         elif not file.startswith(standard):
             return f"{in_package} (from {file}:{number})" if in_package else f"{file}:{number}"
-    return in_package or "torch"
+    return in_package

@@ -1,4 +1,4 @@
-"""What the dry run needs to know of an operator, read once from its schema and its kernels."""
+"""What the dry run needs to know of an operator, read once from its schema and its tags."""
 
 import functools
 import re
@@ -13,16 +13,22 @@ _IGNORES_FIRST = re.compile(
     r".*_like|new_.*|(_foreach_)?(copy|fill|zero)_"
     r"|(normal|uniform|random|bernoulli|exponential|geometric|cauchy|log_normal)_"
 )
-_ONE_DEVICE = re.compile(
-    r"(add|b|badd?b)?mm|mv|dot|cat|stack|convolution|embedding|gather|index_select|scatter_?"
-    r"|nll_loss_forward|native_(layer|batch|group)_norm"
-)
+SCATTERS = {
+    torch.ops.aten.index_put_.default: "values",
+    torch.ops.aten._index_put_impl_.default: "values",
+    torch.ops.aten.index_copy_.default: "source",
+    torch.ops.aten.scatter_.src: "src",
+}
+"""These overwrite some elements and read none. The name is of the argument that they write."""
 
 
 @dataclass(frozen=True)
 class Traits:
     name: str
     arguments: tuple[str, ...]
+    keywords: tuple[str, ...]
+    tensors: tuple[int, ...]
+    """The places of the arguments that must be tensors."""
     written: tuple[str, ...]
     unread: tuple[str, ...]
     """Arguments whose values make no difference to the result."""
@@ -31,17 +37,11 @@ class Traits:
     custom: bool
     view: bool
     """It touches no values."""
-    composite: bool
-    """It is made of other operators."""
-    autocast: bool
-    """Autocast has a rule for it, and is off for its parts."""
     empty: bool
     random: bool
     pointwise: bool
     data_dependent: bool
     """Values decide its result's shape, or its result is a Python value."""
-    one_device: bool
-    """It is known to refuse a mixture of devices."""
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -74,40 +74,17 @@ def traits_of(op: Any) -> Traits:
     return Traits(
         name=name,
         arguments=tuple(argument.name for argument in schema.arguments),
+        keywords=tuple(argument.name for argument in schema.arguments if argument.kwarg_only),
+        tensors=tuple(n for n, item in enumerate(schema.arguments) if str(item.type) == "Tensor"),
         written=tuple(argument.name for argument in written),
         unread=tuple(unread),
         returned=tuple(map(by_alias.get, aliases)),
         custom=op.namespace not in ("aten", "prims"),
         view=op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
-        composite=_has_kernel(op, "CompositeImplicitAutograd") and not _has_kernel(op, "CPU"),
-        autocast=_has_kernel(op, "AutocastCUDA"),
         empty="empty" in name.split("_"),
         random=torch.Tag.nondeterministic_seeded in tags,
         pointwise=torch.Tag.pointwise in tags,
         data_dependent=bool(
             tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
         ),
-        one_device=torch.Tag.pointwise in tags or bool(_ONE_DEVICE.fullmatch(name)),
     )
-
-
-def _has_kernel(op: Any, key: str) -> bool:
-    name = op.name()
-    return bool(
-        torch._C._dispatch_has_kernel(name)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-    )
-
-
-def has_python_body(op: Any, backend: str, *, generic: bool = True) -> bool:
-    """Whether the kernel that `backend` would run was registered from Python.
-
-    With `generic`, that may be one for all backends.
-    """
-    if not torch._C._dispatch_has_kernel(op.name()):
-        return False
-    kernels = torch._C._dispatch_dump(op.name())
-    for key in (backend, "CompositeExplicitAutograd") if generic else (backend,):
-        if found := re.search(rf"^{key}(?:\[alias\])?: registered at (.*?):\d+ ::", kernels, re.M):
-            return not found[1].endswith((".cpp", ".cc", ".cxx", ".cu", ".h", ".hpp", ".cuh"))
-    return False

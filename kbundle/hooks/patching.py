@@ -1,11 +1,18 @@
 """The one way in which kbundle changes another package."""
 
+import pkgutil
 from typing import Any
 
 from kbundle.model.errors import Error
 
-patched: list[str] = []
-"""The full name of all that has been replaced in this process."""
+
+class NameGoneError(Error):
+    def __init__(self, name: str) -> None:
+        self.name = name
+        super().__init__(
+            f"kbundle needs {name}, which this release of {name.partition('.')[0]} lacks. "
+            "Install an earlier one, or a newer kbundle."
+        )
 
 
 def patch(owner: Any, name: str, new: Any) -> Any:
@@ -13,16 +20,19 @@ def patch(owner: Any, name: str, new: Any) -> Any:
 
     Raises if it has gone, since an assignment would succeed and change nothing.
     """
-    label = getattr(owner, "__name__", type(owner).__name__)
-    full_name = (
-        f"{owner.__module__}.{label}.{name}" if isinstance(owner, type) else f"{label}.{name}"
-    )
     if not hasattr(owner, name):
-        raise Error(
-            f"kbundle needs {full_name}, which this release of {full_name.partition('.')[0]} "
-            "lacks. Install one that kbundle supports, or a newer kbundle."
-        )
+        kind = owner if hasattr(owner, "__name__") else type(owner)
+        module = f"{kind.__module__}." if isinstance(kind, type) else ""
+        raise NameGoneError(f"{module}{kind.__name__}.{name}")
     old = getattr(owner, name)
     setattr(owner, name, new)
-    patched.append(full_name)
     return old
+
+
+def require(*names: str) -> None:
+    """Raises for the first of these dotted names that has gone."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError):
+            raise NameGoneError(name) from None

@@ -21,10 +21,10 @@ _WATCHED = ("subprocess", "torch", "triton")
 
 
 class _Watcher:
-    """Finds no module itself, but tells of some as soon as they have run."""
+    """Finds no module itself, but tells of some just before they run, and just after."""
 
-    def __init__(self, names: tuple[str, ...], imported: Callable[[str], None]) -> None:
-        self.watches_for_kbundle, self._imported = names, imported
+    def __init__(self, names: tuple[str, ...], tell: Callable[[str, bool], None]) -> None:
+        self.watches_for_kbundle, self._tell = names, tell
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -36,13 +36,13 @@ class _Watcher:
         finally:
             self._finding.discard(name)
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._imported)  # type: ignore[assignment]
+            spec.loader = _Loader(spec.loader, self._tell)  # type: ignore[assignment]
         return spec
 
 
 class _Loader:
-    def __init__(self, loader: Any, then: Callable[[str], None]) -> None:
-        self._loader, self._then = loader, then
+    def __init__(self, loader: Any, tell: Callable[[str, bool], None]) -> None:
+        self._loader, self._tell = loader, tell
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -50,24 +50,26 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__ is not None
         module.__loader__ = module.__spec__.loader = self._loader
+        self._tell(module.__name__, False)
         self._loader.exec_module(module)
-        self._then(module.__name__)
+        self._tell(module.__name__, True)
 
 
-def watch_imports(on_import: Callable[[str], None]) -> None:
-    """Call `on_import` with "torch" and with "triton", now or as soon as each is imported."""
+def watch_imports(on_import: Callable[[str, bool], None]) -> None:
+    """Call `on_import` with "torch" and with "triton", and with whether that has run yet."""
 
-    def imported(name: str) -> None:
-        if name == "subprocess":
+    def tell(name: str, has_run: bool) -> None:
+        if name != "subprocess":
+            if any(variable in os.environ for variable in VARIABLES):
+                on_import(name, has_run)
+        elif has_run:
             _reach_children(sys.modules[name].Popen)
-        elif any(variable in os.environ for variable in VARIABLES):
-            on_import(name)
 
     if not any(getattr(f, "watches_for_kbundle", None) == _WATCHED for f in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher(_WATCHED, imported))
+        sys.meta_path.insert(0, _Watcher(_WATCHED, tell))
     for name in _WATCHED:
         if name in sys.modules:
-            imported(name)
+            tell(name, True)
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
@@ -75,7 +77,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher((name,), lambda _: action()))
+        sys.meta_path.insert(0, _Watcher((name,), lambda _, has_run: action() if has_run else None))
 
 
 def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -82,4 +82,5 @@ def attributes_of(profile: Profile) -> dict[str, int]:
         "MEMORY_POOLS_SUPPORTED": 1,
         "STREAM_PRIORITIES_SUPPORTED": 1,
         "UNIFIED_ADDRESSING": 1,
+        "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": 1,
     }

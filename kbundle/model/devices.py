@@ -9,6 +9,8 @@ from kbundle.model.errors import suggestion
 from kbundle.model.occupancy import threads_per_sm
 from kbundle.model.targets import Target
 
+MOST_GPUS = 64
+"""In one dry run."""
 _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}
 
 

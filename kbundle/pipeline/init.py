@@ -24,6 +24,7 @@ generic = false   # Also ship code that serves any value of an integer.
 
 [workloads.main]
 run = {run}
+{gpus}\
 # readback = "zeros"   # If the program reads results, and no launch depends on them.
 """
 
@@ -34,12 +35,15 @@ class InitReport:
     files: list[Path]
 
 
-def init(folder: Path, devices: Sequence[str] = (), command: Sequence[str] = ()) -> InitReport:
+def init(
+    folder: Path, devices: Sequence[str] = (), command: Sequence[str] = (), gpus: int = 1
+) -> InitReport:
     """With a `command`, a recipe that captures it. Otherwise the quickstart."""
     if command:
-        contents = {_FILES[0]: _capturing(folder, devices, command).encode()}
-    elif devices:
-        raise UsageError("--device is for a program to capture. Give its command after `--`.")
+        contents = {_FILES[0]: _capturing(folder, devices, command, gpus).encode()}
+    elif devices or gpus > 1:
+        flag = "--device" if devices else "--gpus"
+        raise UsageError(f"{flag} is for a program to capture. Give its command after `--`.")
     else:
         home = next(home for home in _HOMES if home.is_dir())
         contents = {name: (home / name).read_bytes() for name in _FILES}
@@ -53,7 +57,7 @@ def init(folder: Path, devices: Sequence[str] = (), command: Sequence[str] = ())
     return InitReport(folder, files)
 
 
-def _capturing(folder: Path, devices: Sequence[str], command: Sequence[str]) -> str:
+def _capturing(folder: Path, devices: Sequence[str], command: Sequence[str], gpus: int) -> str:
     if not devices:
         raise UsageError(
             "Name each GPU to ship for with --device, as in --device a100 --device h100."
@@ -64,7 +68,10 @@ def _capturing(folder: Path, devices: Sequence[str], command: Sequence[str]) -> 
     except ValueError as error:
         raise UsageError(f"--device: {error}") from None
     name = re.sub(r"[^\w.+-]+", "-", folder.resolve().name).lstrip(".+-")[:100] or "app"
-    return _RECIPE.format(name=_quoted(name), devices=_list(names), run=_list(command))
+    several = f"gpus = {gpus}   # How many of each device the dry run has.\n" if gpus > 1 else ""
+    return _RECIPE.format(
+        name=_quoted(name), devices=_list(names), run=_list(command), gpus=several
+    )
 
 
 def _list(words: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.captured.tracing import require_all_captured, traces_of
 from kbundle.pipeline.project import Project
+from kbundle.pipeline.remarks import Remarks
 from kbundle.recording.traces import Launched, Trace
 from kbundle.system.progress import Progress
 
@@ -45,13 +46,10 @@ class ReplayReport:
 @dataclass
 class _Tally:
     compiled: set[str] = field(default_factory=set)
-    swallowed: set[str] = field(default_factory=set)
-    """Errors of the dry run that a workload caught."""
+    remarks: Remarks = field(default_factory=Remarks)
     skipped: set[str] = field(default_factory=set)
 
     def notes(self, skip: Sequence[str]) -> Iterator[str]:
-        for error in sorted(self.swallowed):
-            yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
         for pattern in skip:
             if not any(fnmatchcase(kernel, pattern) for kernel in self.skipped):
                 yield f"`skip` has {pattern!r}, which no kernel matches. Names start with a module."
@@ -97,7 +95,8 @@ def replay(
         removed=[] if names or command else list(_remove_leftovers(project)),
         compiled=len(tally.compiled),
         notes=[
-            *tally.notes(recipe.capture.skip if recipe.capture and not (names or command) else ())
+            *tally.remarks.notes(recipe.folder),
+            *tally.notes(recipe.capture.skip if recipe.capture and not (names or command) else ()),
         ],
     )
 
@@ -140,6 +139,7 @@ def _record(
     require_all_captured(project, workload.name, run.entries)
     if run.failure:
         raise run.failure
+    tally.remarks.update(run.remarks)
     counts: defaultdict[Profile, Counter[Launched]] = defaultdict(Counter)
     exemptions: defaultdict[Profile, defaultdict[str, Exemptions]] = defaultdict(
         lambda: defaultdict(Exemptions)
@@ -151,8 +151,6 @@ def _record(
             tally.compiled.add(entry["key"])
         elif entry["kind"] == "skipped":
             tally.skipped.add(entry["kernel"])
-        elif entry["kind"] == "refused":
-            tally.swallowed.add(entry["error"])
         elif entry["kind"] == "exempt":
             profile = Profile.from_json(entry["device"])
             exemptions[profile][entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])

@@ -7,17 +7,22 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from kbundle.bundle.format import family_to_json
+from kbundle.dryrun import libraries, management
+from kbundle.dryrun.building import CannotBuild
+from kbundle.dryrun.home import private_home
 from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, listing, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline.project import Project
+from kbundle.pipeline.remarks import Remarks
 from kbundle.recording.journal import read_journals
 from kbundle.recording.session import Session
 from kbundle.system.processes import ProcessGroup, describe_exit
@@ -31,6 +36,7 @@ _UNREACHED_CACHE = "unreached"
 @dataclass(frozen=True)
 class Run:
     entries: list[tuple[dict[str, Any], int]]
+    remarks: Remarks
     failure: WorkloadError | None
 
 
@@ -90,11 +96,12 @@ def run(
             tuning=tuning,
             capture=_capture(project),
         )
-        process = _start(group, recipe, workload, session.publish())
-        try:
-            trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
-        finally:
-            group.kill()
+        with _environment(recipe, workload, device, group.scratch) as environment:
+            process = _start(group, recipe, workload, environment | session.publish())
+            try:
+                trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
+            finally:
+                group.kill()
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
         if not trouble and (escaped := _escaped(group.scratch)):
@@ -102,9 +109,14 @@ def run(
                 f"compiled {listing(escaped, most=4)} in a process that capture did not reach. "
                 "Start Python there without -E, -I or -S, and keep its PYTHONPATH."
             )
+    remarks = Remarks()
+    entries = [(entry, count) for entry, count in entries if not remarks.take(entry)]
     if not trouble:
-        return Run(entries, None)
-    return Run(entries, WorkloadError(f"{subject} (`{shlex.join(workload.run)}`) {trouble}"))
+        return Run(entries, remarks, None)
+    # A launcher's last words, or a library's, need not be the dry run's.
+    causes = [cause for cause in sorted(remarks.refusals) if cause[:200] not in trouble]
+    message = "\n".join([f"{subject} (`{shlex.join(workload.run)}`) {trouble}", *causes[:4]])
+    return Run(entries, remarks, WorkloadError(message))
 
 
 def nothing_launched(
@@ -130,15 +142,31 @@ def _escaped(scratch: Path) -> list[str]:
     return sorted({path.stem for path in (scratch / _UNREACHED_CACHE).glob("*/*.cubin")})
 
 
+@contextmanager
+def _environment(
+    recipe: RecipeBase, workload: Workload, device: Profile | None, scratch: Path
+) -> Iterator[dict[str, str]]:
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+    environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env}
+    if recipe.capture:
+        environment = reaching(environment) | {"TRITON_CACHE_DIR": str(scratch / _UNREACHED_CACHE)}
+    if not (recipe.capture and device):
+        yield environment
+        return
+    with suppress(CannotBuild):
+        environment |= libraries.environment(device, workload.gpus, environment)
+        # The shell's choice among the real GPUs says nothing of the dry run's.
+        if "CUDA_VISIBLE_DEVICES" not in workload.env:
+            environment.pop("CUDA_VISIBLE_DEVICES", None)
+    environment |= management.environment(device, workload.gpus, scratch, environment)
+    with private_home(scratch, environment) as home:
+        yield environment | home
+
+
 def _start(
-    group: ProcessGroup, recipe: RecipeBase, workload: Workload, variables: dict[str, str]
+    group: ProcessGroup, recipe: RecipeBase, workload: Workload, environment: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     program, *arguments = workload.run
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-    environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env, **variables}
-    if recipe.capture:
-        environment = reaching(environment)
-        environment["TRITON_CACHE_DIR"] = str(group.scratch / _UNREACHED_CACHE)
     try:
         return group.start(
             [sys.executable if program == "python" else program, *arguments],

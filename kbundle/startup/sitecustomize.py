@@ -8,7 +8,9 @@ import sys
 from importlib.machinery import SourceFileLoader
 
 
-def _on_import(name: str) -> None:
+def _on_import(name: str, has_run: bool) -> None:
+    if not (has_run or "KBUNDLE_SESSION" in os.environ):
+        return
     try:
         from kbundle.capture.activation import on_import
     except ImportError as error:
@@ -17,7 +19,7 @@ def _on_import(name: str) -> None:
             raise ImportError(problem) from None
         print(f"kbundle: nothing is served: {problem}", file=sys.stderr)
     else:
-        on_import(name)
+        on_import(name, has_run)
 
 
 def _start() -> None:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from kbundle.hooks.patching import patch
 from kbundle.hooks.watching import after_import
 
 _DEFAULTS = {
@@ -27,14 +28,14 @@ def close_other_routes() -> None:
 
     TritonBundler.is_enabled = staticmethod(lambda: False)
     triton_heuristics.StaticTritonCompileResult.can_statically_launch = staticmethod(_never)
-    triton_heuristics.check_autotune_cache = lambda configs, *_: (configs, None, {})
+    triton_heuristics.check_autotune_cache = lambda configs, *_, **__: (configs, None, {})
     # It keys the autotune caches, at the price of a run of the assembler.
     _triton.triton_hash_with_backend = lambda: "KBUNDLE"
     after_import("torch._inductor.async_compile", _compile_in_process)
 
 
 def _compile_in_process() -> None:
-    vars(sys.modules["torch._inductor.async_compile"]).update(get_compile_threads=lambda: 1)
+    patch(sys.modules["torch._inductor.async_compile"], "get_compile_threads", lambda: 1)
 
 
 def _never(*args: Any, **kwargs: Any) -> None:

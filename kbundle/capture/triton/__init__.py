@@ -3,11 +3,8 @@
 Only this package uses Triton's private names, and `install` first checks that it knows them.
 """
 
-import re
-
 from kbundle.capture.provider import Obstacle, Provider
-
-_OLDEST, _NEWEST = (3, 6), (3, 9)
+from kbundle.hooks.versions import TRITON
 
 
 def install(provider: Provider, cache: str | None = None) -> bool:
@@ -17,11 +14,8 @@ def install(provider: Provider, cache: str | None = None) -> bool:
     """
     import triton
 
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) <= _NEWEST:
-        cause = (
-            f"this is Triton {triton.__version__}, and kbundle supports "
-            "{}.{} to {}.{}. Install one of those.".format(*_OLDEST, *_NEWEST)
-        )
+    if TRITON.is_too_old(version := triton.__version__) or TRITON.is_newer(version):
+        cause = f"this is Triton {version}, and kbundle supports {TRITON}. Install one of those."
         provider.cannot_capture(Obstacle("any kernel", triton.__file__, 1, cause))
         return False
     from kbundle.capture.triton import autotuning, compiling, driver, running

@@ -1,37 +1,23 @@
-"""A dry run of PyTorch: a program that says "cuda" runs with no GPU, and sees a chosen device.
+"""The dry run for where the stand-in libraries cannot be used: it imitates CUDA in Python.
 
 Its "cuda" tensors are host tensors whose storage carries a note. Small operations on real values
 are computed. The rest give only a shape, over memory that is never touched, and their values are
 *made up*. Importing this package does not import torch.
 """
 
-import re
 from functools import partial
 
-from kbundle.dryrun import errors
-from kbundle.dryrun.errors import listeners
 from kbundle.dryrun.imitation.blocks import note_write
 from kbundle.hooks.watching import after_import
 from kbundle.model.devices import Profile
-from kbundle.model.errors import DryRunError
 
-__all__ = ["install", "listeners", "note_write"]
-
-_OLDEST = (2, 11)
+__all__ = ["install", "note_write"]
 
 
-def install(profile: Profile, *, zeros: bool) -> None:
-    """Start the dry run, on every thread and for the rest of the process. Call it once.
-
-    With `zeros`, a made-up value reads as zero. Without, reading one raises `DryRunError`.
-    """
+def install(profile: Profile) -> None:
+    """Start the dry run, on every thread and for the rest of the process. Call it once."""
     import torch
 
-    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
-        raise DryRunError(
-            f"A dry run supports torch {_OLDEST[0]}.{_OLDEST[1]} and later, and this is "
-            f"{torch.__version__}. Upgrade it, or run `kbundle replay --on-device`."
-        )
     from kbundle.dryrun.imitation import (
         autocast,
         calls,
@@ -40,16 +26,15 @@ def install(profile: Profile, *, zeros: bool) -> None:
         device,
         distributed,
         generators,
+        layouts,
         operators,
         overrides,
-        shapes,
         storages,
         streams,
         tensors,
         threads,
     )
 
-    errors.reads_zeros = zeros
     cuda_build = torch.backends.cuda.is_built()
     device.install(profile)
     composites.install(profile)
@@ -60,7 +45,7 @@ def install(profile: Profile, *, zeros: bool) -> None:
     storages.install()
     tensors.install()
     autocast.install()
-    shapes.install()
+    layouts.install()
     calls.install()
     distributed.install()
     threads.install(calls.CallMode(), operators.OperatorMode())

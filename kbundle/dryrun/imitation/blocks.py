@@ -10,10 +10,9 @@ from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
+from kbundle.dryrun.validity import Validity
 from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES
 
-SMALL_STORAGE = 8 << 20
-"""Bytes. A larger made-up storage is never written, unless one operation makes all of it real."""
 _ALIGNMENT = 512
 
 
@@ -30,17 +29,13 @@ write_logs: list["weakref.WeakSet[Block]"] = []
 """Each collects the blocks that are written while it is in this list."""
 
 
-class Block:
+class Block(Validity):
     """One storage. A host storage has none until it is pinned or holds a made-up value."""
 
     def __init__(self, size: int, *, cuda: bool, real: bool) -> None:
+        super().__init__(0, real=real)
         self.cuda = cuda
         self.pinned = False
-        self.real: bool | Any = real
-        """For all the bytes, or a NumPy array with a flag for each."""
-        self.stale = False
-        """Whether made-up bytes may hold earlier values, and must be zeroed before a read."""
-        self.size = 0
         self._address = 0
         self.resize(size)
         self._log_write()
@@ -64,10 +59,8 @@ class Block:
         usage.current += self._charge() - before
         usage.peak = max(usage.peak, usage.current)
 
-    def set_real(self, real: bool | Any) -> None:
-        """Record a write."""
-        self.stale |= real is not True and (self.real is not False or self.size <= SMALL_STORAGE)
-        self.real = real
+    def write_all(self, real: bool | Any) -> None:
+        super().write_all(real)
         self._log_write()
 
     def _log_write(self) -> None:
@@ -110,4 +103,4 @@ _addresses = _AddressSpace()
 def note_write(address: int) -> None:
     """A kernel wrote to the storage that holds `address`, so all of it is made up from now on."""
     if block := _addresses.find(address):
-        block.set_real(False)
+        block.write_all(False)

@@ -13,8 +13,9 @@ import torch
 from torch._library.utils import lookup_op
 
 from kbundle.dryrun.imitation import attention, memory, overrides
+from kbundle.dryrun.imitation.kernels import has_kernel, has_python_body
 from kbundle.dryrun.imitation.placement import is_faking
-from kbundle.dryrun.traits import has_python_body, tensors_in
+from kbundle.dryrun.traits import tensors_in
 from kbundle.model.devices import Profile
 
 _aten = torch.ops.aten
@@ -60,7 +61,7 @@ def _route(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Not by way of the mode, below which autograd would miss what the kernel calls.
         on_cuda = torch._C.DispatchKeySet(_Key.AutogradCUDA).add(_Key.CUDA)
         return overrides.run_body(op, on_cuda, args, kwargs)
-    if _has_kernel(name, "CPU") and not is_faking():
+    if has_kernel(name, "CPU") and not is_faking():
         return overrides.run_body(op, torch._C.DispatchKeySet(_Key.CPU), args, kwargs)
     return decompose(op, args, kwargs)
 
@@ -99,18 +100,11 @@ def _unrouting(destroy: Callable[..., Any]) -> Any:
 
 def _needs_route(name: str) -> bool:
     return (
-        _has_kernel(name, "CompositeImplicitAutograd")
-        and _has_kernel(name, "CUDA")
-        and not _has_kernel(name, "CPU")
-        and (name in _routed or not _has_kernel(name, "AutogradCPU"))
+        has_kernel(name, "CompositeImplicitAutograd")
+        and has_kernel(name, "CUDA")
+        and not has_kernel(name, "CPU")
+        and (name in _routed or not has_kernel(name, "AutogradCPU"))
         and has_python_body(lookup_op(name), "CUDA", generic=False)
-    )
-
-
-def _has_kernel(name: str, key: str) -> bool:
-    return bool(
-        torch._C._dispatch_has_kernel(name)
-        and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
     )
 
 

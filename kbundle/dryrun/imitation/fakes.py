@@ -10,7 +10,7 @@ from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
-from kbundle.dryrun.imitation import memory, shapes, tables
+from kbundle.dryrun.imitation import layouts, memory, tables
 from kbundle.dryrun.imitation.lifting import computing, lifted
 from kbundle.dryrun.imitation.placement import is_faking, names_cuda
 from kbundle.dryrun.traits import tensors_in
@@ -78,7 +78,7 @@ def _as_cudnn(layout_of: Callable[..., Any]) -> Callable[..., Any]:
 
     def layout(data: Any, weight: Any, backend: Any) -> Any:
         on_gpu = data.device.type == "cuda"
-        return shapes.cudnn_layout(data, weight) if on_gpu else layout_of(data, weight, backend)
+        return layouts.cudnn_layout(data, weight) if on_gpu else layout_of(data, weight, backend)
 
     return layout
 

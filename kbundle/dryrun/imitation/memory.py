@@ -8,8 +8,8 @@ import numpy
 import torch
 
 from kbundle.dryrun import errors
-from kbundle.dryrun.imitation.blocks import SMALL_STORAGE, Block
-from kbundle.dryrun.imitation.lifting import is_lifted
+from kbundle.dryrun.imitation.blocks import Block
+from kbundle.dryrun.validity import SMALL_STORAGE, Elements
 
 _MAP_NORESERVE = 0x4000
 _MAPPED_FROM = 1 << 16
@@ -75,59 +75,29 @@ def is_real(tensor: Any) -> bool:
     if block is None or block.real is True:
         return True
     with torch._C.DisableTorchFunction():
-        if block.real is False:
-            return bool(tensor.numel() == 0)
-        return bool(_flags_of(tensor, block.real).all())
+        return not tensor.numel() or block.holds(_elements(tensor))
 
 
 def set_real(tensor: Any, real: bool | Any) -> None:
     """Record a write to the elements of `tensor`. `real` is for all, or an array for each."""
     if (real is True and block_of(tensor) is None) or not tensor.numel():
         return
-    block = ensure_block(tensor)
-    if isinstance(real, bool) and (real is block.real or _covers(tensor, block)):
-        block.set_real(real)
-    elif block.real is False and block.size > SMALL_STORAGE:
-        block.stale = True
-    else:
-        flags = numpy.broadcast_to(block.real, block.size).copy()
-        _flags_of(tensor, flags)[...] = numpy.expand_dims(real, -1)
-        block.set_real(True if flags.all() else flags)
+    ensure_block(tensor).write(_elements(tensor), real)
 
 
 def real_elements(tensor: Any) -> Any:
     """A NumPy array of the tensor's shape."""
-    block = ensure_block(tensor)
-    if isinstance(block.real, bool):
-        return numpy.full(tensor.shape, block.real)
-    return numpy.array(_flags_of(tensor, block.real).all(-1))
+    return ensure_block(tensor).flags(_elements(tensor))
 
 
-def _flags_of(tensor: Any, flags: Any) -> Any:
-    """The tensor's part of its storage's flags, with a last axis for an element's bytes."""
-    width = tensor.element_size()
-    strides = (*(stride * width for stride in tensor.stride()), 1)
-    start = flags[tensor.storage_offset() * width :]
-    return numpy.lib.stride_tricks.as_strided(start, (*tensor.shape, width), strides)
+def _elements(tensor: Any) -> Elements:
+    return Elements.of(tensor, tensor.storage_offset() * tensor.element_size())
 
 
-def _covers(tensor: Any, block: Block) -> bool:
-    spans = (step or size == 1 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.numel() * tensor.element_size() == block.size and all(spans)
-
-
-def read(tensor: Any, reader: str, *, printing: bool = False) -> None:
-    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is.
-
-    A compiler is never given zeros, which it would write into a kernel. It may print them.
-    """
+def read(tensor: Any, reader: str) -> None:
+    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is."""
     if is_real(tensor):
         return
-    if is_lifted() and not printing:
-        errors.refuse(
-            "give torch.compile a value that it made up, whatever `readback` says, since the value "
-            "could end up in a kernel"
-        )
     errors.check_read(reader)
     storage = storage_of(tensor)
     if (block := ensure_block(tensor)).stale:

@@ -10,26 +10,17 @@ from typing import Any
 
 import torch
 
-from kbundle.dryrun import errors
+from kbundle.dryrun import errors, shapes
 from kbundle.dryrun.errors import refuse
-from kbundle.dryrun.imitation import distributed, generators, memory, shapes
+from kbundle.dryrun.imitation import distributed, generators, layouts, memory
+from kbundle.dryrun.imitation.kernels import wants_one_device
 from kbundle.dryrun.imitation.lifting import is_lifted
 from kbundle.dryrun.imitation.placement import HOST, names_cuda, placement
-from kbundle.dryrun.traits import Traits, tensors_in
-
-MAX_FLOATS = 1 << 18
-MAX_INTEGERS = 1 << 20
-"""Elements in any tensor of an operation that is computed. Integers are cheap, and get read."""
+from kbundle.dryrun.traits import SCATTERS, Traits, tensors_in
+from kbundle.dryrun.validity import is_inexact, is_small
 
 _aten = torch.ops.aten
 _SELECTIONS = (_aten.index.Tensor, _aten.masked_select.default)
-_SCATTERS = {
-    _aten.index_put_.default: "values",
-    _aten._index_put_impl_.default: "values",
-    _aten.index_copy_.default: "source",
-    _aten.scatter_.src: "src",
-}
-"""These overwrite some elements and read none. The name is of the argument that they write."""
 
 
 @dataclass
@@ -80,7 +71,7 @@ class Operation:
         self._check_devices()
         if traits.custom and not any(map(_has_tensors, self.op._schema.arguments)):
             return self.op(*self.args, **self.kwargs)
-        if real and self.op is _aten.histc.default and not _is_inexact(self.args[0].dtype):
+        if real and self.op is _aten.histc.default and not is_inexact(self.args[0].dtype):
             # The host has it for floats only.
             counted, *rest = self.args
             counts = self.op(counted.double(), *rest, **self.kwargs).to(counted.dtype)
@@ -116,7 +107,7 @@ class Operation:
         return result
 
     def _check_devices(self) -> None:
-        if self.from_cuda and self.traits.one_device and placement.call is not None:
+        if self.from_cuda and wants_one_device(self.traits) and placement.call is not None:
             for tensor in self.tensors:
                 if tensor.ndim and tensor.numel() and not memory.is_cuda(tensor):
                     raise RuntimeError(
@@ -127,18 +118,18 @@ class Operation:
     def _is_small(self) -> bool:
         traits = self.traits
         touched = (*traits.inputs(self.bound), *traits.outputs(self.bound))
-        if not all(_fits(tensor.shape, tensor.dtype) for tensor in touched):
+        if not all(is_small(tensor.shape, tensor.dtype) for tensor in touched):
             return False
         if traits.pointwise and len({tensor.shape for tensor in self.tensors if tensor.ndim}) < 2:
             return True
         # If the meta function objects, so will the host's kernel, which has the better message.
-        return all(_fits(result.shape, result.dtype) for result in self._inferred() or ())
+        return all(is_small(result.shape, result.dtype) for result in self._inferred() or ())
 
     def _is_logic(self) -> bool:
         """Whether it gives only integers and booleans, and by no chance."""
         if self.traits.custom or self.traits.random or not (results := self._inferred()):
             return False
-        return not any(_is_inexact(result.dtype) for result in results)
+        return not any(is_inexact(result.dtype) for result in results)
 
     def _compute_from_zeros(self) -> Any:
         """Conditions follow from the zeros. If all were false, `while not done` would never end."""
@@ -184,13 +175,13 @@ class Operation:
             # Its schema does not say that it writes these.
             for statistic in tensors_in(self.args[3:5]):
                 memory.set_real(statistic, False)
-        if op in _SCATTERS and not self.bound.get("accumulate"):
-            return self._scatter(_SCATTERS[op])
+        if op in SCATTERS and not self.bound.get("accumulate"):
+            return self._scatter(SCATTERS[op])
         return NotImplemented
 
     def _scatter(self, source: str) -> Any:
         target, *others = self.tensors
-        if not all(map(memory.is_real, others)) or not _fits(target.shape, target.dtype):
+        if not all(map(memory.is_real, others)) or not is_small(target.shape, target.dtype):
             return NotImplemented
         real = torch.from_numpy(memory.real_elements(target))
         written = torch.ones_like(self.bound[source], dtype=torch.bool)
@@ -202,7 +193,7 @@ class Operation:
     def _make_up(self) -> Any:
         traits = self.traits
         results = [
-            shapes.made_up(layout, cuda=self.cuda) if name is None else self._fitted(name, layout)
+            layouts.made_up(layout, cuda=self.cuda) if name is None else self._fitted(name, layout)
             for name, layout in zip(traits.returned, self._result_layouts(), strict=True)
         ]
         for tensor in traits.outputs(self.bound):
@@ -214,9 +205,9 @@ class Operation:
         returned = self.traits.returned
         if not returned:
             return []
-        op, args = _without_masks(self.op, self.args)
+        op, args = shapes.without_masks(self.op, self.args, _count)
         try:
-            result = shapes.infer(op, args, self.kwargs)
+            result = layouts.infer(op, args, self.kwargs)
         except RuntimeError as error:
             if not isinstance(error, NotImplementedError) and "fake impl" not in str(error):
                 raise
@@ -229,7 +220,7 @@ class Operation:
         """An `out` argument takes the result's shape."""
         tensor = self.bound[name]
         if isinstance(layout, shapes.Layout) and tensor.shape != layout.shape:
-            tensor.set_(layout.made_up(cuda=memory.is_cuda(tensor)))
+            tensor.set_(layouts.made_up(layout, cuda=memory.is_cuda(tensor)))
         return tensor
 
     def _needs_values(self) -> bool:
@@ -251,40 +242,19 @@ class Operation:
         return self._compute()
 
 
-def _fits(shape: Any, dtype: Any) -> bool:
-    return bool(math.prod(shape) <= (MAX_FLOATS if _is_inexact(dtype) else MAX_INTEGERS))
-
-
-def _is_inexact(dtype: Any) -> bool:
-    return bool(dtype.is_floating_point or dtype.is_complex)
-
-
 def _has_tensors(argument: Any) -> bool:
     return "Tensor" in str(argument.type) or argument.name == "device"
 
 
-def _without_masks(op: Any, args: Any) -> tuple[Any, Any]:
-    """Selecting by a mask has a known shape if the mask is real, whatever it selects from."""
-    if op is _aten.masked_select.default:
-        values, mask = torch.broadcast_tensors(*args)
-        op, args = _aten.index.Tensor, (values, [mask])
-    if op is not _aten.index.Tensor:
-        return op, args
-    indices = []
-    for index in args[1]:
-        if index is not None and index.dtype in (torch.bool, torch.uint8):
-            memory.read(index, "selecting by a mask")
-            count = int(index.count_nonzero())
-            indices += [torch.empty(count, dtype=torch.int64, device="meta")] * index.ndim
-        else:
-            indices.append(index)
-    return op, (args[0], indices)
+def _count(mask: Any) -> int:
+    memory.read(mask, "selecting by a mask")
+    return int(mask.count_nonzero())
 
 
 def _resize(tensor: Any, shape: Any, **options: Any) -> Any:
     storage = memory.storage_of(tensor)
     needed = (tensor.storage_offset() + math.prod(shape)) * tensor.element_size()
-    if needed > storage.nbytes() and not (storage.resizable() and _fits(shape, tensor.dtype)):
+    if needed > storage.nbytes() and not (storage.resizable() and is_small(shape, tensor.dtype)):
         tensor.set_(memory.made_up_storage(needed, cuda=memory.is_cuda(tensor)))
     tensor.resize_(shape, **options)
     memory.note_resize(storage)

@@ -8,10 +8,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kbundle.dryrun.errors import refuse
 from kbundle.dryrun.imitation import autocast, composites, overrides
+from kbundle.dryrun.imitation.kernels import has_autocast_rule, has_python_body, is_composite
 from kbundle.dryrun.imitation.operation import Operation
 from kbundle.dryrun.imitation.placement import is_faking
 from kbundle.dryrun.imitation.threads import seeing_operators
-from kbundle.dryrun.traits import Traits, has_python_body, traits_of
+from kbundle.dryrun.traits import traits_of
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -40,8 +41,8 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
                     return dense(*args, **kwargs)
             refuse(f"run the higher-order operator `{op.name()}`")
         traits = traits_of(op)
-        if traits.composite and not composites.is_overridden(op, args, kwargs):
-            with seeing_operators(), _autocast_inside(traits):
+        if is_composite(op) and not composites.is_overridden(op, args, kwargs):
+            with seeing_operators(), _autocast_inside(op):
                 return composites.decompose(op, args, kwargs)
         with torch._C.DisableTorchFunction():
             operation = Operation.of(op, traits, args, kwargs)
@@ -54,9 +55,9 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
             if not in_python or operation.is_meta():
                 return operation.run()
         keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, backend))
-        with seeing_operators(), _autocast_inside(traits):
+        with seeing_operators(), _autocast_inside(op):
             return overrides.run_body(op, keys, args, kwargs)
 
 
-def _autocast_inside(traits: Traits) -> Any:
-    return nullcontext() if traits.autocast else autocast.as_the_caller_had_it()
+def _autocast_inside(op: Any) -> Any:
+    return nullcontext() if has_autocast_rule(op) else autocast.as_the_caller_had_it()

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch._library.utils import lookup_op
 
+from kbundle.dryrun.imitation.kernels import has_python_body
 from kbundle.dryrun.imitation.placement import placed
 from kbundle.dryrun.imitation.threads import seeing_calls
-from kbundle.dryrun.traits import has_python_body
 
 
 class _Declined(threading.local):

@@ -51,7 +51,7 @@ def _resize(self: Any, size: int) -> Any:
             refuse("grow a large storage beyond its first size")
         if size != block.size:
             block.resize(size)
-            block.set_real(False)
+            block.write_all(False)
     else:
         _Base.resize_(self, size)
         memory.note_resize(self)

@@ -113,7 +113,7 @@ class CUDAGraph:
     def replay(self) -> None:
         for block in list(self._written):
             if block.cuda:
-                block.set_real(False)
+                block.write_all(False)
 
     def reset(self) -> None:
         self._written: weakref.WeakSet[blocks.Block] = weakref.WeakSet()

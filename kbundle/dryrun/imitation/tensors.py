@@ -47,7 +47,7 @@ def install() -> None:
         "record_stream": lambda self, stream: None,
         "numpy": _numpy,
         "tolist": _reading(_Base.tolist, "`tolist`"),
-        "__repr__": _reading(_Tensor.__repr__, "printing a tensor", printing=True),
+        "__repr__": _reading(_Tensor.__repr__, "printing a tensor"),
         "__reduce_ex__": _reading(_Tensor.__reduce_ex__, "saving a tensor"),
         "__dlpack__": _dlpack,
     }
@@ -177,9 +177,9 @@ def _dlpack(self: Any, *args: Any, original: Method = _Tensor.__dlpack__, **kwar
     return original(self, *args, **kwargs)
 
 
-def _reading(original: Method, reader: str, *, printing: bool = False) -> Method:
+def _reading(original: Method, reader: str) -> Method:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        memory.read(self, reader, printing=printing)
+        memory.read(self, reader)
         return original(self, *args, **kwargs)
 
     return method

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kbundle.model.candidates import spell
 from kbundle.model.captured import CaptureSettings, triton_target
-from kbundle.model.devices import Profile, find_device, typical_device
+from kbundle.model.devices import MOST_GPUS, Profile, find_device, typical_device
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelTable, parse_targets
 from kbundle.model.recipe.language import Language
 from kbundle.model.recipe.settings import Setting
@@ -148,11 +148,13 @@ def _workload(name: str, table: Setting) -> Workload:
         item.identifier(key): item.text() if isinstance(item.value, str) else spell(item.scalar())
         for key, item in table["env"].table().items()
     }
+    if (gpus := table["gpus"].count() if table["gpus"] else 1) > MOST_GPUS:
+        raise table["gpus"].error(f"a dry run has at most {MOST_GPUS} GPUs. Use fewer ranks.")
     return Workload(
         name=_file_safe(table, name),
         run=tuple(words),
         env=env,
         timeout=(table["timeout"].number() or None) if table["timeout"] else None,
         zeros=bool(table["readback"]) and table["readback"].choice(("error", "zeros")) == "zeros",
-        gpus=table["gpus"].count() if table["gpus"] else 1,
+        gpus=gpus,
     )

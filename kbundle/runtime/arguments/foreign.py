@@ -9,7 +9,7 @@ from kbundle.runtime.arguments.arrays import DTYPES_BY_CODE, Array
 from kbundle.runtime.arguments.dlpack import CUDA_DEVICE_TYPES, from_dlpack
 from kbundle.runtime.devices.current import current_device, substitutes
 from kbundle.runtime.devices.device import Objection
-from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES, PLACEHOLDER_BASE
+from kbundle.runtime.devices.dry import PLACEHOLDER_BASE, tensor_addresses
 from kbundle.runtime.devices.streams import stream_handle, torch_stream
 
 HOST_ARRAY = Objection("is an array in host memory. Copy it to the GPU, as kbundle.to_device does")
@@ -78,7 +78,7 @@ def _from_torch(tensor: Any) -> Array | Objection:
     else:
         address = tensor.data_ptr()
         # An empty tensor's address is 0, and it has nothing that a dry run would leave unwritten.
-        if address not in DRY_TENSOR_ADDRESSES and (address or not substitutes):
+        if not substitutes or (address and address not in tensor_addresses[0]):
             device = tensor.get_device()
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array(address, dtype, itemsize, tuple(tensor.shape), tensor.stride(), device, tensor)

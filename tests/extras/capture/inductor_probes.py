@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from kbundle.dryrun import imitation
 from kbundle.dryrun.imitation.fake_backward import gradients
-from kbundle.model.devices import find_device
+from tests.extras.capture.scenarios import start
 
 
 class Scale(torch.autograd.Function):
@@ -80,7 +79,7 @@ def our_engine(*args):
 
 if __name__ == "__main__":
     found = {"backward": [backward_graph(our_engine), backward_graph(torchs_engine)]}
-    imitation.install(find_device("h100"), zeros=False)
+    start(imitate=True)
     found |= {"devices": devices_compiled_for(), "constant": constant_graph()}
     found["state"] = state_of_a_compiled_optimiser()
     Path(sys.argv[1]).write_text(json.dumps(found))

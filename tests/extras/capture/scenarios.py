@@ -1,7 +1,8 @@
 """Runs each group of scenarios in a process of its own, since a dry run of torch never ends.
 
-A scenario is a function of a test module that is marked with a `Group`. The process imports that
-module, starts the dry run, and calls them in order. Each then reports as one test.
+A scenario is a function of a test module that is marked with a `Group`. The process starts the dry
+run that suits its torch, imports that module, and calls those that pytest has selected, in order.
+Each then reports as one test.
 """
 
 import faulthandler
@@ -12,65 +13,98 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[3]
 
 
-def start(device="h100", zeros=False):
-    from kbundle.dryrun import imitation
+note_write = None
+"""What the dry run in this process is told of a kernel's writes."""
+
+
+def start(device="h100", zeros=False, gpus=1, imitate=False, shared=None):
+    from kbundle.dryrun.start import DryRun
     from kbundle.model.devices import find_device
 
-    imitation.install(find_device(device), zeros=zeros)
+    global note_write
+    dry_run = DryRun(find_device(device), gpus, zeros, Path(shared or ".").absolute())
+    if not (imitate or "torch" in sys.modules):
+        dry_run.before_torch()
+    importlib.import_module("torch")
+    note_write = dry_run.after_torch()
+
+
+def has_cuda_build():
+    return Path(find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
+
+
+needs_cuda_build = pytest.mark.skipif(not has_cuda_build(), reason="needs torch's CUDA build")
+needs_imitation = pytest.mark.skipif(has_cuda_build(), reason="is of the imitation of CUDA")
 
 
 def python(*args):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 class Group:
     def __init__(self, **options):
-        self.options = options
-        self.scenarios = []
+        self.options, self.scenarios, self.failures = options, {}, None
 
     def __call__(self, scenario):
-        self.scenarios.append(scenario)
-
-        def test():
-            failure = self.failures[scenario.__name__]
+        def test(request):
+            if self.failures is None:
+                self.failures = self._run_apart(scenario.__globals__, request.session.items)
+            failure = self.failures.get(scenario.__name__, self.failures.get("crash"))
             assert not failure, failure
 
+        test.group, self.scenarios[scenario.__name__] = self, scenario
         return test
 
-    @cached_property
-    def failures(self):
-        namespace = self.scenarios[0].__globals__
+    def _run_apart(self, namespace, items):
         name = next(name for name, value in namespace.items() if value is self)
         module = f"{__package__}.{Path(namespace['__file__']).stem}"
+        chosen = [
+            item.name
+            for item in items
+            if getattr(item.obj, "group", None) is self
+            and not any(mark.args[0] for mark in item.iter_markers("skipif"))
+        ]
         with tempfile.NamedTemporaryFile("r") as report:
-            python("-m", __name__, module, name, report.name)
-            return json.load(report)
-
-    def run(self):
-        start(**self.options)
-        failures = {}
-        for scenario in self.scenarios:
-            faulthandler.dump_traceback_later(40, exit=True)
+            crash = None
             try:
-                failures[scenario.__name__] = scenario()
-            except BaseException:
-                failures[scenario.__name__] = traceback.format_exc()
-        return failures
+                python(
+                    "-m", __name__, json.dumps([self.options, module, name, chosen]), report.name
+                )
+            except AssertionError as error:
+                crash = str(error)
+            return {"crash": crash} | dict(map(json.loads, report))
+
+
+def main(order, report):
+    options, module, name, chosen = json.loads(order)
+    importlib.import_module(f"{__package__}.scenarios").start(**options)
+    group = getattr(importlib.import_module(module), name)
+    faulthandler.enable()
+    for scenario in chosen:
+        faulthandler.dump_traceback_later(200, exit=True)
+        try:
+            failure = group.scenarios[scenario]()
+        except BaseException:
+            failure = traceback.format_exc()
+        with open(report, "a") as file:
+            print(json.dumps([scenario, failure]), file=file)
 
 
 if __name__ == "__main__":
-    module, name, report = sys.argv[1:]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        failures = getattr(importlib.import_module(module), name).run()
-    Path(report).write_text(json.dumps(failures))
+        main(
+            *sys.argv[1:],
+        )

@@ -9,10 +9,9 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 import kbundle
-from kbundle.dryrun import imitation
 from kbundle.dryrun.imitation.properties import properties_of
 from kbundle.model.devices import BUILT_IN, typical_device
-from tests.extras.capture.scenarios import Group, python, start
+from tests.extras.capture.scenarios import Group, has_cuda_build, needs_imitation, python, start
 from tests.runtime import probes
 
 l4 = Group(device="l4")
@@ -41,7 +40,8 @@ def test_every_query_gives_the_profiles_answer():
     assert torch.backends.cuda.is_built()
     assert torch.backends.cudnn.is_available()
     assert torch.backends.cudnn.version() > 90000
-    assert torch.bfloat16 in accelerator.get_device_capability()["supported_dtypes"]
+    if not has_cuda_build():
+        assert torch.bfloat16 in accelerator.get_device_capability()["supported_dtypes"]
     with cuda.device(0), accelerator.device_index(0), cuda.nvtx.range("step"):
         cuda.synchronize()
         cuda.empty_cache()
@@ -56,7 +56,7 @@ def test_memory_statistics_count_cuda_tensors():
     kept = [torch.ones(1, device="cuda"), torch.ones(1000)]
     assert torch.cuda.memory_allocated() == torch.accelerator.memory_allocated() == before + 512
     kept.clear()
-    assert torch.cuda.max_memory_reserved() == before + 512
+    assert torch.cuda.max_memory_reserved() >= torch.cuda.max_memory_allocated() == before + 512
     assert torch.cuda.memory_summary()
 
 
@@ -68,7 +68,8 @@ def test_streams_have_distinct_handles_and_each_thread_its_own_current_one():
     first, second = torch.cuda.Stream(), torch.Stream("cuda")
     with torch.cuda.stream(first):
         assert current() == first.cuda_stream != 0
-        assert torch.cuda.current_stream() == torch.accelerator.current_stream() == first
+        assert torch.cuda.current_stream() == first
+        assert torch.accelerator.current_stream().stream_id == first.stream_id
         with second:
             assert current() not in (0, first.cuda_stream)
         with ThreadPoolExecutor() as pool:
@@ -122,8 +123,9 @@ def test_seeds_repeat_and_cuda_leaves_the_hosts_numbers_alone():
 def test_it_holds_in_threads_child_processes_and_data_loaders():
     with ThreadPoolExecutor(2) as threads:
         assert all(threads.map(lambda _: works(), range(4)))
-    with multiprocessing.get_context("fork").Pool(1) as children:
-        assert children.apply(works)
+    if not has_cuda_build():  # Which refuses that, as on a GPU.
+        with multiprocessing.get_context("fork").Pool(1) as children:
+            assert children.apply(works)
     with multiprocessing.get_context("spawn").Pool(1, start) as children:
         assert children.apply(works)
     loader = DataLoader(TensorDataset(torch.arange(4)), 2, num_workers=1, pin_memory=True)
@@ -147,8 +149,13 @@ def test_nccl_works_with_one_process():
         model(torch.ones(2, 1024, device="cuda")).sum().backward()
     assert model.module.weight.grad.is_cuda
     dist.destroy_process_group()
+
+
+@needs_imitation
+@l4
+def test_the_imitation_refuses_two_ranks():
     with pytest.raises(kbundle.DryRunError, match="2 processes"):
-        dist.init_process_group("nccl", store=store, rank=0, world_size=2)
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
 
 
 EARLIER_THREADS = """
@@ -174,14 +181,16 @@ assert not {"triton", "torch._dynamo"} & set(sys.modules)
 """
 
 
+@needs_imitation
 def test_it_reaches_threads_that_began_before_it_and_imports_no_compiler():
     assert python("-c", EARLIER_THREADS).split() == [str(1 << 60), str((1 << 60) + (4 << 20))]
 
 
 DECLARED = """
-import sys, torch, kbundle
+import sys, kbundle
 from tests.extras.capture.scenarios import start
 start()
+import torch
 scale = kbundle.load(sys.argv[1])["scale"]
 x = torch.ones(64, device="cuda")
 with kbundle.dry_run("h100"), kbundle.record() as recording, torch.cuda.stream(torch.cuda.Stream()):
@@ -202,7 +211,7 @@ def test_declared_kernels_take_its_tensors(shared_folder):
 def test_an_old_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(kbundle.DryRunError, match=r"torch 2\.11 and later, and this is 2\.9\.1"):
-        imitation.install(BUILT_IN["h100"], zeros=False)
+        start()
 
 
 def test_every_profile_has_plausible_properties():

@@ -8,17 +8,18 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from kbundle import DryRunError
-from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES
-from tests.extras.capture.scenarios import Group
+from kbundle.runtime.devices.dry import tensor_addresses
+from tests.extras.capture.scenarios import Group, needs_imitation
 
 a100 = Group(device="a100")
+h100 = Group()
 
 
 def launch(*tensors):
     """Asks of its arguments what a kernel's launcher does."""
     for tensor in tensors:
         assert tensor.is_cuda
-        assert tensor.data_ptr() in DRY_TENSOR_ADDRESSES
+        assert tensor.data_ptr() in tensor_addresses[0]
 
 
 class Kernel(torch.autograd.Function):
@@ -133,7 +134,8 @@ def test_attention_takes_cudas_kernel_and_its_layout():
     assert attend(torch.bfloat16, 2) == ("ScaledDotProductFlashAttentionBackward0", True)
     assert attend(torch.float32) == ("ScaledDotProductEfficientAttentionBackward0", True)
     assert "Efficient" in attend(torch.half, attn_mask=mask)[0]
-    assert not attend(torch.float32, 2, attn_mask=mask)[1]
+    with sdpa_kernel(SDPBackend.MATH):
+        assert not attend(torch.float32, 2, attn_mask=mask)[1]
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         assert attend(torch.half) == ("ScaledDotProductCudnnAttentionBackward0", True)
     host = torch.ones(1, 1, 2, 8)
@@ -155,7 +157,7 @@ def test_common_layers_train():
         launch(*(parameter.grad for parameter in layer.parameters()))
 
 
-@a100
+@h100
 def test_operators_that_only_cuda_has_give_their_shapes():
     a = torch.zeros(32, 64, device="cuda").to(torch.float8_e4m3fn)
     scale = torch.ones((), device="cuda")
@@ -193,6 +195,7 @@ def test_a_custom_operators_cuda_body_runs_inside_the_dry_run():
     launch(ones(2, torch.device("cuda")), ones(2, device=torch.device("cuda")))
 
 
+@needs_imitation
 @a100
 def test_an_operator_with_no_python_body_needs_a_meta_function():
     torch.library.define("dry::compiled", "(Tensor x) -> Tensor")

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from kbundle.model.errors import DryRunError
 from tests.extras.capture.scenarios import Group
 
-eager = Group()
-tracing = Group(zeros=True)
+eager = Group(imitate=True)
+tracing = Group(zeros=True, imitate=True)
 
 
 def ones(*shape, **options):

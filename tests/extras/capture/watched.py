@@ -12,8 +12,8 @@ import sys
 from pathlib import Path
 
 from kbundle.compiler.cubin import Cubin
-from kbundle.model.devices import find_device
 from tests.double import Double
+from tests.extras.capture.scenarios import start
 from tests.runtime.probes import use_gpu
 
 
@@ -29,11 +29,7 @@ class NoTorch:
 def main(output, script, *words):
     double = Double.attach()
     if "import torch" in Path(script).read_text():
-        import torch  # noqa: F401
-
-        from kbundle.dryrun import imitation
-
-        imitation.install(find_device(os.environ["WATCHED_DEVICE"]), zeros=True)
+        start(os.environ["WATCHED_DEVICE"], zeros=True, imitate=True)
         use_gpu()  # As torch would have.
     else:
         sys.meta_path.insert(0, NoTorch)

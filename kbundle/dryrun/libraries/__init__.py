@@ -1,0 +1,59 @@
+"""Stand-ins for NVIDIA's C libraries, under which the CUDA build of torch runs with no GPU.
+
+They answer only NVIDIA's documented interfaces. A library that is loaded first is the one that
+its soname means from then on, so they must be loaded before torch.
+"""
+
+import ctypes
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from kbundle.dryrun.building import CannotBuild
+from kbundle.dryrun.libraries import assembly
+from kbundle.dryrun.management import CUDA_VERSION
+from kbundle.model.cards import attributes_of, card_of
+from kbundle.model.devices import Profile
+
+
+def environment(profile: Profile, gpus: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Variables under which any process finds the stand-in for the driver. Raises CannotBuild."""
+    folder = str(assembly.driver())
+    attributes = " ".join(f"{name}={value}" for name, value in attributes_of(profile).items())
+    card = f"{CUDA_VERSION} {gpus} {card_of(profile).memory_gib << 30} {profile.name}"
+    others = [entry for entry in inherited.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry]
+    return {
+        "KBUNDLE_DRY_DRIVER": f"{card}|{attributes}",
+        "LD_LIBRARY_PATH": os.pathsep.join(dict.fromkeys([folder, *others])),
+        "TRITON_LIBCUDA_PATH": folder,
+    }
+
+
+def load_driver(profile: Profile, gpus: int) -> None:
+    """Raises CannotBuild."""
+    os.environ.update(environment(profile, gpus, os.environ))
+    if not (loaded := _loaded(assembly.DRIVER)):
+        ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], assembly.DRIVER))
+    elif not hasattr(loaded, "dry_driver"):
+        raise CannotBuild(f"another {assembly.DRIVER} was loaded before torch")
+
+
+def load_for(torch_folder: Path) -> None:
+    """Load the rest, over whichever driver is loaded. Raises CannotBuild, having loaded none."""
+    paths = assembly.for_torch(torch_folder, assembly.driver())
+    if real := next((path.name for path in paths if _loaded(path.name)), None):
+        raise CannotBuild(f"NVIDIA's {real} was loaded before torch")
+    for path in paths:
+        # Lazily, since a driver need not have all that the runtime might pass on to it.
+        if not _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL):
+            ctypes.CDLL(str(path))  # For its error.
+
+
+def _loaded(soname: str) -> ctypes.CDLL | None:
+    handle = _dlopen(soname.encode(), os.RTLD_LAZY | os.RTLD_NOLOAD)
+    return ctypes.CDLL(soname, handle=handle) if handle else None
+
+
+_dlopen = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int)(
+    ("dlopen", ctypes.CDLL(None))
+)

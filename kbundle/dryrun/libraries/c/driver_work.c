@@ -1,0 +1,212 @@
+/* libcuda: streams, events, graphs and kernels. All work is done the moment that it is submitted. */
+#include "dry.h"
+
+#include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A capture, its graph and that graph's instances are one object, which is never freed. */
+struct CUgraph_st {
+    bool capturing;
+};
+
+struct CUstream_st {
+    CUgraph capture;
+    int priority;
+};
+
+struct CUevent_st {
+    CUgraph capture;
+};
+
+struct CUfunc_st {
+    Kernel kernel;
+    Resources resources;
+};
+
+#define NEW(handle) (*(handle) = calloc(1, sizeof **(handle)))
+
+static bool is_default(CUstream stream) { return (uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD; }
+
+static CUgraph capture_of(CUstream stream) {
+    return !is_default(stream) && stream->capture && stream->capture->capturing ? stream->capture : NULL;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
+    if (least) *least = 0;
+    if (greatest) *greatest = -5;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
+    GIVE(&NEW(stream)->priority, priority);
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    return cuStreamCreateWithPriority(stream, flags, 0);
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int *priority) {
+    GIVE(priority, is_default(stream) ? 0 : stream->priority);
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return cuCtxGetCurrent(context); }
+
+CUresult cuStreamDestroy(CUstream stream) { return free(stream), CUDA_SUCCESS; }
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) { return NEW(event), CUDA_SUCCESS; }
+
+CUresult cuEventDestroy(CUevent event) { return free(event), CUDA_SUCCESS; }
+
+CUresult cuEventRecord(CUevent event, CUstream stream) { GIVE(&event->capture, capture_of(stream)); }
+
+/* Made up, and the same every time, so that nothing is chosen by chance. */
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) { GIVE(milliseconds, 1); }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    if (event->capture && event->capture->capturing && !is_default(stream))
+        stream->capture = event->capture;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
+    if (capture_of(stream)) return dry_refuse("put a host function in a graph", CUDA_ERROR_NOT_SUPPORTED);
+    return function(data), CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    static __thread CUstreamCaptureMode current;
+    CUstreamCaptureMode before = current;
+    current = *mode;
+    GIVE(mode, before);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    if (is_default(stream) || capture_of(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    NEW(&stream->capture)->capturing = true;
+    GIVE(&dry_capture, (uintptr_t)stream->capture);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    if (!(*graph = capture_of(stream))) return CUDA_ERROR_ILLEGAL_STATE;
+    (*graph)->capturing = false;
+    GIVE(&dry_capture, 0);
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    GIVE(status, capture_of(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+}
+
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **after, size_t *count) {
+    if (id) *id = (uintptr_t)capture_of(stream);
+    if (graph) *graph = capture_of(stream);
+    if (after) *after = NULL;
+    if (count) *count = 0;
+    return cuStreamIsCapturing(stream, status);
+}
+
+CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                   CUgraph *graph, const CUgraphNode **after,
+                                   const CUgraphEdgeData **edges, size_t *count) {
+    if (edges) *edges = NULL;
+    return cuStreamGetCaptureInfo_v2(stream, status, id, graph, after, count);
+}
+
+/* One, since torch warns of an empty graph. */
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
+    if (nodes) return dry_refuse("list a graph's nodes", CUDA_ERROR_NOT_SUPPORTED);
+    GIVE(count, 1);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, unsigned long long flags) {
+    GIVE(instance, (CUgraphExec)graph);
+}
+
+CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
+    if (dry_hooks.replay) dry_hooks.replay((uintptr_t)instance);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, unsigned count,
+                            unsigned flags) {
+    GIVE(object, dry_handle());
+}
+
+/* A module is a copy of its image. It is never freed, so its address always tells it apart. */
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    Kernel whole = dry_kernel(image, NULL);
+    GIVE(module, memcpy(malloc(whole.size), whole.image, whole.size));
+}
+
+CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
+                            CUjit_option *options, void **values) {
+    return cuModuleLoadData(module, image);
+}
+
+CUresult cuModuleLoad(CUmodule *module, const char *path) {
+    FILE *file = fopen(path, "rb");
+    if (!file) return CUDA_ERROR_FILE_NOT_FOUND;
+    size_t size = (fseek(file, 0, SEEK_END), ftell(file));
+    rewind(file);
+    bool whole = fread(*module = calloc(size + 1, 1), 1, size, file) == size;
+    return fclose(file) || !whole ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
+}
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options,
+                           void **values, unsigned count, CUlibraryOption *library_options,
+                           void **library_values, unsigned library_count) {
+    return cuModuleLoadData((CUmodule *)library, image);
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    *NEW(function) = (struct CUfunc_st){dry_kernel(module, strdup(name)), {32, 0, 0, 1024}};
+    if (dry_hooks.describe) dry_hooks.describe(&(*function)->kernel, &(*function)->resources);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+    return cuModuleGetFunction((CUfunction *)kernel, (CUmodule)library, name);
+}
+
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+    GIVE(function, (CUfunction)kernel);
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    switch (attribute) {
+    case CU_FUNC_ATTRIBUTE_NUM_REGS: GIVE(value, function->resources.registers);
+    case CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: GIVE(value, function->resources.static_shared);
+    case CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES: GIVE(value, function->resources.local);
+    case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: GIVE(value, function->resources.max_threads);
+    default: return dry_refuse("give that attribute of a kernel", CUDA_ERROR_NOT_SUPPORTED);
+    }
+}
+
+/* The tensor's address is all that is ever read from one. */
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank,
+                                void *address, const cuuint64_t *shape, const cuuint64_t *strides,
+                                const cuuint32_t *box, const cuuint32_t *steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+    memcpy(memset(map, 0, sizeof *map), &address, sizeof address);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared, CUstream stream,
+                        void **arguments, void **extra) {
+    return extra ? dry_write(NULL) : dry_launch(&function->kernel, arguments);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra) {
+    return cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, NULL, arguments, extra);
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
+                                   unsigned block_x, unsigned block_y, unsigned block_z,
+                                   unsigned shared, CUstream stream, void **arguments) {
+    return dry_launch(&function->kernel, arguments);
+}

@@ -1,0 +1,96 @@
+/* What the stand-ins for NVIDIA's libraries share. They run nothing on a device and know no values:
+ * they tell Python what a call would have touched, through `dry_hooks`. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A kernel, as it was registered or loaded. Its image is a cubin, a fatbin or PTX. */
+typedef struct {
+    const void *image;
+    size_t size;
+    const char *name;
+} Kernel;
+
+typedef struct {
+    int registers, static_shared, local, max_threads;
+} Resources;
+
+typedef struct {
+    uint64_t key; /* The same in every rank. */
+    int size, rank;
+} Communicator;
+
+typedef struct {
+    const char *kind;
+    const Communicator *communicator;
+    const void *from;
+    void *to;
+    size_t count;
+    int type, reduction, peer;
+} Transfer;
+
+/* Each that returns an int gives 0 for success. All are NULL until torch is imported. */
+typedef struct {
+    void (*refuse)(const char *what);
+    void (*write)(const void *address); /* NULL: it may be anywhere. */
+    int (*read)(const void *address, size_t size);
+    void (*launch)(const Kernel *kernel, void **arguments);
+    void (*describe)(const Kernel *kernel, Resources *resources);
+    void (*replay)(uint64_t capture);
+    int (*post)(const Transfer *transfer);
+    int (*complete)(void);
+    int (*split)(Communicator *communicator, int color, int key);
+} Hooks;
+
+extern Hooks dry_hooks;
+extern uint64_t dry_capture; /* The stream capture under way, or 0. */
+
+/* Python accounts for all that one of torch's operators does, so inside one no hook is called. */
+bool dry_in_operator(void);
+
+/* Notes that the dry run cannot do `what`, and gives `status` back. */
+int dry_refuse(const char *what, int status);
+const char *dry_message(void);
+
+typedef enum { PAGEABLE, PINNED, DEVICE, MANAGED } Place; /* As cudaMemoryType numbers them. */
+
+typedef struct {
+    char *start;
+    size_t size;
+    Place place;
+    int device;
+} Allocation;
+
+/* These give a CUresult, which for these errors is the cudaError_t too. */
+int dry_allocate(void **address, size_t size, Place place, int device);
+int dry_pin(void *address, size_t size);
+int dry_unpin(void *address);
+int dry_free(void *address);
+int dry_copy(void *to, const void *from, size_t size);
+int dry_write(void *address);
+int dry_launch(const Kernel *kernel, void **arguments);
+
+Allocation dry_find(const void *address);
+size_t dry_available(int device, size_t total);
+Kernel dry_kernel(const void *image, const char *name);
+
+/* Writes through an argument of a mathematical library. False if that is in the host's memory. */
+bool dry_output(void *address);
+
+/* A handle that is never read, and unlike any other. */
+void *dry_handle(void);
+
+/* GPU `number`'s identity, as the stand-in for NVML has it too. */
+#define DRY_UUID(number) {'k', 'b', 'u', 'n', 'd', 'l', 'e', '-', 'd', 'r', 'y', '-', 'r', 'u', 'n', number}
+#define DRY_PCI_FORMAT "0000:%02X:00.0"
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        int status = (call);                                                                       \
+        if (status) return status;                                                                 \
+    } while (0)
+
+/* The body of an entry point that has one output. */
+#define GIVE(output, value) return *(output) = (value), 0

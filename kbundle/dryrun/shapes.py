@@ -1,0 +1,112 @@
+"""What an operator would return, from its meta function. Each distinct call is worked out once."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from kbundle.dryrun.traits import traits_of
+
+_META = torch.device("meta")
+_Generator = type(torch.default_generator)
+_aten = torch.ops.aten
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: Any
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Layout":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def extent(self) -> int:
+        """The elements from its first to its last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in steps) if all(self.shape) else 0
+
+    def empty(self, device: Any) -> Any:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+class _Scalar(NamedTuple):
+    """Keeps 1, 1.0 and True apart, which are equal and give different dtypes."""
+
+    kind: type
+    value: Any
+
+
+def infer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result with a `Layout` for each tensor. Raises whatever the meta function does."""
+    named = tuple((name, _described(value)) for name, value in kwargs.items())
+    return _infer(op, _described(args), named, torch.get_default_dtype())
+
+
+def layouts_in(result: Any) -> Iterator[Layout]:
+    if isinstance(result, Layout):
+        yield result
+    elif isinstance(result, list | tuple):
+        for item in result:
+            yield from layouts_in(item)
+
+
+def filled(result: Any, make: Callable[[Layout], Any]) -> Any:
+    """`result`, with a tensor for each layout."""
+    if isinstance(result, Layout):
+        return make(result)
+    if isinstance(result, list | tuple):
+        return type(result)(filled(item, make) for item in result)
+    return result
+
+
+def without_masks(op: Any, args: Any, count: Callable[[Any], int]) -> tuple[Any, Any]:
+    """Selecting by a mask has a known shape once the mask is counted, whatever it selects from."""
+    if op is _aten.masked_select.default:
+        values, mask = torch.broadcast_tensors(*args)
+        op, args = _aten.index.Tensor, (values, [mask])
+    if op is not _aten.index.Tensor:
+        return op, args
+    indices = []
+    for index in args[1]:
+        if index is not None and index.dtype in (torch.bool, torch.uint8):
+            indices += [torch.empty(count(index), dtype=torch.int64, device=_META)] * index.ndim
+        else:
+            indices.append(index)
+    return op, (args[0], indices)
+
+
+@functools.lru_cache(8192)
+def _infer(op: Any, args: Any, named: Any, default_dtype: Any) -> Any:
+    kwargs = {name: _on_meta(value) for name, value in named}
+    if "device" in traits_of(op).keywords:
+        kwargs["device"] = _META
+    return _layouts(op(*_on_meta(args), **kwargs))
+
+
+def _described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return Layout.of(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    if isinstance(value, _Generator):
+        return None
+    return _Scalar(type(value), value) if isinstance(value, int | float | complex) else value
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Layout):
+        return value.empty(_META)
+    if isinstance(value, _Scalar):
+        return value.value
+    return list(map(_on_meta, value)) if isinstance(value, tuple) else value
+
+
+def _layouts(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return Layout.of(result)
+    if isinstance(result, list | tuple):
+        return (list if isinstance(result, list) else tuple)(map(_layouts, result))
+    return result

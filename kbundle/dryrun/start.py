@@ -1,0 +1,72 @@
+"""Chooses a dry run for this process's torch, and starts it. Importing this imports no torch."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from kbundle.dryrun import errors, libraries
+from kbundle.dryrun.building import CannotBuild
+from kbundle.hooks.patching import require
+from kbundle.hooks.versions import TORCH
+from kbundle.model.devices import Profile
+from kbundle.model.errors import DryRunError
+from kbundle.runtime.devices import dry
+
+PRIVATE_NAMES = (
+    "torch._C.DisableTorchFunction",
+    "torch._C._dispatch_get_registrations_for_dispatch_key",
+    "torch._guards.TracingContext.try_get",
+    "torch._ops.OpOverload",
+    "torch.library._impls",
+)
+"""What the dry run over the stand-in libraries needs of torch, beside its public interface."""
+
+
+@dataclass
+class DryRun:
+    """It holds on every thread, for the rest of the process."""
+
+    profile: Profile
+    gpus: int
+    zeros: bool
+    """Whether a made-up value reads as zero. If not, reading one raises `DryRunError`."""
+    shared: Path
+    """A folder that every rank is given."""
+    imitates_since: str | None = "torch was imported before kbundle could start"
+    """Why CUDA is imitated in Python. None once the stand-in libraries are loaded."""
+
+    def before_torch(self) -> None:
+        spec = sys.modules["torch"].__spec__ if "torch" in sys.modules else find_spec("torch")
+        assert spec is not None
+        folder = Path(spec.origin or "").parent
+        try:
+            if not (folder / "lib/libtorch_cuda.so").exists():
+                raise CannotBuild("this is not the CUDA build of torch")
+            libraries.load_driver(self.profile, self.gpus)
+            libraries.load_for(folder)
+        except CannotBuild as reason:
+            self.imitates_since = str(reason)
+        else:
+            self.imitates_since = None
+
+    def after_torch(self) -> Callable[[int], None]:
+        """Gives what is to be told of each address that a kernel writes through."""
+        if TORCH.is_too_old(version := sys.modules["torch"].__version__):
+            raise DryRunError(
+                f"A dry run supports torch {TORCH.oldest} and later, and this is {version}. "
+                "Upgrade it, or run `kbundle replay --on-device`."
+            )
+        errors.reads_zeros = self.zeros
+        if self.imitates_since:
+            from kbundle.dryrun import imitation
+
+            imitation.install(self.profile)
+            return imitation.note_write
+        require(*PRIVATE_NAMES)
+        from kbundle.dryrun import values
+
+        values.install(self.shared)
+        dry.tensor_addresses[:] = [range(1 << 64)]
+        return values.note_write

@@ -1,0 +1,188 @@
+"""NCCL's transfers. Small ones really happen, through the host, and large ones are made up.
+
+Every rank can tell a large one by its count, so those wait for nobody.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+
+from kbundle.dryrun import errors
+from kbundle.dryrun.libraries import core
+from kbundle.dryrun.validity import is_small
+from kbundle.dryrun.values import blocks
+from kbundle.dryrun.values.exchange import Exchange, Post
+from kbundle.model.encoding import digest
+
+_DTYPES = [
+    getattr(torch, name)
+    for name in (
+        *("int8", "uint8", "int32", "uint32", "int64", "uint64", "half", "float", "double"),
+        *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    )
+]
+"""By `ncclDataType_t`."""
+_REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum, torch.add)
+"""By `ncclRedOp_t`. The last is the mean."""
+_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
+_GIVES_EACH_A_PART = ("reduce_scatter", "all_to_all", "scatter")
+_TAKES_A_PART_FROM_EACH = ("all_gather", "all_to_all", "gather")
+_FROM_ONE = ("broadcast", "scatter", "receive")
+_TO_ONE = ("reduce", "gather")
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    kind: str
+    key: int
+    size: int
+    rank: int
+    source: int
+    target: int
+    count: int
+    dtype: Any
+    reduction: int
+    peer: int
+
+    @classmethod
+    def of(cls, given: core.Transfer) -> "_Transfer":
+        own = given.communicator.contents
+        buffers = given.source or 0, given.target or 0, given.count, _DTYPES[given.type]
+        return cls(
+            given.kind.decode(), own.key, own.size, own.rank, *buffers, given.reduction, given.peer
+        )
+
+    @property
+    def part(self) -> int:
+        """Bytes."""
+        return int(self.count * self.dtype.itemsize)
+
+    @property
+    def given(self) -> int:
+        if self.kind in _FROM_ONE and (self.kind == "receive" or self.rank != self.peer):
+            return 0
+        return self.part * (self.size if self.kind in _GIVES_EACH_A_PART else 1)
+
+    @property
+    def taken(self) -> int:
+        if self.kind == "send" or (self.kind in _TO_ONE and self.rank != self.peer):
+            return 0
+        return self.part * (self.size if self.kind in _TAKES_A_PART_FROM_EACH else 1)
+
+    @property
+    def is_small(self) -> bool:
+        whole = self.kind in (*_GIVES_EACH_A_PART, *_TAKES_A_PART_FROM_EACH)
+        return is_small([self.count, self.size if whole else 1], self.dtype)
+
+    @property
+    def label(self) -> str:
+        """What the ranks must agree on."""
+        kind = "send" if self.kind == "receive" else self.kind
+        return f"{kind} of {self.part} bytes"
+
+
+class _Collectives:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._counts: Counter[object] = Counter()
+        self._thread = threading.local()
+
+    @property
+    def _pending(self) -> list[Callable[[], None]]:
+        pending: list[Callable[[], None]] = vars(self._thread).setdefault("pending", [])
+        return pending
+
+    def post(self, pointer: Any) -> None:
+        transfer = _Transfer.of(pointer.contents)
+        if core.capture.value or not transfer.is_small:
+            _deliver(transfer, None)
+            return
+        kind, rank, peer = transfer.kind, transfer.rank, transfer.peer
+        pair = {"send": f"{rank}to{peer}", "receive": f"{peer}to{rank}"}.get(kind, "all")
+        topic = self._next(f"{transfer.key:x}-{pair}", (rank, kind == "receive"))
+        if kind != "receive":
+            real = blocks.is_real(transfer.source, transfer.given)
+            data = _bytes(transfer.source, transfer.given) if real else None
+            self._exchange.post(topic, rank, Post(transfer.label, data))
+        if kind != "send":
+            self._pending.append(lambda: self._finish(transfer, topic))
+
+    def complete(self) -> None:
+        pending, self._pending[:] = self._pending[:], []
+        for finish in pending:
+            finish()
+
+    def split(self, pointer: Any, color: int, key: int) -> None:
+        own = pointer.contents
+        topic = self._next(f"{own.key:x}-all", (own.rank, False))
+        self._exchange.post(topic, own.rank, Post("split", f"{color} {key}".encode()))
+        posts = self._gather(topic, range(own.size), "split")
+        choices = [tuple(map(int, (data or b"").split())) for data in posts]
+        members = sorted((c[1], rank) for rank, c in enumerate(choices) if c[0] == color)
+        own.rank, own.size = members.index((key, own.rank)), len(members)
+        own.key = int(digest([topic, color])[:16], 16)
+
+    def _next(self, channel: str, end: tuple[int, bool]) -> tuple[str, int]:
+        """One process may hold several ranks, and both ends of a channel."""
+        self._exchange.join(channel.partition("-")[0], end[0])
+        self._counts[channel, end] += 1
+        return channel, self._counts[channel, end]
+
+    def _gather(self, topic: tuple[str, int], ranks: Any, label: str) -> list[bytes | None]:
+        posts = [self._exchange.wait(topic, rank, label) for rank in ranks]
+        if other := next((post.label for post in posts if post.label != label), None):
+            errors.fail(f"this rank's {label} meets another's {other}. Correct the program.")
+        return [post.data for post in posts]
+
+    def _finish(self, transfer: _Transfer, topic: tuple[str, int]) -> None:
+        kind = transfer.kind
+        ranks = [transfer.peer] if kind == "receive" else range(transfer.size)
+        given = self._gather(topic, ranks, transfer.label)
+        if kind in _FROM_ONE and kind != "receive":
+            given = [given[transfer.peer]]
+        parts = [data for data in given if data is not None]
+        if kind in _GIVES_EACH_A_PART:
+            parts = [data[transfer.rank * transfer.part :][: transfer.part] for data in parts]
+        if len(parts) < len(given):
+            _deliver(transfer, None)
+        else:
+            _deliver(transfer, _reduced(transfer, parts) if kind in _REDUCING else b"".join(parts))
+
+
+def install(exchange: Exchange) -> None:
+    collectives = _Collectives(exchange)
+    core.set_hooks(post=collectives.post, complete=collectives.complete, split=collectives.split)
+
+
+def _reduced(transfer: _Transfer, parts: list[bytes]) -> bytes | None:
+    if not transfer.count or (len(parts) == 1 and transfer.reduction < len(_REDUCTIONS)):
+        return parts[0]
+    try:
+        operands = [torch.frombuffer(bytearray(part), dtype=transfer.dtype) for part in parts]
+        result = reduce(_REDUCTIONS[transfer.reduction], operands)
+    except (IndexError, NotImplementedError):
+        return None
+    if transfer.reduction == len(_REDUCTIONS) - 1:
+        result = (result / transfer.size).to(transfer.dtype)
+    return _bytes(result.data_ptr(), transfer.part)
+
+
+def _bytes(address: int, size: int) -> bytes:
+    return bytes(blocks.content(address, size)) if size else b""
+
+
+def _deliver(transfer: _Transfer, data: bytes | None) -> None:
+    keeps_its_own = transfer.kind == "broadcast" and transfer.rank == transfer.peer
+    if not transfer.taken or (keeps_its_own and transfer.source == transfer.target):
+        return
+    blocks.note_captured(transfer.target)
+    if block := blocks.find(transfer.target):
+        if data is not None:
+            blocks.content(transfer.target, transfer.taken)[:] = memoryview(data)
+        block.write(block.bytes_at(transfer.target, transfer.taken), data is not None)
+        block.stale |= data is None

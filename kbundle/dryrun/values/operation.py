@@ -1,0 +1,207 @@
+"""One call of an operator, and the ways in which a dry run can carry it out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from kbundle.dryrun import errors, shapes
+from kbundle.dryrun.libraries import core
+from kbundle.dryrun.shapes import Layout
+from kbundle.dryrun.traits import Traits, tensors_in
+from kbundle.dryrun.values import tensors
+from kbundle.dryrun.values.equivalents import EQUIVALENTS
+from kbundle.dryrun.values.tensors import on_host
+
+_NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+_SELECTIONS = ("index", "masked_select")
+
+
+class _NeedsValues(Exception):
+    """A kernel of torch's tried to read a made-up value, which may be of no consequence."""
+
+
+class Operation:
+    def __init__(
+        self,
+        op: Any,
+        traits: Traits,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        stock: Callable[..., Any],
+        on_device: bool,
+    ) -> None:
+        for place in traits.tensors:
+            if place < len(args) and type(args[place]) in _NUMBERS:
+                args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
+        self.op, self.traits, self.args, self.kwargs = op, traits, args, kwargs
+        self.bound = traits.bind(args, kwargs)
+        self.stock, self.on_device = partial(stock, *args, **kwargs), on_device
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether values decide its result's shape, or its result is a Python value."""
+        traits = self.traits
+        by_size = self.bound.get("output_size") is not None
+        return traits.data_dependent and traits.name not in _SELECTIONS and not by_size
+
+    def inputs(self) -> Iterator[Any]:
+        return self.traits.inputs(self.bound)
+
+    def outputs(self, result: Any) -> list[Any]:
+        """The arguments that it wrote, and the tensors that it made."""
+        written = list(self.traits.outputs(self.bound))
+        if all(self.traits.returned):
+            return written
+        given = {tensor.data_ptr() for tensor in tensors_in(self.bound.values())}
+        made = (t for t in tensors_in([result]) if t.is_cuda == self.on_device)
+        return written + [tensor for tensor in made if tensor.data_ptr() not in given]
+
+    def run_inside_another(self) -> Any:
+        """The outer operator accounts for all values, so this one changes none on the device."""
+        if not self.on_device:
+            return self.stock()
+        if self.needs_values or (self.traits.name == "copy_" and not self.args[0].is_cuda):
+            if not all(map(tensors.is_real, self.inputs())):
+                raise _NeedsValues
+            return self.compute_alone()
+        return self.stock()
+
+    def shape(self) -> Any:
+        """Run torch's kernel, for the true shapes and strides. Failing that, the meta function."""
+        try:
+            return self.stock()
+        except _NeedsValues:
+            refusal = ""
+        except RuntimeError:
+            if not (refusal := core.refused().decode()):
+                raise
+        try:
+            return self.infer()
+        except RuntimeError:
+            pass
+        if refusal and not self.op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU):
+            errors.refuse(f"{refusal}, which `{self.op}` needs")
+        return NotImplemented
+
+    def read_masks(self) -> tuple[Any, Any]:
+        """Gives an operator and arguments that select as much, without a mask."""
+        return shapes.without_masks(self.op, self.args, _count)
+
+    def infer(self) -> Any:
+        op, args = self.read_masks()
+        layouts, returned = shapes.infer(op, args, self.kwargs), self.traits.returned
+        results = [
+            self._fitted(name, layout) if name else shapes.filled(layout, self._empty)
+            for name, layout in zip(
+                returned, layouts if len(returned) > 1 else [layouts], strict=False
+            )
+        ]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def seed(self) -> int | None:
+        """Of the random numbers that it is about to draw on the device."""
+        if not self.traits.random:
+            return None
+        generator = self.bound.get("generator") or torch.cuda.default_generators[self._device.index]
+        return hash((generator.initial_seed(), generator.get_offset()))
+
+    def compute(self, result: Any, seed: int | None) -> list[Any]:
+        """Fill in what `shape` gave, by the host's kernel. Gives the tensors that got values."""
+        function = EQUIVALENTS.get(self.traits.name, self.op)
+        kwargs = {name: on_host(value) for name, value in self.kwargs.items()}
+        try:
+            with nullcontext() if seed is None else _drawing_from(seed):
+                computed = function(*on_host(self.args), **kwargs)
+        except RuntimeError:
+            # The host may have no kernel for this operator, or none for these arguments.
+            return []
+        filled = list(self.traits.outputs(self.bound))
+        if not all(self.traits.returned):
+            for tensor, values in _paired(result, computed):
+                if tensor.shape == values.shape:
+                    on_host(tensor).copy_(values)
+                    filled.append(tensor)
+        return filled
+
+    def compute_alone(self) -> Any:
+        """By the host's kernel only, since torch's own would have to read from the device."""
+        outs = {n: t for n, t in self.kwargs.items() if n in self.traits.written}
+        kwargs = {name: on_host(value) for name, value in self.kwargs.items()}
+        kwargs |= {name: torch.empty(0, dtype=t.dtype, device="cpu") for name, t in outs.items()}
+        computed = self.op(*on_host(self.args), **kwargs)
+        returned = self.traits.returned
+        results = [
+            self._stored(values, self.bound.get(name or ""), fill=name is None or name in outs)
+            for name, values in zip(
+                returned, computed if len(returned) > 1 else [computed], strict=False
+            )
+        ]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def _stored(self, values: Any, tensor: Any, *, fill: bool) -> Any:
+        if not isinstance(values, torch.Tensor):
+            return values
+        if fill:
+            layout = Layout.of(values)
+            tensor = self._empty(layout) if tensor is None else tensor.resize_(layout.shape)
+            on_host(tensor).copy_(values)
+        tensors.set_real(tensor, True)
+        return tensor
+
+    def _fitted(self, name: str, layout: Any) -> Any:
+        """An `out` argument takes the result's shape."""
+        tensor = self.bound[name]
+        return tensor.resize_(layout.shape) if tensor.shape != layout.shape else tensor
+
+    def _empty(self, layout: Layout) -> Any:
+        return layout.empty(self._device)
+
+    @property
+    def _device(self) -> Any:
+        if not self.on_device:
+            return torch.device("cpu")
+        devices = (tensor.device for tensor in tensors_in(self.bound.values()) if tensor.is_cuda)
+        return next(devices, None) or torch.device("cuda", torch.cuda.current_device())
+
+
+def _as_tensor(number: Any, args: tuple[Any, ...]) -> Any:
+    """torch hands a wrapped number to Python as a plain one, and will not take that back.
+
+    A tensor with no dimensions does as well, if it promotes the other operands no further.
+    """
+    dtype = torch.uint64 if type(number) is int and number >= 1 << 63 else _NUMBERS[type(number)]
+    tensor = torch.tensor(number, dtype=dtype, device="cpu")
+    operands = [t for t in args if isinstance(t, torch.Tensor)]
+    # A condition or a mask comes first, and takes no part in promotion.
+    other = operands[-1] if operands else number
+    wanted = torch.result_type(other, number)
+    exact = dtype != torch.uint64 and operands and torch.result_type(other, tensor) == wanted
+    return tensor if exact else tensor.to(wanted)
+
+
+def _count(mask: Any) -> int:
+    tensors.read(mask, "selecting by a mask")
+    return int(on_host(mask).count_nonzero())
+
+
+def _paired(result: Any, computed: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(result, torch.Tensor) and isinstance(computed, torch.Tensor):
+        yield result, computed
+    elif isinstance(result, list | tuple) and isinstance(computed, list | tuple):
+        for pair in zip(result, computed, strict=False):
+            yield from _paired(*pair)
+
+
+@contextmanager
+def _drawing_from(seed: int) -> Iterator[None]:
+    """Many operators take no generator, so the host's own is borrowed."""
+    host = torch.default_generator
+    saved = host.get_state()
+    host.manual_seed(seed)
+    try:
+        yield
+    finally:
+        host.set_state(saved)

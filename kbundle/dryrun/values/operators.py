@@ -1,0 +1,92 @@
+"""Puts a kernel of kbundle's in front of each of torch's own, below all that torch decides.
+
+A mode would not do: torch lifts its modes while it compiles, and would fold garbage into kernels.
+The host's kernels are left alone until a made-up value first reaches the host.
+"""
+
+import re
+import threading
+import warnings
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from kbundle.dryrun.libraries import core
+from kbundle.dryrun.traits import Traits, traits_of
+from kbundle.dryrun.values import rules, tensors
+from kbundle.dryrun.values.operation import Operation
+from kbundle.hooks.watching import after_import
+
+_LEFT_ALONE = re.compile(
+    r"(as_strided|view|view_as_\w+|unfold|_reshape_alias|set_|is_set_to|record_stream"
+    r"|_cudnn_rnn_flatten_weight|_nested_\w+|\w*(sparse|quantize|mkldnn)\w*)(\.\w+)?"
+)
+"""These touch no values, or only through other operators, or give tensors of other layouts."""
+_BUILT_FROM_OTHERS = (
+    "copy_",
+    "convolution",
+    "convolution_backward",
+    "_is_all_true",
+    "_is_any_true",
+    "_linalg_check_errors",
+)
+"""With no kernel for one device alone, and yet more to them than their parts."""
+
+
+class _State(threading.local):
+    in_operator = False
+
+
+_state = _State()
+_library = torch.library.Library("aten", "IMPL")
+
+
+class _Kernel:
+    def __init__(self, name: str, key: str) -> None:
+        self._name, self._on_device = name, key == "CUDA"
+        self._stock = torch.library.get_kernel(f"aten::{name}", key)
+
+    @cached_property
+    def _operator(self) -> tuple[Any, Traits]:
+        packet, _, overload = self._name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        return op, traits_of(op)
+
+    def __call__(self, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        op, traits = self._operator
+        with torch._C.DisableTorchFunction():
+            stock = partial(self._stock.call_boxed, keys)
+            operation = Operation(op, traits, args, kwargs, stock, self._on_device)
+            if _state.in_operator:
+                return operation.run_inside_another()
+            _state.in_operator = True
+            core.enter_operator()
+            try:
+                return rules.run(operation)
+            finally:
+                core.leave_operator()
+                _state.in_operator = False
+
+
+def install() -> None:
+    _wrap("CUDA")
+    tensors.on_reaching_host.append(partial(_wrap, "CPU"))
+    after_import("torch._dynamo", _hide_from_dynamo)
+
+
+def _wrap(key: str) -> None:
+    registered = torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    own = [name.removeprefix("aten::") for name in registered if name.startswith("aten::")]
+    taken = set(torch.library._impls)
+    with warnings.catch_warnings(action="ignore"):
+        for name in dict.fromkeys([*own, *_BUILT_FROM_OTHERS]):
+            if not _LEFT_ALONE.fullmatch(name):
+                _library.impl(name, _Kernel(name, key), key, with_keyset=True, allow_override=True)
+    # Or torch would tell a program that overrides an operator that it is not the first.
+    torch.library._impls.intersection_update(taken)
+
+
+def _hide_from_dynamo() -> None:
+    """Between two graphs, it would try to compile these kernels."""
+    _Kernel.__call__ = torch.compiler.disable(_Kernel.__call__)  # type: ignore[method-assign]

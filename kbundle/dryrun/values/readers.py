@@ -1,0 +1,71 @@
+"""The methods that show a tensor's values with no operator in between."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kbundle.dryrun.values import tensors
+from kbundle.hooks.patching import patch
+
+_READERS = {
+    "tolist": "`tolist`",
+    "numpy": "`numpy`",
+    "__repr__": "printing a tensor",
+    "__reduce_ex__": "saving a tensor",
+    "__dlpack__": "`__dlpack__`",
+}
+
+
+def install() -> None:
+    for name, reader in _READERS.items():
+        patch(torch.Tensor, name, _reading(getattr(torch.Tensor, name), reader))
+    patch(torch.nn.init, "trunc_normal_", _drawing_once(torch.nn.init.trunc_normal_))
+
+
+def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:
+    exports = original is torch.Tensor.__dlpack__
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Another library can get at device memory only through the stand-ins.
+        if not (torch.compiler.is_dynamo_compiling() or (exports and self.is_cuda)):
+            self = _read(self, reader)
+        return original(self, *args, **kwargs)
+
+    return method
+
+
+def _read(tensor: Any, reader: str) -> Any:
+    with torch._C.DisableTorchFunction():
+        if _has_memory(tensor):
+            tensors.read(tensor, reader)
+            # torch's own copy to the host would be made up as a whole.
+            if reader == _READERS["tolist"] and type(tensor) is torch.Tensor:
+                return tensors.on_host(tensor).resolve_conj()
+    return tensor
+
+
+def _has_memory(tensor: Any) -> bool:
+    """A subclass that wraps other tensors is read when they are."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    try:
+        return bool(tensor.data_ptr()) and not tensor.is_nested and not tensor.is_meta
+    except RuntimeError:
+        return False
+
+
+def _drawing_once(original: Callable[..., Any]) -> Callable[..., Any]:
+    """torch draws again until all are in range, which reads a large tensor's made-up values."""
+
+    @functools.wraps(original)
+    def trunc_normal_(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if tensor.is_cuda:
+            with torch.no_grad():
+                if not (_has_memory(tensor.zero_()) and tensors.is_real(tensor)):
+                    return tensor.normal_()
+        return original(tensor, *args, **kwargs)
+
+    return trunc_normal_

@@ -1,0 +1,104 @@
+"""Which of a tensor's values are real, and a way to them from the host."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from kbundle.dryrun import errors
+from kbundle.dryrun.libraries import core
+from kbundle.dryrun.shapes import Layout
+from kbundle.dryrun.validity import Elements
+from kbundle.dryrun.values import blocks
+from kbundle.dryrun.values.blocks import Block
+
+on_reaching_host: list[Callable[[], None]] = []
+"""Each is called once, before the host's memory first holds a made-up value."""
+
+
+def is_real(tensor: Any) -> bool:
+    if not (address := tensor.data_ptr()):
+        return True
+    if (block := blocks.find(address)) is None:
+        return not tensor.is_cuda
+    return block.real if type(block.real) is bool else block.holds(_elements(tensor, block))
+
+
+def real_elements(tensor: Any) -> Any:
+    """A NumPy array of the tensor's shape."""
+    if block := blocks.find(tensor.data_ptr()):
+        return block.flags(_elements(tensor, block))
+    return numpy.full(tensor.shape, not tensor.is_cuda)
+
+
+def set_real(tensor: Any, real: bool | Any) -> None:
+    """Record a write to the elements of `tensor`. `real` is for all, or an array for each."""
+    if not (address := tensor.data_ptr()):
+        return
+    blocks.note_captured(address)
+    block = blocks.find(address)
+    if block is None and (tensor.is_cuda or real is not True):
+        block = _track(tensor)
+    if block:
+        block.write(_elements(tensor, block), real)
+        block.stale |= real is not True
+
+
+def set_derived(tensor: Any) -> None:
+    """Record a write of values that are made up, and yet are what follows from reading zeros."""
+    set_real(tensor, False)
+    if block := blocks.find(tensor.data_ptr()):
+        block.stale = False
+
+
+def clear(tensor: Any) -> None:
+    """Zero what is made up."""
+    if block := blocks.find(tensor.data_ptr()):
+        block.clear()
+    elif tensor.is_cuda:
+        core.zero(tensor.data_ptr(), Layout.of(tensor).extent * tensor.element_size())
+
+
+def read(tensor: Any, reader: str) -> None:
+    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is."""
+    if not is_real(tensor):
+        errors.check_read(reader)
+        clear(tensor)
+
+
+def on_host(value: Any) -> Any:
+    """An argument as the host's kernel takes it. A tensor keeps its memory."""
+    if isinstance(value, torch.Tensor):
+        return _alias(value) if value.is_cuda else value
+    if isinstance(value, list | tuple):
+        return [on_host(item) for item in value]
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return None if isinstance(value, torch.Generator) else value
+
+
+def _alias(tensor: Any) -> Any:
+    layout = Layout.of(tensor)
+    if not (extent := layout.extent):
+        return layout.empty("cpu")
+    flat = torch.frombuffer(blocks.memory_at(tensor.data_ptr()), dtype=layout.dtype, count=extent)
+    alias = flat.as_strided(layout.shape, layout.strides)
+    if tensor.is_neg():
+        # The imaginary part of a conjugate is the one view that torch negates lazily.
+        return -alias
+    return alias.conj() if tensor.is_conj() else alias
+
+
+def _track(tensor: Any) -> Block | None:
+    """Even a made-up tensor gets a block, since a collective may fill it and knows no storage."""
+    storage = tensor.untyped_storage()
+    if tensor.is_cuda:
+        return blocks.add(storage, on_host=False) if blocks.is_worth_tracking(storage) else None
+    while on_reaching_host:
+        on_reaching_host.pop()()
+    return blocks.add(storage, on_host=True)
+
+
+def _elements(tensor: Any, block: Block) -> Elements:
+    return Elements.of(tensor, tensor.data_ptr() - block.address)

@@ -1,0 +1,136 @@
+"""A machine with GPUs, as a program that kbundle is not replaying sees it.
+
+It is the dry run's C libraries and its computing of values, and nothing else of kbundle's. So
+torch, Triton and Inductor are stock, unless `kbundle run` starts the program. The driver is the
+dry run's own, or the strict double, which also sees each launch's geometry and thread.
+"""
+
+import atexit
+import ctypes
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+VARIABLE = "TEST_MACHINE"
+HERE = Path(__file__).parent
+
+
+class Launch(NamedTuple):
+    name: str
+    code: str
+    """A digest of its machine code."""
+    device: int | None = None
+    grid: list[int] | None = None
+
+
+def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None):
+    """`bundle` only says which arguments each kernel writes, since a cubin does not."""
+    from kbundle.dryrun import libraries, management
+    from kbundle.model.devices import find_device
+
+    folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    variables = os.environ | management.environment(find_device(device), gpus, folder, os.environ)
+    variables |= libraries.environment(find_device(device), gpus, variables)
+    if strict:
+        from tests import double
+        from tests.extras.capture.program import GPUS
+
+        variables |= double.environment([GPUS[device]] * gpus)
+    order = {"folder": str(folder), "strict": strict, "bundle": bundle and str(bundle)}
+    return variables | {
+        VARIABLE: json.dumps(order),
+        "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", HERE.parents[2]])),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), variables["PATH"]]),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+def launches(variables):
+    """Of Triton's and extensions' kernels, in every process that ran under these variables."""
+    folder = Path(json.loads(variables[VARIABLE])["folder"])
+    lines = (line for log in folder.glob("*.launches") for line in log.read_text().splitlines())
+    return [Launch(*json.loads(line)) for line in lines]
+
+
+def start():
+    from kbundle.hooks.watching import _Watcher
+
+    if VARIABLE in os.environ:
+        sys.meta_path.insert(0, _Watcher(("torch",), _on_torch))
+
+
+def _on_torch(_, has_run):
+    from kbundle.dryrun import errors, libraries
+
+    order = json.loads(os.environ[VARIABLE])
+    if not has_run:
+        ctypes.CDLL("libcuda.so.1")
+        libraries.load_for(Path(sys.modules["torch"].__path__[0]))
+        return
+    from kbundle.dryrun import values
+
+    errors.reads_zeros = True
+    values.install(Path(order["folder"]))
+    log = Path(order["folder"], f"{os.getpid()}.launches")
+    if order["strict"]:
+        atexit.register(_log_the_double, log)
+    else:
+        _log_as_they_come(log, order["bundle"])
+
+
+def _log_as_they_come(log, bundle):
+    from kbundle.dryrun.libraries import core
+    from kbundle.dryrun.values import blocks, launches
+
+    written, seen = _written_parameters(bundle), set()
+
+    def launch(kernel, arguments):
+        function = launches.function_of(kernel.contents)
+        if function and function.code in written:
+            for place in written[function.code]:
+                blocks.note_write(ctypes.c_uint64.from_address(arguments[place]).value)
+        else:
+            launches.note_launch(kernel, arguments)
+        if function and (found := Launch(function.symbol, function.code)) not in seen:
+            seen.add(found)
+            with log.open("a") as file:
+                print(json.dumps(found), file=file)
+
+    core.set_hooks(launch=launch)
+
+
+def shipped(bundle):
+    """The functions in a bundle."""
+    from kbundle.bundle.reader import Bundle
+
+    return [variant.function for variant in Bundle(bundle).variants()]
+
+
+def _written_parameters(bundle):
+    return {
+        function.code: [
+            place
+            for place, parameter in enumerate(function.parameters)
+            if parameter.kind in ("pointer", "tensormap") and not parameter.const
+        ]
+        for function in (shipped(bundle) if bundle else ())
+    }
+
+
+def _log_the_double(log):
+    from kbundle.compiler.cubin import Cubin
+    from tests.double import Double
+
+    double = Double.attach()
+    with log.open("w") as file:
+        for launch in double.launches:
+            code = Cubin(launch.cubin).function(launch.function, ()).code
+            print(json.dumps([launch.function, code, launch.device, launch.grid]), file=file)
+    if double.violations:
+        print(*double.violations, file=sys.stderr)
+        os._exit(1)
