@@ -22,7 +22,7 @@ _GRAPHS = r"Graph(Exec)?Destroy|GraphUpload|GraphRetainUserObject|UserObjectRele
 _DRIVER_POLICY = Policy(
     801,
     harmless=rf"cu({_SETTINGS}|{_WAITS}|{_GRAPHS}|FuncLoad|(Module|Library)Unload"
-    r"|DevicePrimaryCtxRelease_v2|Mem(Map|Unmap|Release|SetAccess))",
+    r"|LogsUnregisterCallback|DevicePrimaryCtxRelease_v2|Mem(Map|Unmap|Release|SetAccess))",
     writing=r"cuMem(cpy[HD]toD|setD\d+)(Async)?(_v2)?",
 )
 

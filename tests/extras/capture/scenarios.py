@@ -62,14 +62,15 @@ class Group:
             if self.failures is None:
                 self.failures = self._run_apart(scenario.__globals__, request.session.items)
             failure = self.failures.get(scenario.__name__, self.failures.get("crash"))
-            assert not failure, failure
+            if failure:
+                pytest.fail(failure, pytrace=False)
 
         test.group, self.scenarios[scenario.__name__] = self, scenario
         return test
 
     def _run_apart(self, namespace, items):
         name = next(name for name, value in namespace.items() if value is self)
-        module = f"{__package__}.{Path(namespace['__file__']).stem}"
+        module = ".".join(Path(namespace["__file__"]).relative_to(ROOT).with_suffix("").parts)
         chosen = [
             item.name
             for item in items

@@ -210,3 +210,11 @@ CUresult cuLaunchCooperativeKernel(CUfunction function, unsigned x, unsigned y, 
                                    unsigned shared, CUstream stream, void **arguments) {
     return dry_launch(&function->kernel, arguments);
 }
+
+#if CUDA_VERSION >= 12090
+/* The driver's log stays empty. */
+CUresult cuLogsRegisterCallback(CUlogsCallback callback, void *data, CUlogsCallbackHandle *handle) {
+    if (handle) *handle = dry_handle();
+    return CUDA_SUCCESS;
+}
+#endif

@@ -1,0 +1,73 @@
+"""Collectives on two ranks, started by `spawn`. With an argument, the ranks disagree or one dies."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+from kbundle import DryRunError
+
+
+def is_made_up(tensor):
+    try:
+        tensor.tolist()
+    except DryRunError:
+        return True
+    return False
+
+
+def collectives(rank):
+    def own():
+        return torch.tensor([rank + 1.0, 10.0], device="cuda")
+
+    def empty(size):
+        return torch.empty(size, device="cuda")
+
+    for op, expected in {"SUM": [3, 20], "MAX": [2, 10], "AVG": [1.5, 10]}.items():
+        dist.all_reduce(x := own(), getattr(dist.ReduceOp, op))
+        assert x.tolist() == expected
+    dist.broadcast(x := own() if rank else empty(2), 1)
+    assert x.tolist() == [2, 10]
+    dist.all_gather(parts := [empty(2), empty(2)], own())
+    assert torch.cat(parts).tolist() == [1, 10, 2, 10]
+    dist.reduce_scatter_tensor(x := empty(1), own())
+    assert x.item() == [3, 20][rank]
+    dist.all_to_all_single(x := empty(2), own())
+    assert x.tolist() == [[1, 2], [10, 10]][rank]
+    swap = [dist.P2POp(dist.irecv, x, 1 - rank), dist.P2POp(dist.isend, own(), 1 - rank)]
+    for work in dist.batch_isend_irecv(swap):
+        work.wait()
+    assert x.tolist() == [2 - rank, 10]
+    dist.all_gather_object(objects := [None, None], {"rank": rank})
+    assert objects == [{"rank": 0}, {"rank": 1}]
+    assert functional.all_reduce(own(), "sum", dist.group.WORLD).tolist() == [3, 20]
+    alone = [dist.new_group([0]), dist.new_group([1])][rank]
+    dist.all_reduce(x := own(), group=alone)
+    assert x.tolist() == [rank + 1, 10]
+
+    dist.all_reduce(x := own() if rank else empty(2))
+    assert is_made_up(x)
+    if rank:
+        open("written", "w").close()
+    dist.barrier()
+    assert os.path.exists("written")
+
+
+def main(rank, fault):
+    torch.cuda.set_device(rank)
+    store = dist.FileStore("store", 2)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2, device_id=rank)
+    dist.barrier()
+    if fault == "dies" and rank:
+        os._exit(0)
+    if fault:
+        dist.all_reduce(torch.ones(1 + rank, device="cuda"))
+    collectives(rank)
+    torch.compile(lambda x: x + 1)(torch.ones(4, device="cuda"))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, ("".join(sys.argv[1:]),), nprocs=2)

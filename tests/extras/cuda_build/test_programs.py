@@ -1,0 +1,124 @@
+"""Unedited programs ship with no GPU, and the bundle serves what stock torch would launch."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.extras.capture.test_inductor import STOCK
+from tests.extras.cuda_build import machine
+
+PROGRAMS = Path(__file__).with_name("programs")
+TWO_RANKS = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+ORACLE = {
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "TORCHINDUCTOR_SHAPE_PADDING": "0",
+    "TRITON_PTXAS_PATH": STOCK["TRITON_PTXAS_PATH"],
+    "TRITON_DISABLE_LINE_INFO": "1",
+}
+"""The settings that kbundle has too. The static launcher and all else are stock."""
+
+
+def start(program, name, *launcher, words=()):
+    command = [*(launcher or ["python"]), "main.py", *words]
+    program.write({"main.py": (PROGRAMS / name).read_bytes()})
+    program.run("init", "--device", "h100", "--gpus", 2, "--", *command)
+    return command
+
+
+def on_machine(program, command, **options):
+    variables = machine.environment(program / "machines", gpus=2, **options) | ORACLE
+    done = subprocess.run(
+        command, cwd=program.folder, env=variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return machine.launches(variables)
+
+
+def stock_and_served(program, command, **options):
+    report = program.json("ship")
+    assert not report["check"]["approximate"]
+    assert not report["replay"]["notes"]
+    run = ["kbundle", "run", "app.kbundle", "--on-miss", "error", "--"]
+    options["bundle"] = program / "app.kbundle"
+    return on_machine(program, command, **options), on_machine(program, run + command, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "launcher", "kernels"),
+    [
+        ("gpt.py", TWO_RANKS, ["layer_norm_backward", "gelu"]),
+        ("sharded.py", TWO_RANKS, ["copy"]),
+        ("compiled.py", [], ["flash_attention", "tem_fused", "poi_fused_cos_mul"]),
+    ],
+    ids=["ddp", "fsdp2 and tp", "compiled"],
+)
+def test_the_bundle_serves_all_that_stock_torch_launches(program, name, launcher, kernels):
+    stock, served = stock_and_served(program, start(program, name, *launcher))
+    assert all(any(kernel in launch.name for launch in stock) for kernel in kernels), stock
+    assert set(stock) <= set(served)
+
+
+def test_a_strict_driver_takes_launches_from_autograds_threads_and_on_a_second_gpu(program):
+    command = start(program, "two_devices.py")
+    program.edit("kbundle.toml", 'untuned = "all"', 'untuned = "first"')
+    stock, served = stock_and_served(program, command, strict=True)
+    adds = [(launch.device, launch.grid[0]) for launch in served if launch.name == "add"]
+    assert adds == [(0, 1), (0, 2), (1, 1), (1, 2)]
+    assert served == stock
+
+
+def test_small_collectives_give_real_results_under_spawn(program):
+    start(program, "ranks.py")
+    assert program.json("replay")["candidates"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("dies", "rank 1 ended without its part"), ("differs", "4 bytes meets another's all_reduce")],
+)
+def test_ranks_that_cannot_meet_end_the_replay(program, fault, message):
+    start(program, "ranks.py", words=[fault])
+    assert message in " ".join(program.fails("replay").split())
+
+
+KERNEL = """
+    import torch
+    x = torch.empty(4, device="cuda")
+    print(x.sum().item())
+    torch.compile(torch.sin)(x)
+"""
+
+
+def test_with_no_c_compiler_cuda_is_imitated_and_the_report_says_so(
+    program, cold_cache, monkeypatch
+):
+    monkeypatch.setenv("CC", "/nonexistent/cc")
+    program.capture({"main.py": KERNEL}, workload='readback = "zeros"')
+    imitated, zeros = program.json("replay")["notes"]
+    assert "since there is no C compiler" in imitated
+    assert "as zeros: main.py:3." in zeros
+
+
+LATER = """
+    import sys
+    from kbundle.hooks.watching import after_import
+
+    after_import("torch.version", lambda: setattr(sys.modules["torch.version"], "__version__", "2.99"))
+"""
+GONE = """
+    name = "torch._inductor.triton_bundler"
+    after_import(name, lambda: delattr(sys.modules[name].TritonBundler, "is_enabled"))
+    import torch._inductor.runtime.triton_heuristics as runtime
+    runtime.CachingAutotuner()
+"""
+
+
+def test_a_later_release_is_tried_with_a_note_until_it_lacks_a_name(program):
+    program.capture({"main.py": LATER + KERNEL}, workload='readback = "zeros"')
+    assert "This is torch 2.99" in program.json("replay")["notes"][0]
+    program.write({"main.py": LATER + GONE + '    open("reached", "w")'})
+    assert "2.99 has no torch._inductor.triton_bundler.TritonBundler.is_enabled" in " ".join(
+        program.fails("replay").split()
+    )
+    assert not (program / "reached").exists()
