@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from kbundle.dryrun import errors, libraries
+from kbundle.dryrun import errors, libraries, management
 from kbundle.dryrun.building import CannotBuild
 from kbundle.hooks.patching import require
 from kbundle.hooks.versions import TORCH
@@ -45,6 +45,7 @@ class DryRun:
             if not (folder / "lib/libtorch_cuda.so").exists():
                 raise CannotBuild("this is not the CUDA build of torch")
             libraries.load_driver(self.profile, self.gpus)
+            management.load(self.profile, self.gpus)
             libraries.load_for(folder)
         except CannotBuild as reason:
             self.imitates_since = str(reason)

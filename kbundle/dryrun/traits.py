@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
+_FILL_THEIRS = ("_cummax_helper", "_cummin_helper")
 _IGNORES_FIRST = re.compile(
     r".*_like|new_.*|(_foreach_)?(copy|fill|zero)_"
     r"|(normal|uniform|random|bernoulli|exponential|geometric|cauchy|log_normal)_"
@@ -37,6 +38,7 @@ class Traits:
     custom: bool
     view: bool
     """It touches no values."""
+    adds_to_self: bool
     empty: bool
     random: bool
     pointwise: bool
@@ -47,7 +49,11 @@ class Traits:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
 
     def inputs(self, bound: dict[str, Any]) -> Iterator[Any]:
-        return tensors_in(value for name, value in bound.items() if name not in self.unread)
+        # A product such as `addmv` ignores what it adds to if that has no weight.
+        unread = (
+            (*self.unread, "self") if self.adds_to_self and bound.get("beta") == 0 else self.unread
+        )
+        return tensors_in(value for name, value in bound.items() if name not in unread)
 
     def outputs(self, bound: dict[str, Any]) -> Iterator[Any]:
         return tensors_in(map(bound.get, self.written))
@@ -66,7 +72,7 @@ def traits_of(op: Any) -> Traits:
     schema, tags = op._schema, set(op.tags)
     name = schema.name.partition("::")[2]
     written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    unread = [argument.name for argument in written if argument.kwarg_only]
+    unread = [argument.name for argument in written if argument.kwarg_only or name in _FILL_THEIRS]
     if _IGNORES_FIRST.fullmatch(name):
         unread.append(schema.arguments[0].name)
     by_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
@@ -81,6 +87,7 @@ def traits_of(op: Any) -> Traits:
         returned=tuple(map(by_alias.get, aliases)),
         custom=op.namespace not in ("aten", "prims"),
         view=op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
+        adds_to_self=bool(re.fullmatch("(b?addb?m[mv]|addr)_?", name)),
         empty="empty" in name.split("_"),
         random=torch.Tag.nondeterministic_seeded in tags,
         pointwise=torch.Tag.pointwise in tags,

@@ -16,7 +16,9 @@ from kbundle.dryrun.libraries.entry_points import Policy, definitions, prototype
 DRIVER, CORE = "libcuda.so.1", "libkbundle-dry.so"
 _SOURCES = Path(__file__).with_name("c")
 _WRITERS = [Path(__file__), Path(__file__).with_name("entry_points.py")]
-_SETTINGS = r"(Func|Kernel|MemPool|Device|Ctx)Set(Attribute\w*|CacheConfig|Limit|Access)"
+_SETTINGS = (
+    r"(Func|Kernel|MemPool|Device|Ctx)Set(GraphMemAttribute|Attribute\w*|CacheConfig|Limit|Access)"
+)
 _WAITS = r"(Stream|Event|Ctx)(Query|Synchronize)(_v2)?"
 _GRAPHS = r"Graph(Exec)?Destroy|GraphUpload|GraphRetainUserObject|UserObjectRelease"
 _DRIVER_POLICY = Policy(
@@ -50,6 +52,7 @@ _LIBRARIES = {
     "cufft": _Library("cufftXt.h", Policy(16, computes=True)),
     "cusparse": _Library("cusparse.h", Policy(10, computes=True)),
     "cusolver": _Library("cusolverDn.h", Policy(9, computes=True)),
+    "cupti": _Library("cupti_result.h", Policy(15, optional=True)),
     "nccl": _Library(
         "nccl.h",
         Policy(5, harmless="nccl(Comm(Abort|Deregister|Destroy|Finalize)|RedOpDestroy)"),

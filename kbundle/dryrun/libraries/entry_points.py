@@ -26,6 +26,8 @@ class Policy:
     """Matches those that write only to the device memory in their first argument."""
     computes: bool = False
     """Whether the rest compute on the device, and write where their pointers are not const."""
+    optional: bool = False
+    """Whether programs do as well without the library, so that a refusal is no news."""
 
 
 class Prototype(NamedTuple):
@@ -48,6 +50,7 @@ def definitions(names: list[str], declared: dict[str, Prototype], policy: Policy
     """Weak ones, which give way to those in `c/`."""
     for index, name in enumerate(names):
         refusal = f'dry_refuse("call {name}", {policy.refusal})'
+        refusal = str(policy.refusal) if policy.optional else refusal
         result, parameters, body = "long", "void", f"return {refusal};"
         prototype = declared.get(name)
         if prototype and "char" in prototype.result:

@@ -4,6 +4,7 @@ Both stand-ins read one variable, so one compiled library serves every card. GPU
 UUID whose bytes are "kbundle-dry-run" and then `i`, and is device 0 on PCI bus `i + 1`.
 """
 
+import ctypes
 import os
 import shlex
 import sys
@@ -37,12 +38,22 @@ def environment(
         "PATH": _prepended(folder, inherited.get("PATH", os.defpath)),
     }
     with suppress(CannotBuild):
-        library = built(_NVML, _SOURCES, lambda to: link(to / _NVML, _SOURCES / "nvml.c")) / _NVML
+        library = _nvml()
         for name in (_NVML, "libnvidia-ml.so"):
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(library)
         variables["LD_LIBRARY_PATH"] = _prepended(folder, inherited.get("LD_LIBRARY_PATH", ""))
     return variables
+
+
+def load(profile: Profile, gpus: int) -> None:
+    """For a process whose launcher may have dropped those variables. Raises CannotBuild."""
+    os.environ["KBUNDLE_DRY_GPUS"] = _description(profile, gpus)
+    ctypes.CDLL(str(_nvml()))
+
+
+def _nvml() -> Path:
+    return built(_NVML, _SOURCES, lambda to: link(to / _NVML, _SOURCES / "nvml.c")) / _NVML
 
 
 def _description(profile: Profile, gpus: int) -> str:

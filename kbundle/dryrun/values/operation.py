@@ -16,7 +16,8 @@ from kbundle.dryrun.values.equivalents import EQUIVALENTS
 from kbundle.dryrun.values.tensors import on_host
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_SELECTIONS = ("index", "masked_select")
+_READ_LITTLE = ("index", "masked_select", "_ctc_loss")
+"""Only a mask or lengths decide these results' shapes, and torch's kernel asks for just those."""
 
 
 class _NeedsValues(Exception):
@@ -45,7 +46,7 @@ class Operation:
         """Whether values decide its result's shape, or its result is a Python value."""
         traits = self.traits
         by_size = self.bound.get("output_size") is not None
-        return traits.data_dependent and traits.name not in _SELECTIONS and not by_size
+        return traits.data_dependent and traits.name not in _READ_LITTLE and not by_size
 
     def inputs(self) -> Iterator[Any]:
         return self.traits.inputs(self.bound)
@@ -75,8 +76,9 @@ class Operation:
             return self.stock()
         except _NeedsValues:
             refusal = ""
-        except RuntimeError:
-            if not (refusal := core.refused().decode()):
+        except RuntimeError as error:
+            # torch cannot hand Python a number that it has wrapped on the device, as `2 ** x` does.
+            if not (refusal := core.refused().decode()) and "INTERNAL ASSERT" not in str(error):
                 raise
         try:
             return self.infer()

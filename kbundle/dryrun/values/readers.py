@@ -30,9 +30,9 @@ def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Another library can get at device memory only through the stand-ins.
-        if not (torch.compiler.is_dynamo_compiling() or (exports and self.is_cuda)):
-            self = _read(self, reader)
-        return original(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or (exports and self.is_cuda):
+            return original(self, *args, **kwargs)
+        return original(_read(self, reader), *args, **kwargs)
 
     return method
 

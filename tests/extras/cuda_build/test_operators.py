@@ -69,6 +69,9 @@ def test_numbers_promote_as_they_do_on_the_host():
                     agrees(lambda x, number=number: x / number + number, x)
     agrees(lambda x: torch.where(x > 0, 2, 0.5) + torch.where(x > 0, x, 1), torch.randn(4))
     agrees(lambda x: 7 - x % 3 // 2 & 6, torch.arange(9))
+    agrees(
+        lambda x: 2**x + torch.bucketize(0.5, x) + x.outer(x) @ x.cummax(0)[0], torch.arange(4.0)
+    )
 
 
 @strict
@@ -190,13 +193,17 @@ extern "C" int fetch(float *to, const float *x) { return cudaMemcpy(to, x, 4, cu
 """
 
 
+def built(runtime):
+    flags = ["-shared", "-Xcompiler=-fPIC", "-arch=sm_90", f"-cudart={runtime}"]
+    subprocess.run([find_nvcc().path, *flags, "extension.cu", "-o", f"{runtime}.so"], check=True)
+    return ctypes.CDLL(f"./{runtime}.so")
+
+
 @pytest.mark.skipif(find_nvcc() is None, reason="needs nvcc")
 @strict
 def test_an_extension_makes_up_just_what_it_may_write():
     Path("extension.cu").write_text(EXTENSION)
-    flags = ["-shared", "-Xcompiler=-fPIC", "-arch=sm_90", "-cudart=none"]
-    subprocess.run([find_nvcc().path, *flags, "extension.cu", "-o", "extension.so"], check=True)
-    extension = ctypes.CDLL("./extension.so")
+    extension, with_its_own_runtime = built("none"), built("static")
     x, y, more, listed, other = tensors = [torch.ones(1, device="cuda") for _ in range(5)]
     table = torch.tensor([listed.data_ptr()], device="cuda")
     assert not extension.launch(*(ctypes.c_void_p(t.data_ptr()) for t in (x, y, more, table)))
@@ -206,6 +213,9 @@ def test_an_extension_makes_up_just_what_it_may_write():
     assert value.value == 7
     assert not extension.fetch(ctypes.byref(value), ctypes.c_void_p(other.data_ptr()))
     assert value.value == 1
+    errors.listeners.append((heard := []).append)
+    assert with_its_own_runtime.launch(None, None, None, None)
+    assert "static.so, which has NVIDIA's own CUDA runtime inside" in str(heard[0])
 
 
 @zeros
@@ -218,7 +228,7 @@ def test_the_lines_that_are_given_zeros_are_heard_of():
 
 @zeros
 def test_a_compiler_is_never_given_zeros():
-    x = made_up(())
+    x = made_up()
 
     def backend(graph, inputs):
         with torch._subclasses.fake_tensor.unset_fake_temporarily():

@@ -171,6 +171,16 @@ cudaError_t cudaFreeHost(void *address) { return dry_free(address); }
 
 cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device) { GIVE(pool, dry_handle()); }
 
+/* A pool keeps nothing back, and its statistics are not counted. */
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr name, void *value) {
+    if (name < cudaMemPoolAttrReleaseThreshold) GIVE((int *)value, 0);
+    GIVE((uint64_t *)value, 0);
+}
+
+cudaError_t cudaDeviceGetGraphMemAttribute(int device, enum cudaGraphMemAttributeType name, void *value) {
+    GIVE((uint64_t *)value, 0);
+}
+
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
     Allocation found = dry_find(address);
     GIVE(attributes, ((struct cudaPointerAttributes){

@@ -229,13 +229,12 @@ CUresult cuGetErrorString(CUresult error, const char **text) {
 }
 
 /* NVIDIA's own runtime asks for the driver's private tables, and is never given them. Its compilers
- * and its profiler ask too, and do without. */
+ * ask too, and do without. */
 CUresult cuGetExportTable(const void **table, const CUuuid *id) {
     Dl_info caller = {.dli_fname = "a library"};
     dladdr(__builtin_return_address(0), &caller);
     const char *name = basename(caller.dli_fname);
-    if (strstr(name, "nvrtc") || strstr(name, "nvJitLink") || strstr(name, "cupti"))
-        return CUDA_ERROR_NOT_SUPPORTED;
+    if (strstr(name, "nvrtc") || strstr(name, "nvJitLink")) return CUDA_ERROR_NOT_SUPPORTED;
     char what[128];
     snprintf(what, sizeof what, "run %.60s, which has NVIDIA's own CUDA runtime inside", name);
     return dry_refuse(what, CUDA_ERROR_NOT_SUPPORTED);
