@@ -3,10 +3,11 @@ BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 NEWEST_PYTHON ?= 3.15
 LIBCUDA ?= .venv-libcuda/cuda-compat
+GPU_RESULTS ?= gpu-results
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-gpu test-libcuda test-newest test-wheel lint bench clean
+.PHONY: demo test test-heavy test-extras test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench gallery clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -25,11 +26,12 @@ test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
 	.venv-newest/bin/pytest -n auto -m 'not heavy'
 
-# Fails without a GPU, and before it installs the extras.
-test-gpu: .venv/ready
-	$(BIN)/pytest -m gpu
-	$(MAKE) .venv-extras/ready
-	$(EXTRAS)/pytest -m gpu tests/extras
+# These two install nothing: they run in PYTHON's environment. Both fail without a GPU.
+test-gpu-quick:
+	$(PYTHON) -m tests.gpu.quick $(GPU_RESULTS)/quick.json
+
+test-gpu: test-gpu-quick
+	$(PYTHON) -m tests.gpu.rest $(GPU_RESULTS)
 
 # NVIDIA's own driver library, with no device. LIBCUDA may name any folder that has one.
 test-libcuda: .venv/ready $(LIBCUDA)/libcuda.so.1
@@ -51,6 +53,10 @@ bench: .venv-extras/ready
 	$(EXTRAS)/python -m compileall -q kbundle benchmarks
 	$(EXTRAS)/python -m benchmarks $(ONLY)
 
+# Ships and serves programs on real packages. ONLY may name some of them.
+gallery: .venv-gallery/ready
+	.venv-gallery/bin/python -m gallery $(ONLY)
+
 clean:
 	rm -rf .venv* recipes/*/kbundle-out recipes/*/*.kbundle
 
@@ -64,6 +70,11 @@ clean:
 	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0 \
 		transformers liger-kernel fla-core
 	$(EXTRAS)/python $(INSTALL) --no-deps nvidia-cublas nvidia-curand
+	touch $@
+
+.venv-gallery/ready: pyproject.toml gallery/requirements.txt
+	$(PYTHON) -m venv .venv-gallery
+	.venv-gallery/bin/python $(INSTALL) -e '.[triton]' -r gallery/requirements.txt
 	touch $@
 
 .venv-newest/ready: pyproject.toml

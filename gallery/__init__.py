@@ -1,0 +1,1 @@
+"""Small programs on real packages. Each folder holds one, and its recipe."""

@@ -1,0 +1,1 @@
+../../tests/extras/cuda_build/programs/gpt.py
