@@ -8,7 +8,26 @@ from filelock import FileLock
 
 from kbundle.compiler.cuda.toolkit import find_nvcc
 from tests.double import fixture
-from tests.project import RECIPES, Project
+from tests.gpu import missing
+from tests.project import RECIPES, ROOT, Project
+
+
+def on_gpu(config):
+    return config.option.markexpr == "gpu"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*modules): under `-m gpu`, skipped without these")
+    if on_gpu(config):
+        # kbundle need not be installed there, and child processes run in other folders.
+        inherited = os.environ.get("PYTHONPATH")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), inherited]))
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if on_gpu(parent.config):
+        return missing.SkippableModule.from_parent(parent, path=module_path)
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,13 +39,15 @@ def pytest_collection_modifyitems(config, items):
         if "llm_build" in item.fixturenames:
             item.add_marker(pytest.mark.heavy)
         # A process has one libcuda, so the real driver and the double cannot share a run.
-        if config.option.markexpr != "gpu" and item.get_closest_marker("gpu"):
+        if not on_gpu(config) and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="runs only under `pytest -m gpu`"))
+        elif on_gpu(config) and (names := missing.needed_by(item)):
+            item.add_marker(pytest.mark.skip(reason=missing.reason(names)))
 
 
 def pytest_sessionstart(session):
     """Skipping every test would look like a pass on hardware."""
-    if session.config.option.markexpr == "gpu" and not session.config.option.collectonly:
+    if on_gpu(session.config) and not session.config.option.collectonly:
         probe = [sys.executable, "-c", "from kbundle.runtime.devices import driver; driver.gpus()"]
         if (done := subprocess.run(probe, capture_output=True, text=True)).returncode:
             cause = done.stderr.strip().rpartition("\n")[2]

@@ -32,6 +32,7 @@ def test_a_triton_kernel_computes_its_result(any_driver, tmp_path):
     np.testing.assert_allclose(y.to_numpy(), softmax(x), rtol=1e-4)
 
 
+@pytest.mark.needs("cuda.tile")
 def test_a_cutile_kernel_computes_its_result(any_driver, tmp_path):
     def play(launch):
         a = np.frombuffer(launch.arguments[0], "float32")

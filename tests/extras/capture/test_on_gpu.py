@@ -26,7 +26,13 @@ PROGRAMS = {
 }
 
 
-@pytest.fixture(params=PROGRAMS)
+@pytest.fixture(
+    params=[
+        "recipe",
+        pytest.param("llama", marks=pytest.mark.needs("transformers", "liger_kernel")),
+        pytest.param("gla", marks=pytest.mark.needs("fla")),
+    ]
+)
 def app(request, program):
     path, outputs = PROGRAMS[request.param]
     text = path.read_text().replace("import torch\n", "import torch\ntorch.manual_seed(0)\n", 1)
