@@ -94,15 +94,12 @@ class Program:
 
 
 def _cause(output: str) -> str:
-    """The program's last exception, or else the error in kbundle's report."""
-    raised = re.findall(r"^(?:\[rank\d+\]: )?[\w.]+\b(?<=[a-z]): .+", _from_traceback(output), re.M)
+    """The program's first exception, or else the error in kbundle's report."""
+    traceback = output.partition("Traceback (most recent call last):")[2]
+    raised = re.search(r"^(?:\[rank\d+\]: )?([\w.]*[A-Z]\w*: .+)", traceback, re.MULTILINE)
     reported = re.findall(r'"error": (".*?(?<!\\)")', output)
-    cause = raised[0] if raised else json.loads(reported[-1]) if reported else ""
+    cause = raised[1] if raised else json.loads(reported[-1]) if reported else ""
     return " ".join(cause.split()).replace("|", r"\|")
-
-
-def _from_traceback(output: str) -> str:
-    return output.partition("Traceback (most recent call last):")[2]
 
 
 def _print_row(*cells: object) -> None:

@@ -2,6 +2,10 @@
 
 import flag_gems
 import torch
+from flag_gems.utils.codegen_config_utils import get_codegen_config
+
+# Triton 3.9 has no block pointers.
+get_codegen_config().prefer_block_pointer = False
 
 x = torch.randn(256, 256, device=flag_gems.device, dtype=torch.float16)
 with flag_gems.use_gems():
