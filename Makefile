@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 NEWEST_PYTHON ?= 3.15
+TORCH ?= 2.16.0
 LIBCUDA ?= .venv-libcuda/cuda-compat
 GPU_RESULTS ?= gpu-results
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch gallery clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -21,6 +22,10 @@ test-heavy: .venv/ready
 
 test-extras: .venv-extras/ready
 	$(EXTRAS)/pytest -n auto tests/extras
+
+# The dry run over the stand-in libraries, on the CUDA build of one release of torch.
+test-torch: .venv-torch-$(TORCH)/ready
+	.venv-torch-$(TORCH)/bin/pytest -n auto tests/extras/cuda_build tests/extras/capture/test_dry_torch_*
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
@@ -53,6 +58,9 @@ bench: .venv-extras/ready
 	$(EXTRAS)/python -m compileall -q kbundle benchmarks
 	$(EXTRAS)/python -m benchmarks $(ONLY)
 
+bench-torch: .venv-torch-$(TORCH)/ready
+	.venv-torch-$(TORCH)/bin/python -m benchmarks dry_run
+
 # Ships and serves programs on real packages. ONLY may name some of them.
 gallery: .venv-gallery/ready
 	.venv-gallery/bin/python -m gallery $(ONLY)
@@ -70,6 +78,13 @@ clean:
 	$(EXTRAS)/python $(INSTALL) -e '.[cu13,dev,triton,cutile,dask]' cuda-core torch==2.13.0 \
 		transformers liger-kernel fla-core
 	$(EXTRAS)/python $(INSTALL) --no-deps nvidia-cublas nvidia-curand
+	touch $@
+
+# By uv, which shares the gigabytes that these have in common.
+.venv-torch-%/ready: .venv/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --system-certs --python $(@D) -e '.[dev]' torch==$* \
+		transformers liger-kernel fla-core
 	touch $@
 
 .venv-gallery/ready: pyproject.toml gallery/requirements.txt

@@ -7,10 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.report import measure
 
 GROUPS = ("build", "bundle", "capture", "inductor", "launch", "nvcc", "race", "ready", "scale")
+ON_CUDA_BUILD = ("dry_run",)
+"""These need the CUDA build of torch, and run only when they are named."""
 
 
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - set(GROUPS):
+    if unknown := set(sys.argv[1:]) - {*GROUPS, *ON_CUDA_BUILD}:
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
     print("| What | Baseline | kbundle | Result | Target |\n| --- | --- | --- | --- | --- |")
     # A process each, since one loads the driver double and another measures memory.

@@ -15,8 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 import kbundle
 from benchmarks.report import seconds
-from kbundle.dryrun import imitation
-from kbundle.model.devices import find_device
+from tests.extras.capture.scenarios import start
 from tests.extras.tensors import tensor_over
 from tests.runtime.probes import use_gpu
 
@@ -39,7 +38,7 @@ def measure(*, every_config: bool) -> dict[str, float]:
             dtype: tensor_over(kbundle.empty(64, dtype), dtype, lambda whole: whole)
             for dtype in (torch.bfloat16, torch.float32)
         }
-    imitation.install(find_device("h100"), zeros=True)
+    start(zeros=True, imitate=True)
     import fla.ops.gla  # noqa: F401
 
     autotuners = [x for x in gc.get_objects() if issubclass(type(x), triton.runtime.Autotuner)]

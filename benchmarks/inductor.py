@@ -63,11 +63,10 @@ def run() -> Iterator[Row]:
 
 def measure() -> dict[str, float]:
     """Seconds in each part of the first call, less those in the parts that it calls."""
-    from kbundle.dryrun import imitation
-    from kbundle.model.devices import find_device
+    from tests.extras.capture.scenarios import start
     from tests.runtime.probes import use_gpu
 
-    imitation.install(find_device("h100"), zeros=True)
+    start(zeros=True, imitate=True)
     use_gpu()
     import triton
     from torch._dynamo import convert_frame, output_graph

@@ -18,7 +18,6 @@ PRIVATE_NAMES = (
     "torch._C.DisableTorchFunction",
     "torch._C._dispatch_get_registrations_for_dispatch_key",
     "torch._guards.TracingContext.try_get",
-    "torch._ops.OpOverload",
     "torch.library._impls",
 )
 """What the dry run over the stand-in libraries needs of torch, beside its public interface."""

@@ -16,6 +16,8 @@ from kbundle.dryrun.libraries.entry_points import Policy, definitions, prototype
 DRIVER, CORE = "libcuda.so.1", "libkbundle-dry.so"
 _SOURCES = Path(__file__).with_name("c")
 _WRITERS = [Path(__file__), Path(__file__).with_name("entry_points.py")]
+_NOT_WITH_TORCH = ("crt/host_config.h", "crt/host_defines.h", "nv/target")
+"""Headers that NVIDIA's own include, and that come in other packages."""
 _SETTINGS = (
     r"(Func|Kernel|MemPool|Device|Ctx)Set(GraphMemAttribute|Attribute\w*|CacheConfig|Limit|Access)"
 )
@@ -121,9 +123,9 @@ def _build_driver(header: Path, folder: Path) -> None:
 
 
 def _build_libraries(real: dict[str, Path], driver_folder: Path, folder: Path) -> None:
-    (folder / "crt").mkdir()
-    for name in ("host_defines.h", "host_config.h"):
-        (folder / "crt" / name).write_text("#include <host_defines.h>\n")
+    for name in _NOT_WITH_TORCH:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("#include <host_defines.h>\n")
     includes = dict.fromkeys(path.resolve().parents[1] / "include" for path in real.values())
     flags = [f"-I{folder}", f"-I{_SOURCES}", *(f"-isystem{path}" for path in includes), "-w"]
     for name, path in real.items():

@@ -92,6 +92,7 @@ static Entry entries[] = {
     ENTRY(cuMemsetD8Async),
     ENTRY(cuModuleGetFunction),
     ENTRY(cuModuleGetGlobal),
+    ENTRY(cuModuleLoad),
     ENTRY(cuModuleLoadData),
     ENTRY(cuModuleUnload),
     ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor),

@@ -2,6 +2,9 @@
  * when a function or a variable is first asked of it in that device's context. */
 #include "double.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+
 static bool runs_on(const Cubin *cubin, const Gpu *gpu) {
     if (cubin->arch_specific) return gpu->capability == cubin->capability;
     return gpu->capability / 10 == cubin->capability / 10 && gpu->capability >= cubin->capability;
@@ -172,6 +175,17 @@ CUresult cuModuleLoadData(CUmodule *handle, const void *image) {
     TRY(load(image, context, &module));
     *handle = module->object.handle;
     return instantiate(module, context);
+}
+
+CUresult cuModuleLoad(CUmodule *handle, const char *path) {
+    static __thread char *image;
+    size_t size = 0;
+    FILE *file = fopen(path, "rb");
+    if (!file) return CUDA_ERROR_FILE_NOT_FOUND;
+    image = realloc(image, size = (fseek(file, 0, SEEK_END), ftell(file)));
+    rewind(file);
+    bool whole = fread(image, 1, size, file) == size;
+    return fclose(file) || !whole ? CUDA_ERROR_INVALID_IMAGE : cuModuleLoadData(handle, image);
 }
 
 CUresult cuModuleUnload(CUmodule handle) {

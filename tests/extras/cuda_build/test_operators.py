@@ -164,8 +164,8 @@ def test_any_operator_can_be_overridden_and_given_back():
 def test_sparse_tensors_and_the_profiler_do_not_crash():
     with torch.profiler.profile():
         dense = torch.eye(4, device="cuda")
-    assert (dense.to_sparse_csr() @ dense).shape == (4, 4)
     assert dense.to_sparse().coalesce().indices().shape == (2, 4)
+    assert (dense.to_sparse_csr() @ dense).shape == (4, 4)
 
 
 @strict

@@ -1,5 +1,5 @@
-/* libcudart. Like NVIDIA's, it keeps devices, streams, events and graphs in the driver, whose error
- * numbers are its own. Memory and its own kernels' launches never get that far. */
+/* libcudart. Like NVIDIA's, it keeps devices, memory, streams, events and graphs in the driver,
+ * whose error numbers are its own. Copies and its own kernels' launches never get that far. */
 #include "dry.h"
 
 #include <cuda.h>
@@ -140,7 +140,8 @@ cudaError_t cudaDeviceSynchronize(void) { DRIVER(cuCtxSynchronize()); }
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) { DRIVER(cuMemGetInfo(available, total)); }
 
 cudaError_t cudaMalloc(void **address, size_t size) {
-    DRIVER(dry_allocate(address, size, DEVICE, current_device()));
+    *address = NULL;
+    DRIVER(size ? cuMemAlloc((CUdeviceptr *)address, size) : 0);
 }
 
 cudaError_t cudaMallocAsync(void **address, size_t size, cudaStream_t stream) {
@@ -163,7 +164,7 @@ cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) { retur
 
 cudaError_t cudaHostUnregister(void *address) { return dry_unpin(address); }
 
-cudaError_t cudaFree(void *address) { DRIVER(dry_free(address)); }
+cudaError_t cudaFree(void *address) { DRIVER(cuMemFree((CUdeviceptr)address)); }
 
 cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) { return cudaFree(address); }
 

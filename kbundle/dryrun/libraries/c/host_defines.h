@@ -1,4 +1,4 @@
-/* Stands for NVIDIA's crt/ headers, which are not installed with torch. Host C needs little of them. */
+/* Stands for those of NVIDIA's headers that are not installed with torch. Host C needs little of them. */
 #pragma once
 
 #define CUDARTAPI
