@@ -9,5 +9,7 @@ get_codegen_config().prefer_block_pointer = False
 
 x = torch.randn(256, 256, device=flag_gems.device, dtype=torch.float16)
 with flag_gems.use_gems():
-    y = torch.softmax(torch.mm(x + x, x), dim=-1)
-    torch.nn.functional.gelu(y).sum()
+    y = torch.mm(x + x, x)
+    for _ in range(2):
+        y = torch.nn.functional.gelu(torch.softmax(y, dim=-1))
+        y.sum()

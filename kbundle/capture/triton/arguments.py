@@ -32,6 +32,7 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
     """A function from all of a call's arguments to a value for each of the code's parameters.
 
     It is generated, since a loop would cost more than the launch. Only positions go into it.
+    Triton's launcher never counts its arguments, so libraries leave out the constants at the end.
     """
     # Code that assumes less than the call allows takes integers that Triton made constants.
     ones = {
@@ -41,11 +42,11 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
     }
     descriptors = iter(code.metadata.get("tensordesc_meta") or ())
     scope: dict[str, Any] = {"address": _address, "bfloat16": _bfloat16}
-    values = []
-    for path, kind in _leaves(tuple(src.signature.values()), ()):
+    values, kinds = [], tuple(src.signature.values())
+    for path, kind in _leaves(kinds, ()):
         value = f"a{path[0]}" + "".join(f"[{index}]" for index in path[1:])
         if kind == "constexpr":
-            values += [value] if path in ones else []
+            values += ["1"] if path in ones else []
         elif kind.startswith("tensordesc"):
             scope[name := f"expand{len(scope)}"] = partial(_expand, device, next(descriptors, None))
             values.append(f"*{name}({value})")
@@ -55,9 +56,13 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
             )
         else:
             values.append(f"bfloat16({value})" if kind == "bf16" else value)
-    names = ", ".join(f"a{index}" for index in range(len(src.signature)))
-    exec(f"def flatten({names}): return ({''.join(f'{v}, ' for v in values)}0, 0)", scope)
+    needed = max((index + 1 for index, kind in enumerate(kinds) if kind != "constexpr"), default=0)
+    names = "".join(f"a{index}, " for index in range(needed))
+    exec(f"def flatten({names}*_): return ({''.join(f'{v}, ' for v in values)}0, 0)", scope)
     flatten: Callable[..., tuple[Any, ...]] = scope["flatten"]
+    # For Python's error, if a call has too few. Triton's launcher would read past their end.
+    flatten.__qualname__ = code.specialization.kernel
+    flatten.__code__ = flatten.__code__.replace(co_varnames=(*[*src.signature][:needed], "*"))
     return flatten
 
 
