@@ -30,6 +30,8 @@ from kbundle.system.progress import Progress
 
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
+_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception): \S")
+"""Says more than what may follow it, such as a launcher's summary."""
 _UNREACHED_CACHE = "unreached"
 
 
@@ -203,7 +205,8 @@ def _follow(
                     lines, pending = [*lines, pending], b""
                 for line in lines:
                     progress.log(text := line.decode(errors="replace").rstrip())
-                    last_line = text.strip() or last_line
+                    if not _EXCEPTION.match(last_line) or _EXCEPTION.match(text):
+                        last_line = text.strip() or last_line
             now = time.monotonic()
             if (allowance := supervise()) is None:
                 return "was stopped."

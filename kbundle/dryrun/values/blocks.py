@@ -28,7 +28,8 @@ class Block(Validity):
     def is_current(self) -> bool:
         """A storage may also be resized, as FSDP's are."""
         storage = self._storage()
-        return storage is not None and storage.data_ptr() == self.address
+        extent = self.address, self.size
+        return storage is not None and (storage.data_ptr(), storage.nbytes()) == extent
 
     def bytes_at(self, address: int, size: int) -> Elements:
         return Elements(address - self.address, (size,), (1,), 1)

@@ -94,14 +94,7 @@ class Operation:
 
     def infer(self) -> Any:
         op, args = self.read_masks()
-        layouts, returned = shapes.infer(op, args, self.kwargs), self.traits.returned
-        results = [
-            self._fitted(name, layout) if name else shapes.filled(layout, self._empty)
-            for name, layout in zip(
-                returned, layouts if len(returned) > 1 else [layouts], strict=False
-            )
-        ]
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
+        return self._each_result(shapes.infer(op, args, self.kwargs), self._fitted)
 
     def seed(self) -> int | None:
         """Of the random numbers that it is about to draw on the device."""
@@ -130,31 +123,29 @@ class Operation:
 
     def compute_alone(self) -> Any:
         """By the host's kernel only, since torch's own would have to read from the device."""
-        outs = {n: t for n, t in self.kwargs.items() if n in self.traits.written}
         kwargs = {name: on_host(value) for name, value in self.kwargs.items()}
-        kwargs |= {name: torch.empty(0, dtype=t.dtype, device="cpu") for name, t in outs.items()}
-        computed = self.op(*on_host(self.args), **kwargs)
-        returned = self.traits.returned
-        results = [
-            self._stored(values, self.bound.get(name or ""), fill=name is None or name in outs)
-            for name, values in zip(
-                returned, computed if len(returned) > 1 else [computed], strict=False
-            )
-        ]
-        return tuple(results) if len(results) > 1 else next(iter(results), None)
+        for name in kwargs.keys() & self.traits.written:
+            kwargs[name] = torch.empty(0, dtype=kwargs[name].dtype, device="cpu")
+        return self._each_result(self.op(*on_host(self.args), **kwargs), self._stored)
 
-    def _stored(self, values: Any, tensor: Any, *, fill: bool) -> Any:
+    def _each_result(self, result: Any, convert: Callable[[str | None, Any], Any]) -> Any:
+        """`convert` is also given the name of the argument that a result is."""
+        returned = self.traits.returned
+        if len(returned) > 1:
+            return tuple(map(convert, returned, result))
+        return convert(returned[0], result) if returned else None
+
+    def _stored(self, name: str | None, values: Any) -> Any:
         if not isinstance(values, torch.Tensor):
             return values
-        if fill:
-            layout = Layout.of(values)
-            tensor = self._empty(layout) if tensor is None else tensor.resize_(layout.shape)
-            on_host(tensor).copy_(values)
+        on_host(tensor := self._fitted(name, Layout.of(values))).copy_(values)
         tensors.set_real(tensor, True)
         return tensor
 
-    def _fitted(self, name: str, layout: Any) -> Any:
-        """An `out` argument takes the result's shape."""
+    def _fitted(self, name: str | None, layout: Any) -> Any:
+        """A new tensor, or the `out` argument in the result's shape."""
+        if name is None:
+            return shapes.filled(layout, self._empty)
         tensor = self.bound[name]
         return tensor.resize_(layout.shape) if tensor.shape != layout.shape else tensor
 
