@@ -89,6 +89,7 @@ def test_threads_lose_no_count(replayed):
     [
         ("scale('float32', 8); raise SystemExit(3)", "exited with status 3"),
         ("scale('float32', 8); import os; os.abort()", "killed by signal 6"),
+        ("import atexit; atexit.register(print, 'bye'); 1 / 0", "status 1: ZeroDivisionError"),
         ("pass", "launched nothing on h100"),
         ("kbundle.empty(4).to_numpy()", "A dry run has no results to read back"),
         ("kernels['fill'](kbundle.empty(4, 'int32'), 1)", "argument 'x' holds int32"),

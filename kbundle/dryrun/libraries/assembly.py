@@ -16,8 +16,14 @@ from kbundle.dryrun.libraries.entry_points import Policy, definitions, prototype
 DRIVER, CORE = "libcuda.so.1", "libkbundle-dry.so"
 _SOURCES = Path(__file__).with_name("c")
 _WRITERS = [Path(__file__), Path(__file__).with_name("entry_points.py")]
-_NOT_WITH_TORCH = ("crt/host_config.h", "crt/host_defines.h", "nv/target")
-"""Headers that NVIDIA's own include, and that come in other packages."""
+_REPLACED_HEADERS = (
+    "crt/host_config.h",
+    "crt/host_defines.h",
+    "cuda_bf16.h",
+    "cuda_fp16.h",
+    "cuda_fp8.h",
+)
+"""Headers that NVIDIA's own include, and that come in other packages or need those."""
 _SETTINGS = (
     r"(Func|Kernel|MemPool|Device|Ctx)Set(GraphMemAttribute|Attribute\w*|CacheConfig|Limit|Access)"
 )
@@ -123,7 +129,7 @@ def _build_driver(header: Path, folder: Path) -> None:
 
 
 def _build_libraries(real: dict[str, Path], driver_folder: Path, folder: Path) -> None:
-    for name in _NOT_WITH_TORCH:
+    for name in _REPLACED_HEADERS:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("#include <host_defines.h>\n")
     includes = dict.fromkeys(path.resolve().parents[1] / "include" for path in real.values())

@@ -33,6 +33,7 @@ def start(device="h100", zeros=False, gpus=1, imitate=False, shared=None):
     dry_run = DryRun(find_device(device), gpus, zeros, Path(shared or ".").absolute())
     if not (imitate or "torch" in sys.modules):
         dry_run.before_torch()
+        assert not (has_cuda_build() and dry_run.imitates_since), dry_run.imitates_since
     importlib.import_module("torch")
     note_write = dry_run.after_torch()
 

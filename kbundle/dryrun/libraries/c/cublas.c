@@ -3,7 +3,9 @@
 
 #include <cublas_v2.h>
 
-cublasStatus_t cublasGetVersion(cublasHandle_t handle, int *version) { GIVE(version, CUBLAS_VERSION); }
+cublasStatus_t cublasGetVersion(cublasHandle_t handle, int *version) {
+    GIVE(version, CUBLAS_VERSION);
+}
 
 cublasStatus_t cublasGetMathMode(cublasHandle_t handle, cublasMath_t *mode) {
     GIVE(mode, CUBLAS_DEFAULT_MATH);

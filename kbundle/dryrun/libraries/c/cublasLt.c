@@ -11,7 +11,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
-                                              cublasLtMatmulHeuristicResult_t results[], int *count) {
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int *count) {
     results[0] = (cublasLtMatmulHeuristicResult_t){.wavesCount = 1};
     GIVE(count, 1);
 }

@@ -33,7 +33,9 @@ static int attribute(CUdevice_attribute name, int device) {
 cudaError_t cudaGetLastError(void) { return cudaSuccess; }
 
 const char *cudaGetErrorName(cudaError_t error) {
-    return error == cudaErrorNotSupported ? "cudaErrorNotSupported" : error ? "cudaError" : "cudaSuccess";
+    return error == cudaErrorNotSupported ? "cudaErrorNotSupported"
+           : error                        ? "cudaError"
+                                          : "cudaSuccess";
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
@@ -42,7 +44,8 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorNotSupported: return dry_message();
     case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
-    case cudaErrorInvalidDevice: return "invalid device ordinal (a dry run has as many as `gpus` says)";
+    case cudaErrorInvalidDevice:
+        return "invalid device ordinal (a dry run has as many as `gpus` says)";
     default: return "invalid argument";
     }
 }
@@ -137,7 +140,9 @@ cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) {
 
 cudaError_t cudaDeviceSynchronize(void) { DRIVER(cuCtxSynchronize()); }
 
-cudaError_t cudaMemGetInfo(size_t *available, size_t *total) { DRIVER(cuMemGetInfo(available, total)); }
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
+    DRIVER(cuMemGetInfo(available, total));
+}
 
 cudaError_t cudaMalloc(void **address, size_t size) {
     *address = NULL;
@@ -152,15 +157,21 @@ cudaError_t cudaMallocManaged(void **address, size_t size, unsigned flags) {
     DRIVER(dry_allocate(address, size, MANAGED, current_device()));
 }
 
-cudaError_t cudaMallocHost(void **address, size_t size) { DRIVER(dry_allocate(address, size, PINNED, 0)); }
+cudaError_t cudaMallocHost(void **address, size_t size) {
+    DRIVER(dry_allocate(address, size, PINNED, 0));
+}
 
 cudaError_t cudaHostAlloc(void **address, size_t size, unsigned flags) {
     return cudaMallocHost(address, size);
 }
 
-cudaError_t cudaHostGetDevicePointer(void **address, void *host, unsigned flags) { GIVE(address, host); }
+cudaError_t cudaHostGetDevicePointer(void **address, void *host, unsigned flags) {
+    GIVE(address, host);
+}
 
-cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) { return dry_pin(address, size); }
+cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) {
+    return dry_pin(address, size);
+}
 
 cudaError_t cudaHostUnregister(void *address) { return dry_unpin(address); }
 
@@ -170,7 +181,9 @@ cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) { return cudaFree(
 
 cudaError_t cudaFreeHost(void *address) { return dry_free(address); }
 
-cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device) { GIVE(pool, dry_handle()); }
+cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device) {
+    GIVE(pool, dry_handle());
+}
 
 /* A pool keeps nothing back, and its statistics are not counted. */
 cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr name, void *value) {
@@ -178,11 +191,13 @@ cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr nam
     GIVE((uint64_t *)value, 0);
 }
 
-cudaError_t cudaDeviceGetGraphMemAttribute(int device, enum cudaGraphMemAttributeType name, void *value) {
+cudaError_t cudaDeviceGetGraphMemAttribute(int device, enum cudaGraphMemAttributeType name,
+                                           void *value) {
     GIVE((uint64_t *)value, 0);
 }
 
-cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes,
+                                     const void *address) {
     Allocation found = dry_find(address);
     GIVE(attributes, ((struct cudaPointerAttributes){
                          .type = (enum cudaMemoryType)found.place,
@@ -239,7 +254,9 @@ cudaError_t cudaEventCreate(cudaEvent_t *event) { DRIVER(cuEventCreate(event, 0)
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return (cudaError_t)cuEventDestroy(event); }
 
-cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) { DRIVER(cuEventRecord(event, stream)); }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    DRIVER(cuEventRecord(event, stream));
+}
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
     return cudaEventRecord(event, stream);
@@ -301,7 +318,8 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *data, cudaHostF
     DRIVER(cuUserObjectCreate(object, data, destroy, count, flags));
 }
 
-/* What follows is called by the host code that nvcc generates, as crt/host_runtime.h declares it. */
+/* What follows is called by the host code that nvcc generates, as crt/host_runtime.h declares it.
+ */
 
 typedef struct Registered {
     const void *stub, *image;
@@ -349,23 +367,25 @@ static cudaError_t launch(const void *stub, void **arguments) {
     return dry_write(NULL);
 }
 
-#define LAUNCHER(name, Handle)                                                                     \
-    cudaError_t name(Handle stub, dim3 grid, dim3 block, void **arguments, size_t shared,          \
-                     cudaStream_t stream) {                                                        \
-        return launch(stub, arguments);                                                            \
+#define LAUNCHER(name, Handle)                                                            \
+    cudaError_t name(Handle stub, dim3 grid, dim3 block, void **arguments, size_t shared, \
+                     cudaStream_t stream) {                                               \
+        return launch(stub, arguments);                                                   \
     }
 
 LAUNCHER(__cudaLaunchKernel, cudaKernel_t)
 LAUNCHER(cudaLaunchKernel, const void *)
 LAUNCHER(cudaLaunchCooperativeKernel, const void *)
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *stub, void **arguments) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *stub,
+                                void **arguments) {
     return launch(stub, arguments);
 }
 
 /* These shape only launches that are dropped, so a light kernel stands for all. */
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const void *stub) {
-    int device = current_device(), sm = A(COMPUTE_CAPABILITY_MAJOR) * 10 + A(COMPUTE_CAPABILITY_MINOR);
+    int device = current_device(),
+        sm = A(COMPUTE_CAPABILITY_MAJOR) * 10 + A(COMPUTE_CAPABILITY_MINOR);
     GIVE(attributes, ((struct cudaFuncAttributes){
                          .maxThreadsPerBlock = A(MAX_THREADS_PER_BLOCK),
                          .maxDynamicSharedSizeBytes = A(MAX_SHARED_MEMORY_PER_BLOCK),
@@ -375,8 +395,8 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
                      }));
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *stub, int threads,
-                                                          size_t shared) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *stub,
+                                                          int threads, size_t shared) {
     GIVE(blocks, 1);
 }
 

@@ -12,7 +12,9 @@ size_t cudnnGetVersion(void) { return CUDNN_VERSION; }
 size_t cudnnGetCudartVersion(void) { return CUDART_VERSION; }
 
 cudnnStatus_t cudnnGetProperty(libraryPropertyType part, int *value) {
-    GIVE(value, part == MAJOR_VERSION ? CUDNN_MAJOR : part == MINOR_VERSION ? CUDNN_MINOR : CUDNN_PATCHLEVEL);
+    GIVE(value, part == MAJOR_VERSION   ? CUDNN_MAJOR
+                : part == MINOR_VERSION ? CUDNN_MINOR
+                                        : CUDNN_PATCHLEVEL);
 }
 
 void cudnnGetLastErrorString(char *text, size_t size) { snprintf(text, size, "%s", dry_message()); }
@@ -21,14 +23,15 @@ cudnnStatus_t cudnnGetStream(cudnnHandle_t handle, cudaStream_t *stream) { GIVE(
 
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t descriptor,
                                        cudnnBackendAttributeName_t name,
-                                       cudnnBackendAttributeType_t type, int64_t room, int64_t *count,
-                                       void *values) {
+                                       cudnnBackendAttributeType_t type, int64_t room,
+                                       int64_t *count, void *values) {
     int64_t ignored;
     count = count ?: &ignored;
     switch (name) {
     case CUDNN_ATTR_ENGINEHEUR_RESULTS:
     case CUDNN_ATTR_ENGINECFG_ENGINE:
-    case CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG: GIVE(count, 1); /* The caller made the descriptor. */
+    case CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG:
+        GIVE(count, 1); /* The caller made the descriptor. */
     case CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE:
     case CUDNN_ATTR_ENGINE_KNOB_INFO:
     case CUDNN_ATTR_ENGINE_NUMERICAL_NOTE:
@@ -57,10 +60,12 @@ cudnnStatus_t cudnnCreateTensorDescriptor(cudnnTensorDescriptor_t *tensor) {
     GIVE(tensor, calloc(1, sizeof **tensor));
 }
 
-cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) { return free(tensor), 0; }
+cudnnStatus_t cudnnDestroyTensorDescriptor(cudnnTensorDescriptor_t tensor) {
+    return free(tensor), 0;
+}
 
-cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDataType_t type, int rank,
-                                         const int sizes[], const int strides[]) {
+cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDataType_t type,
+                                         int rank, const int sizes[], const int strides[]) {
     if (rank > CUDNN_DIM_MAX) return CUDNN_STATUS_NOT_SUPPORTED;
     memcpy(tensor->sizes, sizes, rank * sizeof(int));
     memcpy(tensor->strides, strides, rank * sizeof(int));
@@ -68,8 +73,9 @@ cudnnStatus_t cudnnSetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, cudnnDa
     GIVE(&tensor->rank, rank);
 }
 
-cudnnStatus_t cudnnGetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, int room, cudnnDataType_t *type,
-                                         int *rank, int sizes[], int strides[]) {
+cudnnStatus_t cudnnGetTensorNdDescriptor(cudnnTensorDescriptor_t tensor, int room,
+                                         cudnnDataType_t *type, int *rank, int sizes[],
+                                         int strides[]) {
     for (int i = 0; i < room && i < tensor->rank; i++)
         sizes[i] = tensor->sizes[i], strides[i] = tensor->strides[i];
     *type = tensor->type;
@@ -90,22 +96,24 @@ cudnnStatus_t cudnnDestroyRNNDescriptor(cudnnRNNDescriptor_t network) { return f
 
 cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t network, cudnnRNNAlgo_t algorithm,
                                        cudnnRNNMode_t cell, cudnnRNNBiasMode_t biases,
-                                       cudnnDirectionMode_t direction, cudnnRNNInputMode_t input_mode,
-                                       cudnnDataType_t type, cudnnDataType_t precision,
-                                       cudnnMathType_t math, int32_t input, int32_t hidden,
-                                       int32_t projected, int32_t layers,
-                                       cudnnDropoutDescriptor_t dropout, uint32_t flags) {
+                                       cudnnDirectionMode_t direction,
+                                       cudnnRNNInputMode_t input_mode, cudnnDataType_t type,
+                                       cudnnDataType_t precision, cudnnMathType_t math,
+                                       int32_t input, int32_t hidden, int32_t projected,
+                                       int32_t layers, cudnnDropoutDescriptor_t dropout,
+                                       uint32_t flags) {
     int gates = cell == CUDNN_LSTM ? 4 : cell == CUDNN_GRU ? 3 : 1;
     int directions = direction == CUDNN_BIDIRECTIONAL ? 2 : 1;
-    GIVE(network, ((struct cudnnRNNStruct){type, gates, directions, layers * directions, input, hidden,
-                                           projected ?: hidden}));
+    GIVE(network, ((struct cudnnRNNStruct){type, gates, directions, layers * directions, input,
+                                           hidden, projected ?: hidden}));
 }
 
 static size_t width_of(cudnnRNNDescriptor_t network) {
     return network->type == CUDNN_DATA_DOUBLE ? 8 : network->type == CUDNN_DATA_FLOAT ? 4 : 2;
 }
 
-/* A layer has a matrix for each gate's input, one for each gate's state, and perhaps a projection. */
+/* A layer has a matrix for each gate's input, one for each gate's state, and perhaps a projection.
+ */
 static int matrices_in_layer(cudnnRNNDescriptor_t network) {
     return 2 * network->gates + (network->output != network->hidden);
 }
@@ -114,14 +122,17 @@ static struct cudnnTensorStruct matrix_at(cudnnRNNDescriptor_t network, int numb
     int layer = number / matrices_in_layer(network), place = number % matrices_in_layer(network);
     int rows = network->hidden, columns = network->output;
     if (place < network->gates)
-        columns = layer < network->directions ? network->input : network->directions * network->output;
+        columns =
+            layer < network->directions ? network->input : network->directions * network->output;
     if (place == 2 * network->gates) rows = network->output, columns = network->hidden;
-    return (struct cudnnTensorStruct){network->type, 3, {1, rows, columns}, {rows * columns, columns, 1}};
+    return (struct cudnnTensorStruct){
+        network->type, 3, {1, rows, columns}, {rows * columns, columns, 1}};
 }
 
 static size_t matrix_offset(cudnnRNNDescriptor_t network, int number) {
     size_t elements = 0;
-    while (number--) elements += matrix_at(network, number).strides[0];
+    while (number--)
+        elements += matrix_at(network, number).strides[0];
     return elements * width_of(network);
 }
 
@@ -130,14 +141,16 @@ static size_t bias_offset(cudnnRNNDescriptor_t network, int layer, int place) {
     return start + (layer * 2 * network->gates + place) * network->hidden * width_of(network);
 }
 
-cudnnStatus_t cudnnGetRNNWeightSpaceSize(cudnnHandle_t handle, cudnnRNNDescriptor_t network, size_t *size) {
+cudnnStatus_t cudnnGetRNNWeightSpaceSize(cudnnHandle_t handle, cudnnRNNDescriptor_t network,
+                                         size_t *size) {
     GIVE(size, bias_offset(network, network->layers, 0));
 }
 
-cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t handle, cudnnRNNDescriptor_t network, int32_t layer,
-                                      size_t size, const void *weights, int32_t place,
-                                      cudnnTensorDescriptor_t matrix, void **matrix_address,
-                                      cudnnTensorDescriptor_t bias, void **bias_address) {
+cudnnStatus_t cudnnGetRNNWeightParams(cudnnHandle_t handle, cudnnRNNDescriptor_t network,
+                                      int32_t layer, size_t size, const void *weights,
+                                      int32_t place, cudnnTensorDescriptor_t matrix,
+                                      void **matrix_address, cudnnTensorDescriptor_t bias,
+                                      void **bias_address) {
     int number = layer * matrices_in_layer(network) + place, hidden = network->hidden;
     if (matrix) *matrix = matrix_at(network, number);
     if (matrix_address) *matrix_address = (char *)weights + matrix_offset(network, number);

@@ -40,10 +40,12 @@ static void read_card(void) {
     const char *text = getenv("KBUNDLE_DRY_DRIVER") ?: "";
     char name[128];
     int length = 0, value;
-    sscanf(text, "%d %d %zu %255[^|]|%n", &card.version, &card.count, &card.memory, card.name, &length);
+    sscanf(text, "%d %d %zu %255[^|]|%n", &card.version, &card.count, &card.memory, card.name,
+           &length);
     while (sscanf(text += length, " %127[^=]=%d%n", name, &value, &length) == 2)
         for (size_t i = 0; i < sizeof attribute_names / sizeof *attribute_names; i++)
-            if (!strcmp(attribute_names[i].name, name)) card.attributes[attribute_names[i].number] = value;
+            if (!strcmp(attribute_names[i].name, name))
+                card.attributes[attribute_names[i].number] = value;
 }
 
 static void describe(void) {
@@ -57,7 +59,8 @@ static void find_visible(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
     for (int number = 0, length; visible < card.count && visible < MOST_DEVICES; number++) {
         if (list) {
-            if (sscanf(list, "%d%n", &number, &length) != 1 || number < 0 || number >= card.count) break;
+            if (sscanf(list, "%d%n", &number, &length) != 1 || number < 0 || number >= card.count)
+                break;
             list += length + (list[length] == ',');
         }
         contexts[visible++].number = number;
@@ -80,7 +83,9 @@ CUresult cuDeviceGetCount(int *count) { GIVE(count, visible); }
 
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, check(ordinal); }
 
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) { return *bytes = card.memory, check(device); }
+CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
+    return *bytes = card.memory, check(device);
+}
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
     snprintf(name, length, "%s", card.name);
@@ -210,11 +215,14 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
                                 CUdeviceptr address) {
-    for (unsigned i = 0; i < count; i++) TRY(cuPointerGetAttribute(values[i], attributes[i], address));
+    for (unsigned i = 0; i < count; i++)
+        TRY(cuPointerGetAttribute(values[i], attributes[i], address));
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) { return dry_copy(to, (void *)from, size); }
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+    return dry_copy(to, (void *)from, size);
+}
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
     return cuMemcpyDtoH(to, from, size);
@@ -240,7 +248,8 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) {
     return dry_refuse(what, CUDA_ERROR_NOT_SUPPORTED);
 }
 
-/* Gives the newest version of an entry point, but for those whose callers still ask for an older. */
+/* Gives the newest version of an entry point, but for those whose callers still ask for an older.
+ */
 CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint64_t flags,
                           CUdriverProcAddressQueryResult *status) {
     static const struct {

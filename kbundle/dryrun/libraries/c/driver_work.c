@@ -1,4 +1,5 @@
-/* libcuda: streams, events, graphs and kernels. All work is done the moment that it is submitted. */
+/* libcuda: streams, events, graphs and kernels. All work is done the moment that it is submitted.
+ */
 #include "dry.h"
 
 #include <cuda.h>
@@ -27,10 +28,13 @@ struct CUfunc_st {
 
 #define NEW(handle) (*(handle) = calloc(1, sizeof **(handle)))
 
-static bool is_default(CUstream stream) { return (uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD; }
+static bool is_default(CUstream stream) {
+    return (uintptr_t)stream <= (uintptr_t)CU_STREAM_PER_THREAD;
+}
 
 static CUgraph capture_of(CUstream stream) {
-    return !is_default(stream) && stream->capture && stream->capture->capturing ? stream->capture : NULL;
+    return !is_default(stream) && stream->capture && stream->capture->capturing ? stream->capture
+                                                                                : NULL;
 }
 
 CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
@@ -59,10 +63,14 @@ CUresult cuEventCreate(CUevent *event, unsigned flags) { return NEW(event), CUDA
 
 CUresult cuEventDestroy(CUevent event) { return free(event), CUDA_SUCCESS; }
 
-CUresult cuEventRecord(CUevent event, CUstream stream) { GIVE(&event->capture, capture_of(stream)); }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    GIVE(&event->capture, capture_of(stream));
+}
 
 /* Made up, and the same every time, so that nothing is chosen by chance. */
-CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) { GIVE(milliseconds, 1); }
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    GIVE(milliseconds, 1);
+}
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     if (event->capture && event->capture->capturing && !is_default(stream))
@@ -71,7 +79,8 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 }
 
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *data) {
-    if (capture_of(stream)) return dry_refuse("put a host function in a graph", CUDA_ERROR_NOT_SUPPORTED);
+    if (capture_of(stream))
+        return dry_refuse("put a host function in a graph", CUDA_ERROR_NOT_SUPPORTED);
     return function(data), CUDA_SUCCESS;
 }
 
@@ -95,7 +104,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    GIVE(status, capture_of(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
+    GIVE(status,
+         capture_of(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
 }
 
 CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
@@ -120,7 +130,8 @@ CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode *nodes, size_t *count) {
     GIVE(count, 1);
 }
 
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph, unsigned long long flags) {
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph,
+                                     unsigned long long flags) {
     GIVE(instance, (CUgraphExec)graph);
 }
 

@@ -29,7 +29,8 @@ const char *dry_message(void) { return *message ? message : "kbundle's dry run c
 
 int dry_refuse(const char *what, int status) {
     snprintf(refused, sizeof refused, "%s", what);
-    snprintf(message, sizeof message, "kbundle's dry run cannot %s. Replay with --on-device.", what);
+    snprintf(message, sizeof message, "kbundle's dry run cannot %s. Replay with --on-device.",
+             what);
     if (!in_operator && dry_hooks.refuse) dry_hooks.refuse(what);
     return status;
 }
@@ -48,7 +49,8 @@ int dry_copy(void *to, const void *from, size_t size) {
     if (!size) return 0;
     if (dry_find(to).place >= DEVICE) return dry_write(to);
     if (dry_find(from).place >= DEVICE) {
-        if (in_operator || !dry_hooks.read) return dry_refuse("read a kernel's result", NOT_SUPPORTED);
+        if (in_operator || !dry_hooks.read)
+            return dry_refuse("read a kernel's result", NOT_SUPPORTED);
         if (dry_hooks.read(from, size)) return NOT_SUPPORTED;
     }
     memmove(to, from, size);
@@ -70,7 +72,8 @@ void *dry_handle(void) {
 /* CUDA takes an image with no size, so each kind must tell its own. */
 Kernel dry_kernel(const void *image, const char *name) {
     if (*(const uint32_t *)image == FATBIN_WRAPPER) image = ((const void *const *)image)[1];
-    if (*(const uint32_t *)image == FATBIN) return (Kernel){image, 16 + ((uint64_t *)image)[1], name};
+    if (*(const uint32_t *)image == FATBIN)
+        return (Kernel){image, 16 + ((uint64_t *)image)[1], name};
     if (memcmp(image, ELFMAG, SELFMAG)) return (Kernel){image, strlen(image) + 1, name};
     const Elf64_Ehdr *elf = image;
     size_t sections = elf->e_shoff + (size_t)elf->e_shnum * elf->e_shentsize;

@@ -83,13 +83,14 @@ bool dry_output(void *address);
 void *dry_handle(void);
 
 /* GPU `number`'s identity, as the stand-in for NVML has it too. */
-#define DRY_UUID(number) {'k', 'b', 'u', 'n', 'd', 'l', 'e', '-', 'd', 'r', 'y', '-', 'r', 'u', 'n', number}
+#define DRY_UUID(number) \
+    {'k', 'b', 'u', 'n', 'd', 'l', 'e', '-', 'd', 'r', 'y', '-', 'r', 'u', 'n', number}
 #define DRY_PCI_FORMAT "0000:%02X:00.0"
 
-#define TRY(call)                                                                                  \
-    do {                                                                                           \
-        int status = (call);                                                                       \
-        if (status) return status;                                                                 \
+#define TRY(call)                  \
+    do {                           \
+        int status = (call);       \
+        if (status) return status; \
     } while (0)
 
 /* The body of an entry point that has one output. */

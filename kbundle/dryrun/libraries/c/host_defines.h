@@ -1,4 +1,5 @@
-/* Stands for those of NVIDIA's headers that are not installed with torch. Host C needs little of them. */
+/* Stands for those of NVIDIA's headers that a plain install of torch cannot compile. Host C needs little of
+ * them. */
 #pragma once
 
 #define CUDARTAPI

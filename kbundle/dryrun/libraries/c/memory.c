@@ -85,7 +85,8 @@ int dry_unpin(void *address) { return find(address, true).start ? 0 : INVALID_VA
 /* Zeroes memory. A device's whole pages are given back instead of being written. */
 void dry_zero(char *address, size_t size) {
     size_t page = getpagesize(), head = -(uintptr_t)address % page;
-    size_t whole = size > head && dry_find(address).place == DEVICE ? (size - head) / page * page : 0;
+    size_t whole =
+        size > head && dry_find(address).place == DEVICE ? (size - head) / page * page : 0;
     if (!whole) head = size;
     else madvise(address + head, whole, MADV_DONTNEED);
     memset(address, 0, head);

@@ -39,11 +39,13 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int size, int rank, int 
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int size, const int *devices) {
     ncclUniqueId id;
     TRY(ncclGetUniqueId(&id));
-    for (int rank = 0; rank < size; rank++) ncclCommInitRank(&comms[rank], size, id, rank);
+    for (int rank = 0; rank < size; rank++)
+        ncclCommInitRank(&comms[rank], size, id, rank);
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part, ncclConfig_t *config) {
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *part,
+                           ncclConfig_t *config) {
     Communicator own = comm->own;
     if (!dry_hooks.split || dry_hooks.split(&own, color, key)) return ncclRemoteError;
     if (color == NCCL_SPLIT_NOCOLOR) GIVE(part, NULL);
@@ -54,7 +56,9 @@ ncclResult_t ncclCommCount(const ncclComm_t comm, int *size) { GIVE(size, comm->
 
 ncclResult_t ncclCommUserRank(const ncclComm_t comm, int *rank) { GIVE(rank, comm->own.rank); }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) { GIVE(error, ncclSuccess); }
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
+    GIVE(error, ncclSuccess);
+}
 
 ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_t size, void **handle) {
     GIVE(handle, dry_handle());
@@ -64,7 +68,9 @@ ncclResult_t ncclMemAlloc(void **address, size_t size) {
     return dry_allocate(address, size, DEVICE, 0) ? ncclSystemError : ncclSuccess;
 }
 
-ncclResult_t ncclMemFree(void *address) { return dry_free(address) ? ncclInvalidArgument : ncclSuccess; }
+ncclResult_t ncclMemFree(void *address) {
+    return dry_free(address) ? ncclInvalidArgument : ncclSuccess;
+}
 
 /* Python knows no such reduction, so its results are made up. */
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *reduction, void *scalar, ncclDataType_t type,
@@ -84,22 +90,27 @@ static ncclResult_t submit(Transfer transfer) {
     return ncclGroupStart(), ncclGroupEnd();
 }
 
-#define SUBMIT(kind, from, to, ...)                                                                \
+#define SUBMIT(kind, from, to, ...) \
     return submit((Transfer){kind, &comm->own, from, to, count, type, __VA_ARGS__})
 
 /* In later releases each collective has a twin that also takes settings for its speed. */
 #ifdef NCCL_COLLCONFIG_INITIALIZER
-#define TWIN(name, body, ...) ncclResult_t name##Config(__VA_ARGS__, const ncclCollConfig_t *config) body
+#define TWIN(name, body, ...) \
+    ncclResult_t name##Config(__VA_ARGS__, const ncclCollConfig_t *config) body
 #else
 #define TWIN(name, body, ...)
 #endif
-#define DEFINE(name, body, ...) ncclResult_t name(__VA_ARGS__) body TWIN(name, body, __VA_ARGS__)
+#define DEFINE(name, body, ...)    \
+    ncclResult_t name(__VA_ARGS__) \
+    body TWIN(name, body, __VA_ARGS__)
 #define BUFFERS const void *from, void *to, size_t count, ncclDataType_t type
 #define WHERE ncclComm_t comm, cudaStream_t stream
 
 DEFINE(ncclAllReduce, { SUBMIT("all_reduce", from, to, op); }, BUFFERS, ncclRedOp_t op, WHERE)
-DEFINE(ncclReduceScatter, { SUBMIT("reduce_scatter", from, to, op); }, BUFFERS, ncclRedOp_t op, WHERE)
-DEFINE(ncclReduce, { SUBMIT("reduce", from, to, op, root); }, BUFFERS, ncclRedOp_t op, int root, WHERE)
+DEFINE(
+    ncclReduceScatter, { SUBMIT("reduce_scatter", from, to, op); }, BUFFERS, ncclRedOp_t op, WHERE)
+DEFINE(
+    ncclReduce, { SUBMIT("reduce", from, to, op, root); }, BUFFERS, ncclRedOp_t op, int root, WHERE)
 DEFINE(ncclBroadcast, { SUBMIT("broadcast", from, to, .peer = root); }, BUFFERS, int root, WHERE)
 DEFINE(ncclGather, { SUBMIT("gather", from, to, .peer = root); }, BUFFERS, int root, WHERE)
 DEFINE(ncclScatter, { SUBMIT("scatter", from, to, .peer = root); }, BUFFERS, int root, WHERE)
