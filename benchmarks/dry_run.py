@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -40,15 +39,17 @@ def run() -> Iterator[Row]:
         (folder / "imitating/dry-run").touch()
 
         def replay(workload: str, cache: str = "cache") -> subprocess.Popen[bytes]:
-            command = [sys.executable, "-m", "kbundle", "replay", "--workload", workload]
+            command = [sys.executable, "-m", "kbundle", "replay", "--json", "--workload", workload]
             env = os.environ | {"KBUNDLE_CACHE": str(folder / cache)}
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            quiet = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
             return subprocess.Popen(command, cwd=folder, env=env, **quiet)
 
         for workload, what in {"llama": "the Llama", "gla": "`chunk_gla`"}.items():
             _cpu_seconds(replay(workload))
-            each = [partial(replay, workload, cache) for cache in ("imitating", "cache")]
-            rounds = [[_cpu_seconds(start()) for start in each] for _ in range(3)]
+            rounds = [
+                [_cpu_seconds(replay(workload, "imitating"), True), _cpu_seconds(replay(workload))]
+                for _ in range(3)
+            ]
             times = map(min, zip(*rounds, strict=True))
             yield at_most(f"CPU time to replay {what}, against the imitation", *times, 1)
         for workload, what, most in (("8b", "an 8B model", 4), ("70b", "70B on eight ranks", 12)):
@@ -57,9 +58,9 @@ def run() -> Iterator[Row]:
             yield Row(f"Memory to replay {what}", "", f"{peak:.1f} GB", "", target, peak < most)
 
 
-def _cpu_seconds(process: subprocess.Popen[bytes]) -> float:
+def _cpu_seconds(process: subprocess.Popen[bytes], imitating: bool = False) -> float:
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    _finish(process)
+    _finish(process, imitating)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
@@ -71,10 +72,11 @@ def _peak_bytes(process: subprocess.Popen[bytes]) -> int:
             members = top, *top.children(recursive=True)
             peak = max(peak, sum(member.memory_full_info().pss for member in members))
         time.sleep(1)
-    _finish(process)
+    _finish(process, False)
     return peak
 
 
-def _finish(process: subprocess.Popen[bytes]) -> None:
-    if process.wait():
-        raise RuntimeError(f"{process.args} failed. Run it to see why.")
+def _finish(process: subprocess.Popen[bytes], imitating: bool) -> None:
+    report = process.communicate()[0].decode()
+    if process.returncode or ("imitated CUDA" in report) != imitating:
+        raise RuntimeError(f"{process.args} failed, or had the wrong dry run: {report}")

@@ -2,6 +2,7 @@
 #include "dry.h"
 
 #include <cublasLt.h>
+#include <cuda_runtime_api.h>
 
 size_t cublasLtGetVersion(void) { return CUBLAS_VERSION; }
 

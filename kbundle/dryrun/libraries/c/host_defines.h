@@ -1,5 +1,4 @@
-/* Stands for those of NVIDIA's headers that a plain install of torch cannot compile. Host C needs little of
- * them. */
+/* Stands for NVIDIA's headers that are absent from a plain install of torch, or need more. */
 #pragma once
 
 #define CUDARTAPI
