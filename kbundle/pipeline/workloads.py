@@ -30,7 +30,7 @@ from kbundle.system.progress import Progress
 
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
-_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception): \S")
+_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed): \S")
 """Says more than what may follow it, such as a launcher's summary."""
 _UNREACHED_CACHE = "unreached"
 

@@ -184,3 +184,12 @@ def test_doctor_says_whether_a_bundle_runs_here(shipped, gpus, driver, status, w
         True,
         True,
     ), output
+
+
+def test_gpus_go_into_the_recipe_and_must_be_a_count(project):
+    assert "--gpus is for a program" in project.fails("init", "--gpus", 2, status=2)
+    project.run("init", "--device", "h100", "--gpus", 2, "--", "torchrun", "train.py")
+    for wrong, complaint in {"0": "1 or more", "65": "at most 64", '"two"': "whole number"}.items():
+        project.edit("kbundle.toml", "gpus = 2", f"gpus = {wrong}")
+        assert complaint in project.fails("replay", status=2)
+        project.edit("kbundle.toml", f"gpus = {wrong}", "gpus = 2")

@@ -104,7 +104,8 @@ LATER = """
     import sys
     from kbundle.hooks.watching import after_import
 
-    after_import("torch.version", lambda: setattr(sys.modules["torch.version"], "__version__", "2.99"))
+    version = "torch.version"
+    after_import(version, lambda: setattr(sys.modules[version], "__version__", "2.99"))
 """
 GONE = """
     name = "torch._inductor.triton_bundler"

@@ -1,4 +1,4 @@
-"""Collectives on two ranks, started by `spawn`. With an argument, the ranks disagree or one dies."""
+"""Collectives on two ranks, under `spawn`. With an argument, they disagree or one dies."""
 
 import os
 import sys
