@@ -32,7 +32,7 @@ def after_import(participant: Participant) -> None:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
     dry_run, device = _dry_run(participant), current_device()
     assert isinstance(device, DryDevice)
-    device.on_write = dry_run.after_torch()
+    device.on_pointer = dry_run.after_torch()
     errors.listeners.append(lambda error: journal("refused", error))
     errors.zero_listeners.append(lambda line: journal("zeros", line))
     if dry_run.imitates_since:

@@ -51,8 +51,8 @@ class DryRun:
         else:
             self.imitates_since = None
 
-    def after_torch(self) -> Callable[[int], None]:
-        """Gives what is to be told of each address that a kernel writes through."""
+    def after_torch(self) -> Callable[[int, bool], None]:
+        """Gives what is to be told of each pointer that a kernel gets, and whether it is const."""
         if TORCH.is_too_old(version := sys.modules["torch"].__version__):
             raise DryRunError(
                 f"A dry run supports torch {TORCH.oldest} and later, and this is {version}. "
@@ -63,10 +63,10 @@ class DryRun:
             from kbundle.dryrun import imitation
 
             imitation.install(self.profile)
-            return imitation.note_write
+            return imitation.note_pointer
         require(*PRIVATE_NAMES)
         from kbundle.dryrun import values
 
         values.install(self.shared)
         dry.tensor_addresses[:] = [range(1 << 64)]
-        return values.note_write
+        return values.note_pointer

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
+_UPDATES_STATISTICS = re.compile(r"(native|cudnn)_batch_norm|batch_norm_(gather|update)_stats\w*")
 _FILL_THEIRS = ("_cummax_helper", "_cummin_helper")
 _IGNORES_FIRST = re.compile(
     r".*_like|new_.*|(_foreach_)?(copy|fill|zero)_"
@@ -56,7 +57,10 @@ class Traits:
         return tensors_in(value for name, value in bound.items() if name not in unread)
 
     def outputs(self, bound: dict[str, Any]) -> Iterator[Any]:
-        return tensors_in(map(bound.get, self.written))
+        # The schemas of batch normalisation do not say that it updates these.
+        updates = _UPDATES_STATISTICS.fullmatch(self.name) and bound.get("training", True)
+        statistics = ("running_mean", "running_var") if updates else ()
+        return tensors_in(map(bound.get, self.written + statistics))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -68,9 +68,13 @@ class Validity:
         self.real = real
 
     def _is_covered(self, elements: Elements) -> bool:
-        _, shape, strides, width = elements
-        spans = (step or size == 1 for size, step in zip(shape, strides, strict=True))
-        return math.prod(shape) * width == self.size and all(spans)
+        """Views may overlap themselves, so their count of elements does not tell."""
+        covered = 1
+        for step, size in sorted(zip(elements.strides, elements.shape, strict=True)):
+            if size != 1 and step not in (0, covered):
+                return False
+            covered *= size if step else 1
+        return covered * elements.width == self.size
 
 
 def _part(flags: Any, elements: Elements) -> Any:

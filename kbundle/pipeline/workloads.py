@@ -30,7 +30,7 @@ from kbundle.system.progress import Progress
 
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
-_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed): \S")
+_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed|Unsupported): \S")
 """Says more than what may follow it, such as a launcher's summary."""
 _UNREACHED_CACHE = "unreached"
 
@@ -117,7 +117,8 @@ def run(
         return Run(entries, remarks, None)
     # A launcher's last words, or a library's, need not be the dry run's.
     causes = [cause for cause in sorted(remarks.refusals) if cause[:200] not in trouble]
-    message = "\n".join([f"{subject} (`{shlex.join(workload.run)}`) {trouble}", *causes[:4]])
+    causes = [*causes[:4], *sorted(remarks.general if remarks.refusals else ())]
+    message = "\n".join([f"{subject} (`{shlex.join(workload.run)}`) {trouble}", *causes])
     return Run(entries, remarks, WorkloadError(message))
 
 

@@ -7,11 +7,11 @@ are computed. The rest give only a shape, over memory that is never touched, and
 
 from functools import partial
 
-from kbundle.dryrun.imitation.blocks import note_write
+from kbundle.dryrun.imitation.blocks import note_pointer
 from kbundle.hooks.watching import after_import
 from kbundle.model.devices import Profile
 
-__all__ = ["install", "note_write"]
+__all__ = ["install", "note_pointer"]
 
 
 def install(profile: Profile) -> None:

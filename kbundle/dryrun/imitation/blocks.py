@@ -100,7 +100,7 @@ class _AddressSpace:
 _addresses = _AddressSpace()
 
 
-def note_write(address: int) -> None:
-    """A kernel wrote to the storage that holds `address`, so all of it is made up from now on."""
-    if block := _addresses.find(address):
+def note_pointer(address: int, const: bool) -> None:
+    """A kernel may write to the storage that holds `address`. If so, all of it is made up."""
+    if not const and (block := _addresses.find(address)):
         block.write_all(False)

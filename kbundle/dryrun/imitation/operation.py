@@ -171,10 +171,6 @@ class Operation:
             for gradient in self.bound["self"]:
                 memory.set_real(gradient, False)
             return None
-        if op is _aten.native_batch_norm.default and self.bound["training"]:
-            # Its schema does not say that it writes these.
-            for statistic in tensors_in(self.args[3:5]):
-                memory.set_real(statistic, False)
         if op in SCATTERS and not self.bound.get("accumulate"):
             return self._scatter(SCATTERS[op])
         return NotImplemented

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from kbundle.dryrun.values import collectives, launches, operators, readers
-from kbundle.dryrun.values.blocks import note_write
 from kbundle.dryrun.values.exchange import Exchange
+from kbundle.dryrun.values.launches import note_pointer
 
-__all__ = ["install", "note_write"]
+__all__ = ["install", "note_pointer"]
 
 
 def install(shared: Path) -> None:

@@ -5,7 +5,6 @@ so whatever torch's allocator hands out again starts afresh.
 """
 
 import ctypes
-import threading
 import weakref
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -16,6 +15,7 @@ import numpy
 
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.validity import SMALL_STORAGE, Elements, Validity
+from kbundle.system.locks import Lock
 
 
 class Block(Validity):
@@ -43,7 +43,7 @@ class Block(Validity):
         self.stale = False
 
 
-_lock = threading.RLock()
+_lock = Lock()
 _starts: list[int] = []
 _blocks: dict[int, Block] = {}
 _swept_at = 0

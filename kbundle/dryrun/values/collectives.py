@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import numpy
 import torch
 
 from kbundle.dryrun import errors
@@ -29,6 +30,7 @@ _DTYPES = [
 """By `ncclDataType_t`."""
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum, torch.add)
 """By `ncclRedOp_t`. The last is the mean."""
+_FLAGGED = numpy.dtype([("byte", numpy.uint8), ("real", bool)])
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _GIVES_EACH_A_PART = ("reduce_scatter", "all_to_all", "scatter")
 _TAKES_A_PART_FROM_EACH = ("all_gather", "all_to_all", "gather")
@@ -106,9 +108,8 @@ class _Collectives:
         pair = {"send": f"{rank}to{peer}", "receive": f"{peer}to{rank}"}.get(kind, "all")
         topic = self._next(f"{transfer.key:x}-{pair}", (rank, kind == "receive"))
         if kind != "receive":
-            real = blocks.is_real(transfer.source, transfer.given)
-            data = _bytes(transfer.source, transfer.given) if real else None
-            self._exchange.post(topic, rank, Post(transfer.label, data))
+            given = _flagged(transfer.source, transfer.given)
+            self._exchange.post(topic, rank, Post(transfer.label, given.tobytes()))
         if kind != "send":
             self._pending.append(lambda: self._finish(transfer, topic))
 
@@ -122,7 +123,7 @@ class _Collectives:
         topic = self._next(f"{own.key:x}-all", (own.rank, False))
         self._exchange.post(topic, own.rank, Post("split", f"{color} {key}".encode()))
         posts = self._gather(topic, range(own.size), "split")
-        choices = [tuple(map(int, (data or b"").split())) for data in posts]
+        choices = [tuple(map(int, data.split())) for data in posts]
         members = sorted((c[1], rank) for rank, c in enumerate(choices) if c[0] == color)
         own.rank, own.size = members.index((key, own.rank)), len(members)
         own.key = int(digest([topic, color])[:16], 16)
@@ -133,7 +134,7 @@ class _Collectives:
         self._counts[channel, end] += 1
         return channel, self._counts[channel, end]
 
-    def _gather(self, topic: tuple[str, int], ranks: Any, label: str) -> list[bytes | None]:
+    def _gather(self, topic: tuple[str, int], ranks: Any, label: str) -> list[bytes]:
         posts = [self._exchange.wait(topic, rank, label) for rank in ranks]
         if other := next((post.label for post in posts if post.label != label), None):
             errors.fail(f"this rank's {label} meets another's {other}. Correct the program.")
@@ -142,16 +143,14 @@ class _Collectives:
     def _finish(self, transfer: _Transfer, topic: tuple[str, int]) -> None:
         kind = transfer.kind
         ranks = [transfer.peer] if kind == "receive" else range(transfer.size)
-        given = self._gather(topic, ranks, transfer.label)
+        posts = self._gather(topic, ranks, transfer.label)
+        parts = [numpy.frombuffer(data, _FLAGGED) for data in posts]
         if kind in _FROM_ONE and kind != "receive":
-            given = [given[transfer.peer]]
-        parts = [data for data in given if data is not None]
+            parts = [parts[transfer.peer]]
         if kind in _GIVES_EACH_A_PART:
-            parts = [data[transfer.rank * transfer.part :][: transfer.part] for data in parts]
-        if len(parts) < len(given):
-            _deliver(transfer, None)
-        else:
-            _deliver(transfer, _reduced(transfer, parts) if kind in _REDUCING else b"".join(parts))
+            parts = [part[transfer.rank * transfer.part :][: transfer.part] for part in parts]
+        reduces = kind in _REDUCING
+        _deliver(transfer, _reduced(transfer, parts) if reduces else numpy.concatenate(parts))
 
 
 def install(exchange: Exchange) -> None:
@@ -159,30 +158,40 @@ def install(exchange: Exchange) -> None:
     core.set_hooks(post=collectives.post, complete=collectives.complete, split=collectives.split)
 
 
-def _reduced(transfer: _Transfer, parts: list[bytes]) -> bytes | None:
-    if not transfer.count or (len(parts) == 1 and transfer.reduction < len(_REDUCTIONS)):
-        return parts[0]
+def _flagged(address: int, size: int) -> Any:
+    flagged = numpy.zeros(size, _FLAGGED)
+    if size and (block := blocks.find(address)):
+        flagged["real"] = block.flags(block.bytes_at(address, size))
+        flagged["byte"] = blocks.content(address, size) * flagged["real"]
+    return flagged
+
+
+def _reduced(transfer: _Transfer, parts: list[Any]) -> Any:
+    if not transfer.count or transfer.reduction >= len(_REDUCTIONS):
+        return None
+    operands = [torch.from_numpy(part["byte"].copy()).view(transfer.dtype) for part in parts]
     try:
-        operands = [torch.frombuffer(bytearray(part), dtype=transfer.dtype) for part in parts]
         result = reduce(_REDUCTIONS[transfer.reduction], operands)
-    except (IndexError, NotImplementedError):
+    except NotImplementedError:
         return None
     if transfer.reduction == len(_REDUCTIONS) - 1:
         result = (result / transfer.size).to(transfer.dtype)
-    return _bytes(result.data_ptr(), transfer.part)
+    flagged = numpy.empty(transfer.part, _FLAGGED)
+    flagged["byte"] = result.view(torch.uint8).numpy()
+    flagged["real"] = numpy.all([part["real"] for part in parts], axis=0)
+    return flagged
 
 
-def _bytes(address: int, size: int) -> bytes:
-    return bytes(blocks.content(address, size)) if size else b""
-
-
-def _deliver(transfer: _Transfer, data: bytes | None) -> None:
+def _deliver(transfer: _Transfer, flagged: Any) -> None:
+    """With None, all of it is made up."""
     keeps_its_own = transfer.kind == "broadcast" and transfer.rank == transfer.peer
     if not transfer.taken or (keeps_its_own and transfer.source == transfer.target):
         return
     blocks.note_captured(transfer.target)
     if block := blocks.find(transfer.target):
-        if data is not None:
-            blocks.content(transfer.target, transfer.taken)[:] = memoryview(data)
-        block.write(block.bytes_at(transfer.target, transfer.taken), data is not None)
-        block.stale |= data is None
+        real = False
+        if flagged is not None and flagged["real"].any():
+            blocks.content(transfer.target, transfer.taken)[:] = flagged["byte"]
+            real = bool(flagged["real"].all()) or flagged["real"]
+        block.write(block.bytes_at(transfer.target, transfer.taken), real)
+        block.stale |= real is not True

@@ -21,8 +21,7 @@ _PATIENCE = 1800
 
 class Post(NamedTuple):
     label: str
-    data: bytes | None
-    """None if it is made up."""
+    data: bytes
 
 
 class Exchange:
@@ -40,8 +39,7 @@ class Exchange:
             draft.rename(path)
 
     def post(self, topic: Topic, rank: int, post: Post) -> None:
-        body = b"" if post.data is None else b"\n" + post.data
-        write_file(self._path(topic, rank), post.label.encode() + body, durable=False)
+        write_file(self._path(topic, rank), post.label.encode() + b"\n" + post.data, durable=False)
 
     def wait(self, topic: Topic, rank: int, label: str) -> Post:
         path, began, pause = self._path(topic, rank), time.monotonic(), 1e-4
@@ -51,8 +49,8 @@ class Exchange:
             if time.monotonic() - began > _PATIENCE:
                 errors.fail(f"rank {rank} never came to this {label}. Correct the program.")
             time.sleep(pause := min(pause * 2, 0.02))
-        name, real, data = path.read_bytes().partition(b"\n")
-        return Post(name.decode(), data if real else None)
+        name, _, data = path.read_bytes().partition(b"\n")
+        return Post(name.decode(), data)
 
     def _path(self, topic: Topic, rank: int) -> Path:
         return self._folder / f"{topic[0]}-{topic[1]}-{rank}"

@@ -46,24 +46,25 @@ def note_launch(kernel: Any, arguments: Any) -> None:
     if (function := function_of(kernel.contents)) is None:
         blocks.note_write(None)
         return
-    written = []
     for parameter, value in zip(function.parameters, arguments, strict=False):
-        for address in _words(value, parameter.size) if parameter.kind != "scalar" else ():
-            written += _listed_at(address) if parameter.const else [address, *_listed_at(address)]
-    for address in written:
+        for address in _addresses_in(value, parameter.size) if parameter.kind != "scalar" else ():
+            note_pointer(address, parameter.const)
+
+
+def note_pointer(address: int, const: bool) -> None:
+    """A kernel was given this. Even if it is const, it may lead to a table of other pointers."""
+    block = blocks.find(address)
+    if block and block.real is True and block.size <= _LARGEST_TABLE:
+        for listed in _addresses_in(block.address, block.size):
+            blocks.note_write(listed)
+    if not const:
         blocks.note_write(address)
 
 
-def _words(address: int, size: int) -> list[int]:
-    words: list[int] = blocks.content(address, size // 8 * 8).view(numpy.uint64).tolist()
-    return words
-
-
-def _listed_at(address: int) -> list[int]:
-    block = blocks.find(address)
-    if block is None or block.real is not True or block.size > _LARGEST_TABLE:
-        return []
-    return [word for word in _words(block.address, block.size) if word >> 32]
+def _addresses_in(start: int, size: int) -> list[int]:
+    words = blocks.content(start, size // 8 * 8).view(numpy.uint64)
+    addresses: list[int] = words[(words >= 1 << 32) & (words < 1 << 48)].tolist()
+    return addresses
 
 
 def _describe(kernel: Any, resources: Any) -> None:

@@ -14,7 +14,9 @@ from kbundle.dryrun.traits import Traits, tensors_in
 from kbundle.dryrun.values import tensors
 from kbundle.dryrun.values.equivalents import EQUIVALENTS
 from kbundle.dryrun.values.tensors import on_host
+from kbundle.system.locks import Lock
 
+_borrowing = Lock()
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _READ_LITTLE = ("index", "masked_select", "_ctc_loss")
 """Only a mask or lengths decide these results' shapes, and torch's kernel asks for just those."""
@@ -192,9 +194,10 @@ def _paired(result: Any, computed: Any) -> Iterator[tuple[Any, Any]]:
 def _drawing_from(seed: int) -> Iterator[None]:
     """Many operators take no generator, so the host's own is borrowed."""
     host = torch.default_generator
-    saved = host.get_state()
-    host.manual_seed(seed)
-    try:
-        yield
-    finally:
-        host.set_state(saved)
+    with _borrowing:
+        saved = host.get_state()
+        host.manual_seed(seed)
+        try:
+            yield
+        finally:
+            host.set_state(saved)

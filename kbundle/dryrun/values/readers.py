@@ -15,6 +15,7 @@ _READERS = {
     "__repr__": "printing a tensor",
     "__reduce_ex__": "saving a tensor",
     "__dlpack__": "`__dlpack__`",
+    "share_memory_": "`share_memory_`",
 }
 
 
@@ -25,7 +26,7 @@ def install() -> None:
 
 
 def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:
-    exports = original is torch.Tensor.__dlpack__
+    exports = original in (torch.Tensor.__dlpack__, torch.Tensor.share_memory_)
 
     @functools.wraps(original)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -152,8 +152,9 @@ def _resize(operation: Operation) -> Any:
     if tensor.data_ptr() != address and (operation.on_device or made_up_on_host):
         set_real(tensor, False)
         if kept is not None and _are_small([tensor]):
-            on_host(start := tensor.as_strided([count], [1])).copy_(kept)
-            set_real(start, True)
+            # The rest is padding, which torch's collectives of objects read and throw away.
+            on_host(whole := tensor.as_strided([tensor.numel()], [1])).zero_()[:count] = kept
+            set_real(whole, True)
     return tensor
 
 
@@ -174,11 +175,20 @@ def _unscale(operation: Operation) -> None:
     _make_up(operation.args[0])
 
 
-def _normalize(operation: Operation) -> Any:
-    """The schema does not say that the running statistics are written."""
-    if operation.bound.get("training"):
-        _make_up(tensors_in(map(operation.bound.get, ("running_mean", "running_var"))))
-    return NotImplemented
+def _concatenate(operation: Operation) -> Any:
+    """Real parts stay real, as the counts that `SyncBatchNorm` packs with its statistics must."""
+    parts = [part for part in operation.args[0] if part.numel()]
+    if operation.kwargs.get("out") is not None or _is_captured(operation):
+        return NotImplemented
+    if not (operation.on_device and any(map(is_real, parts))):
+        return NotImplemented
+    if _are_small([result := operation.stock()]):
+        for part in parts:
+            tensors.clear(part)
+        operation.compute(result, None)
+        flags = [torch.from_numpy(tensors.real_elements(part)) for part in parts]
+        tensors.set_derived(result, torch.cat(flags, *operation.args[1:]).numpy())
+    return result
 
 
 def _scatter(operation: Operation) -> Any:
@@ -202,8 +212,7 @@ _IF_MADE_UP: dict[str, Callable[[Operation], Any]] = {
     "_is_any_true": _assume(False),
     "_linalg_check_errors": lambda operation: None,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
-    "native_batch_norm": _normalize,
-    "cudnn_batch_norm": _normalize,
+    "cat": _concatenate,
     **{op.overloadpacket.__name__: _scatter for op in SCATTERS},
 }
 """Each may return NotImplemented, for the usual rule."""

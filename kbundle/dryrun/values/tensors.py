@@ -45,9 +45,9 @@ def set_real(tensor: Any, real: bool | Any) -> None:
         block.stale |= real is not True
 
 
-def set_derived(tensor: Any) -> None:
+def set_derived(tensor: Any, real: bool | Any = False) -> None:
     """Record a write of values that are made up, and yet are what follows from reading zeros."""
-    set_real(tensor, False)
+    set_real(tensor, real)
     if block := blocks.find(tensor.data_ptr()):
         block.stale = False
 

@@ -52,8 +52,8 @@ class DryDevice:
     def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
         self.profile = profile
         self._zeros = zeros
-        self.on_write: Callable[[int], None] | None = None
-        """Is told each address that a launch may write through."""
+        self.on_pointer: Callable[[int, bool], None] | None = None
+        """Is told each address that a launch is given, and whether it is only read through."""
 
     def objection(self, home: int | None, *, launching: bool) -> Objection | None:
         return None if home is None else _REAL_MEMORY
@@ -122,11 +122,10 @@ class DryDevice:
 
     def _drop(self, node: Node) -> tuple[int]:
         require_reachable(self)
-        for position, parameter in enumerate(node.function.parameters if self.on_write else ()):
-            reaches = parameter.may_be_address or parameter.kind == "tensormap"
-            if self.on_write and reaches and not parameter.const:
+        for position, parameter in enumerate(node.function.parameters if self.on_pointer else ()):
+            if self.on_pointer and (parameter.may_be_address or parameter.kind == "tensormap"):
                 value = ctypes.c_uint64.from_address(node.parameters + 8 * position).value
-                self.on_write(ctypes.c_uint64.from_address(value).value)
+                self.on_pointer(ctypes.c_uint64.from_address(value).value, parameter.const)
         return SUCCESS
 
 

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def start(device="h100", zeros=False, gpus=1, imitate=False, shared=None):
         dry_run.before_torch()
         assert not (has_cuda_build() and dry_run.imitates_since), dry_run.imitates_since
     importlib.import_module("torch")
-    note_write = dry_run.after_torch()
+    note_write = partial(dry_run.after_torch(), const=False)
 
 
 def has_cuda_build():

@@ -85,7 +85,7 @@ def _on_torch(_, has_run):
 
 def _log_as_they_come(log, bundle):
     from kbundle.dryrun.libraries import core
-    from kbundle.dryrun.values import blocks, launches
+    from kbundle.dryrun.values import launches
 
     written, seen = _written_parameters(bundle), set()
 
@@ -93,7 +93,7 @@ def _log_as_they_come(log, bundle):
         function = launches.function_of(kernel.contents)
         if function and function.code in written:
             for place in written[function.code]:
-                blocks.note_write(ctypes.c_uint64.from_address(arguments[place]).value)
+                launches.note_pointer(ctypes.c_uint64.from_address(arguments[place]).value, False)
         else:
             launches.note_launch(kernel, arguments)
         if function and (found := Launch(function.symbol, function.code)) not in seen:

@@ -91,7 +91,18 @@ def test_memory_that_is_used_again_does_not_keep_its_values():
     assert again.data_ptr() == address
     assert is_made_up(again)
     grown = torch.arange(3, device="cuda").resize_(1000)
-    assert (grown[:3].tolist(), is_made_up(grown)) == ([0, 1, 2], True)
+    assert grown[:4].tolist() == [0, 1, 2, 0]
+    assert is_made_up(made_up(3).resize_(1000))
+
+
+@strict
+def test_only_the_elements_that_are_written_turn_real():
+    (x := made_up(4)).as_strided((2, 2), (1, 1)).zero_()
+    assert list(map(is_made_up, x)) == [False, False, False, True]
+    packed = torch.cat([made_up(1), torch.ones(1, device="cuda")])
+    assert (is_made_up(packed[0]), packed[1].item()) == (True, 1)
+    with pytest.raises(DryRunError, match="share_memory_"):
+        packed.cpu().share_memory_()
 
 
 @strict

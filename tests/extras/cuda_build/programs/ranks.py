@@ -6,8 +6,15 @@ import sys
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+import triton
+import triton.language as tl
 
 from kbundle import DryRunError
+
+
+@triton.jit
+def store_through(table):
+    tl.store(tl.load(table).to(tl.pointer_type(tl.float32)), 1.0)
 
 
 def is_made_up(tensor):
@@ -40,8 +47,8 @@ def collectives(rank):
     for work in dist.batch_isend_irecv(swap):
         work.wait()
     assert x.tolist() == [2 - rank, 10]
-    dist.all_gather_object(objects := [None, None], {"rank": rank})
-    assert objects == [{"rank": 0}, {"rank": 1}]
+    dist.all_gather_object(objects := [None, None], "long" * rank)
+    assert objects == ["", "long"]
     assert functional.all_reduce(own(), "sum", dist.group.WORLD).tolist() == [3, 20]
     alone = [dist.new_group([0]), dist.new_group([1])][rank]
     dist.all_reduce(x := own(), group=alone)
@@ -49,6 +56,12 @@ def collectives(rank):
 
     dist.all_reduce(x := own() if rank else empty(2))
     assert is_made_up(x)
+    norm = torch.nn.SyncBatchNorm(1024).cuda()
+    norm(torch.ones(512, 1024, device="cuda", requires_grad=True)).sum().backward()
+    assert is_made_up(norm.running_mean)
+    written, table = own(), empty(1).long()
+    store_through[(1,)](table.fill_(written.data_ptr()))
+    assert is_made_up(written)
     if rank:
         open("written", "w").close()
     dist.barrier()
@@ -65,7 +78,6 @@ def main(rank, fault):
     if fault:
         dist.all_reduce(torch.ones(1 + rank, device="cuda"))
     collectives(rank)
-    torch.compile(lambda x: x + 1)(torch.ones(4, device="cuda"))
     dist.destroy_process_group()
 
 
