@@ -97,7 +97,7 @@ def measure() -> dict[str, float]:
     count(CachingAutotuner, "_precompile_config", "kernels")
     count(CachingAutotuner, "_make_launchers", "kernels")
     # kbundle keeps Triton's own function under another name, and calls it on a miss.
-    if compiling := sys.modules.get("kbundle.capture.triton.compiling"):
+    if compiling := sys.modules.get("kbundle.jits.triton.interception"):
         count(compiling, "_stock_compile", "Triton")
     else:
         count(triton, "compile", "Triton")

@@ -2,18 +2,18 @@
 
 import os
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from kbundle.bundle.opening import check_pin, open_bundle
-from kbundle.capture import redirecting
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog
 from kbundle.model.errors import UsageError
+from kbundle.providers.declared import redirecting
 from kbundle.recording import misses, session
 from kbundle.recording.collection import Recording, record
 from kbundle.runtime.arguments.arrays import Array, empty, meta, to_device
-from kbundle.runtime.devices.dry import dry_run, is_dry_run
+from kbundle.runtime.devices.current import is_dry_run
+from kbundle.runtime.devices.dry import dry_run
 from kbundle.runtime.launch.graph import Graph, graph
 from kbundle.runtime.launch.kernel import Kernel
 from kbundle.runtime.launch.library import Library, Stats
@@ -24,7 +24,7 @@ from kbundle.system.locks import once
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
-    from kbundle.capture.serving import Served
+    from kbundle.providers.captured.serving import Served
 
 __all__ = [
     "Array",
@@ -51,7 +51,7 @@ _participant = session.join()
 if _participant and _participant.session.device:
     from kbundle.hooks.watching import after_import
 
-    after_import("torch", lambda: import_module("kbundle.capture.custom_ops").install())
+    after_import("torch", lambda: import_module("kbundle.dryrun.custom_ops").install())
 
 
 def load(
@@ -84,17 +84,20 @@ def jit(
     if _participant and redirecting.is_own_recipe(_participant.session, parsed.path, parsed.name):
         return _served(_participant, fallback)
     from kbundle.compiler.on_demand import OnDemand
-    from kbundle.tuning.records import Tuning, read_results
+    from kbundle.providers.declared.results import race_terms, tuning_of
+    from kbundle.tuning.records import read_results
 
     catalog = OnDemand(parsed)
     if tune:
-        from kbundle.tuning.ledger import Settings, report_as_warnings
-        from kbundle.tuning.tuner import Tuner
+        from kbundle.providers.declared.tuning import Racing
+        from kbundle.tuning.tuner import Settings, Tuner, report_as_warnings
 
-        settings = Settings.of(catalog.recipe, catalog.toolchain())
-        return _library(catalog, fallback, Tuner(settings, report_as_warnings))
+        tuner = Tuner(Settings.of(parsed), report_as_warnings)
+        return _library(
+            catalog, fallback, Racing(tuner, race_terms(catalog.recipe, catalog.toolchain()))
+        )
     rules = {name: spec.rules for name, spec in catalog.recipe.kernels.items()}
-    tuning = Tuning.of(read_results(parsed.tuning_path), rules, parsed.capture)
+    tuning = tuning_of(read_results(parsed.tuning_path), rules)
     tuning.require_present(parsed.tuning_path)
     catalog.winners = {name: tuple(winners) for name, winners in tuning.winners.items()}
     return _library(catalog, fallback)
@@ -106,11 +109,11 @@ def serve(
     on_miss: Literal["compile", "error"] = "compile",
     sha256: str | None = None,
 ) -> "Served":
-    """Have Triton take its kernels from a bundle, in this process and its children from now on.
+    """Have the JITs take their kernels from a bundle, in this process and its children from now on.
 
-    With `on_miss="compile"`, Triton compiles what the bundle lacks, as it always did.
+    With `on_miss="compile"`, they compile what the bundle lacks, as they always did.
     """
-    from kbundle.capture import activation
+    from kbundle.providers.captured import activation
 
     return activation.serve(bundle, on_miss, sha256)
 
@@ -121,17 +124,20 @@ def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None 
 
 
 def _served(participant: session.Participant, fallback: Library | None) -> Library:
-    tuners = [_session_tuner(participant)] if participant.session.tuning else []
-    return Library(Resolver(participant.bundle, _resolver_of(fallback), [participant, *tuners]))
+    return Library(Resolver(participant.bundle, _resolver_of(fallback), _observers(participant)))
 
 
 @once
-def _session_tuner(participant: session.Participant) -> Observer:
-    from kbundle.tuning.ledger import Settings, report_to_file
-    from kbundle.tuning.tuner import Tuner
+def _observers(participant: session.Participant) -> list[Observer]:
+    from kbundle.providers.declared.replaying import observer_for
 
-    settings = Settings.from_json(participant.session.tuning)
-    return Tuner(settings, report_to_file(Path(participant.session.folder)))
+    if not participant.session.tuning:
+        return [observer_for(participant)]
+    from kbundle.providers.declared.tuning import Racing
+    from kbundle.tuning.tuner import session_tuner
+
+    terms = participant.session.providers["declared"]["races"]
+    return [observer_for(participant), Racing(session_tuner(participant.session), terms)]
 
 
 def _resolver_of(fallback: Library | None) -> Resolver | None:

@@ -19,7 +19,6 @@ from kbundle.bundle.format import (
     HEADER_SIZE,
     MAGIC,
     MAX_PAGE,
-    VERSION,
     Key,
     Part,
     compression_dictionary,
@@ -32,6 +31,7 @@ from kbundle.model.errors import (
     NotABundleError,
     RecipeError,
 )
+from kbundle.model.tags import NEWEST_VERSION
 
 _CACHED_BYTES = 16 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError, RecipeError)
@@ -131,10 +131,10 @@ class Container:
         if len(head) < HEADER_SIZE:
             raise self.damaged("it is truncated inside its header")
         _, version, self._root_offset, stored, size = HEADER.unpack_from(head)
-        if version > VERSION:
+        if version > NEWEST_VERSION:
             raise BundleVersionError(
                 f"{self.label} has format version {version}, and this kbundle reads up to "
-                f"{VERSION}. Upgrade kbundle."
+                f"{NEWEST_VERSION}. Upgrade kbundle."
             )
         if (expected := self._root_offset + stored) != self.size:
             cut = "it is truncated: " if self.size < expected else ""

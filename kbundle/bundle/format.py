@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from kbundle.model.candidates import Candidate, bucket_from_json, bucket_order
+from kbundle.model.candidates import bucket_from_json, bucket_order
+from kbundle.model.captured import CaptureSettings
 from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.code import Function, Variant
-from kbundle.model.encoding import typed
+from kbundle.model.definitions import Definitions
+from kbundle.model.devices import Profile
+from kbundle.model.encoding import compact, typed
 from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
+from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
-VERSION = 2
-"""A bundle that needs nothing of it is still written as version 1."""
 HEADER = struct.Struct("<8sIQII")
 """Magic, version, and the root's offset, stored size and unpacked size. A SHA-256 follows."""
 HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size
@@ -59,7 +61,7 @@ def compression_dictionary(base: bytes | None) -> zstandard.ZstdCompressionDict 
 class Origin:
     """What a bundle was made from."""
 
-    toolchain: Mapping[str, str]
+    toolchain: Mapping[str, str] = field(default_factory=dict)
     source_info: Mapping[str, SourceInfo] = field(default_factory=dict)
     """By kernel table, so that a recipe can be completed again without its sources."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
@@ -78,43 +80,76 @@ class Origin:
         )
 
 
-def family_to_json(family: Family) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Capture:
+    """What a bundle says of all its captured kernels."""
+
+    settings: CaptureSettings
+    targets: frozenset[Target] = frozenset()
+    devices: frozenset[Profile] = frozenset()
+    """Those that the workloads were replayed for. Empty if the bundle does not say."""
+
+    def to_json(self) -> dict[str, Any]:
+        devices = sorted((device.to_json() for device in self.devices), key=compact)
+        return {
+            **self.settings.to_json(),
+            "targets": sorted(map(str, self.targets)),
+            "devices": devices,
+        }
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Capture":
+        targets = frozenset(map(Target.parse, data["targets"]))
+        devices = frozenset(map(Profile.from_json, data.get("devices", ())))
+        return cls(CaptureSettings.from_json(data), targets, devices)
+
+
+def family_record(family: Family) -> tuple[Key, dict[str, Any]]:
+    winners, exempt = [winner.to_json() for winner in family.winners], family.exemptions.to_json()
+    if family.captured:
+        record = {"built": family.built, "decisions": winners, "unusable": exempt}
+        return ["captured", family.rules.name], record
     recorded = None
     if family.recorded is not None:
         recorded = sorted(family.recorded, key=lambda item: (item[0], bucket_order(item[1])))
-    return {
-        "rules": family.rules.to_json(),
-        "winners": [winner.to_json() for winner in family.winners],
-        "recorded": recorded,
-        "excused": family.exemptions.to_json(),
-        "built": family.built,
-    }
+    record = {"built": family.built, "winners": winners, "excused": exempt, "recorded": recorded}
+    return ["kernel", family.rules.name], {**record, "rules": family.rules.to_json()}
 
 
-def family_from_json(name: str, data: Any) -> Family:
-    recorded = None
+def family_from_record(key: Key, data: Any) -> Family:
+    name, built, recorded = typed(key[1], str), typed(data["built"], int), None
+    if key[0] == "captured":
+        winners = tuple(map(Winner.from_json, data["decisions"]))
+        return Family(
+            Rules(name, ()), winners, None, Exemptions.from_json(data["unusable"]), built, True
+        )
     if data["recorded"] is not None:
         recorded = frozenset((typed(n, int), bucket_from_json(b)) for n, b in data["recorded"])
     rules = Rules.from_json(name, data["rules"])
-    winners = tuple(map(Winner.from_json, data["winners"]))
-    for winner in winners:
-        if not 0 <= winner.ordinal < rules.space.size or len(winner.bucket) != len(rules.tune_by):
-            raise ValueError(f"a winner of {name} does not fit its rules")
-    return Family(
-        rules=rules,
-        winners=winners,
-        recorded=recorded,
-        exemptions=Exemptions.from_json(data["excused"]),
-        built=typed(data["built"], int),
-    )
+    winners = tuple(Winner.from_json(item, rules) for item in data["winners"])
+    return Family(rules, winners, recorded, Exemptions.from_json(data["excused"]), built)
 
 
-def variant_from_json(candidate: Candidate, ordinal: int, target: str, data: Any) -> Variant:
-    return Variant(
-        candidate=candidate,
-        ordinal=ordinal,
-        target=Target.parse(target),
-        function=Function.from_json(data["function"]),
-        module=typed(data["module"], int),
-        kept_by=tuple(typed(reason, str) for reason in data["kept_by"]),
-    )
+def variant_record(variant: Variant) -> tuple[Key, dict[str, Any]]:
+    place, function = [variant.candidate.kernel, str(variant.target)], variant.function.to_json()
+    record = {"module": variant.module, "function": function, "kept_by": variant.kept_by}
+    if (made := variant.specialization) is None:
+        return ["candidate", *place, variant.ordinal], record
+    record |= {"ordinal": variant.ordinal, "metadata": variant.metadata, **made.to_json()}
+    return ["specialization", *place, made.definitions.digest, made.key], record
+
+
+def variant_from_record(key: Key, data: Any, rules: Rules | None = None) -> Variant:
+    """A declared candidate needs its kernel's `rules`."""
+    target, made, metadata = Target.parse(key[2]), None, None
+    if key[0] == "specialization":
+        made = Specialization.from_json(data, Definitions(typed(key[3], str)), target.sm)
+        candidate, ordinal = made.candidate, typed(data["ordinal"], int)
+        metadata = typed(data["metadata"], dict)
+    elif rules and typed(key[3], int) in range(rules.space.size):
+        candidate, ordinal = rules.candidate(key[3]), key[3]
+    else:
+        raise ValueError(f"no kernel declares {key}")
+    code = Function.from_json(data["function"]), typed(data["module"], int)
+    kept_by = tuple(typed(reason, str) for reason in data["kept_by"])
+    return Variant(candidate, ordinal, target, *code, kept_by, made, metadata)

@@ -5,23 +5,25 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-from kbundle.bundle.captured import CapturedPart
 from kbundle.bundle.container import Container
 from kbundle.bundle.format import (
     MAX_CHAIN,
     MAX_MODULE,
     MAX_TOTAL,
+    Capture,
     Key,
     Origin,
     Part,
-    family_from_json,
-    variant_from_json,
+    family_from_record,
+    variant_from_record,
 )
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
+from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 
+_VARIANT_TAGS = ("candidate", "specialization")
 _SHORT_SPAN = 128
 """Spans up to this many ordinals are cached. A longer one is read only as far as a call needs."""
 
@@ -34,33 +36,42 @@ class Bundle:
     def __init__(self, source: bytes | str | os.PathLike[str], label: str | None = None) -> None:
         self.label = label or ("the bundle" if isinstance(source, bytes) else os.fspath(source))
         self._table = Container(source, self.label)
-        self._families: dict[str, Family] = {}
+        self._families: dict[tuple[str, str], Family] = {}
         self._variants: dict[tuple[str, Target, int], Variant | None] = {}
         self._spans: dict[tuple[str, Target, range], tuple[int, ...]] = {}
         self.name = self._table.name
         self.pruned = self._table.pruned
         self.size = self._table.size
-        self.captured = CapturedPart(self._table)
 
     @cached_property
     def origin(self) -> Origin:
         with self._table.decoding():
             return Origin.from_json(self._table.get(["origin"]))
 
-    def kernels(self) -> list[str]:
+    @cached_property
+    def capture(self) -> Capture | None:
+        """None if the recipe captured nothing."""
         with self._table.decoding():
-            return [typed(key[1], str) for key, _ in self._table.scan(["kernel"])]
+            record = self._table.get(["capture"])
+            return None if record is None else Capture.from_json(record)
+
+    def kernels(self, tag: str = "kernel") -> list[str]:
+        """The names of the declared kernels, or of those with another tag."""
+        with self._table.decoding():
+            return [typed(key[1], str) for key, _ in self._table.scan([tag])]
 
     def families(self) -> list[Family]:
-        return [family for kernel in self.kernels() if (family := self.family(kernel))]
+        """Of every kind."""
+        each = (self.family(n, tag) for tag in ("kernel", "captured") for n in self.kernels(tag))
+        return list(filter(None, each))
 
-    def family(self, kernel: str) -> Family | None:
-        if kernel not in self._families:
+    def family(self, kernel: str, tag: str = "kernel") -> Family | None:
+        if (key := (tag, kernel)) not in self._families:
             with self._table.decoding():
-                if (record := self._table.get(["kernel", kernel])) is None:
+                if (record := self._table.get([*key])) is None:
                     return None
-                self._families[kernel] = family_from_json(kernel, record)
-        return self._families[kernel]
+                self._families[key] = family_from_record([*key], record)
+        return self._families[key]
 
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
         if span.stop - span.start > _SHORT_SPAN:
@@ -78,13 +89,18 @@ class Bundle:
                 )
         return self._variants[name]
 
-    def variants(self, kernel: str | None = None) -> Iterator[Variant]:
-        """Declared and captured alike."""
-        under = [kernel] if kernel else []
+    def compiled_for(self, wanted: Specialization, target: Target) -> Variant | None:
+        key = ["specialization", wanted.kernel, str(target), wanted.definitions.digest, wanted.key]
         with self._table.decoding():
-            for key, record in self._table.scan(["candidate", *under]):
-                yield self._variant(key, record)
-        yield from (item.variant for item in self.captured.variants(*under))
+            record = self._table.get(key)
+            return None if record is None else variant_from_record(key, record)
+
+    def variants(self, *under: str, tags: Iterable[str] = _VARIANT_TAGS) -> Iterator[Variant]:
+        """All, or those of a kernel, or of that for a target, or of that from some definitions."""
+        with self._table.decoding():
+            for tag in tags:
+                for key, record in self._table.scan([tag, *under]):
+                    yield self._variant(key, record)
 
     def prefetch(self, kernel: str, target: Target, ordinals: list[int]) -> None:
         pass
@@ -126,8 +142,7 @@ class Bundle:
             self._table.check_layout(list(parts.values()))
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
-        _ = self.origin, self.families(), self.captured.settings, self.captured.kernels()
-        _ = self.captured.targets, self.captured.devices
+        _ = self.origin, self.capture, self.families()
         for number in parts:
             self.module(number)
         for variant in self.variants():
@@ -143,8 +158,5 @@ class Bundle:
                 yield key[3]
 
     def _variant(self, key: Key, record: Any) -> Variant:
-        _, kernel, target, ordinal = key
-        family = self.family(kernel)
-        if family is None or typed(ordinal, int) not in range(family.rules.space.size):
-            raise ValueError(f"no kernel declares {key}")
-        return variant_from_json(family.rules.candidate(ordinal), ordinal, target, record)
+        family = self.family(key[1])
+        return variant_from_record(key, record, family.rules if family else None)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import zstandard
@@ -16,19 +16,19 @@ from kbundle.bundle.format import (
     MAX_MODULE,
     MAX_PAGE,
     MAX_TOTAL,
-    VERSION,
+    Capture,
     Key,
     Origin,
     Part,
     compression_dictionary,
-    family_to_json,
+    family_record,
+    variant_record,
 )
-from kbundle.model.captured import Capture
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
-from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
+from kbundle.model.tags import format_version
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -40,15 +40,27 @@ class Contents:
     name: str
     pruned: bool
     """A pruned bundle is compressed hard. A build is a work file, and is compressed fast."""
-    origin: Origin
-    families: Sequence[Family]
-    variants: Sequence[Variant]
-    modules: Sequence[Module]
-    kinds: Sequence[str]
+    origin: Origin = field(default_factory=Origin)
+    families: Sequence[Family] = ()
+    variants: Sequence[Variant] = ()
+    modules: Sequence[Module] = ()
+    kinds: Sequence[str] = ()
     """For each module, a label that it shares with the neighbours which resemble it."""
     capture: Capture | None = None
-    devices: frozenset[Profile] = frozenset()
-    """Those that the captured kernels' workloads were replayed for."""
+
+    def __or__(self, other: "Contents") -> "Contents":
+        """The other's modules are numbered after these."""
+        own, theirs, first = vars(self.origin), vars(other.origin), len(self.modules)
+        moved = (replace(v, module=v.module + first) if first else v for v in other.variants)
+        return replace(
+            self,
+            origin=Origin(**{name: {**own[name], **theirs[name]} for name in own}),
+            families=[*self.families, *other.families],
+            variants=[*self.variants, *moved],
+            modules=[*self.modules, *other.modules],
+            kinds=[*self.kinds, *other.kinds],
+            capture=self.capture or other.capture,
+        )
 
 
 def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
@@ -98,34 +110,13 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
 def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
     yield ["origin"], contents.origin.to_json()
-    for family in contents.families:
-        yield ["kernel", family.rules.name], family_to_json(family)
-    for variant in contents.variants:
-        key = ["candidate", variant.candidate.kernel, str(variant.target), variant.ordinal]
-        yield key, _code(variant)
+    yield from map(family_record, contents.families)
+    yield from map(variant_record, contents.variants)
     if contents.capture:
-        yield from _captured_records(contents.capture, contents.devices)
+        yield ["capture"], contents.capture.to_json()
     variables = dict.fromkeys(v for module in contents.modules for v in module.variables)
     for number, variable in enumerate(variables):
         yield ["variable", variable.name, number], variable.to_json()
-
-
-def _captured_records(capture: Capture, devices: frozenset[Profile]) -> Iterator[tuple[Key, Any]]:
-    targets = sorted({str(item.variant.target) for item in capture.variants})
-    replayed = sorted((device.to_json() for device in devices), key=compact)
-    yield ["capture"], {**capture.settings.to_json(), "targets": targets, "devices": replayed}
-    for kernel in capture.kernels:
-        yield ["captured", kernel.name], kernel.to_json()
-    for item in capture.variants:
-        variant, specialization = item.variant, item.specialization
-        key = ["specialization", specialization.kernel, str(variant.target), item.source]
-        own = {"ordinal": variant.ordinal, "metadata": item.metadata, **specialization.to_json()}
-        yield [*key, specialization.key], {**_code(variant), **own}
-
-
-def _code(variant: Variant) -> dict[str, Any]:
-    function = variant.function.to_json()
-    return {"module": variant.module, "function": function, "kept_by": variant.kept_by}
 
 
 def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:
@@ -173,9 +164,14 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 
 def _version(contents: Contents) -> int:
-    """The oldest that reads it rightly."""
-    functions = [variant.function for variant in contents.variants]
-    return VERSION if contents.capture or any(map(_misread_by_version_1, functions)) else 1
+    """The lowest format version that can hold this bundle."""
+    jits = {variant.specialization.jit for variant in contents.variants if variant.specialization}
+    jits.update(
+        winner.jit for family in contents.families for winner in family.winners if winner.jit
+    )
+    functions = (variant.function for variant in contents.variants)
+    lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1
+    return max(lowest, format_version(jits))
 
 
 def _misread_by_version_1(function: Function) -> bool:

@@ -82,12 +82,13 @@ def extract(bundle: Path, folder: Path, progress: Progress) -> object:
 
 @click.command()
 @click.argument("bundle", type=options.PATH, required=False)
+@click.option("--patches", is_flag=True, help="Also list what capture replaces in other packages.")
 @options.reporting
-def doctor(bundle: Path | None, progress: Progress) -> object:
+def doctor(bundle: Path | None, patches: bool, progress: Progress) -> object:
     """Report the driver, GPUs and compilers, and whether BUNDLE runs here."""
     from kbundle.pipeline.doctor import doctor
 
-    return doctor(bundle)
+    return doctor(bundle, patches=patches)
 
 
 @click.group()

@@ -1,4 +1,4 @@
-"""`kbundle run`: becomes a program whose Triton kernels are served from a bundle."""
+"""`kbundle run`: becomes a program whose captured kernels are served from a bundle."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def run(bundle: Path, on_miss: str, sha256: str | None, command: tuple[str, ...]
 
     This becomes CMD, so signals and the exit status are the program's own.
     """
-    from kbundle.capture.launching import prepare
+    from kbundle.providers.captured.options import prepare
 
     if not command:
         raise click.UsageError("Give the command to run after `--`.")

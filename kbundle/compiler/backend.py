@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.revision import revision
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.recipe import Language, Program
-
-ABSENT = "absent"
 
 
 class Backend(Language, ABC):
@@ -19,6 +18,10 @@ class Backend(Language, ABC):
 
     tools: tuple[str, ...] = ()
     """Those whose versions `kbundle doctor` lists."""
+
+    def revision(self) -> str:
+        """A digest of the code of kbundle's that shapes its outcomes."""
+        return revision()
 
     def roots(self, program: Program, files: SourceFiles) -> list[str] | None:
         """The files that `source` stands for. None if there is no such source."""

@@ -1,77 +1,44 @@
 """Gets a recipe's entries compiled, in the batches that are quickest."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
-from kbundle.compiler import elf
 from kbundle.compiler.batching import batches
-from kbundle.compiler.cache import Cache
+from kbundle.compiler.index import DescribedSources, Index
+from kbundle.compiler.indexes import INDEXES, index_of
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
-from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Workers
-from kbundle.compiler.ready import fatbin
-from kbundle.compiler.ready.index import ReadyIndex
-from kbundle.compiler.ready.pieces import EXTRACT
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
 from kbundle.compiler.translations import Translations
 from kbundle.model.candidates import Value, describe
-from kbundle.model.errors import CompileError, RecipeError
-from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe, Program
-from kbundle.model.source_info import SourceInfo
+from kbundle.model.errors import CompileError
+from kbundle.model.recipe import KernelSpec, ParsedRecipe, Program
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
-
-
-@dataclass(frozen=True)
-class DescribedSources:
-    info: dict[str, SourceInfo]
-    """By kernel table."""
-    outcomes: list[tuple[Unit, Outcome]]
-    notes: list[str]
 
 
 class Builder:
     def __init__(
         self, recipe: ParsedRecipe, workers: Workers, progress: Progress | None = None
     ) -> None:
-        self._recipe, self._workers = recipe, workers
-        self.sources = Sources(recipe.folder)
+        self._workers, self.sources = workers, Sources(recipe.folder)
         self._runner = Runner(self.sources, workers, progress, _crash_error)
         self._translations = Translations(recipe, self._runner)
-        self._ready = ReadyIndex(self.sources.ready, recipe.source_dependent)
-        for name, program in recipe.programs.items():
-            if not LANGUAGES[program.language].ready and (problem := self._unfit(program)):
-                raise RecipeError(f"{recipe.path}: kernels.{name}.source: {problem}")
+        self._indexes = {kind: kind(recipe, self.sources, self._run_unsplit) for kind in INDEXES}
 
-    def describe_sources(self, tables: Mapping[str, KernelTable]) -> DescribedSources:
-        """Ask each table's compiler what its source says.
-
-        `#if __CUDA_ARCH__` can hide a kernel from a pattern, so those are read for every target.
-        """
-        ready = {name: self._ready.describe(t) for name, t in tables.items() if t.language.ready}
-        tables = {name: table for name, table in tables.items() if name not in ready}
-        jobs = {}
-        for name, table in tables.items():
-            for target in table.targets if table.program.is_pattern else table.targets[-1:]:
-                unit, entry = Unit.of(table, table.first_params, target)
-                jobs[name, target] = Job(unit, (entry,), describe=True)
-        outcomes = self._run_unsplit("Reading", list(jobs.values()))
-        by_table: dict[str, dict[Target, Outcome]] = {name: {} for name in tables}
-        for (name, target), outcome in zip(jobs, outcomes, strict=True):
-            by_table[name][target] = outcome
-        return DescribedSources(
-            info={name: self._source_info(name, own) for name, own in by_table.items()} | ready,
-            outcomes=list(zip((job.unit for job in jobs.values()), outcomes, strict=True)),
-            notes=self._ready.notes,
-        )
+    def describe_sources(self) -> DescribedSources:
+        """What the recipe needs to know of its sources, to be complete."""
+        described = DescribedSources()
+        for index in self._indexes.values():
+            index.describe(described)
+        return described
 
     def place(
         self, spec: KernelSpec, params: Mapping[str, Value], target: Target
     ) -> tuple[Unit, str] | None:
-        """A candidate's unit and its entry there. None if it is ready code for other targets."""
-        return (self._ready.place if spec.language.ready else Unit.of)(spec, params, target)
+        """A candidate's unit and its entry there. None if it has no code for that target."""
+        return self._index(spec.program).place(spec, params, target)
 
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
@@ -91,47 +58,20 @@ class Builder:
     def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
         """Make modules that hold exactly these entries, whose symbols are known.
 
-        Machine code is given as it is, with every kernel that it has.
+        A unit that needs no compiler is given as it is, with every kernel that it has.
         """
-        ready = self._ready.machine_code
-        jobs = [Job(u, tuple(s), symbols=tuple(s.values())) for u, s in modules if u not in ready]
+        done = {unit: self._index(unit.program).finished(unit) for unit, _ in modules}
+        jobs = [Job(u, tuple(s), symbols=tuple(s.values())) for u, s in modules if not done[u]]
         made = iter(self._run_unsplit("Recompiling", jobs))
-        return [ready.get(unit) or next(made) for unit, _ in modules]
+        return [done[unit] or next(made) for unit, _ in modules]
 
-    def tidy(self) -> None:
-        """Bring the cache back within its limit, if this process has added to it."""
-        Cache.default().tidy(eager=True)
-
-    def _unfit(self, program: Program) -> str | None:
-        """Why a source cannot go to a compiler, if it cannot."""
-        source = program.source
-        found = self.sources.look(program.language, source)
-        if not self.sources.exists(program):
-            fix = "Paths start from the recipe's folder."
-            if found or self.sources.ready.paths(source):
-                fix = 'For a folder of ready code, write a glob such as "cubins/*.cubin".'
-            return f"there is no file {source}. {fix}"
-        data = (found and found.data) or b""
-        if elf.is_host_code(data):
-            return f"{source} is host code. {EXTRACT}"
-        if data.startswith((elf.MAGIC, fatbin.MAGIC)):
-            return f'{source} is machine code. Set language = "cubin".'
-        return None
+    def _index(self, program: Program) -> Index:
+        return self._indexes[index_of(program)]
 
     def _at_hand(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
-        if outcome := self._ready.machine_code.get(unit):
+        if outcome := self._index(unit.program).finished(unit):
             return dict.fromkeys(entries, EntryResult(outcome, cached=True))
         return self._runner.cached(unit, entries)
-
-    def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
-        """A pattern may match nothing for some targets, so long as it matches for one."""
-        found = {target: o.source_info for target, o in outcomes.items() if o.source_info}
-        if len(found) < len(outcomes) or not any(info.entries for info in found.values()):
-            # A source that does not compile is reported ahead of a pattern that matches nothing.
-            for outcome in sorted(outcomes.values(), key=lambda o: o.source_info is not None):
-                for message in outcome.rejected.values():
-                    raise CompileError(f"{self._recipe.path}: kernels.{table}: {message}")
-        return SourceInfo.merge(found)
 
     def _collect(
         self, results: dict[Unit, dict[str, EntryResult]], jobs: list[Job], *, split: bool

@@ -17,7 +17,6 @@ from typing import Any
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.pool import Pool
-from kbundle.compiler.revision import revision
 from kbundle.model.errors import CompileError, Error, UsageError
 from kbundle.system.progress import Progress
 
@@ -70,14 +69,13 @@ class Cluster:
 
     def _run(self, job: Job) -> Outcome:
         program, losses = job.unit.program, 0
-        payload = pickle.dumps(
-            _RemoteJob(job, revision(), BACKENDS[program.language].toolchain(program))
-        )
+        backend = BACKENDS[program.language]
+        payload = pickle.dumps(_RemoteJob(job, backend.revision(), backend.toolchain(program)))
         while losses < _MAX_LOSSES:
             address, name = self._reserve()
             try:
                 if (outcome := self._run_on(address, payload)) is not None:
-                    local = BACKENDS[program.language].version
+                    local = backend.version
                     _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
                     return outcome
                 losses += 1
@@ -176,10 +174,10 @@ class _RemoteJob:
 
 
 def _on_worker(job: Job, wanted_revision: str, wanted: Toolchain) -> bytes:
-    version = BACKENDS[job.unit.program.language].version
+    backend = BACKENDS[job.unit.program.language]
     try:
-        _compare({"kbundle revision": revision()}, {"kbundle revision": wanted_revision})
-        _compare({tool: version(tool) for tool in wanted}, wanted)
+        _compare({"kbundle revision": backend.revision()}, {"kbundle revision": wanted_revision})
+        _compare({tool: backend.version(tool) for tool in wanted}, wanted)
         return pickle.dumps(_compilers.run(job))
     except (_WorkerRefused, CrashError, Error) as error:
         return pickle.dumps(error)

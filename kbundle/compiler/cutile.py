@@ -19,13 +19,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from kbundle.compiler.backend import ABSENT
-from kbundle.compiler.cubin import Cubin, as_tile_kernel
+from kbundle.binaries.cubin import Cubin, as_tile_kernel
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
 from kbundle.compiler.python.loading import Rejected, run_job, set_environment
 from kbundle.compiler.python.parameters import parse_multiple, with_parameters
-from kbundle.compiler.python.versions import installed_version, require_version
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.model.candidates import Value
 from kbundle.model.code import Module, Parameter
@@ -33,8 +31,9 @@ from kbundle.model.dtypes import DTYPES, dtype_named
 from kbundle.model.errors import listing
 from kbundle.model.recipe import Program
 from kbundle.model.source_info import SourceInfo
+from kbundle.system.versions import ABSENT, installed_version, release, require_version
 
-_OLDEST = {"cuda-tile": (1, 9), "tileiras": (13, 2)}
+_OLDEST = {"cuda-tile": "1.9", "tileiras": "13.2"}
 _WHEELS = ("nvidia-cuda-tileiras", "nvidia-cuda-nvcc", "nvidia-nvvm")
 _HINTS = ("num_ctas", "occupancy", "opt_level", "num_worker_warps")
 _TYPE = re.compile(r"\s*([\w ]+?)\s*(?:\[([^]]*)\]\s*(?::\s*(\d{1,10})\s*)?)?")
@@ -48,7 +47,7 @@ class CuTile(PythonBackend):
 
     def toolchain(self, program: Program) -> Toolchain:
         return {
-            tool: require_version(program, tool, self.version(tool), old)
+            tool: require_version(program.source, tool, self.version(tool), old, self.name)
             for tool, old in _OLDEST.items()
         }
 
@@ -84,7 +83,7 @@ BACKEND = CuTile()
 def _tileiras() -> str:
     """The version of the one that cuTile will find: the wheels' if they agree, else a toolkit's."""
     wheels = [installed_version(name) for name in _WHEELS]
-    if ABSENT not in wheels and len({tuple(found.split(".")[:2]) for found in wheels}) == 1:
+    if ABSENT not in wheels and len(set(map(release, wheels))) == 1:
         return wheels[0]
     homes = filter(None, [os.environ.get("CUDA_HOME"), "/usr/local/cuda"])
     folders = [os.environ.get("PATH", ""), *(f"{home}/bin" for home in homes)]

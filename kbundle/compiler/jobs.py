@@ -107,9 +107,9 @@ class Outcome:
     """The fingerprints of those that it found on its own machine, and not in the snapshot."""
     cacheable: bool = True
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """For a captured kernel, what Triton says of it, in JSON and with nothing of this machine."""
+    """What the compiler says of its one kernel, in JSON and with nothing of this machine."""
     front_end: str = ""
-    """For a captured kernel, a digest of the IR that Triton's front end made of it."""
+    """A digest of what the compiler's front end made of it, if the back end gives one."""
     translation: Translation | None = None
 
     def after(self, earlier: "Outcome") -> "Outcome":

@@ -20,11 +20,11 @@ _load = cache(pkgutil.resolve_name)
 
 
 class _Registry(Mapping[str, _T]):
-    def __init__(self, places: Mapping[str, str]) -> None:
-        self._places = places
+    def __init__(self, places: Mapping[str, str], *, takes_places: bool = False) -> None:
+        self._places, self._open = places, takes_places
 
     def __getitem__(self, name: str) -> _T:
-        language: _T = _load(self._places[name])
+        language: _T = _load(name if self._open and ":" in name else self._places[name])
         return language
 
     def __iter__(self) -> Iterator[str]:
@@ -36,7 +36,5 @@ class _Registry(Mapping[str, _T]):
 
 LANGUAGES = _Registry[Language]({**_COMPILED, "cubin": "kbundle.compiler.ready.language:CUBINS"})
 """Those that a recipe can name."""
-BACKENDS = _Registry[Backend](
-    {**_COMPILED, "captured": "kbundle.compiler.captured.backend:BACKEND"}
-)
-"""Those that a job can name."""
+BACKENDS = _Registry[Backend](_COMPILED, takes_places=True)
+"""Those that a job can name. It may name any other by where that is defined."""

@@ -30,7 +30,7 @@ class OnDemand:
         self._modules: list[Module] = []
         self._variants: dict[tuple[str, Target, int], Variant | str] = {}
         self._parsed = parsed
-        described = self._builder().describe_sources(parsed.source_dependent)
+        described = self._builder().describe_sources()
         self.recipe = parsed.complete(described.info)
 
     def toolchain(self) -> dict[str, str]:

@@ -4,13 +4,14 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-PACKAGES = ("compiler", "model", "system")
-"""All that a worker imports."""
+PACKAGES = ("binaries", "compiler", "hooks", "model", "system")
+"""What shapes every language's outcomes."""
 
 
 @cache
-def revision() -> str:
-    top = Path(__file__).parents[1]
-    paths = (path for package in PACKAGES for path in (top / package).rglob("*"))
+def revision(*more: Path) -> str:
+    """Of those packages, and of `more` files and folders."""
+    roots = [*(Path(__file__).parents[1] / package for package in PACKAGES), *more]
+    paths = (path for root in roots for path in (root, *root.rglob("*")))
     files = sorted(path for path in paths if path.is_file() and "__pycache__" not in path.parts)
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()[:16]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kbundle.compiler.jobs import Job, Outcome
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.ready.files import ReadyFiles
+from kbundle.compiler.ready_files import ReadyFiles
 from kbundle.compiler.source_files import NOTHING, Found, Snapshot, SourceFiles
 from kbundle.model.encoding import digest
 from kbundle.model.errors import CompileError, RecipeError

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.jobs import Job, Outcome, Unit
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.revision import revision
 from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import Program
@@ -59,12 +58,20 @@ class OutcomeStore:
 
     def _source_key(self, program: Program) -> str:
         source = self._sources.digest(program.language, (program.source,))
-        return digest(["reads", revision(), program.language, program.include, source])
+        return digest(
+            [
+                "reads",
+                BACKENDS[program.language].revision(),
+                program.language,
+                program.include,
+                source,
+            ]
+        )
 
     def _content_key(self, unit: Unit, reads: tuple[str, ...]) -> str:
-        toolchain = BACKENDS[unit.program.language].toolchain(unit.program)
+        backend = BACKENDS[unit.program.language]
         found = self._sources.digest(unit.program.language, reads)
-        return digest([revision(), toolchain, unit.key, found])
+        return digest([backend.revision(), backend.toolchain(unit.program), unit.key, found])
 
 
 def _is_current(unit: Unit, outcome: Outcome) -> bool:

@@ -11,6 +11,7 @@ from pathlib import Path
 from kbundle.compiler.jobs import CrashError, Job, Outcome, SpentWorkerError
 from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.sandbox import Sandbox
+from kbundle.hooks.watching import VARIABLES
 from kbundle.model.errors import CompileError, Error
 
 
@@ -20,8 +21,8 @@ def serve(scratch: Path, languages: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
-    # A captured or served program may start workers, and their Triton must be the real one.
-    for variable in ("KBUNDLE_SESSION", "KBUNDLE_SERVE"):
+    # A captured or served program may start workers, whose JITs must be left as they are.
+    for variable in VARIABLES:
         os.environ.pop(variable, None)
     for language in languages:
         BACKENDS[language].warm_up()

@@ -9,10 +9,11 @@ from pathlib import Path
 from kbundle.dryrun import errors, libraries, management
 from kbundle.dryrun.building import CannotBuild
 from kbundle.hooks.patching import require
-from kbundle.hooks.versions import TORCH
+from kbundle.hooks.table import JITS
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DryRunError
 from kbundle.runtime.devices import dry
+from kbundle.system.versions import release
 
 PRIVATE_NAMES = (
     "torch._C.DisableTorchFunction",
@@ -53,9 +54,11 @@ class DryRun:
 
     def after_torch(self) -> Callable[[int, bool], None]:
         """Gives what is to be told of each pointer that a kernel gets, and whether it is const."""
-        if TORCH.is_too_old(version := sys.modules["torch"].__version__):
+        if release(version := sys.modules["torch"].__version__) < release(
+            oldest := JITS["inductor"].oldest
+        ):
             raise DryRunError(
-                f"A dry run supports torch {TORCH.oldest} and later, and this is {version}. "
+                f"A dry run supports torch {oldest} and later, and this is {version}. "
                 "Upgrade it, or run `kbundle replay --on-device`."
             )
         errors.reads_zeros = self.zeros

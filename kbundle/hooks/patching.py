@@ -1,32 +1,47 @@
-"""The one way in which kbundle changes another package."""
+"""The one way in which kbundle changes another package. Each change is checked, and listed."""
 
+import inspect
 import pkgutil
-from typing import Any
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
-from kbundle.model.errors import Error
+from kbundle.hooks.versions import UnsupportedError
 
-
-class NameGoneError(Error):
-    def __init__(self, name: str) -> None:
-        self.name = name
-        super().__init__(
-            f"kbundle needs {name}, which this release of {name.partition('.')[0]} lacks. "
-            "Install an earlier one, or a newer kbundle."
-        )
+_INHERITED = object()
 
 
-def patch(owner: Any, name: str, new: Any) -> Any:
-    """Replace an attribute of a module, class or object, and give the old one.
+class Patch(NamedTuple):
+    owner: Any
+    attribute: str
+    before: Any
+    by: str
+    """The module of kbundle's that made it."""
 
-    Raises if it has gone, since an assignment would succeed and change nothing.
+    @property
+    def name(self) -> str:
+        return _dotted(self.owner, self.attribute)
+
+
+patches: list[Patch] = []
+refusals: list[str] = []
+"""Why some were undone."""
+
+
+def patch(owner: Any, may_lack: Collection[str] = (), /, **replacements: Any) -> None:
+    """Replace attributes of a module, class or object.
+
+    Raises if one has gone, since an assignment would succeed and change nothing. `may_lack` has
+    patterns for those that only some builds or releases have.
     """
-    if not hasattr(owner, name):
-        kind = owner if hasattr(owner, "__name__") else type(owner)
-        module = f"{kind.__module__}." if isinstance(kind, type) else ""
-        raise NameGoneError(f"{module}{kind.__name__}.{name}")
-    old = getattr(owner, name)
-    setattr(owner, name, new)
-    return old
+    for name, new in replacements.items():
+        if not (hasattr(owner, name) or any(fnmatchcase(name, spare) for spare in may_lack)):
+            raise _gone(_dotted(owner, name))
+        by = sys._getframe(1).f_globals["__name__"]
+        patches.append(Patch(owner, name, vars(owner).get(name, _INHERITED), by))
+        setattr(owner, name, new)
 
 
 def require(*names: str) -> None:
@@ -35,4 +50,35 @@ def require(*names: str) -> None:
         try:
             pkgutil.resolve_name(name)
         except (AttributeError, ImportError):
-            raise NameGoneError(name) from None
+            raise _gone(name.replace(":", ".")) from None
+
+
+@contextmanager
+def all_or_none() -> Iterator[None]:
+    """If a release will not do, undo the block's patches: half of them would serve nobody."""
+    made = len(patches)
+    try:
+        yield
+    except UnsupportedError as error:
+        refusals.append(str(error))
+        while len(patches) > made:
+            owner, attribute, before, _ = patches.pop()
+            if before is _INHERITED:
+                delattr(owner, attribute)
+            else:
+                setattr(owner, attribute, before)
+        raise
+
+
+def _dotted(owner: Any, attribute: str) -> str:
+    if inspect.ismodule(owner):
+        return f"{owner.__name__}.{attribute}"
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}.{attribute}"
+
+
+def _gone(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"kbundle needs {name}, which this release of {name.partition('.')[0]} lacks.",
+        "Install an earlier one, or a newer kbundle.",
+    )

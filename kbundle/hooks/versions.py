@@ -1,27 +1,25 @@
-"""The releases of other packages that kbundle is tested with."""
+"""The one check of a JIT's release against its row of the table."""
 
-import re
-from typing import NamedTuple
+import sys
 
-
-class Releases(NamedTuple):
-    package: str
-    oldest: str
-    newest: str
-
-    def is_too_old(self, version: str) -> bool:
-        return _release(version) < _release(self.oldest)
-
-    def is_newer(self, version: str) -> bool:
-        return _release(version) > _release(self.newest)
-
-    def __str__(self) -> str:
-        return f"{self.package} {self.oldest} to {self.newest}"
+from kbundle.hooks.table import Jit
+from kbundle.model.errors import Error
+from kbundle.system.versions import release
 
 
-TORCH = Releases("torch", "2.11", "2.16")
-TRITON = Releases("Triton", "3.6", "3.9")
+class UnsupportedError(Error):
+    """The release of another package is not one that kbundle can work with."""
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def require_supported(jit: Jit) -> str | None:
+    """For a package that has been imported. Gives a note if it is newer than the tested ones."""
+    version = sys.modules[jit.package].__version__
+    tested, is_newer = (
+        f"{jit.title} {jit.oldest} to {jit.newest}",
+        release(version) > release(jit.newest),
+    )
+    if release(version) < release(jit.oldest) or (is_newer and not jit.tries_newer):
+        cause = f"this is {jit.title} {version}, and kbundle supports {tested}."
+        raise UnsupportedError(cause, "Install one of those.")
+    note = f"This is {jit.title} {version}. kbundle is tested with {tested}, and tries it."
+    return note if is_newer else None

@@ -1,4 +1,4 @@
-"""Waits for a program to import Triton or torch, and sees to it that its children do the same.
+"""Waits for a program to import a JIT or torch, and sees to it that its children do the same.
 
 Every process of a served program runs this as it starts, so it imports nothing.
 """
@@ -15,9 +15,12 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from kbundle.hooks.table import Jit
+
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
+POPEN = "subprocess.Popen.__init__"
+"""The one patch that does not go through `patch`, which this file cannot import."""
 VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_SERVE")
-_WATCHED = ("subprocess", "torch", "triton")
 
 
 class _Watcher:
@@ -55,8 +58,9 @@ class _Loader:
         self._tell(module.__name__, True)
 
 
-def watch_imports(on_import: Callable[[str, bool], None]) -> None:
-    """Call `on_import` with "torch" and with "triton", and with whether that has run yet."""
+def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None]) -> None:
+    """Call `on_import` with "torch" and each JIT's module, and with whether that has run yet."""
+    watched = ("subprocess", "torch", *{jit.module: None for jit in jits.values()})
 
     def tell(name: str, has_run: bool) -> None:
         if name != "subprocess":
@@ -65,9 +69,9 @@ def watch_imports(on_import: Callable[[str, bool], None]) -> None:
         elif has_run:
             _reach_children(sys.modules[name].Popen)
 
-    if not any(getattr(f, "watches_for_kbundle", None) == _WATCHED for f in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher(_WATCHED, tell))
-    for name in _WATCHED:
+    if not any(getattr(f, "watches_for_kbundle", None) == watched for f in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher(watched, tell))
+    for name in watched:
         if name in sys.modules:
             tell(name, True)
 
@@ -78,6 +82,12 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher((name,), lambda _, has_run: action() if has_run else None))
+
+
+def awaited() -> list[str]:
+    """The modules that something is to be done for, and that have not been imported."""
+    names = (name for f in sys.meta_path for name in getattr(f, "watches_for_kbundle", ()))
+    return [name for name in names if name not in sys.modules]
 
 
 def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:

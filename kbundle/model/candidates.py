@@ -37,6 +37,10 @@ def describe(params: Mapping[str, Value]) -> str:
     return ", ".join(f"{name}={spell(value)}" for name, value in params.items())
 
 
+def describe_bucket(kernel: str, params: Mapping[str, Value], bucket: Mapping[str, Value]) -> str:
+    return f"{kernel}({describe({**params, **bucket})})" if params or bucket else kernel
+
+
 def value_from_json(value: Any) -> Value:
     checked: Value = typed(value, bool, int, float, str)
     return checked
@@ -102,6 +106,15 @@ def what_varies(candidates: Iterable[_Named]) -> dict[str, list[str]]:
         ]
         for kernel, group in groups.items()
     }
+
+
+def differing(one: Mapping[str, Value], other: Mapping[str, Value]) -> list[str]:
+    a, b = ({name: encode(value) for name, value in item.items()} for item in (one, other))
+    return [name for name in {**a, **b} if a.get(name) != b.get(name)]
+
+
+def describe_only(params: Mapping[str, Value], names: Iterable[str]) -> str:
+    return describe({name: params.get(name, "default") for name in names})
 
 
 def abridged(params: Mapping[str, Value], varying: Collection[str]) -> str:

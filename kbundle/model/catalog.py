@@ -10,7 +10,8 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import typed
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
-from kbundle.model.winners import Winner, WinnerIndex, applicable
+from kbundle.model.winner_index import WinnerIndex
+from kbundle.model.winners import Winner, applicable
 
 
 def candidate_key(candidate: Candidate, target: Target) -> str:
@@ -23,7 +24,8 @@ class Exemptions:
     """What already failed during replay, so that `check` does not blame it on pruning."""
 
     unusable_candidates: frozenset[str] = frozenset()
-    """Preferred candidates that could not launch, by `candidate_key`."""
+    """Preferred candidates that could not be compiled or launched, by `candidate_key` or, if
+    they are captured, by `code_key`."""
     known_misses: frozenset[str] = frozenset()
     """Digests of the requests that no candidate could serve."""
 
@@ -54,6 +56,8 @@ class Family:
     exemptions: Exemptions = field(default_factory=Exemptions)
     built: int = 0
     """How many candidates the build compiled, over all targets."""
+    captured: bool = False
+    """Whether a JIT chooses among them. The rules then have only a name."""
     _indexes: dict[tuple[range, Profile, Target], WinnerIndex] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )

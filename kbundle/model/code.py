@@ -1,12 +1,13 @@
 """Compiled code and what the build learnt of it: modules, their functions and their variables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
 
 from kbundle.model.candidates import Candidate
 from kbundle.model.encoding import typed
+from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 
 Dim3 = tuple[int, int, int]
@@ -152,6 +153,10 @@ class Variant:
     function: Function
     module: int
     kept_by: tuple[str, ...] = ()
+    specialization: Specialization | None = None
+    """What a JIT compiled it from."""
+    metadata: Mapping[str, Any] | None = None
+    """What that JIT said of it, which programs may read."""
 
 
 _Record = TypeVar("_Record", Parameter, Function, Variable)

@@ -5,7 +5,13 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """The base of every kbundle error."""
+    """The base of every kbundle error. Its message is its `cause`, and then its `fix`, if any."""
+
+    def __init__(self, cause: object = "", fix: str = "") -> None:
+        """A `cause` that ends its line puts the fix on the next."""
+        text = str(cause)
+        super().__init__(text + fix if text.endswith("\n") or not fix else f"{text} {fix}")
+        self.cause, self.fix = text.rstrip("\n"), fix
 
 
 class UsageError(Error):

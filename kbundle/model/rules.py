@@ -2,9 +2,9 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from kbundle.model.candidates import Candidate, Space, Value, abridged, describe
@@ -66,6 +66,20 @@ class Rules:
 
     def candidate(self, ordinal: int) -> Candidate:
         return Candidate(self.name, self.space.values(ordinal))
+
+    @cached_property
+    def split(self) -> Callable[[int], tuple[dict[str, Value], dict[str, Value], str]]:
+        """From an ordinal to its `params`, `tune` and stable hash. Many buckets share one."""
+
+        def split(ordinal: int) -> tuple[dict[str, Value], dict[str, Value], str]:
+            params, tune = divmod(ordinal, self.tune.size)
+            return self.params.values(params), self.tune.values(tune), self.candidate(ordinal).hash
+
+        return cache(split)
+
+    @cached_property
+    def bucket_names(self) -> tuple[str, ...]:
+        return tuple(expression.text for expression in self.tune_by)
 
     def label(self, ordinal: int) -> str:
         """Enough to tell a candidate from the others with its `params`."""

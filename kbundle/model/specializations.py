@@ -1,4 +1,4 @@
-"""What Triton would compile for a call of a captured kernel, as data."""
+"""What a JIT would compile for a call of a captured kernel, as data."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from kbundle.model.candidates import Candidate, Value, params_from_json
+from kbundle.model.definitions import Definitions
 from kbundle.model.encoding import compact, digest, typed
+from kbundle.model.tags import tag_from_json, tag_to_json
+from kbundle.model.targets import Target
 
 Encoded = Any
 """A Python value in JSON: None, a boolean, number or string as itself, and anything else as an
@@ -21,10 +24,10 @@ class Passed:
     """An argument whose value is given at each launch."""
 
     type: str
-    """As Triton writes it: `i32`, `*fp16`, `tensordesc<fp16[64, 64]>`."""
+    """As its JIT writes it, such as `i32` or `*fp16`. Only a pointer's starts with `*`."""
     multiple_of: int = 1
     is_one: bool = False
-    """Triton makes an integer that happens to be 1 a constant."""
+    """Whether the JIT made a constant of an integer that happened to be 1."""
 
     def __str__(self) -> str:
         if self.is_one:
@@ -34,7 +37,7 @@ class Passed:
 
 @dataclass(frozen=True)
 class Constant:
-    """A `tl.constexpr` argument, or one that can be nothing else, such as None or a function."""
+    """An argument whose value is compiled in."""
 
     value: Encoded
 
@@ -64,13 +67,18 @@ Path = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Specialization:
+    """All that it takes to compile a candidate."""
+
+    jit: str
+    target: Target
+    definitions: Definitions
     kernel: str
     arguments: Mapping[str, Argument]
     """All of the function's, in order."""
     options: Mapping[str, Encoded] = field(default_factory=dict)
     """The compile options that are not at their defaults."""
     environment: Mapping[str, Value] = field(default_factory=dict)
-    """The variables that are set, of those by which Triton changes its code."""
+    """The variables that are set, of those by which the JIT changes its code."""
     symbol: str | None = None
     """What the function's own `repr` calls this candidate, if it has one."""
 
@@ -84,13 +92,18 @@ class Specialization:
 
     @cached_property
     def key(self) -> str:
-        return digest(self.to_json())
+        """A digest of what the call gives. The definitions and the target have no part in it."""
+        return digest({name: item for name, item in self.to_json().items() if name != "target"})
+
+    @cached_property
+    def code_key(self) -> str:
+        return f"{self.definitions.digest}/{self.key}@{self.target}"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Specialization) and self.key == other.key
+        return isinstance(other, Specialization) and self.code_key == other.code_key
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self.code_key)
 
     def leaves(self) -> Iterator[tuple[Path, Passed | Constant]]:
         return _leaves(Group(tuple(self.arguments.values())), ())
@@ -123,11 +136,14 @@ class Specialization:
             "options": self.options,
             "environment": self.environment,
             "symbol": self.symbol,
+            **tag_to_json(self.jit, self.target),
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> "Specialization":
+    def from_json(cls, data: Any, definitions: Definitions, sm: int) -> "Specialization":
         return cls(
+            *tag_from_json(data, sm),
+            definitions,
             typed(data["kernel"], str),
             {typed(name, str): _from_json(item) for name, item in data["arguments"]},
             {name: _checked(value) for name, value in data["options"].items()},
@@ -138,7 +154,7 @@ class Specialization:
     @cached_property
     def _without_assumptions(self) -> bytes:
         bare = self._mapped(lambda leaf: Passed(leaf.type))
-        return compact({**bare.to_json(), "symbol": None})
+        return compact({**bare.to_json(), "symbol": None, "target": None})
 
     def _mapped(self, change: Callable[[Passed], Passed]) -> "Specialization":
         def visit(argument: Argument) -> Argument:

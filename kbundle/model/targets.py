@@ -30,6 +30,11 @@ class Target:
             raise ValueError(f"{spelling!r} is not a target. Write one like sm_80 or sm_90a")
         return cls(int(match[1] + match[2]), match[3])
 
+    @classmethod
+    def native(cls, sm: int) -> "Target":
+        """The target with every feature of a capability. From 9.0 on, no other runs its code."""
+        return cls(sm, "a" if sm >= 90 else "")
+
     def __str__(self) -> str:
         return f"sm_{self.sm}{self.suffix}"
 

@@ -1,48 +1,109 @@
-"""The tuned winners that a bundle carries, and the order in which a call tries them."""
+"""The tuned winners that a bundle carries, and which of them a device follows."""
 
-import bisect
-import heapq
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kbundle.model.candidates import Bucket, Value, bucket_from_json, bucket_order
+from kbundle.model.candidates import Bucket, Value, bucket_from_json, params_from_json
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import typed
+from kbundle.model.encoding import compact, typed
+from kbundle.model.rules import Rules
+from kbundle.model.tags import tag_from_json, tag_to_json
 from kbundle.model.targets import Target
+
+Config = Mapping[str, Value]
+"""The parameters that a race chooses: a kernel's `tune`, or one of an autotuner's configs."""
+Times = tuple[float | None, float | None]
+
+
+@dataclass(frozen=True)
+class TuningKey:
+    """What one race decides for."""
+
+    kernel: str
+    params: Mapping[str, Value]
+    """A declared kernel's, or the dtype of each array that an autotuner is given."""
+    tune_by: tuple[str, ...]
+    bucket: Bucket
+    """The values of `tune_by`."""
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return dict(zip(self.tune_by, self.bucket, strict=True))
+
+    @property
+    def series(self) -> bytes:
+        """Equal for keys whose buckets can be compared."""
+        return compact([self.kernel, self.params, self.tune_by])
+
+    @classmethod
+    def from_json(cls, data: Any) -> "TuningKey":
+        tune_by = tuple(typed(name, str) for name in typed(data["tune_by"], list))
+        kernel, bucket = typed(data["kernel"], str), bucket_from_json(data["bucket"])
+        if len(bucket) != len(tune_by):
+            raise ValueError(f"a bucket of {kernel} does not match its tune_by")
+        return cls(kernel, params_from_json(data["params"]), tune_by, bucket)
 
 
 @dataclass(frozen=True)
 class Winner:
+    """The config that one key gets on one device."""
+
+    key: TuningKey
     device: Profile
     target: Target
-    bucket: Bucket
-    ordinal: int
+    config: Config | None
+    """None where an autotuner is to race all that are shipped."""
     time_us: float | None = None
     default_us: float | None = None
-    """The times are for reports. Dispatch does not read them."""
+    """The times are known if it won a race. Dispatch does not read them."""
+    candidate: str | None = None
+    """The stable hash that a race's winner has in the first call with this key."""
+    ordinal: int = -1
+    """A declared candidate's."""
+    jit: str | None = None
+
+    @classmethod
+    def numbered(
+        cls,
+        rules: Rules,
+        ordinal: int,
+        bucket: Bucket,
+        device: Profile,
+        target: Target,
+        times: Times,
+    ) -> "Winner":
+        params, config, candidate = rules.split(ordinal)
+        key = TuningKey(rules.name, params, rules.bucket_names, bucket)
+        return cls(key, device, target, config, *times, candidate, ordinal)
 
     def to_json(self) -> dict[str, Any]:
+        """Given its kernel's rules, a declared winner needs only its ordinal."""
+        own = {"target": str(self.target), "bucket": self.key.bucket, "ordinal": self.ordinal}
+        if self.jit:
+            own = {"config": self.config, "candidate": self.candidate, **vars(self.key)}
+        times = {"time_us": self.time_us, "default_us": self.default_us}
         return {
             "device": self.device.to_json(),
-            "target": str(self.target),
-            "bucket": self.bucket,
-            "ordinal": self.ordinal,
-            "time_us": self.time_us,
-            "default_us": self.default_us,
+            **own,
+            **times,
+            **tag_to_json(self.jit, self.target),
         }
 
     @classmethod
-    def from_json(cls, data: Any) -> "Winner":
-        return cls(
-            Profile.from_json(data["device"]),
-            Target.parse(data["target"]),
-            bucket_from_json(data["bucket"]),
-            typed(data["ordinal"], int),
-            *(typed(data[key], float, int, type(None)) for key in ("time_us", "default_us")),
-        )
+    def from_json(cls, data: Any, rules: Rules | None = None) -> "Winner":
+        device = Profile.from_json(data["device"])
+        time, default = (typed(data[n], float, int, type(None)) for n in ("time_us", "default_us"))
+        if rules is None:
+            jit, target = tag_from_json(data, device.sm)
+            config = None if data["config"] is None else params_from_json(data["config"])
+            key, candidate = TuningKey.from_json(data), typed(data["candidate"], str, type(None))
+            return cls(key, device, target, config, time, default, candidate, jit=jit)
+        ordinal, bucket = typed(data["ordinal"], int), bucket_from_json(data["bucket"])
+        if not 0 <= ordinal < rules.space.size or len(bucket) != len(rules.tune_by):
+            raise ValueError(f"a winner of {rules.name} does not fit its rules")
+        target = Target.parse(data["target"])
+        return cls.numbered(rules, ordinal, bucket, device, target, (time, default))
 
 
 def applicable(
@@ -63,99 +124,4 @@ def applicable(
         return other.name != device.name, abs(other.sm - device.sm), gap, other.name
 
     nearest = min((winner.device for winner in relevant), key=unlikeness, default=device)
-    return {w.bucket: w.ordinal for w in relevant if w.device.name == nearest.name}
-
-
-class WinnerIndex:
-    """Winners in the order in which a call tries them: the nearest bucket first.
-
-    The distance between buckets is how many of their values have no ratio (text, or zero against
-    non-zero), and then the product of the others' ratios. A tie goes to the larger bucket.
-
-    Buckets form a tree with a level for each value. Descending never shortens a distance, so a
-    best-first search finds the nearest after a few steps, however many there are.
-    """
-
-    def __init__(self, table: Mapping[Bucket, int]) -> None:
-        larger_first = sorted(table, key=bucket_order, reverse=True)
-        self._root = _Branch([(rank, b, table[b]) for rank, b in enumerate(larger_first)], 0)
-
-    def nearest_first(self, bucket: Bucket) -> Iterator[int]:
-        """Each ordinal once."""
-        left = set(self._root.ordinals)
-        queue: list[_Step] = [(0, 1, 0, 0, 1, 1, self._root, _NO_SIBLINGS)]
-        serial = itertools.count(1)
-
-        def offer(siblings: Iterator[_Path]) -> None:
-            for unlike, larger, smaller, branch in siblings:
-                if not left.isdisjoint(branch.ordinals):
-                    # One division at the end keeps equal products equal, as logarithms would not.
-                    order = unlike, larger / smaller, branch.rank, next(serial)
-                    heapq.heappush(queue, (*order, larger, smaller, branch, siblings))
-                    return
-
-        while left and queue:
-            unlike, _, _, _, larger, smaller, branch, siblings = heapq.heappop(queue)
-            if branch.depth < len(bucket):
-                for run in branch.runs(bucket[branch.depth], unlike, larger, smaller):
-                    offer(run)
-            else:
-                yield from branch.ordinals & left
-                left -= branch.ordinals
-            offer(siblings)
-
-
-_Path = tuple[int, float, float, "_Branch"]
-"""A branch, after the distance to it: unlike values, and the ratio as a fraction."""
-_Step = tuple[int, float, int, int, float, float, "_Branch", Iterator[_Path]]
-_NO_SIBLINGS: Iterator[_Path] = iter(())
-
-
-class _Branch:
-    """The winners whose buckets start alike."""
-
-    def __init__(self, winners: Sequence[tuple[int, Bucket, int]], depth: int) -> None:
-        self.depth = depth
-        self.rank = winners[0][0] if winners else 0
-        """That of its largest bucket."""
-        self.ordinals = frozenset(ordinal for _, _, ordinal in winners)
-        groups: dict[Value, list[tuple[int, Bucket, int]]] = {}
-        for winner in winners:
-            if depth < len(bucket := winner[1]):
-                groups.setdefault(bucket[depth], []).append(winner)
-        self._children = {value: _Branch(group, depth + 1) for value, group in groups.items()}
-        self._numbers = {
-            sign: sorted((value for value in groups if _sign(value) == sign), key=abs)  # type: ignore[arg-type]
-            for sign in (-1, 1)
-        }
-
-    def runs(self, value: Any, unlike: int, larger: float, smaller: float) -> list[Iterator[_Path]]:
-        """The children, in a few sequences that each lead away from `value`."""
-        children, sign = self._children, _sign(value)
-        others = (
-            (unlike + 1, larger, smaller, child)
-            for other, child in children.items()
-            if (_sign(other) != sign if sign else other != value)
-        )
-        if not sign:
-            same = [(unlike, larger, smaller, children[value])] if value in children else []
-            return [iter(same), others]
-        numbers: list[Any] = self._numbers[sign]
-        size = abs(value)
-        split = bisect.bisect_left(numbers, size, key=abs)
-        above = (
-            (unlike, larger * abs(other), smaller * size, children[other])
-            for other in map(numbers.__getitem__, range(split, len(numbers)))
-        )
-        below = (
-            (unlike, larger * size, smaller * abs(other), children[other])
-            for other in map(numbers.__getitem__, reversed(range(split)))
-        )
-        return [above, below, others] if len(numbers) < len(children) else [above, below]
-
-
-def _sign(value: Value) -> int:
-    """0 for a value that has no ratio to any other."""
-    return (
-        0 if isinstance(value, str) or value in (-math.inf, math.inf) else (value > 0) - (value < 0)
-    )
+    return {w.key.bucket: w.ordinal for w in relevant if w.device.name == nearest.name}

@@ -1,21 +1,24 @@
 """`doctor`: what this machine has, and whether a bundle will run on it."""
 
-import importlib.metadata
+import json
 import platform
+import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import kbundle
 from kbundle.bundle.reader import Bundle
-from kbundle.bundle.replayed import recipe_entry, why_not_replayed
-from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.languages import BACKENDS
 from kbundle.model.devices import Profile
-from kbundle.model.errors import DriverError, Error, listing
+from kbundle.model.errors import DriverError, Error
 from kbundle.model.targets import Target, fitting
+from kbundle.providers.kinds import PROVIDERS
 from kbundle.runtime.devices import driver
-from kbundle.runtime.dispatch.errors import no_target
+from kbundle.system.versions import ABSENT, installed_version
+
+_PATCHES = "kbundle.providers.captured.patches"
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,15 @@ class DoctorReport:
     bundle: Path | None = None
     fits: list[Fit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    """What may cause misses on a GPU that the bundle runs on."""
+    """What may cause misses, such as a GPU that the bundle was not replayed for."""
+    patches: dict[str, list[str]] = field(default_factory=dict)
+    """If asked for: the names that each part of kbundle replaces in the installed packages."""
     error: str | None = None
 
 
-def doctor(path: Path | None = None) -> DoctorReport:
+def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
     versions = {"kbundle": kbundle.__version__, "python": platform.python_version()}
-    versions["cuda-bindings"] = importlib.metadata.version("cuda-bindings")
+    versions["cuda-bindings"] = installed_version("cuda-bindings")
     found = {tool: each.version(tool) for each in BACKENDS.values() for tool in each.tools}
     compilers = {tool: None if version == ABSENT else version for tool, version in found.items()}
     report = DoctorReport(versions, compilers, Cache.default().folder, bundle=path)
@@ -51,13 +56,19 @@ def doctor(path: Path | None = None) -> DoctorReport:
         report.devices = [gpu.profile for gpu in driver.gpus()]
     except DriverError as error:
         report.driver_problem = str(error)
+    if patches:
+        listed = subprocess.run([sys.executable, "-Pm", _PATCHES], capture_output=True, text=True)
+        if listed.returncode:
+            raise Error(f"The patches cannot be made: {listed.stderr.strip().splitlines()[-1]}")
+        report.patches, report.notes = json.loads(listed.stdout.splitlines()[-1])
     if path:
         bundle = Bundle(path)
         bundle.verify()
         report.fits = [_fit(bundle, device) for device in report.devices]
         usable = [d for d, fit in zip(report.devices, report.fits, strict=True) if not fit.problem]
-        notes = (why_not_replayed(bundle, device) for device in dict.fromkeys(usable))
-        report.notes = list(filter(None, notes))
+        report.notes += [
+            n for d in dict.fromkeys(usable) for p in PROVIDERS for n in p.cautions(bundle, d)
+        ]
         problems = [report.driver_problem, *(fit.problem for fit in report.fits)]
         if causes := list(dict.fromkeys(filter(None, problems))):
             report.error = "\n".join([f"{path} will not run on all of this machine.", *causes])
@@ -69,14 +80,7 @@ def _fit(bundle: Bundle, device: Profile) -> Fit:
     for variant in bundle.variants():
         shipped.setdefault(variant.candidate.kernel, {})[variant.target] = variant.module
     best = {name: fitting(targets, device.sm)[:1] for name, targets in shipped.items()}
-    problems: list[Error] = []
-    # Captured kernels are judged together, since a program may launch others on each card.
-    if (captured := bundle.captured.targets) and not fitting(captured, device.sm):
-        key = f"`devices` as {recipe_entry(device)}"
-        problems.append(no_target("It has no captured kernels", captured, device, key))
-    if lacking := [name for name in bundle.kernels() if name in best and not best[name]]:
-        offered = {target for name in lacking for target in shipped[name]}
-        problems.append(no_target(f"It has no {listing(lacking)}", offered, device))
+    problems = [error for provider in PROVIDERS for error in provider.misfits(bundle, device)]
     try:
         for number in {shipped[name][t] for name, targets in best.items() for t in targets}:
             driver.require(bundle.module(number).cuda, "Its code")

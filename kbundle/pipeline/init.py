@@ -18,7 +18,7 @@ name = {name}
 devices = {devices}
 
 [capture]
-skip = []         # Kernels to leave to Triton, such as "vendor.debug.*".
+skip = []         # Kernels to leave to their JIT, such as "vendor.debug.*".
 untuned = "all"   # Ship every config of an untuned autotuner, or only the "first".
 generic = false   # Also ship code that serves any value of an integer.
 

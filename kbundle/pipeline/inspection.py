@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.candidates import Candidate, Value
-from kbundle.model.captured import CapturedKernel, triton_target
+from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.targets import Target
 from kbundle.pipeline.sizes import by_kernel, weigh
 from kbundle.system.files import write_file
-from kbundle.tuning.records import describe_bucket, tune_by_of
 
 
 @dataclass(frozen=True)
@@ -132,57 +130,27 @@ class ExtractReport:
 def inspect(path: Path) -> InspectReport:
     bundle = Bundle(path)
     weighed, parts, families = weigh(bundle), bundle.parts(), bundle.families()
-    captured = bundle.captured.kernels()
-    kernels: list[Family | CapturedKernel] = [*families, *captured]
     return InspectReport(
         name=bundle.name,
         pruned=bundle.pruned,
         bytes=bundle.size,
         cubin_bytes=sum(part.size for part in parts.values()),
         modules=len(parts),
-        built={f.rules.name: f.built for f in families} | {k.name: k.built for k in captured},
+        built={f.rules.name: f.built for f in families},
         toolchain=bundle.origin.toolchain,
         sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
         candidates=[Listed.of(variant, size) for variant, size in weighed],
-        winners=[won for kernel in kernels for won in winners_of(kernel)],
+        winners=[won for family in families for won in winners_of(family)],
     )
 
 
-def winners_of(kernel: Family | CapturedKernel) -> Iterator[Won]:
-    return _declared_winners(kernel) if isinstance(kernel, Family) else _captured_winners(kernel)
-
-
-def _captured_winners(kernel: CapturedKernel) -> Iterator[Won]:
-    for decision in kernel.decisions:
-        if decision.config and decision.candidate:
-            yield Won(
-                kernel=kernel.name,
-                device=decision.device.id,
-                target=triton_target(decision.device.sm),
-                params=decision.key.params,
-                bucket=decision.key.values,
-                tune=decision.config,
-                hash=decision.candidate,
-                time_us=decision.time_us,
-                default_us=decision.default_us,
-            )
-
-
-def _declared_winners(family: Family) -> Iterator[Won]:
-    rules = family.rules
+def winners_of(family: Family) -> Iterator[Won]:
+    """Those that won a race."""
     for winner in family.winners:
-        candidate = rules.candidate(winner.ordinal)
-        yield Won(
-            kernel=rules.name,
-            device=winner.device.id,
-            target=winner.target,
-            params={name: candidate.params[name] for name in rules.params.names},
-            bucket=dict(zip(tune_by_of(rules), winner.bucket, strict=True)),
-            tune={name: candidate.params[name] for name in rules.tune.names},
-            hash=candidate.hash,
-            time_us=winner.time_us,
-            default_us=winner.default_us,
-        )
+        if winner.config is not None and winner.candidate:
+            key, times = winner.key, (winner.time_us, winner.default_us)
+            about = key.kernel, winner.device.id, winner.target, key.params, key.values
+            yield Won(*about, winner.config, winner.candidate, *times)
 
 
 def verify(path: Path) -> VerifyReport:

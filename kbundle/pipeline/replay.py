@@ -2,23 +2,24 @@
 
 import glob
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
-from kbundle.model.catalog import Exemptions
+from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.errors import RecordError, UsageError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
-from kbundle.pipeline import workloads
-from kbundle.pipeline.captured.tracing import require_all_captured, traces_of
+from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.project import Project
-from kbundle.pipeline.remarks import Remarks
-from kbundle.recording.traces import Launched, Trace
+from kbundle.recording.journal import Entries, of_kind
+from kbundle.recording.traces import Trace
+from kbundle.recording.uses import Use, merged
+from kbundle.system.frames import shorten
 from kbundle.system.progress import Progress
 
 
@@ -39,20 +40,8 @@ class ReplayReport:
     removed: list[Path]
     """Traces of workloads or devices that the recipe no longer has."""
     compiled: int = 0
-    """Captured candidates that were compiled so that the workloads could go on."""
+    """Candidates that were compiled so that the workloads could go on."""
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class _Tally:
-    compiled: set[str] = field(default_factory=set)
-    remarks: Remarks = field(default_factory=Remarks)
-    skipped: set[str] = field(default_factory=set)
-
-    def notes(self, skip: Sequence[str]) -> Iterator[str]:
-        for pattern in skip:
-            if not any(fnmatchcase(kernel, pattern) for kernel in self.skipped):
-                yield f"`skip` has {pattern!r}, which no kernel matches. Names start with a module."
 
 
 def replay(
@@ -62,7 +51,9 @@ def replay(
     command: Sequence[str] = (),
     on_device: bool = False,
     progress: Progress | None = None,
+    fresh: set[str] | None = None,
 ) -> ReplayReport:
+    """`fresh` gets the `code_key` of each candidate that had to be compiled."""
     progress = progress or Progress()
     if not (chosen := workloads.select(recipe, names, command)):
         raise UsageError(
@@ -74,30 +65,38 @@ def replay(
     project = Project.built(recipe)
     devices = workloads.devices_for(project, on_device)
     progress.begin("Replaying", len(chosen) * len(devices))
-    traces, tally = [], _Tally()
+    traces, entries = list[Trace](), list[tuple[dict[str, Any], int]]()
     for workload in chosen:
-        made = [trace for d in devices for trace in _record(project, workload, d, tally, progress)]
+        made: list[Trace] = []
+        for device in devices:
+            progress.status(workload.name + (f" on {device.id}" if device else ""))
+            run = workloads.run(project, workload, "replay", device, progress)
+            made += _traces(project, workload, device, run)
+            entries += [*run.entries, *run.remarks]
+            progress.advance()
         for trace in made:
             trace.write(recipe.trace_folder / trace.file_name)
         traces += made
+    compiled = {entry["key"] for entry in of_kind("compiled", entries)}
+    if fresh is not None:
+        fresh |= compiled
+    notes, is_whole = [*remarks.notes(entries, recipe.folder)], not (names or command)
+    notes += (note for p in project.providers if is_whole for note in p.unmatched(entries))
     return ReplayReport(
         traces=[
             Replayed(
                 workload=trace.workload,
                 device=trace.device.id,
-                launches=trace.count,
-                candidates=len(trace.candidates()),
+                launches=sum(use.count for use in trace.uses),
+                candidates=_candidates([trace]),
                 path=recipe.trace_folder / trace.file_name,
             )
             for trace in traces
         ],
-        candidates=len({item for trace in traces for item in trace.candidates()}),
-        removed=[] if names or command else list(_remove_leftovers(project)),
-        compiled=len(tally.compiled),
-        notes=[
-            *tally.remarks.notes(recipe.folder),
-            *tally.notes(recipe.capture.skip if recipe.capture and not (names or command) else ()),
-        ],
+        candidates=_candidates(traces),
+        removed=list(_remove_leftovers(project)) if is_whole else [],
+        compiled=len(compiled),
+        notes=notes,
     )
 
 
@@ -127,60 +126,50 @@ def _working_folder(recipe: RecipeBase) -> str:
     return os.path.relpath(os.getcwd(), recipe.folder.resolve())
 
 
-def _record(
-    project: Project,
-    workload: Workload,
-    device: Profile | None,
-    tally: _Tally,
-    progress: Progress,
-) -> list[Trace]:
-    progress.status(workload.name + (f" on {device.id}" if device else ""))
-    run = workloads.run(project, workload, "replay", device, progress)
-    require_all_captured(project, workload.name, run.entries)
-    if run.failure:
-        raise run.failure
-    tally.remarks.update(run.remarks)
-    counts: defaultdict[Profile, Counter[Launched]] = defaultdict(Counter)
-    exemptions: defaultdict[Profile, defaultdict[str, Exemptions]] = defaultdict(
-        lambda: defaultdict(Exemptions)
-    )
-    for entry, count in run.entries:
-        if entry["kind"] == "launch":
-            counts[Profile.from_json(entry["device"])][Launched.from_json(entry["launch"])] += count
-        elif entry["kind"] == "compiled":
-            tally.compiled.add(entry["key"])
-        elif entry["kind"] == "skipped":
-            tally.skipped.add(entry["kernel"])
-        elif entry["kind"] == "exempt":
-            profile = Profile.from_json(entry["device"])
-            exemptions[profile][entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
-    captured = traces_of(project, run.entries, counts) if project.recipe.capture else {}
-    if not (counts or captured):
-        raise workloads.nothing_launched(project.recipe, workload, device)
-    progress.advance()
+def _candidates(traces: list[Trace]) -> int:
+    return len({(use.candidate, use.target) for trace in traces for use in trace.uses})
 
-    def trace(profile: Profile) -> Trace:
-        names = {item.candidate.kernel for item in counts[profile]} | exemptions[profile].keys()
-        kernels = {
-            name: project.dispatch_digest(name, profile, exemptions[profile][name])
-            for name in names & project.families.keys()
-        }
-        return Trace(
+
+def _traces(
+    project: Project, workload: Workload, device: Profile | None, run: workloads.Run
+) -> Iterator[Trace]:
+    """One for each device that had a launch."""
+    for provider in project.providers:
+        provider.review(workload.name, run.entries)
+    uses = _uses(run.entries, project.recipe.folder)
+    if run.failure or not uses:
+        raise run.failure or workloads.nothing_launched(project, workload, device)
+    for profile in sorted(uses, key=lambda profile: profile.id):
+        trace = Trace(
             workload=workload.name,
             device=profile,
-            launches=tuple(replace(item, count=n) for item, n in counts[profile].items()),
-            kernels=kernels,
+            uses=merged(uses[profile]),
             on_device=device is None,
             zeros=workload.zeros and device is not None,
             command=workload.run if workload.from_command else None,
             definition=None if workload.from_command else workload.definition,
-            captured=captured.get(profile),
             folder=_working_folder(project.recipe) if workload.from_command else ".",
         )
+        for provider in project.providers:
+            trace = provider.annotate(trace, run.entries)
+        yield trace
 
-    return [
-        trace(profile) for profile in sorted({*counts, *captured}, key=lambda profile: profile.id)
-    ]
+
+def _uses(entries: Entries, folder: Path) -> dict[Profile, list[Use]]:
+    definitions, uses = {}, defaultdict(list)
+    for entry in of_kind("definitions", entries):
+        found = Definitions.from_json(entry["definitions"])
+        places = {
+            name: (shorten(file, folder), line) for name, (file, line) in found.places.items()
+        }
+        definitions[found.digest] = replace(found, places=places)
+    for entry, count in entries:
+        if entry["kind"] == "use":
+            device = Profile.from_json(entry["device"])
+            uses[device].append(
+                replace(Use.from_json(entry["use"], definitions, device.sm), count=count)
+            )
+    return uses
 
 
 def _remove_leftovers(project: Project) -> Iterator[Path]:

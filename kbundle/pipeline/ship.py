@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 from kbundle.compiler.languages import BACKENDS
 from kbundle.compiler.pool import Borrowed, Pool, Workers
 from kbundle.model.recipe import ParsedRecipe
-from kbundle.pipeline.build import BuildReport, build
+from kbundle.pipeline.build import Build, BuildReport
 from kbundle.pipeline.check import CheckReport, check
+from kbundle.pipeline.project import Project
 from kbundle.pipeline.prune import PruneReport, prune
 from kbundle.pipeline.replay import ReplayReport, replay
 from kbundle.system.progress import Progress
@@ -18,8 +19,6 @@ from kbundle.tuning.limits import Limits
 
 if TYPE_CHECKING:
     from kbundle.pipeline.tune import TuneReport
-
-_NOTHING_BUILT = BuildReport(0, 0, 0, [], [], 0, None, [])
 
 
 @dataclass
@@ -47,21 +46,19 @@ def ship(
 
         require_gpu()
     with closing(workers()) as pool:
-        return _stages(recipe, strict, tuning, on_device, require_tuned, pool, progress)
+        return _stages(
+            Build(recipe, pool, progress or Progress(), (), strict),
+            tuning,
+            on_device,
+            require_tuned,
+        )
 
 
 def _stages(
-    recipe: ParsedRecipe,
-    strict: bool,
-    tuning: Limits | None,
-    on_device: bool,
-    require_tuned: bool,
-    pool: Workers,
-    progress: Progress | None,
+    build: Build, tuning: Limits | None, on_device: bool, require_tuned: bool
 ) -> ShipReport:
-    workers = partial(Borrowed, pool)
-    compile_all = partial(build, recipe, strict=strict, workers=workers, progress=progress)
-    report = ShipReport(compile_all() if recipe.declares_kernels else _NOTHING_BUILT)
+    recipe, progress, providers = build.recipe, build.progress, Project(build.recipe).providers
+    report = ShipReport(build.add(provider for provider in providers if provider.builds_first))
     report.error = report.build.error
     if tuning and not report.error:
         from kbundle.pipeline.tune import tune
@@ -71,17 +68,13 @@ def _stages(
     if recipe.workloads and not report.error:
         # Even after a build from the cache, `prune` may have to compile what the replay finds.
         for language in {program.language for program in recipe.programs.values()} & {*BACKENDS}:
-            pool.warm_up(language)
-        report.replay = replay(recipe, on_device=on_device, progress=progress)
-    if recipe.capture and not report.error:
-        # Only now are the captured kernels known. What earlier steps compiled is in the cache.
-        earlier = report.build.compiled + (report.replay.compiled if report.replay else 0)
-        built = compile_all()
-        made = built.compiled + built.cached
-        compiled = min(built.compiled + earlier, made)
-        report.build = replace(built, compiled=compiled, cached=made - compiled)
-        report.error = built.error
+            build.workers.warm_up(language)
+        report.replay = replay(recipe, on_device=on_device, progress=progress, fresh=build.fresh)
     if not report.error:
+        report.build = build.add(provider for provider in providers if not provider.builds_first)
+        report.error = report.build.error
+    if not report.error:
+        workers = partial(Borrowed, build.workers)
         report.prune = prune(
             recipe, require_tuned=require_tuned, workers=workers, progress=progress
         )

@@ -15,9 +15,9 @@ from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
 from kbundle.system.progress import Progress
 from kbundle.tuning import quarantine
-from kbundle.tuning.ledger import EVENTS, Settings
 from kbundle.tuning.limits import Limits
-from kbundle.tuning.records import Result, Tuning, read_results
+from kbundle.tuning.records import Result, read_results
+from kbundle.tuning.tuner import EVENTS, Settings
 
 
 @dataclass
@@ -36,10 +36,9 @@ def require_gpu() -> None:
     try:
         driver.gpus()
     except NoDriverError as error:
-        cause = str(error).rpartition(" To go without")[0]
         raise NoDriverError(
-            f"Tuning needs a GPU, and nothing was written. {cause} "
-            "Until they are tuned, buckets take the first valid candidate."
+            f"Tuning needs a GPU, and nothing was written. {error.cause}",
+            "Until they are tuned, buckets take the first valid candidate.",
         ) from None
 
 
@@ -60,7 +59,7 @@ def tune(
         )
     project = Project.built(recipe, retuning=True)
     earlier = {result.key for result in project.tuning.usable}
-    settings = Settings.of(project.recipe, project.bundle.origin.toolchain)
+    settings = Settings.of(recipe)
     settings = replace(settings, limits=limits or Limits(), redo=tuple(earlier) if retune else ())
     if retune:
         shutil.rmtree(recipe.work_folder / quarantine.FOLDER, ignore_errors=True)
@@ -72,8 +71,7 @@ def tune(
             break
         progress.advance()
     report.kept = len(earlier - {result.key for result in report.results})
-    rules = {name: family.rules for name, family in project.families.items()}
-    report.notes += Tuning.of(read_results(recipe.tuning_path), rules, recipe.capture).remarks()
+    report.notes += project.judge(read_results(recipe.tuning_path)).remarks()
     return report
 
 
@@ -94,7 +92,7 @@ def _run_to_the_end(
         progress.log(f"Restarting workload {workload.name} without it.")
     if run.failure:
         return f"{run.failure}\nFinished races are saved, and `kbundle tune` resumes after them."
-    return None if run.entries else str(workloads.nothing_launched(project.recipe, workload, None))
+    return None if run.entries else str(workloads.nothing_launched(project, workload, None))
 
 
 class _Watcher:

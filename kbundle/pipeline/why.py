@@ -31,11 +31,10 @@ def why(path: Path, kernel: str) -> WhyReport:
     bundle = Bundle(path)
     if not bundle.pruned:
         raise UsageError(f"{path} is a build, which keeps everything. Name the shipped bundle.")
-    names = [*bundle.kernels(), *(item.name for item in bundle.captured.kernels())]
+    names = {family.rules.name: family for family in bundle.families()}
     if kernel not in names and len(own := [n for n in names if n.endswith(f".{kernel}")]) == 1:
         (kernel,) = own
-    family, captured = bundle.family(kernel), bundle.captured.kernel(kernel)
-    if (known := family or captured) is None:
+    if (known := names.get(kernel)) is None:
         raise UsageError(f"{path} has no kernel named {kernel!r}. {suggestion(kernel, names)}")
     wins: dict[tuple[str, Target], list[Won]] = {}
     for won in winners_of(known):

@@ -7,23 +7,18 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from kbundle.bundle.format import family_to_json
-from kbundle.dryrun import libraries, management
-from kbundle.dryrun.building import CannotBuild
-from kbundle.dryrun.home import private_home
-from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
-from kbundle.model.errors import UsageError, WorkloadError, listing, suggestion
+from kbundle.model.errors import UsageError, WorkloadError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
+from kbundle.pipeline import remarks
 from kbundle.pipeline.project import Project
-from kbundle.pipeline.remarks import Remarks
-from kbundle.recording.journal import read_journals
+from kbundle.recording.journal import Entries, read_journals
 from kbundle.recording.session import Session
 from kbundle.system.processes import ProcessGroup, describe_exit
 from kbundle.system.progress import Progress
@@ -32,13 +27,12 @@ _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
 _EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed|Unsupported): \S")
 """Says more than what may follow it, such as a launcher's summary."""
-_UNREACHED_CACHE = "unreached"
 
 
 @dataclass(frozen=True)
 class Run:
-    entries: list[tuple[dict[str, Any], int]]
-    remarks: Remarks
+    entries: Entries
+    remarks: Entries
     failure: WorkloadError | None
 
 
@@ -91,79 +85,45 @@ def run(
             name=recipe.name,
             recipe=os.path.realpath(recipe.path),
             outputs=[os.path.abspath(path) for path in (recipe.output, recipe.build_path)],
-            families={name: family_to_json(family) for name, family in project.families.items()},
+            providers={provider.name: provider.describe() for provider in project.providers},
             device=device.to_json() if device else None,
             zeros=workload.zeros,
             gpus=workload.gpus,
             tuning=tuning,
-            capture=_capture(project),
         )
-        with _environment(recipe, workload, device, group.scratch) as environment:
+        path = os.pathsep.join(
+            [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
+        )
+        environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env}
+        with ExitStack() as stack:
+            for provider in project.providers:
+                surrounding = provider.surrounding(workload, device, group.scratch, environment)
+                environment = stack.enter_context(surrounding)
             process = _start(group, recipe, workload, environment | session.publish())
-            try:
-                trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
-            finally:
-                group.kill()
+            stack.callback(group.kill)
+            trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
         supervise(group.scratch)
-        entries = list(read_journals(group.scratch))
-        if not trouble and (escaped := _escaped(group.scratch)):
-            trouble = (
-                f"compiled {listing(escaped, most=4)} in a process that capture did not reach. "
-                "Start Python there without -E, -I or -S, and keep its PYTHONPATH."
-            )
-    remarks = Remarks()
-    entries = [(entry, count) for entry, count in entries if not remarks.take(entry)]
+        journalled = list(read_journals(group.scratch))
+        for provider in project.providers:
+            trouble = trouble or provider.trouble(group.scratch)
+    entries = [item for item in journalled if item[0]["kind"] not in remarks.KINDS]
+    said = [item for item in journalled if item[0]["kind"] in remarks.KINDS]
     if not trouble:
-        return Run(entries, remarks, None)
+        return Run(entries, said, None)
     # A launcher's last words, or a library's, need not be the dry run's.
-    causes = [cause for cause in sorted(remarks.refusals) if cause[:200] not in trouble]
-    causes = [*causes[:4], *sorted(remarks.general if remarks.refusals else ())]
+    refusals = remarks.texts("refused", said)
+    causes = [cause for cause in refusals if cause[:200] not in trouble][:4]
+    causes += remarks.texts("note", said) if refusals else []
     message = "\n".join([f"{subject} (`{shlex.join(workload.run)}`) {trouble}", *causes])
-    return Run(entries, remarks, WorkloadError(message))
+    return Run(entries, said, WorkloadError(message))
 
 
-def nothing_launched(
-    recipe: RecipeBase, workload: Workload, device: Profile | None
-) -> WorkloadError:
-    how = f"call kbundle.load({recipe.output.name!r}) and launch or warm a kernel"
-    if recipe.capture:
-        how = "launch or warm up a Triton kernel that `skip` does not list"
+def nothing_launched(project: Project, workload: Workload, device: Profile | None) -> WorkloadError:
+    how = project.providers[0].how_to_launch()
     return WorkloadError(
-        f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}. It "
-        f"must {how}, in a process that inherits its environment."
+        f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}.",
+        f"It must {how}, in a process that inherits its environment.",
     )
-
-
-def _capture(project: Project) -> dict[str, Any] | None:
-    if (settings := project.recipe.capture) is None:
-        return None
-    return {**settings.to_json(), "winners": [w.to_json() for w in project.tuning.captured_winners]}
-
-
-def _escaped(scratch: Path) -> list[str]:
-    """Processes that take part use another Triton cache than the one that they are all given."""
-    return sorted({path.stem for path in (scratch / _UNREACHED_CACHE).glob("*/*.cubin")})
-
-
-@contextmanager
-def _environment(
-    recipe: RecipeBase, workload: Workload, device: Profile | None, scratch: Path
-) -> Iterator[dict[str, str]]:
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
-    environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env}
-    if recipe.capture:
-        environment = reaching(environment) | {"TRITON_CACHE_DIR": str(scratch / _UNREACHED_CACHE)}
-    if not (recipe.capture and device):
-        yield environment
-        return
-    with suppress(CannotBuild):
-        environment |= libraries.environment(device, workload.gpus, environment)
-        # The shell's choice among the real GPUs says nothing of the dry run's.
-        if "CUDA_VISIBLE_DEVICES" not in workload.env:
-            environment.pop("CUDA_VISIBLE_DEVICES", None)
-    environment |= management.environment(device, workload.gpus, scratch, environment)
-    with private_home(scratch, environment) as home:
-        yield environment | home
 
 
 def _start(

@@ -8,7 +8,7 @@ import array
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from kbundle.system.locks import Lock
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
 _PER_PAGE = _PAGE // 8
+
+Entries = Sequence[tuple[dict[str, Any], int]]
+"""Each with its count."""
 
 
 class Journal:
@@ -62,3 +65,7 @@ def read_journals(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
         *lines, _unfinished = path.read_bytes().split(b"\n")
         counts = array.array("Q", path.with_suffix(".counts").read_bytes())
         yield from zip(map(json.loads, lines), counts, strict=False)
+
+
+def of_kind(kind: str, entries: Entries) -> Iterator[dict[str, Any]]:
+    return (item for item, _ in entries if item["kind"] == kind)

@@ -3,11 +3,10 @@
 import os
 import warnings
 
-from kbundle.model.encoding import compact
-from kbundle.model.errors import KernelMissingError
-from kbundle.model.requests import CapturedRequest, Request
+from kbundle.model.encoding import digest
+from kbundle.model.errors import Error
+from kbundle.model.requests import Request
 from kbundle.runtime.dispatch.choice import Choice
-from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.runtime.launch.resolver import Observer
 
 VARIABLE = "KBUNDLE_MISS_LOG"
@@ -26,20 +25,21 @@ class MissLog(Observer):
         return cls(path, bundle) if (path := os.environ.get(VARIABLE)) else None
 
     def chose(self, choice: Choice) -> None:
-        family, request = choice.family, choice.request
-        combination = family.rules.combination(choice.variant.ordinal)
+        family, request, variant = choice.family, choice.request, choice.variant
         if not choice.exact:
-            exact = Preferences(family, request)
-            key: object = request.device, request.kernel, compact(exact.params), exact.bucket
-            self.add(key, request, "fewer assumptions")
-        elif family.recorded is not None and (combination, choice.bucket) not in family.recorded:
-            key = request.device, choice.variant.candidate, choice.bucket
-            self.add(key, request, "unrecorded bucket")
+            key: object = request.device, request.specialization, choice.ideal, choice.bucket
+            self._add(key, request, "fewer assumptions")
+        elif family.recorded is not None and (
+            (family.rules.combination(variant.ordinal), choice.bucket) not in family.recorded
+        ):
+            self._add(
+                (request.device, variant.candidate, choice.bucket), request, "unrecorded bucket"
+            )
 
-    def missed(self, request: Request, error: KernelMissingError) -> None:
-        self.add(compact(request.to_json()), request, "miss")
+    def missed(self, request: Request, error: Error) -> None:
+        self._add(digest(request.to_json()), request, "miss")
 
-    def add(self, key: object, request: Request | CapturedRequest, reason: str) -> None:
+    def _add(self, key: object, request: Request, reason: str) -> None:
         """Log a request, unless one with this `key` has been."""
         if key in self._logged or len(self._logged) >= _MAX_LINES:
             return

@@ -7,27 +7,23 @@ inherits the variable and imports kbundle joins in.
 import json
 import os
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from kbundle.bundle.format import family_from_json
 from kbundle.bundle.reader import Bundle
-from kbundle.model.candidates import Candidate
-from kbundle.model.catalog import Exemptions, Family
+from kbundle.model.candidates import describe_only, differing
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import digest
-from kbundle.model.errors import Error, KernelMissingError
+from kbundle.model.errors import Error
 from kbundle.model.requests import Request
 from kbundle.recording.journal import Journal, entry
-from kbundle.recording.preferred import objection, passed_over
-from kbundle.recording.skipping import NOTHING, Skipper
-from kbundle.recording.traces import Launched
+from kbundle.recording.uses import Use
 from kbundle.runtime.devices.current import substitute_throughout
 from kbundle.runtime.devices.dry import DryDevice
 from kbundle.runtime.dispatch.choice import Choice
-from kbundle.runtime.launch.resolver import Observer, Resolver
+from kbundle.runtime.launch.resolver import Observer
 from kbundle.runtime.launch.uses import listeners
 from kbundle.system.files import write_file
 from kbundle.system.frames import calling_line
@@ -36,7 +32,7 @@ from kbundle.system.locks import once
 VARIABLE = "KBUNDLE_SESSION"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Session:
     mode: Literal["replay", "check", "tune"]
     folder: str
@@ -47,15 +43,13 @@ class Session:
     recipe: str
     outputs: list[str]
     """The paths of the recipe's bundles, which may not exist yet."""
-    families: dict[str, Any]
-    """Today's rules and winners, as JSON."""
+    providers: dict[str, Any]
+    """By its name, what each has to tell its part in the workload."""
     device: dict[str, Any] | None = None
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
     gpus: int = 1
     tuning: dict[str, Any] | None = None
-    capture: dict[str, Any] | None = None
-    """The recipe's `[capture]` table, with the `winners` of captured kernels."""
 
     def publish(self) -> dict[str, str]:
         """Write the description, and return the environment that leads to it."""
@@ -84,95 +78,74 @@ def join() -> "Participant | None":
 
 
 class Participant(Observer):
-    """Journals what the served bundle launches."""
+    """Journals each use of a candidate."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
         self.journal = Journal(Path(session.folder))
-        self._families: dict[str, Family] = {}
+        self.reviewers: list[Callable[[Choice], str | None]] = []
+        """Each sees every choice once, and may say how today's recipe would choose otherwise."""
         self._lines: weakref.WeakKeyDictionary[Choice, bytes] = weakref.WeakKeyDictionary()
+        self._journalled: set[str] = set()
 
     @cached_property
     @once
     def bundle(self) -> Bundle:
         return Bundle(self.session.bundle, Path(self.session.bundle).name)
 
-    def family(self, kernel: str, stored: Family | None) -> Family | None:
-        return self._today(kernel)
-
     def used(self, choice: Choice, launches: int) -> None:
-        if choice.catalog is not self.bundle or choice.geometry is NOTHING:
+        if (choice.catalog and choice.catalog is not self.bundle) or choice.variant.module < 0:
             return
         if (line := self._lines.get(choice)) is None:
-            variant = choice.variant
-            launched = Launched(
-                variant.candidate, variant.target, choice.bucket, choice.specialized
+            objections = [review(choice) for review in self.reviewers]
+            line = self._lines[choice] = self._first_use(
+                choice, next(filter(None, objections), None)
             )
-            device = choice.request.device.to_json()
-            line = self._lines[choice] = entry("launch", device=device, launch=launched.to_json())
-            self._first_use(choice)
         self.journal.add(line, launches)
 
-    def missed(self, request: Request, error: KernelMissingError) -> Resolver | None:
-        self._exempt(request, Exemptions(known_misses=frozenset([digest(request.to_json())])))
-        return None
-
-    def report(self, kind: str, kernel: str, device: Profile, message: str) -> None:
-        """Journal a finding, at the line of the program that is running."""
-        file, line = calling_line()
-        about = {"device": device.to_json(), "kernel": kernel, "message": message}
-        self.journal.add(entry(kind, **about, file=file, line=line))
+    def note(self, use: Use, device: Profile) -> bytes:
+        """Journal that a candidate is needed, and give the line that counts its launches."""
+        if (made := use.specialization) and made.definitions.digest not in self._journalled:
+            self.journal.add(entry("definitions", definitions=made.definitions.to_json()))
+            self._journalled.add(made.definitions.digest)
+        self.journal.add(line := entry("use", device=device.to_json(), use=use.to_json()), 0)
+        return line
 
     def pinned(self, sha256: str | None) -> None:
         """The program has asked for the recipe's bundle. A replay cannot hold it to a pin."""
-        if sha256 and self.session.mode == "check":
-            file, line = calling_line()
-            self.journal.add(entry("pin", sha256=sha256, file=file, line=line))
 
-    def _first_use(self, choice: Choice) -> None:
-        family = self._today(choice.request.kernel)
-        assert family is not None
-        if unusable := passed_over(family, choice):
-            self._exempt(choice.request, Exemptions(frozenset(unusable)))
-
-    def _exempt(self, request: Request, exemptions: Exemptions) -> None:
-        about = {"device": request.device.to_json(), "kernel": request.kernel}
-        self.journal.add(entry("exempt", **about, exemptions=exemptions.to_json()))
-
-    def _today(self, kernel: str) -> Family | None:
-        if kernel not in self._families and kernel in self.session.families:
-            self._families[kernel] = family_from_json(kernel, self.session.families[kernel])
-        return self._families.get(kernel)
+    def _first_use(self, choice: Choice, objection: str | None) -> bytes:
+        got = choice.variant
+        use = Use(got.candidate, got.target, choice.bucket, choice.specialized, got.specialization)
+        return self.note(use, choice.request.device)
 
 
 class Checker(Participant):
-    """Also journals each call that the shipped bundle misses, or serves with second best."""
+    """Journals each call that the shipped bundle misses, or serves with second best."""
 
-    def family(self, kernel: str, stored: Family | None) -> Family | None:
-        if stored is None and (today := self._today(kernel)):
-            return Family(replace(today.rules, targets=()))
-        return stored
+    def missed(self, request: Request, error: Error) -> None:
+        self._report("miss", request, error)
 
-    def missed(self, request: Request, error: KernelMissingError) -> Resolver | None:
-        shipped = self.bundle.family(request.kernel)
-        if shipped and digest(request.to_json()) in shipped.exemptions.known_misses:
-            return None
-        if Candidate(request.kernel, request.pinned) not in self._skipper.operations:
-            self.report("miss", request.kernel, request.device, str(error))
-        return self._skipper if self.session.device else None
+    def changed(self, request: Request, how: str) -> None:
+        self._report("changed", request, Error(how))
 
-    @cached_property
-    @once
-    def _skipper(self) -> Skipper:
-        return Skipper(self.bundle, self)
+    def pinned(self, sha256: str | None) -> None:
+        if sha256:
+            file, line = calling_line()
+            self.journal.add(entry("pin", sha256=sha256, file=file, line=line))
 
-    def _first_use(self, choice: Choice) -> None:
-        shipped, got = self.bundle.family(choice.request.kernel), choice.variant
-        assert shipped is not None
-        today = self._today(choice.request.kernel) or shipped
-        if difference := objection(today, shipped, choice):
-            message = f"The call gets {got.candidate} for {got.target}, but {difference}."
-            self.report("changed", choice.request.kernel, choice.request.device, message)
+    def _first_use(self, choice: Choice, objection: str | None) -> bytes:
+        if objection:
+            self.changed(choice.request, objection)
         elif not choice.exact:
-            message = f"The call gets {got.candidate}, which assumes less than it could."
-            self.report("approximate", choice.request.kernel, choice.request.device, message)
+            both = choice.ideal.params, choice.variant.candidate.params
+            asked, got = (describe_only(params, differing(*both)) for params in both)
+            cause = f"{choice.request.kernel} with {asked} runs code for {got}."
+            self._report("approximate", choice.request, Error(cause))
+        return entry("use")
+
+    def _report(self, kind: str, request: Request, finding: Error) -> None:
+        """At the line of the program that is running."""
+        file, line = calling_line()
+        about = {"device": request.device.id, "kernel": request.kernel, "file": file, "line": line}
+        self.journal.add(entry(kind, **about, message=str(finding), cause=finding.cause))

@@ -1,62 +1,25 @@
 """Traces: what one workload launched on one device, as sorted and diffable JSON."""
 
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kbundle.model.candidates import (
-    Bucket,
-    Candidate,
-    bucket_from_json,
-    bucket_order,
-    params_from_json,
-)
-from kbundle.model.captured import triton_target
+from kbundle.model.candidates import bucket_order
 from kbundle.model.catalog import Exemptions
+from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import digest, parse_record, reading_record, typed
+from kbundle.model.encoding import compact, digest, parse_record, reading_record, typed
+from kbundle.model.errors import StaleError
 from kbundle.model.rules import Rules
-from kbundle.model.targets import Target, fitting
+from kbundle.model.tags import NEWEST_VERSION, format_version
+from kbundle.model.targets import fitting
 from kbundle.model.winners import Winner, applicable
-from kbundle.recording.captured import CapturedTrace
+from kbundle.recording.uses import Use
 from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-trace"
-VERSION = 2
-"""Only captured kernels need it, so a trace without them is still written as version 1."""
-
-
-@dataclass(frozen=True)
-class Launched:
-    candidate: Candidate
-    target: Target
-    bucket: Bucket
-    specialized: bool
-    """Whether the caller fixed a `tune` parameter, which leaves nothing for a race to decide."""
-    count: int = 0
-    """Launches. A candidate that was only warmed or prepared has none."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "kernel": self.candidate.kernel,
-            "params": dict(self.candidate.params),
-            "hash": self.candidate.hash,
-            "target": str(self.target),
-            "bucket": self.bucket,
-            "specialized": self.specialized,
-            "count": self.count,
-        }
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Launched":
-        candidate = Candidate(typed(data["kernel"], str), params_from_json(data["params"]))
-        if candidate.hash != data["hash"]:
-            raise ValueError(f"the hash given for {candidate} is not that of its parameters")
-        target, bucket = Target.parse(data["target"]), bucket_from_json(data["bucket"])
-        return cls(
-            candidate, target, bucket, typed(data["specialized"], bool), typed(data["count"], int)
-        )
 
 
 @dataclass(frozen=True)
@@ -102,18 +65,29 @@ class DispatchDigest:
 
 
 @dataclass(frozen=True)
+class CaptureDigest:
+    """What the JITs' requests rested on, and what their autotuners were told."""
+
+    settings: str
+    """A digest of the recipe's keys and the tuned winners."""
+    files: Mapping[str, str]
+    """The SHA-256 of each file that the definitions came from."""
+    winners: tuple[Winner, ...]
+
+
+@dataclass(frozen=True)
 class Trace:
     workload: str
     device: Profile
-    launches: tuple[Launched, ...]
-    kernels: Mapping[str, DispatchDigest]
+    uses: tuple[Use, ...]
+    kernels: Mapping[str, DispatchDigest] = field(default_factory=dict)
+    capture: CaptureDigest | None = None
     on_device: bool = False
     zeros: bool = False
     command: tuple[str, ...] | None = None
     """Set where the workload came from the command line and not from the recipe."""
     definition: str | None = None
     """Otherwise, a digest of the workload's table."""
-    captured: CapturedTrace | None = None
     folder: str = "."
     """Where a `command` ran, from the recipe's folder."""
 
@@ -122,24 +96,22 @@ class Trace:
         return f"{self.workload}.{self.device.id}.json"
 
     @property
-    def count(self) -> int:
-        """Of launches."""
-        captured = self.captured.launches if self.captured else ()
-        return sum(item.count for item in self.launches) + sum(item.count for item in captured)
+    def label(self) -> str:
+        return f"{self.workload} on {self.device.id}"
 
-    def candidates(self) -> set[tuple[Candidate, Target]]:
-        captured, target = (
-            self.captured.launches if self.captured else (),
-            triton_target(self.device.sm),
-        )
-        declared = {(item.candidate, item.target) for item in self.launches}
-        return declared | {(item.specialization.candidate, target) for item in captured}
+    def stale(self, path: Path, cause: str) -> StaleError:
+        words = [
+            "kbundle",
+            "replay",
+            *["--on-device"] * self.on_device,
+            "--workload",
+            self.workload,
+        ]
+        words += ["--", *self.command] if self.command else []
+        return StaleError(f"{path} {cause}.", f"Run `{shlex.join(words)}`.")
 
     def write(self, path: Path) -> None:
-        def order(item: Launched) -> tuple[object, ...]:
-            candidate, bucket = item.candidate, bucket_order(item.bucket)
-            return str(candidate), candidate.hash, item.target, bucket, item.specialized
-
+        uses = sorted(self.uses, key=_order)
         fields: dict[str, Any] = {
             "workload": self.workload,
             "command": self.command,
@@ -148,33 +120,57 @@ class Trace:
             "on_device": self.on_device,
             "readback": "zeros" if self.zeros else "error",
             "kernels": {name: item.to_json() for name, item in self.kernels.items()},
-            "launches": [item.to_json() for item in sorted(self.launches, key=order)],
+            "launches": [use.to_json() for use in uses if not use.jit],
         }
         if self.folder != ".":
             fields["folder"] = self.folder
-        if self.captured:
-            fields["captured"] = self.captured.to_json()
-        write_record(path, FORMAT, VERSION if self.captured else 1, fields)
+        if self.capture:
+            definitions = (use.specialization.definitions for use in uses if use.specialization)
+            fields["captured"] = {
+                "settings": self.capture.settings,
+                "files": self.capture.files,
+                "decisions": sorted((item.to_json() for item in self.capture.winners), key=compact),
+                "launches": [use.to_json() for use in uses if use.jit],
+                "sources": {item.digest: item.to_json() for item in definitions},
+            }
+        version = max(format_version(use.jit for use in uses), 2 if self.capture else 1)
+        write_record(path, FORMAT, version, fields)
 
     @classmethod
     def read(cls, path: Path, text: str | None = None) -> "Trace":
         """`text` is the file's, if it has been read already."""
         with reading_record(path, "trace", "Remove it, or run `kbundle replay` to make it again."):
-            data = parse_record(read_text(path) if text is None else text, FORMAT, VERSION)
+            data = parse_record(read_text(path) if text is None else text, FORMAT, NEWEST_VERSION)
             kernels = {name: DispatchDigest.from_json(k) for name, k in data["kernels"].items()}
-            launches = tuple(map(Launched.from_json, typed(data["launches"], list)))
-            if orphans := {item.candidate.kernel for item in launches} - kernels.keys():
+            device, launches = Profile.from_json(data["device"]), typed(data["launches"], list)
+            capture, definitions, command = None, {}, data["command"]
+            if "captured" in data:
+                part = data["captured"]
+                files = {file: typed(sha256, str) for file, sha256 in part["files"].items()}
+                winners = tuple(map(Winner.from_json, part["decisions"]))
+                capture = CaptureDigest(typed(part["settings"], str), files, winners)
+                definitions = {
+                    d.digest: d for d in map(Definitions.from_json, part["sources"].values())
+                }
+                launches += part["launches"]
+            uses = tuple(Use.from_json(item, definitions, device.sm) for item in launches)
+            if orphans := {use.candidate.kernel for use in uses if not use.jit} - kernels.keys():
                 raise ValueError(f"it does not say under which rules {min(orphans)} was chosen")
-            command = data["command"]
             return cls(
                 workload=typed(data["workload"], str),
-                device=Profile.from_json(data["device"]),
-                launches=launches,
+                device=device,
+                uses=uses,
                 kernels=kernels,
+                capture=capture,
                 on_device=typed(data["on_device"], bool),
                 zeros=data["readback"] == "zeros",
                 command=command and tuple(typed(word, str) for word in command),
                 definition=typed(data["definition"], str, type(None)),
-                captured=CapturedTrace.from_json(data["captured"]) if "captured" in data else None,
                 folder=typed(data.get("folder", "."), str),
             )
+
+
+def _order(use: Use) -> tuple[object, ...]:
+    made = use.specialization
+    apart = (made.key, made.definitions.digest) if made else (use.candidate.hash, "")
+    return str(use.candidate), apart, use.target, bucket_order(use.bucket), use.specialized

@@ -1,4 +1,4 @@
-"""Starts capture in a program that never mentions kbundle, once it imports Triton or torch.
+"""Starts capture in a program that never mentions kbundle, once it imports a JIT or torch.
 
 Python runs this at the start of every process that has this folder on its PYTHONPATH.
 """
@@ -7,12 +7,16 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 
 def _on_import(name: str, has_run: bool) -> None:
     if not (has_run or "KBUNDLE_SESSION" in os.environ):
         return
     try:
-        from kbundle.capture.activation import on_import
+        from kbundle.providers.captured.activation import on_import
     except ImportError as error:
         problem = f"{sys.executable} cannot import kbundle ({error}). Install it there."
         if "KBUNDLE_SESSION" in os.environ:
@@ -22,12 +26,17 @@ def _on_import(name: str, has_run: bool) -> None:
         on_import(name, has_run)
 
 
+def _load(folder: str, name: str) -> "Any":
+    """A module of `hooks` by its path: importing kbundle would cost every process milliseconds."""
+    module = type(sys)(f"kbundle_{name}")
+    module.__file__ = os.path.join(os.path.dirname(folder), "hooks", f"{name}.py")
+    SourceFileLoader(module.__name__, module.__file__).exec_module(module)
+    return module
+
+
 def _start() -> None:
-    # By its path, since importing the package would cost every process some milliseconds.
-    folder, watching = os.path.dirname(__file__), type(sys)("kbundle_watching")
-    watching.__file__ = os.path.join(os.path.dirname(folder), "hooks", "watching.py")
-    SourceFileLoader(watching.__name__, watching.__file__).exec_module(watching)
-    watching.watch_imports(_on_import)
+    watching = _load(folder := os.path.dirname(__file__), "watching")
+    watching.watch_imports(_load(folder, "table").JITS, _on_import)
     # The program gets the `sys.path` that it would have had, and its own `sitecustomize`.
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     if watching.find("sitecustomize", None):

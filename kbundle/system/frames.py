@@ -2,13 +2,20 @@
 
 import os
 import sys
+from pathlib import Path
 
-_MACHINERY = ("kbundle", "triton", "torch")
+machinery = {"kbundle", "torch"}
+"""The packages whose lines are not the program's. Each JIT joins them as it is captured."""
 
 
 def calling_line() -> tuple[str, int]:
-    """The innermost line that is not in kbundle, Triton or torch."""
     frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _MACHINERY:
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in machinery:
         frame = frame.f_back
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def shorten(file: str, folder: Path) -> str:
+    """From the folder, for a file inside it."""
+    path, root = Path(file).resolve(), folder.resolve()
+    return os.path.relpath(path, root) if path.is_relative_to(root) else file

@@ -17,7 +17,7 @@ from kbundle.model.errors import RecordError, UsageError, listing, suggestion
 from kbundle.model.rules import Rules
 from kbundle.model.targets import fitting
 from kbundle.system.files import read_text
-from kbundle.tuning.records import Result, Timing, tune_by_of
+from kbundle.tuning.records import Result, Timing
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Re
         device=device,
         target=targets[0],
         params=params,
-        tune_by=tune_by_of(rules),
+        tune_by=rules.bucket_names,
         bucket=_bucket(rules, request.bucket),
         winner=winner,
         runner_up=others[0] if others else None,
@@ -174,7 +174,7 @@ def _literal(text: str) -> Value:
 
 def _bucket(rules: Rules, given: Sequence[str]) -> tuple[Value, ...]:
     words = [word.strip() for text in given for word in text.split(",") if word.strip()]
-    values, keys = tuple(map(_literal, words)), tune_by_of(rules)
+    values, keys = tuple(map(_literal, words)), rules.bucket_names
     # `n=1024` would otherwise pass as text, and name a bucket that no call is ever in.
     if len(values) != len(keys) or any("=" in word for word in words):
         wanted = f"just the values of {', '.join(keys)}" if keys else "nothing: it has no `tune_by`"

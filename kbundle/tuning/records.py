@@ -10,25 +10,21 @@ from kbundle.model.candidates import (
     Bucket,
     Candidate,
     Value,
-    bucket_from_json,
     bucket_order,
-    describe,
+    describe_bucket,
     encode,
     params_from_json,
 )
-from kbundle.model.captured import CaptureSettings, Decision, TuningKey
 from kbundle.model.code import Function
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import UNLESS_NONE, parse_record, reading_record, shown, typed
-from kbundle.model.errors import Error, RecordError, listing
-from kbundle.model.rules import Rules
+from kbundle.model.errors import Error
+from kbundle.model.tags import NEWEST_VERSION, format_version, tag_from_json, tag_to_json
 from kbundle.model.targets import Target
-from kbundle.model.winners import Winner
+from kbundle.model.winners import Times, TuningKey
 from kbundle.system.files import read_text, write_record
 
 FORMAT = "kbundle-tuning"
-VERSION = 2
-"""Only captured kernels need it, so a file without them is still written as version 1."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +76,20 @@ class Result:
     identity: str | None = field(default=None, metadata=UNLESS_NONE)
     """The winner's `Function.identity`, where its code does not say everything."""
     source: str | None = field(default=None, metadata=UNLESS_NONE)
-    """The digest of a captured kernel's source. None for a declared kernel."""
+    """The digest of the definitions that a JIT compiled the winner from."""
+    jit: str | None = field(default=None, metadata=UNLESS_NONE)
 
     @property
     def key(self) -> str:
-        return result_key(self.kernel, self.device, self.params, self.tune_by, self.bucket)
+        return result_key(self.tuning_key, self.device)
+
+    @property
+    def tuning_key(self) -> TuningKey:
+        return TuningKey(self.kernel, self.params, self.tune_by, self.bucket)
+
+    @property
+    def times(self) -> Times:
+        return self.winner.time_us, self.default.time_us if self.default else None
 
     @property
     def candidate(self) -> Candidate:
@@ -92,8 +97,7 @@ class Result:
 
     @property
     def subject(self) -> str:
-        bucket = dict(zip(self.tune_by, self.bucket, strict=True))
-        return describe_bucket(self.kernel, self.params, bucket)
+        return describe_bucket(self.kernel, self.params, self.tuning_key.values)
 
     @property
     def gain(self) -> float | None:
@@ -103,22 +107,14 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         written = {name: value for name, value in asdict(self).items() if name in shown(self)}
-        return {**written, "target": str(self.target)}
-
-    def decision(self) -> Decision:
-        key = TuningKey(self.kernel, self.params, self.tune_by, self.bucket)
-        default = self.default.time_us if self.default else None
-        return Decision(key, self.device, self.winner.tune, self.winner.time_us, default)
+        written.pop("jit", None)
+        return {**written, "target": str(self.target), **tag_to_json(self.jit, self.target)}
 
     def was_won_by(self, function: Function) -> bool:
         """False if the winner has changed since. Another tool's result has nothing to tell by."""
         if self.identity:
             return self.identity == function.identity
         return self.code in (None, function.code)
-
-    def stands_for(self, code: str, source: str, compiler: str) -> bool:
-        """Whether a captured candidate is the one raced, or differs from it only by its call."""
-        return code == self.code or (source, compiler) == (self.source, self.compiler)
 
     @classmethod
     def from_json(cls, data: Any) -> "Result":
@@ -128,13 +124,14 @@ class Result:
         def timing(key: str) -> Timing | None:
             return None if data[key] is None else Timing.from_json(data[key])
 
+        device, source = (
+            Profile.from_json(data["device"]),
+            typed(data.get("source"), str, type(None)),
+        )
         result = cls(
-            kernel=typed(data["kernel"], str),
-            device=Profile.from_json(data["device"]),
+            **vars(TuningKey.from_json(data)),
+            device=device,
             target=Target.parse(data["target"]),
-            params=params_from_json(data["params"]),
-            tune_by=tuple(typed(item, str) for item in typed(data["tune_by"], list)),
-            bucket=bucket_from_json(data["bucket"]),
             winner=Timing.from_json(data["winner"]),
             runner_up=timing("runner_up"),
             default=timing("default"),
@@ -148,34 +145,19 @@ class Result:
             ),
             unreached=typed(data["unreached"], int),
             identity=typed(data.get("identity"), str, type(None)),
-            source=typed(data.get("source"), str, type(None)),
+            source=source,
+            jit=None if source is None else tag_from_json(data, device.sm)[0],
         )
-        if len(result.bucket) != len(result.tune_by):
-            raise ValueError(f"a bucket of {result.kernel} does not match its tune_by")
         if any(isinstance(value, float) and math.isnan(value) for value in result.bucket):
             raise ValueError(f"a bucket of {result.kernel} is not a number")
         return result
 
 
-def result_key(
-    kernel: str,
-    device: Profile,
-    params: Mapping[str, Value],
-    tune_by: Iterable[str],
-    bucket: Bucket,
-) -> str:
-    typed_params = sorted((name, encode(value)) for name, value in params.items())
+def result_key(key: TuningKey, device: Profile) -> str:
+    typed_params = sorted((name, encode(value)) for name, value in key.params.items())
     # Dispatch takes 64 and 64.0 for one bucket, and other tools respell numbers.
-    values = [v if isinstance(v, str) or v % 1 != 0 else int(v) for v in bucket]
-    return repr((kernel, device.name, typed_params, tuple(tune_by), values))
-
-
-def tune_by_of(rules: Rules) -> tuple[str, ...]:
-    return tuple(expression.text for expression in rules.tune_by)
-
-
-def describe_bucket(kernel: str, params: Mapping[str, Value], bucket: Mapping[str, Value]) -> str:
-    return f"{kernel}({describe({**params, **bucket})})" if params or bucket else kernel
+    values = [v if isinstance(v, str) or v % 1 != 0 else int(v) for v in key.bucket]
+    return repr((key.kernel, device.name, typed_params, key.tune_by, values))
 
 
 def read_results(path: Path, *, required: bool = False) -> list[Result]:
@@ -183,7 +165,7 @@ def read_results(path: Path, *, required: bool = False) -> list[Result]:
         return []
     fix = "After a conflict, restore one side and add the other with `kbundle tune --merge FILE`."
     with reading_record(path, "tuning file", fix):
-        document = parse_record(read_text(path), FORMAT, VERSION)
+        document = parse_record(read_text(path), FORMAT, NEWEST_VERSION)
         items = typed(document["results"], list)
     results = {}
     for index, item in enumerate(items):
@@ -203,77 +185,13 @@ def update_results(
         lock_folder.mkdir(parents=True, exist_ok=True)
         with FileLock(lock_folder / "tuning.lock"):
             results = {result.key: result for result in change(read_results(path))}
-            ordered = [result.to_json() for result in sorted(results.values(), key=_order)]
-            version = VERSION if any(result.source for result in results.values()) else 1
+            ordered = [result.to_json() for result in sorted(results.values(), key=result_order)]
+            version = format_version(result.jit for result in results.values())
             write_record(path, FORMAT, version, {"results": ordered})
     except OSError as error:
         raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None
 
 
-def _order(result: Result) -> tuple[object, ...]:
+def result_order(result: Result) -> tuple[object, ...]:
     params = sorted((name, encode(value)) for name, value in result.params.items())
     return result.kernel, result.device.name, params, result.tune_by, bucket_order(result.bucket)
-
-
-@dataclass
-class Tuning:
-    """Results, sorted by how today's recipe can use them."""
-
-    winners: dict[str, list[Winner]] = field(default_factory=dict)
-    usable: list[Result] = field(default_factory=list)
-    rebucketed: list[Result] = field(default_factory=list)
-    """Made under another `tune_by`. Their buckets mean something else, so they are not used."""
-    gone: list[Result] = field(default_factory=list)
-    """Their winner is not in the recipe."""
-
-    @property
-    def captured_winners(self) -> list[Decision]:
-        return [result.decision() for result in self.usable if result.source]
-
-    @classmethod
-    def of(
-        cls,
-        results: Iterable[Result],
-        kernels: Mapping[str, Rules],
-        capture: CaptureSettings | None = None,
-    ) -> "Tuning":
-        tuning = cls()
-        for result in sorted(results, key=_order):
-            if result.source:
-                wanted = capture and not capture.skips(result.kernel)
-                (tuning.usable if wanted else tuning.gone).append(result)
-                continue
-            rules = kernels.get(result.kernel)
-            if rules and result.tune_by != tune_by_of(rules):
-                tuning.rebucketed.append(result)
-                continue
-            ordinal = rules.ordinal(result.candidate.params) if rules else None
-            if rules is None or ordinal is None or not rules.declares(ordinal, result.target):
-                tuning.gone.append(result)
-                continue
-            times = result.winner.time_us, result.default.time_us if result.default else None
-            winner = Winner(result.device, result.target, result.bucket, ordinal, *times)
-            tuning.winners.setdefault(result.kernel, []).append(winner)
-            tuning.usable.append(result)
-        return tuning
-
-    def remarks(self) -> list[str]:
-        """A line for each kind of result that cannot be used."""
-        kinds = {
-            "have a winner that the recipe no longer has, which stops a replay": self.gone,
-            "were made under another `tune_by`, and are not used": self.rebucketed,
-        }
-        return [
-            f"Results for {listing(sorted({r.kernel for r in results}))} {what}. "
-            "`kbundle tune --clean` drops them."
-            for what, results in kinds.items()
-            if results
-        ]
-
-    def require_present(self, path: Path) -> None:
-        if self.gone:
-            names = listing(dict.fromkeys(str(result.candidate) for result in self.gone), most=4)
-            raise RecordError(
-                f"{path} has winners that the recipe no longer has: {names}.\nRun `kbundle tune` "
-                "on that GPU to replace them, or `kbundle tune --clean` anywhere to drop them."
-            )

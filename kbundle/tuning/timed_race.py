@@ -2,24 +2,26 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from kbundle.model.candidates import Value, describe
+from kbundle.model.candidates import describe
 from kbundle.model.code import Variant
 from kbundle.model.errors import ArgumentError, DriverError, KernelMissingError, TuningError
+from kbundle.model.winners import Config, TuningKey
 from kbundle.runtime.devices.driver import Gpu
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.race import Standing, race
+from kbundle.tuning.records import Result
 from kbundle.tuning.timer import Timer, Watchdog
 
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
     variant: Variant
-    tune: Mapping[str, Value]
+    tune: Config
     launch_rules: tuple[str, ...]
     """What decides, beside its code, whether it faults."""
 
@@ -40,8 +42,16 @@ class Refused(Exception):
 
 
 class TimedRace(ABC, Generic[E]):
+    """Each kind of kernel says what enters, and how an entrant is run."""
+
+    key: TuningKey
+    space: str
+    """A digest of all that could enter, so that adding a candidate calls for a new race."""
+    compiler: str
+    """The tools that made the entrants, once those are known."""
+
     def __init__(self, gpu: Gpu, stream: int, limits: Limits, listener: TuningListener) -> None:
-        self.gpu, self._stream = gpu, stream
+        self.gpu, self.stream = gpu, stream
         self._limits, self._listener = limits, listener
         self._watchdog = Watchdog(limits.patience)
         self.disqualified: dict[E, str] = {}
@@ -52,7 +62,7 @@ class TimedRace(ABC, Generic[E]):
         """Those that qualified, the fastest first."""
         # A fault that the workload has already caused must surface here, and not be blamed below.
         self.gpu.synchronize()
-        self._began, self._timer = time.monotonic(), Timer(self.gpu, self._stream)
+        self._began, self._timer = time.monotonic(), Timer(self.gpu, self.stream)
         measures: dict[E, Measure] = {}
         try:
             with self._watchdog:
@@ -84,6 +94,14 @@ class TimedRace(ABC, Generic[E]):
                 f"the times of {exposed} of its candidates include the host's, since the GPU had "
                 "to wait for Python. Do not synchronise or run slow code between its launches."
             )
+
+    @abstractmethod
+    def entrants(self) -> list[E]:
+        """The candidates that are valid for the call and that the device can launch, in order."""
+
+    @abstractmethod
+    def upholds(self, result: Result) -> bool:
+        """Whether an earlier race's winner is still there, with the same code."""
 
     @abstractmethod
     def _qualify(self, entrant: E) -> Measure:

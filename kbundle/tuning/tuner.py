@@ -1,113 +1,159 @@
-"""Decides which calls of declared kernels get a race."""
+"""Holds a race for each key that lacks a winner, saves that in `tuning.json`, and tells of both."""
 
-import weakref
-from dataclasses import replace
+import json
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
-from kbundle.model.candidates import Bucket
-from kbundle.model.captured import TuningKey
-from kbundle.model.catalog import Family
-from kbundle.model.devices import Profile
-from kbundle.model.encoding import digest
-from kbundle.model.rules import Rules
-from kbundle.runtime.arguments.calls import Call
+from kbundle.model.candidates import describe_bucket
+from kbundle.model.recipe import RecipeBase
+from kbundle.recording.session import Session
 from kbundle.runtime.devices import driver
-from kbundle.runtime.dispatch.choice import Choice, consider
-from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.runtime.launch import uses
-from kbundle.runtime.launch.resolver import Observer, Operation, Resolver
-from kbundle.system.locks import Lock
-from kbundle.tuning.bucket import BucketTuning, Declared
-from kbundle.tuning.ledger import Ledger, Report, Settings
-from kbundle.tuning.records import Result, Tuning, tune_by_of
+from kbundle.system.locks import Lock, once
+from kbundle.tuning.limits import Limits
+from kbundle.tuning.quarantine import Quarantine
+from kbundle.tuning.records import (
+    Disqualified,
+    Result,
+    Timing,
+    read_results,
+    result_key,
+    update_results,
+)
+from kbundle.tuning.timed_race import E, Entrant, TimedRace
+
+EVENTS = "events.jsonl"
+Report = Callable[[dict[str, Any]], None]
+"""Takes an event: `begun`, `status`, `won`, `note` or `poisoned`."""
 
 
-class Tuner(Observer):
+@dataclass(frozen=True)
+class Settings:
+    tuning_file: str
+    work_folder: str
+    limits: Limits = field(default_factory=Limits)
+    redo: tuple[str, ...] = ()
+    """The keys of results to race again, however current they are."""
+
+    @classmethod
+    def of(cls, recipe: RecipeBase) -> "Settings":
+        return cls(str(recipe.tuning_path), str(recipe.work_folder))
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> "Settings":
+        return cls(**{**data, "limits": Limits(**data["limits"])})
+
+
+@once
+def session_tuner(session: Session) -> "Tuner":
+    """The one tuner of a process under `kbundle tune`."""
+    return Tuner(Settings.from_json(session.tuning), _report_to_file(Path(session.folder)))
+
+
+def _report_to_file(folder: Path) -> Report:
+    def report(event: dict[str, Any]) -> None:
+        with (folder / EVENTS).open("ab", buffering=0) as file:
+            file.write(json.dumps(event).encode() + b"\n")
+        if event["event"] == "poisoned":
+            # The command restarts the workload. Until it noticed, this one would only print errors.
+            os._exit(1)
+
+    return report
+
+
+def report_as_warnings(event: dict[str, Any]) -> None:
+    if event["event"] in ("poisoned", "note"):
+        poisoned = event["event"] == "poisoned"
+        fix = " The next run of this program leaves it out." if poisoned else ""
+        warnings.warn(f"kbundle: {event['subject']}: {event['text']}{fix}", stacklevel=1)
+
+
+class Tuner:
     def __init__(self, settings: Settings, report: Report) -> None:
-        self._ledger = Ledger(settings, report, self._forget)
-        self._families: dict[str, Family] = {}
-        self._settled: set[object] = set()
-        self._resolvers: weakref.WeakSet[Resolver] = weakref.WeakSet()
+        self.settings, self._report = settings, report
+        self._path = Path(settings.tuning_file)
+        self.results = {result.key: result for result in read_results(self._path)}
+        self.listeners: list[Callable[[set[str]], None]] = []
+        """Each is told of the kernels whose results have changed."""
         self._lock = Lock()
+        self._subject = ""
+        self._quarantine: Quarantine
 
-    def family(self, kernel: str, stored: Family | None) -> Family | None:
-        """`stored`, with the winners found so far."""
-        families = self._families
-        if stored and kernel not in families:
-            own = [result for result in self._ledger.results.values() if result.kernel == kernel]
-            winners = Tuning.of(own, {kernel: stored.rules}).winners.get(kernel, ())
-            families[kernel] = replace(stored, winners=tuple(winners))
-        return families.get(kernel)
-
-    def wants_call(self, choice: Choice) -> bool:
-        rules, device = choice.family.rules, choice.request.device
-        if not rules.tune.names or choice.specialized:
-            return False
-        combination = rules.combination(choice.variant.ordinal)
-        return _situation(rules, device, combination, choice.bucket) not in self._settled
-
-    def before(self, resolver: Resolver, call: Call, operation: Operation | None) -> None:
-        """Race the candidates for this call, if its bucket has no winner yet."""
-        gpu, rules = call.device, call.rules
-        if not isinstance(gpu, driver.Gpu) or not rules.tune.names or uses.is_muted():
-            return
-        preferences = resolver.preferences(call)
-        if preferences.pinned or preferences.combination is None or not preferences.targets:
-            return
-        key = TuningKey(rules.name, preferences.params, tune_by_of(rules), preferences.bucket)
-        situation = _situation(rules, gpu.profile, preferences.combination, preferences.bucket)
-        ledger, settings = self._ledger, self._ledger.settings
+    def settle(self, race: TimedRace[E]) -> Result | None:
+        """The result for a race's key: the recorded one, if it still stands, or else a new one."""
+        key, name = race.key, result_key(race.key, race.gpu.profile)
         with self._lock:
-            self._resolvers.add(resolver)
-            if situation in self._settled:
-                return
-            if _is_current(ledger.open(key, gpu.profile), resolver, preferences):
-                self._settled.add(situation)
-            elif gpu.capturing(call.stream):
-                ledger.put_off()
-            elif entrants := [*map(Declared.of, _entrants(resolver, preferences))]:
-                # A call that is simply wrong must fail as such, and not as a race that nobody won.
-                resolver.resolve(call, checked=operation is None)
-                tolerance = settings.tolerances.get(rules.name)
-                race = BucketTuning(resolver, call, operation, tolerance, settings.limits, ledger)
-                with uses.muted():
-                    ledger.decide(
-                        key, race, entrants, space=_space(rules), compiler=settings.compiler
-                    )
-                self._settled.add(situation)
+            self._subject = describe_bucket(key.kernel, key.params, key.values)
+            # Another process of the workload may have raced it since this one started.
+            if name not in self.results:
+                self._learn(read_results(self._path))
+            result = None if name in self.settings.redo else self.results.get(name)
+            if result and result.space in (None, race.space) and race.upholds(result):
+                return result
+            if race.gpu.in_stream_capture(race.stream):
+                self.tell("note", "not raced during a graph capture. Call it once beforehand.")
+                return None
+            return self._decide(race, entrants) if (entrants := race.entrants()) else None
 
-    def _forget(self, kernels: set[str]) -> None:
-        self._families = {}
-        for resolver in self._resolvers:
-            resolver.memos.clear(kernels)
+    def _decide(self, race: TimedRace[E], entrants: list[E]) -> Result | None:
+        """Race those that are not in quarantine, and save the winner."""
+        folder, device = Path(self.settings.work_folder), race.gpu.profile
+        self._quarantine = Quarantine(folder, device)
+        self.tell("begun", f"{len(entrants)} candidate{'s' * (len(entrants) > 1)}")
+        barred = {item: reason for item in entrants if (reason := self._quarantine.reason(item))}
+        with uses.muted():
+            ranking = race.run([item for item in entrants if item not in barred])
+        barred |= race.disqualified
+        if not ranking:
+            first = barred[entrants[0]].rstrip(".")
+            self.tell("note", f"stays untuned, since every candidate is out. The first {first}.")
+            return None
+        timings = {e: Timing(e.tune, round(s.time, 3), round(s.spread, 3)) for e, s in ranking}
+        best, *others = timings
+        made = best.variant.specialization
+        result = Result(
+            **vars(race.key),
+            device=device,
+            target=best.variant.target,
+            winner=timings[best],
+            runner_up=timings[others[0]] if others else None,
+            default=timings.get(entrants[0]),
+            driver="CUDA {}.{}".format(*driver.version()),
+            compiler=race.compiler,
+            code=best.variant.function.code,
+            space=race.space,
+            disqualified=tuple(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
+            unreached=race.unreached,
+            identity=best.variant.function.identity or None,
+            source=made.definitions.digest if made else None,
+            jit=made.jit if made else None,
+        )
+        update_results(self._path, folder, lambda old: [*old, result])
+        self._learn([result])
+        self.tell("won", "", result=result.to_json())
+        for doubt in race.doubts(len(ranking)):
+            self.tell("note", doubt)
+        return result
 
+    def status(self, text: str) -> None:
+        self.tell("status", text)
 
-def _is_current(result: Result | None, resolver: Resolver, preferences: Preferences) -> bool:
-    rules = preferences.rules
-    if result is None or result.space not in (None, _space(rules)):
-        return False
-    if (ordinal := rules.ordinal(result.candidate.params)) is None:
-        return False
-    built = (resolver.catalog.variant(rules.name, t, ordinal) for t in preferences.targets)
-    variant = next(filter(None, built), None)
-    return variant is not None and result.was_won_by(variant.function)
+    def poisoned(self, entrant: Entrant, reason: str) -> None:
+        self._quarantine.admit(entrant, reason)
+        self.tell("poisoned", f"{entrant.variant.candidate} {reason.rstrip('.')}.")
 
+    def tell(self, event: str, text: str, **more: Any) -> None:
+        self._report({"event": event, "subject": self._subject, "text": text, **more})
 
-def _situation(rules: Rules, device: Profile, combination: int, bucket: Bucket) -> object:
-    """What one race decides for. Cheaper to make than a result's key."""
-    return rules.name, device.name, combination, bucket
-
-
-def _entrants(resolver: Resolver, preferences: Preferences) -> list[Choice]:
-    """The candidates that are valid for the call and that the device can launch, in order."""
-    catalog, name = resolver.catalog, preferences.rules.name
-    for target in preferences.targets:
-        ordinals = list(preferences.allowed(catalog.ordinals(name, target, preferences.span)))
-        catalog.prefetch(name, target, ordinals)
-        considered = (consider(catalog, preferences, target, ordinal) for ordinal in ordinals)
-        if choices := [item for item in considered if isinstance(item, Choice)]:
-            return [choice for choice in choices if not choice.geometry.empty]
-    return []
-
-
-def _space(rules: Rules) -> str:
-    return digest([rules.tune.to_json(), [item.text for item in rules.where], rules.sample])[:16]
+    def _learn(self, results: list[Result]) -> None:
+        fresh = [result for result in results if self.results.get(result.key) != result]
+        self.results = self.results | {result.key: result for result in fresh}
+        for listener in self.listeners:
+            listener({result.kernel for result in fresh})

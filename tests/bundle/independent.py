@@ -20,7 +20,8 @@ def read(data):
         return content
 
     magic, version, offset, stored, _ = struct.unpack_from("<8sIQII", data)
-    assert (magic, version, offset + stored) == (b"\x89KBUNDLE", 1, len(data))
+    assert (magic, offset + stored) == (b"\x89KBUNDLE", len(data))
+    assert version in (1, 2, 3)
     assert hashlib.sha256(data[:28] + data[offset:]).digest() == data[28:60]
     pages = json.loads(zstandard.decompress(data[offset:]))["pages"]
     records = {tuple(key): value for _, part in pages for key, value in json.loads(unpack(part))}
@@ -29,3 +30,47 @@ def read(data):
         base = None if record["base"] is None else modules[record["base"]]
         modules.append(unpack(record["part"], base))
     return records, modules
+
+
+def candidates(records):
+    """The stable hash, target and module of each, whatever its kind."""
+    for (tag, *key), record in records.items():
+        if tag == "candidate":
+            params = _numbered(records["kernel", key[0]]["rules"], key[2])
+        elif tag == "specialization":
+            params = {name: _spelled(argument) for name, argument in record["arguments"]}
+            for name, value in record["options"].items():
+                params[f"options.{name}" if name in params else name] = _spelled({"is": value})
+            params |= {f"env.{name}": value for name, value in record["environment"].items()}
+        else:
+            continue
+        yield _stable_hash(key[0], params), key[1], record["module"]
+
+
+def _numbered(rules, ordinal):
+    params = {}
+    for axis in reversed(rules["params"] + rules["tune"]):
+        ordinal, row = divmod(ordinal, len(axis["rows"]))
+        params.update(zip(axis["names"], axis["rows"][row], strict=True))
+    return params
+
+
+def _spelled(argument):
+    if isinstance(argument, str):
+        return argument
+    value = argument["is"]
+    if isinstance(value, dict):
+        return value["text"]
+    return value if isinstance(value, int | float) else repr(value)
+
+
+def _stable_hash(kernel, params):
+    fields = ["kbundle-candidate-1", kernel]
+    for name, value in sorted(params.items()):
+        if isinstance(value, float):
+            fields += [name, "f:" + struct.pack(">d", value).hex()]
+        else:
+            tag = {bool: "b", int: "i", str: "s"}[type(value)]
+            fields += [name, f"{tag}:{str(value).lower() if tag == 'b' else value}"]
+    text = b"".join(b"%d:%b," % (len(field.encode()), field.encode()) for field in fields)
+    return hashlib.sha256(text).hexdigest()[:32]

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from kbundle.model.errors import CompileError
 from tests.compiler.cuda import bench as _bench
 

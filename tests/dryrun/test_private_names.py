@@ -6,13 +6,14 @@ import re
 from kbundle.dryrun.start import PRIVATE_NAMES
 from tests.project import ROOT
 
+_FOR_META_TENSORS = ROOT / "kbundle/dryrun/custom_ops.py"
 FILES = [*ROOT.glob("kbundle/dryrun/*.py"), *ROOT.glob("kbundle/dryrun/values/*.py")]
 
 
 def test_every_private_attribute_is_one_that_is_checked_for():
     used = {
         node.attr
-        for file in FILES
+        for file in {*FILES} - {_FOR_META_TENSORS}
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Attribute)
         and re.match("_[^_]", node.attr)

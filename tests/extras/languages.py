@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
+from kbundle.binaries.cubin import Cubin
 from kbundle.bundle.reader import Bundle
-from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.pool import Pool
 from kbundle.compiler.recipes import read_recipe
 from kbundle.model.errors import Error

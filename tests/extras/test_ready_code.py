@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from tests.double import H100
 from tests.extras.languages import on_double
 

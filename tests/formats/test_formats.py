@@ -1,21 +1,26 @@
 """Files that a release wrote must open, whole, for ever. Never regenerate them: add a folder.
 
 Each folder has its recipe beside the files: for version 1, that of `tests.sample`. The winners are
-made up, so that the bundles have some. `tests/extras/capture` serves and prunes version 2.
+made up, so that the bundles have some. `tests/extras/capture` serves and prunes version 2, and
+`tests/jits` version 3.
 """
 
 import shutil
 from pathlib import Path
 
+import pytest
+
 import kbundle
 from kbundle.bundle.reader import Bundle
 from kbundle.model.requests import parse_miss_log
+from kbundle.model.tags import NEWEST_VERSION
 from kbundle.recording.traces import Trace
 from kbundle.tuning.records import read_results
 from tests import sample
+from tests.bundle import independent
 from tests.project import Project
 
-V1, V2 = (Path(__file__).with_name(name) for name in ("v1", "v2"))
+V1, V2, V3 = (Path(__file__).with_name(name) for name in ("v1", "v2", "v3"))
 
 
 def test_a_version_1_bundle_opens_whole_and_launches(double):
@@ -50,7 +55,7 @@ def test_a_version_1_trace_miss_log_and_tuning_file_still_prune(tmp_path):
 
 def test_a_version_2_bundle_opens_whole_and_launches(double):
     (bundle := Bundle(V2 / "app.kbundle")).verify()
-    assert [item.variant.candidate.params["BLOCK"] for item in bundle.captured.variants()] == [32]
+    assert [item.candidate.params["BLOCK"] for item in bundle.variants("kernels.fill")] == [32]
     kernels, x = kbundle.load(V2 / "app.kbundle"), kbundle.empty(1)
     kernels["put"](x, grid=1, block=1)
     kernels["optional"](x, None)
@@ -59,7 +64,30 @@ def test_a_version_2_bundle_opens_whole_and_launches(double):
 
 
 def test_a_version_2_trace_miss_log_and_tuning_file_open():
-    assert Trace.read(V2 / "trace.json").count == 1
+    assert sum(use.count for use in Trace.read(V2 / "trace.json").uses) == 1
     lines = parse_miss_log((V2 / "misses.jsonl").read_text(), V2)
     assert {request.kernel for _, _, request in lines} == {"kernels.fill"}
     assert [result.winner.tune["BLOCK"] for result in read_results(V2 / "tuning.json")] == [32]
+
+
+@pytest.mark.parametrize("version", range(1, NEWEST_VERSION + 1))
+def test_a_reader_written_from_the_specification_reads_every_version(version):
+    (path,) = V1.with_name(f"v{version}").glob("*.kbundle")
+    assert path.read_bytes()[8] == version
+    bundle, (records, modules) = Bundle(path), independent.read(path.read_bytes())
+    ours = [(item.candidate.hash, str(item.target), item.module) for item in bundle.variants()]
+    assert sorted(independent.candidates(records)) == sorted(ours) != []
+    assert modules == [bundle.module(number).image for number in sorted(bundle.parts())]
+
+
+def test_a_version_3_trace_miss_log_and_tuning_file_open_and_name_their_jit():
+    (bundle := Bundle(V3 / "app.kbundle")).verify()
+    records = [
+        *(variant.specialization for variant in bundle.variants()),
+        *Trace.read(V3 / "trace.json").uses,
+        *(request for _, _, request in parse_miss_log((V3 / "misses.jsonl").read_text(), V3)),
+        *read_results(V3 / "tuning.json"),
+    ]
+    assert {(type(record).__name__, record.jit) for record in records} == {
+        (kind, "toy") for kind in ("Specialization", "Use", "Request", "Result")
+    }

@@ -3,7 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Constant, Group, Passed, Specialization
+from kbundle.model.targets import Target
 
 integers = st.sampled_from([0, 1, 2, 15, 16, 17, 32, -1, -16, 1 << 31, (1 << 31) + 1])
 leaves = st.one_of(
@@ -23,7 +25,8 @@ def bound(kind, value):
 
 def specialization(values, warps):
     first, *rest = (bound(*value) for value in values)
-    return Specialization("k", {"a": first, "b": Group(tuple(rest))}, {"num_warps": warps})
+    arguments = {"a": first, "b": Group(tuple(rest))}
+    return Specialization("jit", Target(90), Definitions(""), "k", arguments, {"num_warps": warps})
 
 
 def holds(assumed, kind, value):

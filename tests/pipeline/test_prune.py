@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import kbundle
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from tests import sample
 from tests.project import Project
 

@@ -15,7 +15,8 @@ from kbundle.model.catalog import Family
 from kbundle.model.devices import find_device
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
-from kbundle.model.winners import Winner, WinnerIndex
+from kbundle.model.winner_index import WinnerIndex
+from kbundle.model.winners import Winner
 from kbundle.runtime.launch.library import Library
 from kbundle.runtime.launch.resolver import Observer, Resolver
 from tests.runtime.probes import Interface
@@ -67,11 +68,13 @@ def random_family(rng, stored):
     rules = changed(stored.rules, **changes)
     values = [-2, -1, 0, 1, 2, 3, 16, 64, 512, 4096, "float"]
     winners = [
-        Winner(
-            find_device("h100"),
-            Target(90),
-            tuple(rng.choice(values) for _ in rules.tune_by),
-            rng.randrange(rules.space.size),
+        Winner.numbered(
+            rules,
+            bucket=tuple(rng.choice(values) for _ in rules.tune_by),
+            ordinal=rng.randrange(rules.space.size),
+            device=find_device("h100"),
+            target=Target(90),
+            times=(None, None),
         )
         for _ in range(rng.choice([0, 3, 40]))
     ]

@@ -1,7 +1,8 @@
 from kbundle.cli.render import counted, note, quote, say, size
 from kbundle.model.candidates import Candidate, brief, what_varies
 from kbundle.model.errors import listing
-from kbundle.pipeline.build import BuildReport, Rejection
+from kbundle.pipeline.build import BuildReport
+from kbundle.providers.provider import Rejection
 
 _MESSAGES = 10
 

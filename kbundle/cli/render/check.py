@@ -19,9 +19,8 @@ def render(report: CheckReport) -> None:
 def _list(label: str, findings: list[Finding], color: str = "red") -> None:
     alike: dict[tuple[str, str], list[str]] = {}
     for item in findings:
-        cause = item.message.rsplit("\n", 1)[0]
         run = f"{item.workload} on {item.device}"
-        alike.setdefault((f"{item.file}:{item.line}", cause), []).append(run)
+        alike.setdefault((f"{item.file}:{item.line}", item.cause), []).append(run)
     for (place, cause), runs in alike.items():
         say(f"{place} ({', '.join(runs)})", label=label, color=color)
         quote(cause)

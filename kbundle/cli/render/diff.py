@@ -3,9 +3,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 
 from kbundle.cli.render import say, size, table
-from kbundle.model.candidates import brief, describe
+from kbundle.model.candidates import brief, describe, describe_bucket
 from kbundle.pipeline.diff import Change, DiffReport
-from kbundle.tuning.records import describe_bucket
 
 _MARKDOWN_ROWS = 50
 """For each table. A pull request's comment holds about 65,000 characters."""

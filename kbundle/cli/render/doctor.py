@@ -1,4 +1,4 @@
-from kbundle.cli.render import note, say, short_path
+from kbundle.cli.render import note, quote, say, short_path
 from kbundle.model.targets import capability
 from kbundle.pipeline.doctor import DoctorReport
 
@@ -25,5 +25,8 @@ def render(report: DoctorReport) -> None:
         if report.bundle and not fit.problem:
             targets = ", ".join(map(str, fit.targets))
             say(f"{short_path(report.bundle)} runs on {fit.device}, with {targets}", label="Bundle")
+    for part, names in report.patches.items():
+        say(f"by kbundle.{part}", label="Patched")
+        quote("\n".join(names))
     for text in report.notes:
         note(text)

@@ -1,7 +1,7 @@
 from kbundle.cli.render import counted, note, say, short_path, table
-from kbundle.model.candidates import bucket_order, describe, spell
+from kbundle.model.candidates import bucket_order, describe, describe_bucket, spell
 from kbundle.pipeline.tuning_file import TuningFileReport
-from kbundle.tuning.records import Result, describe_bucket
+from kbundle.tuning.records import Result
 
 
 def render(report: TuningFileReport) -> None:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 from importlib import import_module
 
-from kbundle.compiler.backend import ABSENT, Backend
+from kbundle.compiler.backend import Backend
 from kbundle.compiler.cuda import includes, toolkit, wheels
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import SourceFiles
 from kbundle.model.errors import CompileError
 from kbundle.model.recipe import Program
+from kbundle.system.versions import ABSENT
 
 _GET_NVRTC = "install kbundle with its `cu13` or `cu12` extra"
 

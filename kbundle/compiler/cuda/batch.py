@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
 from kbundle.compiler.cuda.identity import identified
 from kbundle.compiler.cuda.ptx import Ptx

@@ -8,7 +8,7 @@ names of our own, together with what assembles it.
 import re
 from dataclasses import replace
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.cuda.ptx import NAME, Ptx
 from kbundle.compiler.jobs import Toolchain, Unit
 from kbundle.model.code import Function

@@ -19,6 +19,7 @@ from kbundle.compiler.sandbox import HERE, Sandbox
 from kbundle.model.encoding import digest
 from kbundle.model.errors import CompileError, RecipeError
 from kbundle.system.processes import describe_exit
+from kbundle.system.versions import release
 
 _NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
 _TABLE = re.compile(
@@ -41,7 +42,7 @@ class Nvcc:
         assert nvcc is not None
         assert host is not None
         self.toolchain = {"nvcc": nvcc.version, host_tool: host.version}
-        self.cuda = int(nvcc.version.partition(".")[0])
+        self.cuda = release(nvcc.version)[0]
         self._unit, self._sandbox, self._nvcc, self._host = unit, sandbox, nvcc, host
         self._source = wrapper.opening(unit, sandbox) + wrapper.closing(unit, sandbox)
         self._translated: dict[tuple[str, ...], CompileAttempt] = {}

@@ -8,7 +8,7 @@ import ctypes
 import re
 from functools import cache
 
-from kbundle.compiler.cubin import ParameterSlot
+from kbundle.binaries.cubin import ParameterSlot
 from kbundle.model.code import Kind, Parameter
 from kbundle.model.dtypes import dtype_named
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.jobs import Toolchain
 from kbundle.model.recipe import Program
+from kbundle.system.versions import ABSENT
 
 STAND_INS = str(Path(__file__).with_name("include"))
 HOST = "host compiler"

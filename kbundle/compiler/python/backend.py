@@ -34,7 +34,7 @@ class PythonBackend(Backend):
         real = set()
         for target in targets:
             members = _FAMILIES.get(target.sm) if target.suffix == "f" else None
-            real |= {Target(sm, "a" if sm >= 90 else "") for sm in members or [target.sm]}
+            real |= {Target.native(sm) for sm in members or [target.sm]}
         return tuple(sorted(real))
 
     def needs_source_info(self, program: Program) -> bool:

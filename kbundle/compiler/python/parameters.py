@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cubin import ParameterSlot
+from kbundle.binaries.cubin import ParameterSlot
 from kbundle.compiler.python.loading import Rejected
 from kbundle.model.code import Function, Parameter
 from kbundle.model.errors import CompileError

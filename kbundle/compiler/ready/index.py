@@ -5,29 +5,51 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from kbundle.compiler.index import DescribedSources, Index, Run
 from kbundle.compiler.jobs import Outcome, Unit
-from kbundle.compiler.ready.files import ReadyFiles
 from kbundle.compiler.ready.language import ReadyLanguage
 from kbundle.compiler.ready.names import Match, Names
 from kbundle.compiler.ready.pieces import Piece, read_pieces
+from kbundle.compiler.sources import Sources
 from kbundle.model.candidates import Value
+from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError, listing
-from kbundle.model.recipe import KernelSpec, KernelTable, Program
+from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe, Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
 
-class ReadyIndex:
-    def __init__(self, files: ReadyFiles, tables: Mapping[str, KernelTable]) -> None:
-        self._files, self._tables = files, tables
+class ReadyIndex(Index):
+    def __init__(self, recipe: ParsedRecipe, sources: Sources, run: Run) -> None:
+        super().__init__(recipe, sources, run)
+        self._files = sources.ready
         self._pieces: dict[tuple[str, str], list[Piece]] = {}
         self._names: dict[tuple[str, str], Names] = {}
-        self.machine_code: dict[Unit, Outcome] = {}
-        """Of the units that `place` has given, those that need no compiler."""
-        self.notes: list[str] = []
+        self._machine_code: dict[Unit, Outcome] = {}
 
-    def describe(self, table: KernelTable) -> SourceInfo:
+    @staticmethod
+    def takes(program: Program) -> bool:
+        return not Index.takes(program)
+
+    def describe(self, described: DescribedSources) -> None:
+        for name, table in self._tables.items():
+            described.info[name] = self._describe(table, described.notes)
+
+    def finished(self, unit: Unit) -> Outcome | None:
+        return self._machine_code.get(unit)
+
+    @staticmethod
+    def inputs(sources: Sources, unit: Unit, outcome: Outcome) -> Iterator[str]:
+        return iter(())
+
+    @staticmethod
+    def fingerprint(sources: Sources, path: str, specs: Sequence[KernelSpec]) -> str:
+        """One for all the files of a source, which may be tens of thousands."""
+        found = [sources.ready.digest(path, spec.rules.space) for spec in specs]
+        return digest(found) if any(found) else ""
+
+    def _describe(self, table: KernelTable, notes: list[str]) -> SourceInfo:
         """The table's kernels, and the targets that its files give each."""
         found: dict[str, set[Target]] = {}
         sources: dict[str, Names] = {}
@@ -41,14 +63,14 @@ class ReadyIndex:
                 made = _language(table).made_for(match.piece.target, listed)
                 found.setdefault(kernel, set()).update(filter(None, [made]))
                 covered.add(listed)
-        self._check_targets(table, sources)
+        self._check_targets(table, sources, notes)
         if not found:
             raise table.settings["entry"].error(
                 f"no kernel that this names has code for {listing(map(str, table.targets))}. "
                 "Correct `entry`, `where` or `targets`."
             )
         if bare := [str(target) for target in table.targets if target not in covered]:
-            self.notes.append(f"kernels.{table.name} has no code for {listing(bare)}.")
+            notes.append(f"kernels.{table.name} has no code for {listing(bare)}.")
         targets = {kernel: tuple(sorted(own)) for kernel, own in found.items()}
         [(usual, _)] = Counter(targets.values()).most_common(1)
         others = {kernel: own for kernel, own in targets.items() if own != usual}
@@ -69,7 +91,7 @@ class ReadyIndex:
         own = replace(program, source=piece.path, entry="", function=str(piece.member))
         unit = Unit(own, {}, target)
         if piece.outcome:
-            self.machine_code[unit] = piece.outcome
+            self._machine_code[unit] = piece.outcome
         return unit, match.symbol
 
     def _wanted(self, table: KernelTable) -> Iterator[tuple[str, Program, Target]]:
@@ -110,7 +132,9 @@ class ReadyIndex:
                 raise table.settings["source"].error(f"{path} {error}") from None
         return self._pieces[key]
 
-    def _check_targets(self, table: KernelTable, sources: Mapping[str, Names]) -> None:
+    def _check_targets(
+        self, table: KernelTable, sources: Mapping[str, Names], notes: list[str]
+    ) -> None:
         """A glob may pass over files for other GPUs, so long as it finds some for these."""
         skipped: list[str] = []
         for source, names in sources.items():
@@ -124,7 +148,7 @@ class ReadyIndex:
                 )
             skipped += sorted({piece.path for piece in names.pieces} - good)
         if skipped:
-            self.notes.append(
+            notes.append(
                 f"kernels.{table.name} passes over what is for no listed target: "
                 f"{listing(skipped, most=3)}."
             )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from kbundle.compiler.cubin import ParameterSlot
+from kbundle.binaries.cubin import ParameterSlot
 from kbundle.compiler.cuda import signatures
 from kbundle.model.code import Parameter
 from kbundle.model.dtypes import DTYPES

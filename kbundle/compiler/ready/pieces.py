@@ -8,20 +8,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from kbundle.compiler import elf
-from kbundle.compiler.cubin import Cubin, CubinError, as_tile_kernel
+from kbundle.binaries import elf, fatbin
+from kbundle.binaries.cubin import Cubin, CubinError, as_tile_kernel
 from kbundle.compiler.cuda.ptx import COMMENTS
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.cuda.variables import is_toolkits
 from kbundle.compiler.jobs import Outcome
-from kbundle.compiler.ready import fatbin, parameters
+from kbundle.compiler.ready import parameters
 from kbundle.model.code import Function, Module, StoredImage, Variable
 from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
 
 _PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
 _PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
-EXTRACT = "Take its cubins out with `cuobjdump -xelf all`, and name those."
 _FORMATS = {".cubin": "a cubin", ".fatbin": "a fatbin", ".ptx": "PTX"}
 
 
@@ -63,7 +62,7 @@ def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -
             raise ValueError("is a Git LFS pointer. Run `git lfs pull`.")
         raise ValueError(f"is {'not ' + wanted if data else 'empty'}. Make or copy it again.")
     if actual == ".cubin" and elf.is_host_code(data):
-        raise ValueError(f"is host code. {EXTRACT}")
+        raise ValueError(f"is host code. {elf.EXTRACT}")
     if actual == ".ptx":
         return [_ptx_piece(path, data)]
     pieces, relocatable = [], False
@@ -73,7 +72,7 @@ def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -
             pieces.append(Piece(path, member, cubin.target, cubin.kernels, stored))
             relocatable |= cubin.relocatable
     except (CubinError, ValueError) as error:
-        cause = error.cause if isinstance(error, CubinError) else error
+        cause = error.flaw if isinstance(error, CubinError) else error
         raise ValueError(f"cannot be used: {cause}. Make or copy it again.") from None
     if relocatable:
         raise ValueError("is relocatable. Link it with `nvcc -dlink -cubin`, or drop -rdc.")

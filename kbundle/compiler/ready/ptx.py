@@ -2,9 +2,9 @@
 
 import re
 
+from kbundle.binaries.cubin import Cubin
 from kbundle.compiler import cuda
 from kbundle.compiler.backend import Backend
-from kbundle.compiler.cubin import Cubin
 from kbundle.compiler.cuda import toolkit
 from kbundle.compiler.cuda.batch import assemble_batch
 from kbundle.compiler.cuda.identity import identified

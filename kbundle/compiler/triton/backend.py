@@ -10,21 +10,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kbundle.compiler.backend import ABSENT
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
 from kbundle.compiler.python.backend import PythonBackend
 from kbundle.compiler.python.loading import Rejected, run_job
 from kbundle.compiler.python.parameters import parse_multiple
-from kbundle.compiler.python.versions import require_version
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.triton.compiled import describe_compiled
-from kbundle.compiler.triton.compiling import (
-    OLDEST,
+from kbundle.compiler.triton.invocation import (
     compile_source,
     function_named,
     prepare,
-    triton_version,
 )
+from kbundle.hooks.table import JITS
 from kbundle.model.candidates import NONE, Axis, Space, Value, encode
 from kbundle.model.code import Parameter
 from kbundle.model.dtypes import dtype_named
@@ -34,6 +31,7 @@ from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Passed
+from kbundle.system.versions import ABSENT, installed_version, require_version
 
 _OPTIONS = (
     *("num_warps", "num_stages", "num_ctas", "maxnreg"),
@@ -59,10 +57,11 @@ class Triton(PythonBackend):
         _check_against_autotuner(table, info)
 
     def toolchain(self, program: Program) -> Toolchain:
-        return {"triton": require_version(program, "triton", self.version("triton"), OLDEST)}
+        found, oldest = self.version("triton"), JITS["triton"].oldest
+        return {"triton": require_version(program.source, "triton", found, oldest, "triton")}
 
     def version(self, tool: str) -> str:
-        return triton_version() if tool == "triton" else ABSENT
+        return installed_version(*JITS["triton"].distributions) if tool == "triton" else ABSENT
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         tools, target = self.toolchain(job.unit.program), prepare(job.unit.target, sandbox, {})

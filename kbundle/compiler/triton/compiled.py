@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kbundle.compiler.cubin import Cubin, ParameterSlot
+from kbundle.binaries.cubin import Cubin, ParameterSlot
 from kbundle.compiler.python.parameters import with_parameters
 from kbundle.compiler.triton.writes import unwritten_arguments
 from kbundle.model.code import Function, Module, Parameter

@@ -4,11 +4,13 @@ Libraries read it as they are imported, and some take smaller tiles if it does n
 """
 
 import importlib
-import importlib.util
 import sys
+from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from kbundle.hooks.patching import patch
+from kbundle.hooks.watching import after_import
 from kbundle.model.devices import Profile
 
 
@@ -36,36 +38,17 @@ class Driver:
         }
 
 
-class _TorchWatcher:
-    """Answers torch's public queries from Triton's active driver, once a source imports torch."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        if spec:
-            run = spec.loader.exec_module
-
-            def run_and_answer(torch: ModuleType) -> None:
-                run(torch)
-                _answer(torch.cuda)
-
-            spec.loader.exec_module = run_and_answer
-        return spec
-
-
-_watcher = _TorchWatcher()
-
-
 def install(target: Any, profile: Profile) -> None:
     from triton.runtime import driver
 
     driver.set_active(Driver(target, profile))
-    if torch := sys.modules.get("torch"):
-        _answer(torch.cuda)
-    elif _watcher not in sys.meta_path:
-        sys.meta_path.insert(0, _watcher)
+    _answer_torch()
+
+
+@cache
+def _answer_torch() -> None:
+    """Its public queries go to Triton's active driver, once a source imports it."""
+    after_import("torch", lambda: _answer(sys.modules["torch"].cuda))
 
 
 def _answer(cuda: ModuleType) -> None:
@@ -82,7 +65,8 @@ def _answer(cuda: ModuleType) -> None:
         )
 
     # torch's own `get_device_name` and `get_device_capability` go through the last of these.
-    vars(cuda).update(
+    patch(
+        cuda,
         is_available=lambda: True,
         device_count=lambda: 1,
         current_device=lambda: 0,

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from kbundle.hooks.patching import patch
+
 Backend = torch._C._SDPBackend
 
 _aten = torch.ops.aten
@@ -32,10 +34,10 @@ class Attention:
 
 def install(sm: int) -> None:
     cuda = torch.backends.cuda
-    cuda.is_flash_attention_available = lambda: True
-    cuda.can_use_flash_attention = lambda params, debug=False: _flash_fits(sm, params)
-    cuda.can_use_efficient_attention = lambda params, debug=False: _efficient_fits(sm, params)
-    cuda.can_use_cudnn_attention = lambda params, debug=False: _cudnn_fits(sm, params)
+    patch(cuda, is_flash_attention_available=lambda: True)
+    patch(cuda, can_use_flash_attention=lambda params, debug=False: _flash_fits(sm, params))
+    patch(cuda, can_use_efficient_attention=lambda params, debug=False: _efficient_fits(sm, params))
+    patch(cuda, can_use_cudnn_attention=lambda params, debug=False: _cudnn_fits(sm, params))
 
 
 def attend(

@@ -18,6 +18,7 @@ from kbundle.dryrun.imitation.placement import (
 )
 from kbundle.dryrun.imitation.threads import seeing_calls
 from kbundle.dryrun.traits import tensors_in
+from kbundle.hooks.patching import patch
 
 _FROM_DATA = {torch.tensor: 0, torch.as_tensor: 0, torch.asarray: 0, torch.Tensor.new_tensor: 1}
 """These fill a tensor without calling an operator. The number is the position of the data."""
@@ -60,8 +61,8 @@ def install() -> None:
         with seeing_calls():
             return placed(None, run_backward, *args, **kwargs)
 
-    torch.autograd._engine_run_backward = run_backward_in_dry_run
-    torch._C._group_tensors_by_device_and_dtype = _group_by_device_and_dtype
+    patch(torch.autograd, _engine_run_backward=run_backward_in_dry_run)
+    patch(torch._C, _group_tensors_by_device_and_dtype=_group_by_device_and_dtype)
 
 
 def _is_python_or_custom(func: Any) -> bool:

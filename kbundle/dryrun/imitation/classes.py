@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from kbundle.dryrun.imitation.placement import names_cuda
+from kbundle.hooks.patching import patch
 
 _TENSOR_TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 
 
 def install() -> None:
-    for name in _TENSOR_TYPES.split():
-        setattr(torch.cuda, f"{name}Tensor", _cuda_tensor_type(f"{name}Tensor"))
+    names = [f"{name}Tensor" for name in _TENSOR_TYPES.split()]
+    patch(torch.cuda, **{name: _cuda_tensor_type(name) for name in names})
     set_on_host = torch._C._set_default_tensor_type
 
     def set_default_tensor_type(kind: Any) -> None:
@@ -20,7 +21,7 @@ def install() -> None:
         set_on_host(getattr(torch, kind.__name__) if cuda else kind)
         torch.set_default_device("cuda" if cuda else None)
 
-    torch._C._set_default_tensor_type = set_default_tensor_type
+    patch(torch._C, _set_default_tensor_type=set_default_tensor_type)
 
 
 def _cuda_tensor_type(name: str) -> type:

@@ -16,6 +16,7 @@ from kbundle.dryrun.imitation import attention, memory, overrides
 from kbundle.dryrun.imitation.kernels import has_kernel, has_python_body
 from kbundle.dryrun.imitation.placement import is_faking
 from kbundle.dryrun.traits import tensors_in
+from kbundle.hooks.patching import patch
 from kbundle.model.devices import Profile
 
 _aten = torch.ops.aten
@@ -36,9 +37,9 @@ def install(profile: Profile) -> None:
     for op in _on_cuda:
         _library.impl(op, functools.partial(_route, op.name()), "AutogradCPU", with_keyset=True)
     library = torch.library.Library
-    library.impl, library._destroy = _routing(library.impl), _unrouting(library._destroy)
-    init = torch.nn.init
-    init._no_grad_trunc_normal_ = functools.partial(_trunc_normal, init._no_grad_trunc_normal_)
+    patch(library, impl=_routing(library.impl), _destroy=_unrouting(library._destroy))
+    draw = functools.partial(_trunc_normal, torch.nn.init._no_grad_trunc_normal_)
+    patch(torch.nn.init, _no_grad_trunc_normal_=draw)
 
 
 def decompose(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -15,6 +15,8 @@ from kbundle.dryrun.errors import refusing
 from kbundle.dryrun.imitation.blocks import usage
 from kbundle.dryrun.imitation.placement import check_index
 from kbundle.dryrun.imitation.properties import DeviceProperties, properties_of
+from kbundle.dryrun.imitation.tables import MAY_LACK
+from kbundle.hooks.patching import patch
 from kbundle.model.devices import Profile
 
 _CUDA_VERSION = "13.0"
@@ -49,8 +51,10 @@ def install(profile: Profile) -> None:
         check_index(torch.cuda._get_device_index(device, optional=True))
         return properties
 
-    vars(torch._C).update(
-        dict.fromkeys(_IGNORED.split(), _ignore),
+    patch(
+        torch._C,
+        MAY_LACK,
+        **dict.fromkeys(_IGNORED.split(), _ignore),
         **{name: refusing(what) for name, what in _REFUSED.items()},
         _cuda_getDeviceCount=lambda: 1,
         _cuda_getDevice=lambda: 0,
@@ -78,7 +82,9 @@ def install(profile: Profile) -> None:
         _accelerator_resetPeakStats=_reset_peak,
         _get_accelerator=lambda check=False: torch.device("cuda"),
     )
-    vars(torch.cuda).update(
+    patch(
+        torch.cuda,
+        ["_get_device_properties"],  # torch adds it as CUDA starts.
         _initialized=True,
         _cached_device_count=1,
         _is_in_bad_fork=lambda: False,
@@ -95,12 +101,15 @@ def install(profile: Profile) -> None:
             cudaError=SimpleNamespace(success=0),
         ),
     )
-    torch.cuda.nvtx._nvtx = SimpleNamespace(
-        **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _ignore)
+    patch(
+        torch.cuda.nvtx,
+        _nvtx=SimpleNamespace(
+            **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _ignore)
+        ),
     )
-    torch._subclasses.fake_tensor.init_gpu_context = _ignore
-    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
-    torch.backends.cuda.is_built = lambda: True
+    patch(torch._subclasses.fake_tensor, init_gpu_context=_ignore)
+    patch(torch.version, cuda=torch.version.cuda or _CUDA_VERSION)
+    patch(torch.backends.cuda, is_built=lambda: True)
     _answer_for_cudnn()
 
 
@@ -119,12 +128,12 @@ def _hide_real_devices() -> None:
 
 def _answer_for_cudnn() -> None:
     cudnn = torch.backends.cudnn.m
-    cudnn.is_available = lambda: True
-    torch._C._cuda_get_cudnn_benchmark_limit = lambda: 10
-    torch._C._cuda_set_cudnn_benchmark_limit = _ignore
-    cudnn.version = lambda: _CUDNN_VERSION
+    patch(cudnn, is_available=lambda: True)
+    patch(torch._C, MAY_LACK, _cuda_get_cudnn_benchmark_limit=lambda: 10)
+    patch(torch._C, MAY_LACK, _cuda_set_cudnn_benchmark_limit=_ignore)
+    patch(cudnn, version=lambda: _CUDNN_VERSION)
     # Recurrent layers would ask cuDNN to lay out their weights.
-    cudnn.is_acceptable = lambda tensor: False
+    patch(cudnn, is_acceptable=lambda tensor: False)
 
 
 def _ignore(*args: Any, **kwargs: Any) -> None:

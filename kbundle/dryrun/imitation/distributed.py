@@ -9,14 +9,15 @@ import torch
 from kbundle.dryrun.errors import refuse
 from kbundle.dryrun.imitation import memory
 from kbundle.dryrun.traits import tensors_in
+from kbundle.hooks.patching import patch
 
 
 def install() -> None:
     if not torch.distributed.is_available():
         return
     c10d = torch.distributed.distributed_c10d
-    torch.distributed.is_nccl_available = lambda: True
-    c10d._new_process_group_helper = _over_gloo(c10d._new_process_group_helper)
+    patch(torch.distributed, is_nccl_available=lambda: True)
+    patch(c10d, _new_process_group_helper=_over_gloo(c10d._new_process_group_helper))
 
 
 def _over_gloo(new_group: Any) -> Any:

@@ -14,6 +14,7 @@ from kbundle.dryrun.imitation import memory
 from kbundle.dryrun.imitation.lifting import lifted, programs_own
 from kbundle.dryrun.imitation.operators import OperatorMode
 from kbundle.dryrun.imitation.threads import seeing_operators
+from kbundle.hooks.patching import patch
 from kbundle.model.errors import DryRunError
 
 
@@ -23,13 +24,13 @@ def install() -> None:
     nothing_below = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     eval_frame.set_code_exec_strategy(OperatorMode.__torch_dispatch__.__code__, nothing_below)
     _lift_while_compiling()
-    RootGuardManager.add_torch_function_mode_stack_guard = _guard_modes
+    patch(RootGuardManager, add_torch_function_mode_stack_guard=_guard_modes)
     _guard_sides()
     # Dynamo imports Inductor's CUDA graphs, which import these. The CPU build lacks them.
     vars(torch._C).setdefault("_cuda_CUDAAllocator_AllocatorState", object)
     vars(torch._C).setdefault("_set_cached_tensors_enabled", lambda enabled: None)
     # Dynamo runs some code for real as it traces, such as that which makes an optimiser's state.
-    InstructionTranslator.run = seeing_operators()(InstructionTranslator.run)
+    patch(InstructionTranslator, run=seeing_operators()(InstructionTranslator.run))
 
 
 def _lift_while_compiling() -> None:
@@ -45,7 +46,7 @@ def _lift_while_compiling() -> None:
                 raise refusal from None
             raise
 
-    convert_frame.CatchErrorsWrapper.__call__ = convert_lifted
+    patch(convert_frame.CatchErrorsWrapper, __call__=convert_lifted)
 
 
 def _refusal_behind(error: BaseException | None) -> DryRunError | None:
@@ -79,4 +80,4 @@ def _guard_sides() -> None:
         )
 
     vars(TENSOR_MATCH).update(vars(stock))
-    guards.GuardBuilder.TENSOR_MATCH = TENSOR_MATCH
+    patch(guards.GuardBuilder, TENSOR_MATCH=TENSOR_MATCH)

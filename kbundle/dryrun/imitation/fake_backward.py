@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
 
 from kbundle.dryrun.errors import refuse
 from kbundle.dryrun.imitation.placement import is_faking
+from kbundle.hooks.patching import patch
 
 
 def install() -> None:
@@ -28,7 +29,7 @@ def install() -> None:
         with torch.set_grad_enabled(create_graph):
             return gradients(outputs, seeds, inputs)
 
-    torch.autograd._engine_run_backward = run_backward
+    patch(torch.autograd, _engine_run_backward=run_backward)
 
 
 def gradients(outputs: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from kbundle.dryrun.imitation import layouts, memory, tables
 from kbundle.dryrun.imitation.lifting import computing, lifted
 from kbundle.dryrun.imitation.placement import is_faking, names_cuda
 from kbundle.dryrun.traits import tensors_in
+from kbundle.hooks.patching import patch
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _INDEXING = (torch.Tensor.__getitem__, torch.Tensor.__setitem__)
@@ -56,13 +57,16 @@ def install() -> None:
     # Indexing a tensor switches to its device, and the host's way of doing that does nothing.
     guards = tables.device_guards()
     guards[tables.CUDA] = guards[tables.HOST]
-    fake_tensor.FakeTensorMode.avoid_device_init = property(lambda _: True)
+    patch(fake_tensor.FakeTensorMode, avoid_device_init=property(lambda _: True))
     dispatch = fake_tensor.FakeTensorMode._dispatch_impl
-    fake_tensor.FakeTensorMode._dispatch_impl = _keeping_sides(dispatch)
+    patch(fake_tensor.FakeTensorMode, _dispatch_impl=_keeping_sides(dispatch))
     # The tracer computes with constants of its own, and may move one to "cuda".
-    proxy_tensor.unset_fake_temporarily = computing
-    torch._C._conv_determine_backend_memory_format = _as_cudnn(
-        torch._C._conv_determine_backend_memory_format
+    patch(proxy_tensor, unset_fake_temporarily=computing)
+    patch(
+        torch._C,
+        _conv_determine_backend_memory_format=_as_cudnn(
+            torch._C._conv_determine_backend_memory_format
+        ),
     )
     call_backend = OutputGraph.call_user_compiler
 
@@ -70,7 +74,7 @@ def install() -> None:
         with lifted(), _Constants():
             return call_backend(*args, **kwargs)
 
-    OutputGraph.call_user_compiler = call_user_compiler
+    patch(OutputGraph, call_user_compiler=call_user_compiler)
 
 
 def _as_cudnn(layout_of: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,6 +8,8 @@ import torch
 
 from kbundle.dryrun.imitation.classes import stand_in
 from kbundle.dryrun.imitation.placement import CUDA
+from kbundle.dryrun.imitation.tables import MAY_LACK
+from kbundle.hooks.patching import patch
 
 
 class Generator(torch._C.Generator):  # type: ignore[misc]
@@ -35,9 +37,9 @@ _default = Generator()
 
 
 def install() -> None:
-    torch.Generator = stand_in(torch._C.Generator, Generator, default="cpu")
-    torch.cuda.default_generators = (_default,)
-    torch._C._accelerator_getDefaultGenerator = lambda index: _default
+    patch(torch, Generator=stand_in(torch._C.Generator, Generator, default="cpu"))
+    patch(torch.cuda, default_generators=(_default,))
+    patch(torch._C, MAY_LACK, _accelerator_getDefaultGenerator=lambda index: _default)
 
 
 @contextmanager

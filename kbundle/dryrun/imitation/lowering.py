@@ -11,21 +11,23 @@ from torch._inductor.graph import GraphLowering
 
 from kbundle.dryrun.imitation import memory
 from kbundle.dryrun.imitation.lifting import computing, lifted
+from kbundle.hooks.patching import patch
 
 
 def install() -> None:
     # A backward graph is compiled when it is first run, outside Dynamo.
-    compile_fx.compile_fx_backward = lifted()(compile_fx.compile_fx_backward)
+    patch(compile_fx, compile_fx_backward=lifted()(compile_fx.compile_fx_backward))
     # A CUDA graph replays the launches of an ordinary run.
-    compile_fx.cudagraphify = lambda model, *args, **kwargs: model
+    patch(compile_fx, cudagraphify=lambda model, *args, **kwargs: model)
     folder = constant_folding.ConstantFolder
-    folder.run = computing()(folder.run)
+    patch(folder, run=computing()(folder.run))
     uniform = UniformValueConstantFolder
-    uniform._add_peephole_patterns = computing()(uniform._add_peephole_patterns)
+    patch(uniform, _add_peephole_patterns=computing()(uniform._add_peephole_patterns))
     # It makes a tensor of a constant that one of torch's own kernels takes.
-    ir._disable_current_modes = computing
-    GraphLowering.get_attr = _checking_constant(GraphLowering.get_attr)
-    vars(torch._C._dynamo.guards).update(
+    patch(ir, _disable_current_modes=computing)
+    patch(GraphLowering, get_attr=_checking_constant(GraphLowering.get_attr))
+    patch(
+        torch._C._dynamo.guards,
         _empty_strided_cuda=_allocator(device="cuda"),
         _empty_strided_cpu_pinned=_allocator(pin_memory=True),
     )

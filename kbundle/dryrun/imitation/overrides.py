@@ -16,6 +16,7 @@ from torch._library.utils import lookup_op
 from kbundle.dryrun.imitation.kernels import has_python_body
 from kbundle.dryrun.imitation.placement import placed
 from kbundle.dryrun.imitation.threads import seeing_calls
+from kbundle.hooks.patching import patch
 
 
 class _Declined(threading.local):
@@ -30,8 +31,8 @@ _latest: dict[str, Callable[..., Any]] = {}
 
 def install(*, cuda_build: bool) -> None:
     library = torch.library.Library
-    library.impl = _noting(library.impl)
-    torch.library.get_kernel = functools.partial(_get_kernel, torch.library.get_kernel)
+    patch(library, impl=_noting(library.impl))
+    patch(torch.library, get_kernel=functools.partial(_get_kernel, torch.library.get_kernel))
     if registry := sys.modules.get("torch._native.registry"):
         _register_torchs_own(registry, cuda_build)
 

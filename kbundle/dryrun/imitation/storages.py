@@ -7,19 +7,16 @@ import torch
 from kbundle.dryrun.errors import refuse, refusing
 from kbundle.dryrun.imitation import memory
 from kbundle.dryrun.imitation.placement import CUDA, names_cuda, placed
+from kbundle.hooks.patching import patch
 
 _Base = torch._C.StorageBase
 
 
 def install() -> None:
     storage = torch.UntypedStorage
-    storage.__new__ = staticmethod(_new)
-    storage.device = property(_device)
-    storage.data_ptr = _data_ptr
-    storage.resize_ = _resize
-    storage.nbytes = storage.size = _size
-    storage.copy_ = _copy
-    storage._share_cuda_ = refusing('share a "cuda" tensor with another process')
+    patch(storage, __new__=staticmethod(_new), device=property(_device), data_ptr=_data_ptr)
+    patch(storage, resize_=_resize, nbytes=_size, size=_size, copy_=_copy)
+    patch(storage, _share_cuda_=refusing('share a "cuda" tensor with another process'))
 
 
 def _new(cls: type, *args: Any, device: Any = None, **kwargs: Any) -> Any:

@@ -10,6 +10,8 @@ import torch
 from kbundle.dryrun.imitation import blocks
 from kbundle.dryrun.imitation.classes import stand_in
 from kbundle.dryrun.imitation.placement import names_cuda
+from kbundle.dryrun.imitation.tables import MAY_LACK
+from kbundle.hooks.patching import patch
 
 _CUDA_TYPE = 1
 _ELAPSED_MS = 1.0
@@ -158,13 +160,15 @@ _capture_stream = Stream()
 
 def install() -> None:
     for module in (torch.cuda, torch.cuda.streams):
-        module.Stream, module.ExternalStream, module.Event = Stream, ExternalStream, Event
+        patch(module, Stream=Stream, ExternalStream=ExternalStream, Event=Event)
     for module in (torch.cuda, torch.cuda.graphs):
-        module.CUDAGraph, module.graph, module.graph_pool_handle = CUDAGraph, graph, _new_pool
-        module.is_current_stream_capturing = _capture_stream.is_capturing
-    torch.Stream = stand_in(torch.Stream, Stream, default="cuda")
-    torch.Event = stand_in(torch.Event, Event, default="cuda")
-    vars(torch._C).update(
+        patch(module, CUDAGraph=CUDAGraph, graph=graph, graph_pool_handle=_new_pool)
+        patch(module, is_current_stream_capturing=_capture_stream.is_capturing)
+    patch(torch, Stream=stand_in(torch.Stream, Stream, default="cuda"))
+    patch(torch, Event=stand_in(torch.Event, Event, default="cuda"))
+    patch(
+        torch._C,
+        MAY_LACK,
         _cuda_getCurrentRawStream=lambda index: _current.handle,
         _cuda_getCurrentStream=lambda index: (_current.handle, 0, _CUDA_TYPE),
         _cuda_getDefaultStream=lambda index: (0, 0, _CUDA_TYPE),

@@ -22,3 +22,11 @@ def attention_choosers() -> Any:
 def _table(library: str, symbol: str) -> Any:
     loaded = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / library))
     return (ctypes.c_void_p * (CUDA + 1)).in_dll(loaded, symbol)
+
+
+MAY_LACK = (
+    *(() if torch.backends.cuda.is_built() else ("_cuda_*", "_host_*")),
+    *("_accelerator_emptyHostCache", "_accelerator_getDefaultGenerator"),
+    *("_cuda_cudaCachingAllocator_is_enabled", "_cuda_getCurrentSolverHandle"),
+)
+"""The functions of `torch._C` that the CPU build lacks, or that older releases do."""

@@ -21,6 +21,7 @@ from kbundle.dryrun.imitation.placement import (
     parse_device,
     placed,
 )
+from kbundle.hooks.patching import patch
 
 Method = Callable[..., Any]
 REPLACED: set[Method] = set()
@@ -32,9 +33,8 @@ _Tensor = torch.Tensor
 
 def install() -> None:
     for name, answer in {"device": CUDA, "is_cuda": True, "is_cpu": False}.items():
-        setattr(_Tensor, name, property(_answering(getattr(_Base, name).__get__, answer)))
-    _Tensor.get_device = _answering(_Base.get_device, 0)
-    _Tensor.data_ptr = _data_ptr
+        patch(_Tensor, **{name: property(_answering(getattr(_Base, name).__get__, answer))})
+    patch(_Tensor, get_device=_answering(_Base.get_device, 0), data_ptr=_data_ptr)
     methods: dict[str, Method] = {
         "to": _to,
         "cuda": _cuda,
@@ -51,8 +51,7 @@ def install() -> None:
         "__reduce_ex__": _reading(_Tensor.__reduce_ex__, "saving a tensor"),
         "__dlpack__": _dlpack,
     }
-    for name, method in methods.items():
-        setattr(_Tensor, name, _overridable(method, getattr(_Tensor, name)))
+    patch(_Tensor, **{n: _overridable(new, getattr(_Tensor, n)) for n, new in methods.items()})
 
 
 def _answering(original: Method, answer: Any) -> Method:

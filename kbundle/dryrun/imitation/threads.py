@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from kbundle.hooks.patching import patch
+
 _modes: dict[str, Any] = {}
 _thread = threading.local()
 
@@ -26,7 +28,7 @@ def install(call_mode: Any, operator_mode: Any) -> None:
         _leave()
         delete(self)
 
-    thread._bootstrap_inner, thread._delete = enter_and_run, leave_and_delete
+    patch(thread, _bootstrap_inner=enter_and_run, _delete=leave_and_delete)
     _enter()
     if len(sys._current_frames()) > 1:
         _enter_running_threads()

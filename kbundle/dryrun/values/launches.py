@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy
 
-from kbundle.compiler import elf
-from kbundle.compiler.cubin import Cubin, CubinError
-from kbundle.compiler.ready import fatbin
+from kbundle.binaries import elf, fatbin
+from kbundle.binaries.cubin import Cubin, CubinError
 from kbundle.compiler.ready.parameters import from_symbol
 from kbundle.dryrun import errors
 from kbundle.dryrun.libraries import core

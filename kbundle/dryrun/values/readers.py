@@ -20,9 +20,8 @@ _READERS = {
 
 
 def install() -> None:
-    for name, reader in _READERS.items():
-        patch(torch.Tensor, name, _reading(getattr(torch.Tensor, name), reader))
-    patch(torch.nn.init, "trunc_normal_", _drawing_once(torch.nn.init.trunc_normal_))
+    patch(torch.Tensor, **{n: _reading(getattr(torch.Tensor, n), r) for n, r in _READERS.items()})
+    patch(torch.nn.init, trunc_normal_=_drawing_once(torch.nn.init.trunc_normal_))
 
 
 def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:

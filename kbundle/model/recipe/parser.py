@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kbundle.model.candidates import spell
-from kbundle.model.captured import CaptureSettings, triton_target
+from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import MOST_GPUS, Profile, find_device, typical_device
 from kbundle.model.recipe.kernels import COMPILE_KEYS, KernelTable, parse_targets
 from kbundle.model.recipe.language import Language
@@ -50,7 +50,7 @@ def parse_recipe(
     if not (tables or capture):
         raise root.error(
             "no kernels. Add a [kernels.NAME] table with `source` and `entry`, or a [capture] "
-            "table to take the Triton kernels that the workloads launch."
+            "table to take the kernels that the workloads' JITs compile."
         )
     target_sets = sorted({table.targets for table in tables.values()})
     if capture:
@@ -61,9 +61,9 @@ def parse_recipe(
         for device, item in listed.items():
             if not fitting(targets, device.sm):
                 raise item.error(f"no target runs on {device.id}. Add sm_{device.sm} to `targets`.")
-        # Triton compiles for the very capability that it finds.
+        # A JIT compiles for the very capability that it finds.
         capabilities = {target.sm for target in targets} | {device.sm for device in listed}
-        target_sets.append(tuple(map(triton_target, sorted(capabilities))))
+        target_sets.append(tuple(map(Target.native, sorted(capabilities))))
     output = root["output"].path() if root["output"] else f"{name}.kbundle"
     return ParsedRecipe(
         path=path.absolute(),

@@ -32,8 +32,8 @@ class Setting:
     def place(self) -> str:
         return f"{self.file}: {self.key}" if self.key else self.file
 
-    def error(self, message: str) -> RecipeError:
-        return RecipeError(f"{self.place}: {message}")
+    def error(self, cause: str, fix: str = "") -> RecipeError:
+        return RecipeError(f"{self.place}: {cause}", fix)
 
     def table(self, known: Collection[str] | None = None) -> dict[str, "Setting"]:
         entries = {name: self[name] for name in (self._expect("a table", dict) if self else ())}

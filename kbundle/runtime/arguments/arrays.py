@@ -11,7 +11,7 @@ from kbundle.model.errors import ArgumentError, DryRunError, suggestion
 from kbundle.model.expressions import MAX_ALIGNMENT
 from kbundle.runtime.arguments.sizes import amount
 from kbundle.runtime.devices import workspaces
-from kbundle.runtime.devices.current import current_device, reachable
+from kbundle.runtime.devices.current import current_device, is_dry_run
 from kbundle.runtime.devices.dry import PLACEHOLDER_BASE
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ class Array:
 
     def to_numpy(self) -> "NDArray[Any]":
         """A copy in host memory, taken once all work submitted to the device is done."""
-        if self.device is None and not reachable(None):
+        if self.device is None and not is_dry_run():
             raise DryRunError(f"{self!r} has no contents. Make it outside the dry run to read it.")
         start, size = self.extent()
         data = current_device(self.device).read(start, size)

@@ -47,6 +47,11 @@ def current_device(ordinal: int | None = None) -> Device:
     return driver.gpu(ordinal)
 
 
+def is_dry_run() -> bool:
+    """Whether launches are being dropped, so that there are no results to read."""
+    return bool(substitutes)
+
+
 def reachable(ordinal: int | None) -> bool:
     """Whether what belongs to this GPU, or for None to a substitute, can be used just now."""
     return (ordinal is None) == bool(substitutes)

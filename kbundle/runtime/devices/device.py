@@ -43,7 +43,7 @@ class Probe(NamedTuple):
     """Tells whether a launch would now go into someone else's graph."""
 
     ask: Callable[[], object]
-    capturing: object
+    in_stream_capture: object
     """Its truth is the latest answer."""
 
 
@@ -85,7 +85,7 @@ class Memory(Protocol):
     def give_back(self, block: Block, stream: int) -> None:
         """Keep it for the next borrower. All work that uses it must be on `stream` by now."""
 
-    def keep_for_capture(self, stream: int, addresses: Iterable[int]) -> None:
+    def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
         """Keep any of kbundle's allocations there alive for the graph that `stream` goes into."""
 
     def trim(self) -> None:
@@ -119,7 +119,7 @@ class Device(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def capturing(self, stream: int) -> bool: ...
+    def in_stream_capture(self, stream: int) -> bool: ...
 
     def load(self, module: Module) -> Any: ...
 
@@ -143,8 +143,8 @@ class Device(Protocol):
 
     def bind(self, node: Node, stream: int) -> Binding: ...
 
-    def capture_probe(self, stream: int) -> Probe | None:
-        """`capturing`, at the cost of the bare driver call. None if the stream never can be."""
+    def stream_capture_probe(self, stream: int) -> Probe | None:
+        """`in_stream_capture`, at the cost of the bare call. None if the stream never can be."""
 
     def recover(self, submit: Submit, what: object) -> None:
         """After a failed `submit`, try again in this device's context, or raise."""

@@ -11,7 +11,7 @@ from kbundle.model.cards import attributes_of
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile, find_device
 from kbundle.model.errors import DryRunError, UsageError
-from kbundle.runtime.devices.current import require_reachable, substitutes, substituting
+from kbundle.runtime.devices.current import require_reachable, substituting
 from kbundle.runtime.devices.device import SUCCESS, Binding, Block, Node, Objection, Submit
 from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
@@ -38,7 +38,7 @@ class _NoMemory:
     def give_back(self, block: Block, stream: int) -> None:
         pass
 
-    def keep_for_capture(self, stream: int, addresses: Iterable[int]) -> None:
+    def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
         pass
 
     def trim(self) -> None:
@@ -81,7 +81,7 @@ class DryDevice:
     def synchronize(self) -> None:
         pass
 
-    def capturing(self, stream: int) -> bool:
+    def in_stream_capture(self, stream: int) -> bool:
         return False
 
     def load(self, module: Module) -> None:
@@ -111,7 +111,7 @@ class DryDevice:
     def bind(self, node: Node, stream: int) -> Binding:
         return Binding(partial(self._drop, node), lambda _: None, lambda _: None)
 
-    def capture_probe(self, stream: int) -> None:
+    def stream_capture_probe(self, stream: int) -> None:
         pass
 
     def recover(self, submit: Submit, what: object) -> None:
@@ -158,8 +158,3 @@ def dry_run(device: str) -> Iterator[None]:
         raise UsageError(f"dry_run: {error}") from None
     with substituting(_device_for(profile)):
         yield
-
-
-def is_dry_run() -> bool:
-    """Whether launches are being dropped, so that there are no results to read."""
-    return bool(substitutes)

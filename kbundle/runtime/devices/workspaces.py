@@ -37,8 +37,8 @@ class Workspace:
             return block.address, _Loan(self, block)
         address, owner = memory.allocate(size)
         # Here as well as at launches, for the sake of other libraries' kernels and of structs.
-        if self.device.capturing(self.stream):
-            memory.keep_for_capture(self.stream, [address])
+        if self.device.in_stream_capture(self.stream):
+            memory.keep_for_graph(self.stream, [address])
         return address, owner
 
     def take_back(self, block: Block) -> None:

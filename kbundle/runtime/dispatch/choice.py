@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kbundle.model.candidates import Bucket
+from kbundle.model.candidates import Bucket, Candidate
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Function, Variant
 from kbundle.model.requests import Request
@@ -19,7 +19,8 @@ Vet = Callable[[Function], object]
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    catalog: Catalog
+    catalog: Catalog | None
+    """None for what a replay has just compiled."""
     family: Family
     request: Request
     variant: Variant
@@ -28,6 +29,12 @@ class Choice:
     specialized: bool
     exact: bool = True
     """False if the code assumes less of the arguments than that of the request's own params."""
+
+    @property
+    def ideal(self) -> Candidate:
+        """The candidate that would assume all that the call allows."""
+        asked, got = Preferences(self.family, self.request), self.variant.candidate
+        return Candidate(got.kernel, {**got.params, **asked.params, **asked.pinned})
 
 
 def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -> Choice:

@@ -42,10 +42,10 @@ class Preferences:
     def span(self) -> range:
         return range(0) if self.combination is None else self.rules.span(self.combination)
 
-    def within(self, catalog: Catalog) -> "Preferences":
+    def within(self, catalog: Catalog | None) -> "Preferences":
         """These, or if none is in `catalog`, those there that assume the most and nothing false."""
         names = [name for name in self.rules.multiples if name not in self.request.pinned]
-        if not names or self._is_in(catalog):
+        if not (names and catalog) or self._is_in(catalog):
             return self
         divisors = (_divisors(self.params[n], self.rules.params.choices[n]) for n in names)
         for values in sorted(itertools.product(*divisors), key=math.prod, reverse=True):

@@ -134,6 +134,7 @@ class _Combination:
 
     def _order(self, bucket: Bucket) -> Iterator["_Option"]:
         preferences, rules = self._preferences, self._preferences.rules
+        assert self._first.catalog is not None
         for target in preferences.targets:
             available = self._first.catalog.ordinals(rules.name, target, preferences.span)
             for ordinal in preferences.order(target, bucket, available):
@@ -154,6 +155,7 @@ class _Option:
 
     def __init__(self, first: Choice, target: Target, ordinal: int, scope: _Scope) -> None:
         self._rules = rules = first.family.rules
+        assert first.catalog is not None
         self._look_up = partial(first.catalog.variant, rules.name, target, ordinal)
         self._device, self._scope = first.request.device, scope
         self._where = scope.each(rules.where)

@@ -43,10 +43,10 @@ class Graph(Uncopyable):
             if substitutes:
                 require_reachable(first.device)
             handle = first.stream if stream is None else stream_handle(stream)
-            if handle > 1 and first.device.capturing(handle):
+            if handle > 1 and first.device.in_stream_capture(handle):
                 # Launching a graph would spoil the capture, where its launches simply join it.
                 for launch in self._nodes:
-                    launch._join_capture(handle)
+                    launch._join_graph(handle)
             else:
                 # The driver's graph objects are not thread safe.
                 with self._lock:

@@ -48,8 +48,8 @@ class Launcher:
             bound.reshape(geometry)
         if probe := bound.probe:
             probe.ask()
-            if probe.capturing:
-                bound.on_capture(stream)
+            if probe.in_stream_capture:
+                bound.join_graph(stream)
         if lending:
             note_launch(self.device, stream)
         if bound.submit()[0]:
@@ -91,9 +91,9 @@ class BoundLaunch:
             self._rebind(geometry)
         self.geometry, self._bound_as = geometry, rest
 
-    def on_capture(self, stream: int) -> None:
+    def join_graph(self, stream: int) -> None:
         """The launch is going into another library's graph, which may be replayed at any time."""
-        self._resident.module.captured = True
+        self._resident.module.in_foreign_graph = True
         note_escape()
         parameters, values = self._variant.function.parameters, self.buffer.values
         addresses = (
@@ -101,7 +101,7 @@ class BoundLaunch:
             for position, offset in self._offsets.items()
             if parameters[position].may_be_address or parameters[position].kind == "scratch"
         )
-        self._device.memory.keep_for_capture(stream, addresses)
+        self._device.memory.keep_for_graph(stream, addresses)
 
     def _rebind(self, geometry: Geometry) -> None:
         if unspecified := geometry.unspecified:
@@ -119,7 +119,10 @@ class BoundLaunch:
             return
         node = Node(self._resident.function, geometry, self.buffer.address)
         self._binding = self._device.bind(node, self._stream)
-        self.submit, self.probe = self._binding.submit, self._device.capture_probe(self._stream)
+        self.submit, self.probe = (
+            self._binding.submit,
+            self._device.stream_capture_probe(self._stream),
+        )
 
     def _reserve_scratch(self, blocks: int) -> None:
         if blocks <= self._scratch_blocks:

@@ -31,8 +31,8 @@ class Launch(Uncopyable):
         "_ask",
         "_bound",
         "_call",
-        "_capturing",
         "_choice",
+        "_in_stream_capture",
         "_owner",
         "_resolver",
         "_stream",
@@ -53,7 +53,7 @@ class Launch(Uncopyable):
         self._submit = self._bound.submit
         probe = self._bound.probe
         self._ask = probe.ask if probe else None
-        self._capturing = probe.capturing if probe else None
+        self._in_stream_capture = probe.in_stream_capture if probe else None
         note_use(self._choice, 0)
 
     def __call__(self) -> None:
@@ -61,8 +61,8 @@ class Launch(Uncopyable):
             require_reachable(self._call.device)
         if self._ask:
             self._ask()
-            if self._capturing:
-                self._bound.on_capture(self._call.stream)
+            if self._in_stream_capture:
+                self._bound.join_graph(self._call.stream)
         if self._submit()[0]:
             self._call.device.recover(self._submit, self._choice.variant.candidate)
         if listeners:
@@ -100,9 +100,9 @@ class Launch(Uncopyable):
             raise refusal(f"another geometry ({shape})")
         return choice
 
-    def _join_capture(self, stream: int) -> None:
+    def _join_graph(self, stream: int) -> None:
         device = self._call.device
-        self._bound.on_capture(stream)
+        self._bound.join_graph(stream)
         submit = device.bind(self._bound.node, stream).submit
         if submit()[0]:
             device.recover(submit, self._choice.variant.candidate)

@@ -30,7 +30,7 @@ class Loaded:
     variables: tuple[Variable, ...]
     stateful: bool
     lease: Callable[[], Lease | None] = lambda: None
-    captured: bool = False
+    in_foreign_graph: bool = False
     """Whether it has gone into another library's graph. It then stays for good."""
 
     def write(self, variable: Variable, data: bytes) -> None:
@@ -90,7 +90,7 @@ class Residency:
             self._on_evict({candidate.kernel for candidate in dropped})
             idle: dict[Device, dict[int, Loaded]] = {}
             for (device, number), module in self._modules.items():
-                if module.lease() is None and not module.captured:
+                if module.lease() is None and not module.in_foreign_graph:
                     idle.setdefault(device, {})[number] = module
             for device, modules in idle.items():
                 if device.unload([module.handle for module in modules.values()]):

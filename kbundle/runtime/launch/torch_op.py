@@ -11,7 +11,7 @@ from kbundle.model.candidates import Value, encode
 from kbundle.model.code import Function, Parameter
 from kbundle.model.errors import KernelMissingError, UsageError, suggestion
 from kbundle.model.rules import Rules
-from kbundle.runtime.devices.dry import is_dry_run
+from kbundle.runtime.devices.current import is_dry_run
 from kbundle.runtime.launch.resolver import Resolver
 
 NAMESPACE = "kbundle"

@@ -1,6 +1,6 @@
 import pytest
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from tests.compiler.cuda.bench import both_compilers
 
 FAMILY = """

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import kbundle
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from tests import sample
 from tests.compiler.ready import made
 from tests.double import A100
@@ -138,7 +138,7 @@ def test_missing_and_ambiguous_files_are_refused(project):
 
 @pytest.mark.parametrize("change", ["edit", "add", "targets"])
 def test_gates_see_a_change_to_any_file(project, change, monkeypatch):
-    monkeypatch.setattr("kbundle.compiler.ready.files._SETTLED_NS", 0)
+    monkeypatch.setattr("kbundle.compiler.ready_files._SETTLED_NS", 0)
     table = 'source = "c/*.cubin"\nentry = "*"'
     files = {"c/a.cubin": made.one("a"), "c/b.cubin": made.one("b")}
     made.write(project, files, table, calls=PUT.format("a")).run("ship")

@@ -12,16 +12,16 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from kbundle.capture.triton.describing import describe, front_end_digest
-from kbundle.compiler.captured import CapturedJob, compile_captured
 from kbundle.compiler.jobs import CrashError
 from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Pool
 from kbundle.compiler.triton.compiled import describe_compiled
+from kbundle.jits.triton.describing import describe, front_end_digest
+from kbundle.model.definitions import Definitions
 from kbundle.model.errors import CompileError
-from kbundle.model.kernel_source import KernelSource
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
+from kbundle.providers.captured.jobs import compile_all
 from tests.extras.capture.calls import call, load
 
 X = torch.zeros(64, 64)
@@ -54,14 +54,10 @@ def program(tmp_path, monkeypatch):
 
 def job_of(source, target, options):
     """Through JSON, as a trace carries it."""
-    found = describe(source, target, options)
-    text = json.dumps([found.source.to_json(), found.specialization.to_json()], allow_nan=False)
-    code, specialization = json.loads(text)
-    return CapturedJob(
-        KernelSource.from_json(code),
-        Specialization.from_json(specialization),
-        Target(target.arch, "a" if target.arch >= 90 else ""),
-    )
+    found = describe(source, target, options).specialization
+    text = json.dumps([found.definitions.to_json(), found.to_json()], allow_nan=False)
+    definitions, specialization = json.loads(text)
+    return Specialization.from_json(specialization, Definitions.from_json(definitions), target.arch)
 
 
 @pytest.fixture
@@ -71,10 +67,10 @@ def same_as_stock(pool, monkeypatch):
         driver = SimpleNamespace(get_current_target=lambda: target)
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
         job = job_of(*arguments)
-        outcome = compile_captured([job], pool)[0].outcome
+        outcome = compile_all([job], pool)[0].outcome
         assert not outcome.rejected
         stock = triton.compile(source, target, options)
-        function = outcome.functions[job.specialization.kernel]
+        function = outcome.functions[job.kernel]
         assert function == describe_compiled(stock, source.signature)[1]
         assert outcome.front_end == front_end_digest(*arguments)
         return function
@@ -349,23 +345,22 @@ def test_a_rejection_is_cached_and_names_todays_line(program, pool, cold_cache):
     """
     for blank in (0, 5):
         main = program("\n" * blank + text)
-        (result,) = compile_captured([job_of(*call(main.kernel, 8))], pool)
+        (result,) = compile_all([job_of(*call(main.kernel, 8))], pool)
         assert result.cached == bool(blank)
-        assert result.outcome.rejected == {
-            "program.kernel": f"{main.__file__}:{6 + blank}: "
-            'in `tl.static_assert(N < 8, "too wide")`: too wide'
-        }
+        assert result.rejection == (
+            f'{main.__file__}:{6 + blank}: in `tl.static_assert(N < 8, "too wide")`: too wide'
+        )
 
 
 def test_a_cached_job_needs_neither_a_worker_nor_triton(program, pool, cold_cache):
     job = job_of(*call(program(COPY).kernel, X, X, 64))
-    first, again, other = compile_captured([job, job, replace(job, target=Target(80))], pool)
+    first, again, other = compile_all([job, job, replace(job, target=Target(80))], pool)
     assert first == again
     assert not first.cached
     assert first.outcome.module != other.outcome.module
     script = (
-        "import pickle, sys; from kbundle.compiler.captured import compile_captured\n"
-        "(result,) = compile_captured([pickle.load(sys.stdin.buffer)], None)\n"
+        "import pickle, sys; from kbundle.providers.captured.jobs import compile_all\n"
+        "(result,) = compile_all([pickle.load(sys.stdin.buffer)], None)\n"
         "assert result.cached and 'triton' not in sys.modules\n"
         "pickle.dump(result.outcome, sys.stdout.buffer)"
     )
@@ -374,7 +369,7 @@ def test_a_cached_job_needs_neither_a_worker_nor_triton(program, pool, cold_cach
 
 
 def test_an_outcome_holds_nothing_of_this_machine(program, pool):
-    (result,) = compile_captured([job_of(*call(program(COPY).kernel, X, X, 64))], pool)
+    (result,) = compile_all([job_of(*call(program(COPY).kernel, X, X, 64))], pool)
     metadata, image = result.outcome.metadata, result.outcome.module.image
     assert (metadata["name"], metadata["num_warps"]) == ("kernel", 4)
     assert not {"hash", "target"} & metadata.keys()
@@ -394,9 +389,10 @@ def test_a_crash_is_retried_and_then_names_the_kernel(program, cold_cache):
 
     workers = Crashing()
     with pytest.raises(CompileError, match=r"twice on program\.kernel for sm_90a: it was killed"):
-        compile_captured([job_of(*call(program(COPY).kernel, X, X, 64))], workers)
+        compile_all([job_of(*call(program(COPY).kernel, X, X, 64))], workers)
     assert workers.tries == 2
 
 
 def test_no_recipe_can_name_the_back_end():
-    assert "captured" not in LANGUAGES
+    with pytest.raises(KeyError):
+        LANGUAGES["kbundle.jits.triton.backend:BACKEND"]

@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITCallable
 
-from kbundle.capture.triton.describing import Uncapturable, describe, encode, kernel_name
-from kbundle.compiler.captured.rebuilding import Rebuilder
+from kbundle.jits.triton.describing import Uncapturable, describe, encode, kernel_name
+from kbundle.jits.triton.rebuilding import Rebuilder
 from kbundle.model.specializations import Constant, Group, Passed
 from tests.extras.capture.calls import call, load
 
@@ -61,7 +61,7 @@ def sample(folder, old="", new="", name=None):
 
 
 def digest_of(main):
-    return describe(*call(main.kernel, X, 3)).source.digest
+    return describe(*call(main.kernel, X, 3)).specialization.definitions.digest
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,8 @@ def test_a_second_call_reuses_the_source_and_no_call_hashes(tmp_path, monkeypatc
     main = sample(tmp_path)
     first, second = call(main.kernel, X, 3), call(main.kernel, X.half(), 16)
     monkeypatch.delattr(JITCallable, "cache_key")
-    assert describe(*first).source is describe(*second).source
+    one, other = (describe(*arguments).specialization for arguments in (first, second))
+    assert one.definitions is other.definitions
 
 
 @pytest.mark.parametrize("name", ["__main__", "__mp_main__"])
@@ -164,7 +165,10 @@ def test_watched_globals_have_tritons_form(tmp_path):
 )
 def test_a_global_is_found_however_it_is_read(tmp_path, body):
     main = load(tmp_path / "a.py", f"N = tl.constexpr(1)\n@triton.jit\ndef k(x):\n    {body}\n")
-    assert "N" in describe(*call(main.k, X)).source.definitions["defined"]["a.k"]["scope"]
+    assert (
+        "N"
+        in describe(*call(main.k, X)).specialization.definitions.payload["defined"]["a.k"]["scope"]
+    )
 
 
 def test_a_function_constant_is_named_in_the_call_and_defined_in_the_source(tmp_path):
@@ -172,8 +176,8 @@ def test_a_function_constant_is_named_in_the_call_and_defined_in_the_source(tmp_
     modules = [load(tmp_path / str(n) / "a.py", text.format(n)) for n in (1, 2)]
     one, two = (describe(*call(main.k, main.f)) for main in modules)
     assert one.specialization == two.specialization
-    assert one.source.digest != two.source.digest
-    assert one.source.places["a.f"] == (modules[0].__file__, 4)
+    assert one.specialization.definitions.digest != two.specialization.definitions.digest
+    assert one.specialization.definitions.places["a.f"] == (modules[0].__file__, 4)
 
 
 @pytest.fixture

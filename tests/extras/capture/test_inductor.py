@@ -103,8 +103,7 @@ TUNED = """
     import torch
     import triton
     import triton.language as tl
-    from kbundle.capture import inductor
-    from kbundle.capture.triton import install
+    from kbundle.providers.captured.activation import install
 
     class Tuner:
         skips = code = staticmethod(lambda _: None)
@@ -116,8 +115,8 @@ TUNED = """
             race.finish(1)
             return [1]
 
-    install(Tuner())
-    inductor.install(Tuner())
+    install("triton", Tuner())
+    install("inductor", Tuner())
 
     configs = [triton.Config({}, num_warps=n) for n in (1, 2)]
 

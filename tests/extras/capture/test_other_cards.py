@@ -8,8 +8,8 @@ import pytest
 from filelock import FileLock
 
 from kbundle.bundle.reader import Bundle
-from kbundle.bundle.replayed import why_not_replayed
 from kbundle.model.devices import BUILT_IN
+from kbundle.providers.captured.other_cards import why_not_replayed
 from tests import double
 from tests.extras.capture.program import GPUS, Program, script
 from tests.project import ROOT
@@ -79,5 +79,5 @@ def test_doctor_wants_a_target_for_the_card_and_not_for_every_kernel(app):
 
 def test_a_bundle_that_lists_no_devices_gets_no_advice():
     bundles = [Bundle(path) for path in (ROOT / "tests/formats").glob("v[12]/*.kbundle")]
-    assert any(bundle.captured.targets for bundle in bundles)
+    assert any(bundle.capture for bundle in bundles)
     assert not any(why_not_replayed(bundle, BUILT_IN["h100-pcie"]) for bundle in bundles)

@@ -11,7 +11,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from kbundle.compiler.cubin import Cubin
+from kbundle.binaries.cubin import Cubin
 from tests.double import Double
 from tests.extras.capture.scenarios import start
 from tests.runtime.probes import use_gpu

@@ -123,7 +123,7 @@ def _written_parameters(bundle):
 
 
 def _log_the_double(log):
-    from kbundle.compiler.cubin import Cubin
+    from kbundle.binaries.cubin import Cubin
     from tests.double import Double
 
     double = Double.attach()

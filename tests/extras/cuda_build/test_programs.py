@@ -119,7 +119,7 @@ def test_a_later_release_is_tried_with_a_note_until_it_lacks_a_name(program):
     program.capture({"main.py": LATER + KERNEL}, workload='readback = "zeros"')
     assert "This is torch 2.99" in program.json("replay")["notes"][0]
     program.write({"main.py": LATER + GONE + '    open("reached", "w")'})
-    assert "2.99 has no torch._inductor.triton_bundler.TritonBundler.is_enabled" in " ".join(
+    assert "needs torch._inductor.triton_bundler.TritonBundler.is_enabled" in " ".join(
         program.fails("replay").split()
     )
     assert not (program / "reached").exists()

@@ -65,12 +65,14 @@ def version() -> tuple[int, int]:
         raise NoDriverError(
             "The libcuda.so.1 that was loaded is the CUDA toolkit's stub, which is only for "
             "linking. Take the `stubs` folder off LD_LIBRARY_PATH, so that the NVIDIA driver is "
-            f"found. {_WITHOUT_GPU}"
+            "found.",
+            _WITHOUT_GPU,
         )
     if status:
         raise NoDriverError(
             f"The libcuda.so.1 that was loaded does not work: cuDriverGetVersion returned "
-            f"{int(status)}. Check LD_LIBRARY_PATH, or reinstall the NVIDIA driver. {_WITHOUT_GPU}"
+            f"{int(status)}. Check LD_LIBRARY_PATH, or reinstall the NVIDIA driver.",
+            _WITHOUT_GPU,
         )
     return number // 1000, number % 1000 // 10
 
@@ -83,7 +85,8 @@ def _version_without_bindings() -> tuple[int, int]:
     except (OSError, AttributeError):
         raise NoDriverError(
             "There is no NVIDIA driver here: libcuda.so.1 cannot be loaded. Install the driver, "
-            f"or give the container a GPU. {_WITHOUT_GPU}"
+            "or give the container a GPU.",
+            _WITHOUT_GPU,
         ) from None
     return status, number.value
 
@@ -107,13 +110,14 @@ def initialise() -> None:
     if status:
         raise NoDriverError(
             f"The NVIDIA driver offers no GPU: {failure(status, 'cuInit')} Check `nvidia-smi` "
-            f"and CUDA_VISIBLE_DEVICES. {_WITHOUT_GPU}"
+            "and CUDA_VISIBLE_DEVICES.",
+            _WITHOUT_GPU,
         )
     initialised_in.append(os.getpid())
 
 
 @contextmanager
-def beside_captures() -> Iterator[None]:
+def beside_stream_captures() -> Iterator[None]:
     """Allow this thread calls that would otherwise break another library's stream capture."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = call(cu.cuThreadExchangeStreamCaptureMode, relaxed)

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from kbundle.model.errors import DriverError
-from kbundle.runtime.devices.driver.api import beside_captures, call
+from kbundle.runtime.devices.driver.api import beside_stream_captures, call
 
 
 class Owner:
@@ -45,7 +45,7 @@ class Context:
             finally:
                 cu.cuCtxPopCurrent()
 
-    def capturing(self, stream: int) -> bool:
+    def in_stream_capture(self, stream: int) -> bool:
         """True of the legacy stream too, while a stream that it would wait for is captured."""
         with self.current():
             status, state = cu.cuStreamIsCapturing(stream)
@@ -54,7 +54,7 @@ class Context:
     def owner(self, release: Any, handle: Any) -> Owner:
         def finalize() -> None:
             if not self.forgotten:
-                with suppress(DriverError), self.current(), beside_captures():
+                with suppress(DriverError), self.current(), beside_stream_captures():
                     release(handle)
 
         owner = Owner()

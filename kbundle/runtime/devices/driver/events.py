@@ -2,7 +2,7 @@
 
 from cuda.bindings import driver as cu
 
-from kbundle.runtime.devices.driver.api import beside_captures, failure
+from kbundle.runtime.devices.driver.api import beside_stream_captures, failure
 from kbundle.runtime.devices.driver.context import Context
 
 
@@ -28,7 +28,7 @@ class Event:
         return not status
 
     def synchronize(self) -> None:
-        with beside_captures():
+        with beside_stream_captures():
             self._context.do(cu.cuEventSynchronize, self._handle)
 
     def microseconds_since(self, start: "Event") -> float:

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from cuda.bindings import driver as cu
 
 from kbundle.model.errors import DriverError
-from kbundle.runtime.devices.driver.api import beside_captures, failure
-from kbundle.runtime.devices.driver.captures import Captures
+from kbundle.runtime.devices.driver.api import beside_stream_captures, failure
 from kbundle.runtime.devices.driver.context import Context, Owner
 from kbundle.runtime.devices.driver.events import Event
 from kbundle.runtime.devices.driver.pool import Pool, PooledBlock, with_headroom
+from kbundle.runtime.devices.driver.stream_captures import StreamCaptures
 
 Spares = dict[int, list[tuple[int, object]]]
 """Addresses and owners, by size."""
@@ -27,7 +27,7 @@ class GpuMemory:
     def __init__(self, context: Context, name: str) -> None:
         self._context, self._name = context, name
         self._owners: weakref.WeakValueDictionary[int, Owner] = weakref.WeakValueDictionary()
-        self._captures, self._pool = Captures(context), Pool()
+        self._stream_captures, self._pool = StreamCaptures(context), Pool()
         self._recycling = _Recycling()
 
     def allocate(self, size: int) -> tuple[int, object]:
@@ -39,7 +39,7 @@ class GpuMemory:
         return address, loan
 
     def borrow(self, size: int, stream: int) -> PooledBlock | None:
-        if self._recycling.spares is not None or self._context.capturing(stream):
+        if self._recycling.spares is not None or self._context.in_stream_capture(stream):
             return None
         if block := self._pool.take(size := with_headroom(size), stream):
             return block
@@ -51,20 +51,20 @@ class GpuMemory:
 
     def give_back(self, block: object, stream: int) -> None:
         assert isinstance(block, PooledBlock)
-        if not self._context.capturing(stream):
+        if not self._context.in_stream_capture(stream):
             self._pool.put(block, stream)
 
-    def keep_for_capture(self, stream: int, addresses: Iterable[int]) -> None:
+    def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
         if not self._owners or stream <= 1:
             return
-        with self._context.current(), beside_captures():
+        with self._context.current(), beside_stream_captures():
             ranges = [cu.cuMemGetAddressRange(address) for address in addresses if address]
         found = (self._owners.get(int(base)) for status, base, _ in ranges if not status)
         if owners := list(filter(None, found)):
-            self._captures.hold(stream, owners)
+            self._stream_captures.hold(stream, owners)
 
     def trim(self) -> None:
-        self._captures.sweep()
+        self._stream_captures.sweep()
         self._pool.clear()
 
     @contextmanager
@@ -85,8 +85,8 @@ class GpuMemory:
         return int(base) + int(size)
 
     def _allocate(self, size: int) -> tuple[int, Owner]:
-        self._captures.sweep()
-        with self._context.current(), beside_captures():
+        self._stream_captures.sweep()
+        with self._context.current(), beside_stream_captures():
             status, address = cu.cuMemAlloc(max(size, 1))
             if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY and self._pool.clear():
                 status, address = cu.cuMemAlloc(max(size, 1))

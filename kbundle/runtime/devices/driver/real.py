@@ -13,7 +13,14 @@ from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
 from kbundle.runtime.devices.device import Binding, Node, Objection, Probe, Submit
 from kbundle.runtime.devices.driver import callbacks
-from kbundle.runtime.devices.driver.api import beside_captures, call, failure, raw, require, version
+from kbundle.runtime.devices.driver.api import (
+    beside_stream_captures,
+    call,
+    failure,
+    raw,
+    require,
+    version,
+)
 from kbundle.runtime.devices.driver.context import Context
 from kbundle.runtime.devices.driver.descriptors import (
     attributes_of,
@@ -77,10 +84,10 @@ class Gpu:
     def write(self, address: int, data: Any) -> None:
         if not (size := memoryview(data).nbytes):
             return
-        with self.context.current(), beside_captures(), ExitStack() as cleanup:
+        with self.context.current(), beside_stream_captures(), ExitStack() as cleanup:
             stream = 0
             # Any use of the legacy stream would spoil the capture of a blocking stream.
-            if self.capturing(0):
+            if self.in_stream_capture(0):
                 stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
                 cleanup.callback(cu.cuStreamDestroy, stream)
             call(cu.cuMemcpyHtoDAsync, address, data, size, stream)
@@ -99,15 +106,15 @@ class Gpu:
     def synchronize(self) -> None:
         self.context.do(cu.cuCtxSynchronize)
 
-    def capturing(self, stream: int) -> bool:
-        return self.context.capturing(stream)
+    def in_stream_capture(self, stream: int) -> bool:
+        return self.context.in_stream_capture(stream)
 
     def wait(self, stream: int, producer: int) -> None:
         # A graph cannot wait for work outside itself, and asking it to would spoil the capture.
         if (
             stream > 1
-            and self.capturing(stream)
-            and not (producer > 1 and self.capturing(producer))
+            and self.in_stream_capture(stream)
+            and not (producer > 1 and self.in_stream_capture(producer))
         ):
             return
         event = Event(self.context, timed=False)
@@ -116,12 +123,12 @@ class Gpu:
 
     def load(self, module: Module) -> Any:
         require(module.cuda, "This bundle's code")
-        with beside_captures():
+        with beside_stream_captures():
             image = bytes(module.image)
             return self.context.do(cu.cuLibraryLoadData, image, None, None, 0, None, None, 0)
 
     def unload(self, modules: Sequence[Any]) -> bool:
-        if any(map(self.capturing, streams_in_use(self.ordinal))):
+        if any(map(self.in_stream_capture, streams_in_use(self.ordinal))):
             return False
         with self.context.current():
             (status,) = cu.cuCtxSynchronize()
@@ -134,7 +141,7 @@ class Gpu:
         return True
 
     def variable(self, module: Any, symbol: str) -> int:
-        with self.context.current(), beside_captures():
+        with self.context.current(), beside_stream_captures():
             status, address, _ = cu.cuLibraryGetGlobal(module, symbol.encode())
             if status == cu.CUresult.CUDA_ERROR_NOT_FOUND:
                 status, address, _ = cu.cuLibraryGetManaged(module, symbol.encode())
@@ -143,7 +150,7 @@ class Gpu:
         return int(address)
 
     def function(self, module: Any, function: Function) -> Any:
-        with self.context.current(), beside_captures():
+        with self.context.current(), beside_stream_captures():
             kernel = call(cu.cuLibraryGetKernel, module, function.symbol.encode())
             handle = call(cu.cuKernelGetFunction, kernel)
             if version() >= (12, 4):
@@ -182,7 +189,7 @@ class Gpu:
             submit = _in_context_only(submit, self.context.handle)
         return Binding(submit, grid_setter(config), partial(shaped, config))
 
-    def capture_probe(self, stream: int) -> Probe | None:
+    def stream_capture_probe(self, stream: int) -> Probe | None:
         if stream <= 1:
             return None
         # Through the bindings, which make an enum of each result, asking costs as much as a launch.

@@ -27,4 +27,5 @@ for _ in range(3):
     q.grad = None
 with torch.no_grad():
     torch.compile(flex_attention)(q, q, q)
+torch._dynamo.config.enable_aot_compile = True  # It is off by default in 2.11.
 torch.compile(lambda x: x.cos() * 5, fullgraph=True).aot_compile(((x,), {}))(x)

@@ -1,0 +1,1 @@
+"""Reads ELF files, cubins and fatbins."""

@@ -1,0 +1,53 @@
+"""Takes the cubins out of a fatbin. Its layout is undocumented, so tests use NVIDIA's tools."""
+
+import struct
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import zstandard
+
+from kbundle.binaries.elf import require
+from kbundle.system.files import MAX_INPUT
+
+MAGIC = struct.pack("<I", 0xBA55ED50)
+_HEADER = struct.Struct("<4s2xHQ")
+_MEMBER = struct.Struct("<H2xIQI20xQ8xQ")
+_CUBIN, _LZ4, _ZSTD = 2, 0x2000, 0x8000
+
+
+def cubins(data: bytes) -> Iterator[Callable[[], bytes]]:
+    """A function that unpacks each. Both raise ValueError. `data` may be fatbins in a row."""
+    start = 0
+    while start < len(data):
+        require(len(data), start + _HEADER.size)
+        magic, header, size = _HEADER.unpack_from(data, start)
+        if magic != MAGIC or header < _HEADER.size:
+            raise ValueError(f"no fatbin starts at byte {start:,}")
+        require(len(data), end := start + header + size)
+        yield from _members(data, start + header, end)
+        start = len(data) - len(data[end:].lstrip(b"\0"))
+
+
+def _members(data: bytes, start: int, end: int) -> Iterator[Callable[[], bytes]]:
+    while start < end:
+        require(end, start + _MEMBER.size)
+        kind, header, padded, packed, flags, size = _MEMBER.unpack_from(data, start)
+        if header < _MEMBER.size or size > MAX_INPUT:
+            raise ValueError(f"the member at byte {start:,} is malformed")
+        payload, start = start + header, start + header + padded
+        require(end, start)
+        if kind == _CUBIN and flags & (_LZ4 | _ZSTD):
+            yield partial(_unpack, data[payload : payload + packed], flags, size)
+        elif kind == _CUBIN:
+            yield partial(bytes, memoryview(data)[payload:start])
+
+
+def _unpack(packed: bytes, flags: int, size: int) -> bytes:
+    import cramjam  # Late, since only compressed fatbins need it.
+
+    try:
+        if flags & _LZ4:
+            return bytes(cramjam.lz4.decompress_block(packed, output_len=size))
+        return zstandard.ZstdDecompressor().stream_reader(packed).read(size)
+    except (cramjam.DecompressionError, zstandard.ZstdError) as error:
+        raise ValueError(f"a member does not unpack ({error})") from None

@@ -1,0 +1,55 @@
+"""Starts the dry run of torch in a workload, and journals what a report should say of it."""
+
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from kbundle.dryrun import errors
+from kbundle.dryrun.start import DryRun
+from kbundle.hooks.table import JITS
+from kbundle.hooks.versions import UnsupportedError, require_supported
+from kbundle.model.devices import Profile
+from kbundle.recording.journal import entry
+from kbundle.recording.session import Participant
+from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.devices.dry import DryDevice
+
+
+def before_torch(participant: Participant) -> None:
+    if participant.session.device:
+        _dry_run(participant).before_torch()
+
+
+def after_torch(participant: Participant) -> None:
+    def journal(kind: str, text: object) -> None:
+        participant.journal.add(entry(kind, text=str(text)))
+
+    # One that is too old is refused where it is first needed.
+    with suppress(UnsupportedError):
+        if note := require_supported(JITS["inductor"]):
+            journal("note", note)
+    if not participant.session.device:
+        return
+    # Graphs that a dry run traced must not reach a real run through torch's cache.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
+    dry_run, device = _dry_run(participant), current_device()
+    assert isinstance(device, DryDevice)
+    device.on_pointer = dry_run.after_torch()
+    errors.listeners.append(lambda error: journal("refused", error))
+    errors.zero_listeners.append(lambda line: journal("zeros", line))
+    if dry_run.imitates_since:
+        journal(
+            "note",
+            f"The dry run imitated CUDA in Python, since {dry_run.imitates_since}. Compiled graphs "
+            "may then differ from a GPU's, and miss in production. With the CUDA build of torch "
+            "and a C compiler, it runs torch's own CUDA code.",
+        )
+
+
+@cache
+def _dry_run(participant: Participant) -> DryRun:
+    session = participant.session
+    return DryRun(
+        Profile.from_json(session.device), session.gpus, session.zeros, Path(session.folder)
+    )

@@ -1,0 +1,85 @@
+"""`torch.compile`, with the kernels that Inductor generates brought to kbundle's `Answers`.
+
+Importing this package imports no part of torch. Each hook waits for the module that it changes.
+A release that is newer than the tested ones is tried, as long as it has every name that is needed.
+"""
+
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
+from kbundle.hooks.patching import all_or_none, patch, require
+from kbundle.hooks.table import JITS
+from kbundle.hooks.versions import UnsupportedError, require_supported
+from kbundle.hooks.watching import after_import
+from kbundle.jits.inductor import settings
+from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.runtime.devices.current import is_dry_run
+from kbundle.system.frames import calling_line
+
+_RUNTIME = "torch._inductor.runtime.triton_heuristics"
+_NEEDED = (
+    *(
+        f"{_RUNTIME}:CachingAutotuner.{name}"
+        for name in ("precompile", "run", "_precompile_config", "clone_args", "reset_to_zero_args")
+    ),
+    f"{_RUNTIME}:StaticTritonCompileResult",
+    "torch._inductor.runtime.hints:HeuristicType.TEMPLATE",
+    "torch._inductor.triton_bundler:TritonBundler",
+)
+"""What is read or called. `patch` checks the rest."""
+
+
+def install(answers: Answers, cache: str | None) -> None:
+    after_import("torch._dynamo.trace_rules", _hide_from_dynamo)
+    after_import("torch._inductor.config", _set_defaults)
+    after_import(_RUNTIME, partial(_install_runtime, answers))
+    if is_dry_run():
+        after_import("torch._inductor.compile_fx", _refuse_timing)
+
+
+def _hide_from_dynamo() -> None:
+    """Between two graphs, Dynamo would try to compile the code that serves a launch."""
+    rules = sys.modules["torch._dynamo.trace_rules"]
+    with suppress(AttributeError):
+        rules.SKIP_DIRS.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
+        rules._recompile_re()
+
+
+def _set_defaults() -> None:
+    with suppress(UnsupportedError):
+        require_supported(JITS["inductor"])
+        settings.set_defaults()
+
+
+def _refuse_timing() -> None:
+    from kbundle.jits.inductor import timing
+
+    timing.install()
+
+
+def _install_runtime(answers: Answers) -> None:
+    try:
+        with all_or_none():
+            require_supported(JITS["inductor"])
+            require(*_NEEDED)
+            from kbundle.jits.inductor import autotuning
+
+            settings.close_other_routes()
+            autotuning.install(answers)
+    except UnsupportedError as error:
+        _refuse(answers, f"for torch.compile, {error}")
+
+
+def _refuse(answers: Answers, cause: str) -> None:
+    """At the first kernel, since many programs import Inductor and never use it."""
+    construct = (autotuner := sys.modules[_RUNTIME].CachingAutotuner).__init__
+
+    def report(*args: object, **kwargs: object) -> None:
+        if not answers.skips("inductor.*"):
+            obstacle = Obstacle("inductor.*", *calling_line(), cause, final=True)
+            answers.cannot_capture("triton", obstacle)
+        construct(*args, **kwargs)
+
+    patch(autotuner, __init__=report)

@@ -1,0 +1,113 @@
+"""Lets kbundle narrow what Inductor's autotuner compiles and benchmarks.
+
+A kernel gets no code until its first launch, when there are arguments to try its configs on, and a
+miss reaches the program as it is. Later launches run no code of this file.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import triton
+from torch._inductor.runtime.hints import HeuristicType
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.inductor.configs import configs_of, stop_adding_configs
+from kbundle.jits.triton.autotuning import TritonCall
+from kbundle.jits.triton.interception import Compilation, intercept
+from kbundle.jits.triton.naming import kernel_name
+from kbundle.model.winners import TuningKey
+from kbundle.providers.captured.answers import Answers
+from kbundle.runtime.devices.current import is_dry_run
+
+
+class _Call(TritonCall):
+    def __init__(self, autotuner: Any, args: Any, kwargs: dict[str, Any], stream: int) -> None:
+        super().__init__(autotuner, autotuner.configs)
+        self.args, self.kwargs, self.stream = args, kwargs, stream
+        self._launchers: dict[int, Any] = {}
+
+    @cached_property
+    def key(self) -> TuningKey:
+        """By the sizes that Inductor chose configs for. A user's kernel has only its integers."""
+        function, signature = self.autotuner.fn, self.autotuner.triton_meta["signature"]
+        dtypes = {name: kind[1:] for name, kind in signature.items() if kind.startswith("*")}
+        passed = [name for name, kind in signature.items() if kind != "constexpr"]
+        sizes = self.autotuner.size_hints or {
+            name: value
+            for name, value in (
+                dict(zip(passed, self.args, strict=False)) | self.autotuner.triton_meta["constants"]
+            ).items()
+            if type(value) is int
+        }
+        return TuningKey(kernel_name(function), dtypes, tuple(sizes), tuple(sizes.values()))
+
+    @contextmanager
+    def trial(self, config: int) -> Iterator[Callable[[], object]]:
+        """What Inductor would restore is copied instead, as in its own benchmarks."""
+        triton.set_allocator(_allocate)
+        args, kwargs = self.autotuner.clone_args(*self.args, **self.kwargs)
+        self.autotuner.reset_to_zero_args(*args, **kwargs)
+        yield partial(self._load(config), *args, **kwargs, stream=self.stream)
+
+    def finish(self, winner: int) -> None:
+        self.autotuner.reset_to_zero_args(*self.args, **self.kwargs)
+
+    def _compilation(self, config: int) -> Compilation:
+        return intercept(partial(self._compile, config))
+
+    def _compile(self, config: int) -> Any:
+        return self.autotuner._precompile_config(self.allowed[config])
+
+    def _load(self, config: int) -> Any:
+        if config not in self._launchers:
+            self._launchers[config] = self._compile(config).make_launcher()
+        return self._launchers[config]
+
+
+def install(answers: Answers) -> None:
+    stock_init, stock_precompile = CachingAutotuner.__init__, CachingAutotuner.precompile
+
+    def captured(autotuner: Any) -> bool:
+        return not answers.skips(kernel_name(autotuner.fn))
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock_init(self, *args, **kwargs)
+        if self.device_props.type == "cuda" and (captured(self) or is_dry_run()):
+            self.configs = configs_of(self)
+            stop_adding_configs(self)
+            # Inductor reads a template's registers before it launches it.
+            if self.heuristic_type != HeuristicType.TEMPLATE:
+                self.run = partial(first_run, self, threading.Lock())
+
+    def precompile(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "run" not in vars(self):
+            stock_precompile(self, *args, **kwargs)
+
+    def first_run(self: Any, lock: Any, *args: Any, stream: int, **kwargs: Any) -> Any:
+        with lock:
+            if "run" in vars(self):
+                named = {name: value for name, value in kwargs.items() if name != "benchmark_run"}
+                if len(self.configs or ()) > 1:
+                    narrow(_Call(self, args, named, stream))
+                stock_precompile(self)
+                del self.run
+        return self.run(*args, stream=stream, **kwargs)
+
+    def narrow(call: _Call) -> None:
+        entrants = answers.narrow(call) if captured(call.autotuner) else call.first_that_runs()
+        call.autotuner.configs = [call.allowed[config] for config in entrants]
+        if len(entrants) == 1:
+            # The program may count on what the benchmarking would have zeroed.
+            call.finish(entrants[0])
+
+    patch(CachingAutotuner, __init__=__init__, precompile=precompile)
+
+
+def _allocate(size: int, alignment: int, stream: int | None) -> Any:
+    """A kernel's scratch memory, as Inductor gives it at a real launch."""
+    return torch.empty(size, dtype=torch.int8, device="cuda")

@@ -1,0 +1,156 @@
+"""Turns a Triton call's arguments into the very bytes that Triton's own launcher would pass."""
+
+import ctypes
+import math
+import operator
+import struct
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from triton.backends.nvidia import driver as stock
+from triton.runtime import _allocation
+
+from kbundle.model.code import Function, Parameter, Variant
+from kbundle.model.rules import Rules
+from kbundle.model.specializations import Passed
+from kbundle.providers.captured.answers import Code
+from kbundle.runtime.arguments.packing import Converter, Field, Packing
+from kbundle.runtime.devices.device import Device
+from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.tensor_maps import TensorMap
+
+Scratch = Callable[[Geometry, int], tuple[object, tuple[int, ...]]]
+"""From a launch's geometry and stream to its scratch buffers, and the two addresses to pass."""
+
+_INTEGERS = {1: "b", 2: "h", 4: "i", 8: "q"}
+_FLOATS = {"fp16": "e", "bf16": "H", "fp32": "f", "f32": "f", "fp64": "d"}
+_TF32 = 11
+
+
+def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, ...]]:
+    """A function from all of a call's arguments to a value for each of the code's parameters.
+
+    It is generated, since a loop would cost more than the launch. Only positions go into it.
+    Triton's launcher never counts its arguments, so libraries leave out the constants at the end.
+    """
+    # Code that assumes less than the call allows takes integers that Triton made constants.
+    leaves = made.leaves() if (made := code.variant.specialization) else iter(())
+    ones = {path for path, leaf in leaves if isinstance(leaf, Passed) and not leaf.is_one}
+    descriptors = iter((code.variant.metadata or {}).get("tensordesc_meta") or ())
+    scope: dict[str, Any] = {"address": _address, "bfloat16": _bfloat16}
+    values, kinds = [], tuple(src.signature.values())
+    for path, kind in _leaves(kinds, ()):
+        value = f"a{path[0]}" + "".join(f"[{index}]" for index in path[1:])
+        if kind == "constexpr":
+            values += ["1"] if path in ones else []
+        elif kind.startswith("tensordesc"):
+            scope[name := f"expand{len(scope)}"] = partial(_expand, device, next(descriptors, None))
+            values.append(f"*{name}({value})")
+        elif kind[0] == "*":
+            values.append(
+                f"{value}.data_ptr() if getattr({value}, 'is_cuda', 0) else address({value})"
+            )
+        else:
+            values.append(f"bfloat16({value})" if kind == "bf16" else value)
+    needed = max((index + 1 for index, kind in enumerate(kinds) if kind != "constexpr"), default=0)
+    names = "".join(f"a{index}, " for index in range(needed))
+    exec(f"def flatten({names}*_): return ({''.join(f'{v}, ' for v in values)}0, 0)", scope)
+    flatten: Callable[..., tuple[Any, ...]] = scope["flatten"]
+    # For Python's error, if a call has too few. Triton's launcher would read past their end.
+    flatten.__qualname__ = code.variant.candidate.kernel
+    flatten.__code__ = flatten.__code__.replace(co_varnames=(*[*src.signature][:needed], "*"))
+    return flatten
+
+
+def packing_of(variant: Variant) -> Packing:
+    """Numbers are packed as they are. Only one that does not fit is cut down, as C would."""
+    parameters = variant.function.parameters
+    fields = [Field(n, n, parameter, *_coding(parameter)) for n, parameter in enumerate(parameters)]
+    packing = Packing(Rules(variant.candidate.kernel, ()), variant.function, fields)
+    packing.converts = False
+    return packing
+
+
+def scratch_allocator(function: Function, metadata: Any) -> Scratch | None:
+    """Scratch memory comes from the allocator that the program gave Triton."""
+    if not (size := function.parameters[-2].scratch):
+        return None
+
+    def allocate(geometry: Geometry, stream: int) -> tuple[object, tuple[int, ...]]:
+        total = size * math.prod(geometry.grid)
+        buffer = _allocation._allocator.get()(total, metadata.global_scratch_align, stream)
+        return buffer, (_address(buffer), 0)
+
+    return allocate
+
+
+def _leaves(
+    kinds: tuple[Any, ...], prefix: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], str]]:
+    for index, kind in enumerate(kinds):
+        if isinstance(kind, tuple):
+            yield from _leaves(kind, (*prefix, index))
+        else:
+            yield (*prefix, index), kind
+
+
+def _coding(parameter: Parameter) -> tuple[str, Converter | None]:
+    if parameter.kind == "tensormap":
+        return f"{parameter.size}s", None
+    if parameter.kind != "scalar":
+        return "Q", None
+    if code := _FLOATS.get(parameter.type):
+        return code, (lambda value: ctypes.c_float(value).value) if code == "f" else None
+    bits, signed = 8 * parameter.size, parameter.type[0] == "i"
+    lowest = -(1 << bits - 1) if signed else 0
+    code = _INTEGERS[parameter.size]
+    return (
+        code if signed else code.upper(),
+        lambda v: (operator.index(v) - lowest) % (1 << bits) + lowest,
+    )
+
+
+def _address(pointer: Any) -> int:
+    if pointer is None or isinstance(pointer, int):
+        return pointer or 0
+    if not hasattr(pointer, "data_ptr"):
+        raise TypeError("Pointer argument must be either uint64 or have data_ptr method")
+    address: int = pointer.data_ptr()
+    if address and not getattr(pointer, "is_cuda", True) and not pointer.is_pinned():
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    return address
+
+
+def _bfloat16(value: float) -> int:
+    """Triton truncates, where kbundle's declared kernels round."""
+    return int.from_bytes(struct.pack("<f", ctypes.c_float(value).value)[2:], "little")
+
+
+def _expand(device: Device, layout: Mapping[str, Any] | None, descriptor: Any) -> list[Any]:
+    """A host tensor descriptor's parameters. Without tensor maps, the kernel takes its parts."""
+    extents = [*descriptor.shape, *descriptor.strides]
+    nan, rounds = descriptor.padding == "nan", getattr(descriptor, "round_f32_to_tf32", None)
+    if layout is None:
+        flags = [nan] if rounds is None else [nan, rounds]
+        return [_address(descriptor.base), *extents, *flags, *extents]
+    shape, itemsize = list(descriptor.shape)[::-1], layout["elem_size"]
+    if layout["fp4_padded"]:
+        shape[0] *= 2
+    steps, corners = [1] * len(shape), None
+    if layout.get("is_im2col"):
+        steps = list(descriptor.element_strides or steps)[::-1]
+        corners = descriptor.pixel_box_lower_corner[::-1], descriptor.pixel_box_upper_corner[::-1]
+    tensor_map = TensorMap(
+        address=descriptor.base.data_ptr(),
+        data_type=stock.TMA_DTYPE_DEVICE_TO_HOST[_TF32 if rounds else layout["elem_type"]],
+        itemsize=itemsize,
+        shape=shape,
+        byte_strides=[stride * itemsize for stride in list(descriptor.strides)[-2::-1]],
+        box=layout["block_size"][::-1],
+        steps=steps,
+        swizzle=layout["swizzle"],
+        fills_with_nan=nan,
+        corners=corners,
+    )
+    return [device.encode(tensor_map), *extents]

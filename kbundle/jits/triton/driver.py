@@ -1,0 +1,122 @@
+"""A driver for Triton that needs no C compiler, and that answers for the dry device too.
+
+Triton's own builds an extension module when it is made. This one does so only if Triton is left
+to launch a kernel itself.
+"""
+
+import importlib
+import sys
+from functools import cached_property
+from typing import Any
+
+import triton
+from triton.backends.driver import GPUDriver
+from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
+
+from kbundle.hooks.patching import patch
+from kbundle.model.errors import DriverError, DryRunError
+from kbundle.runtime.devices.current import current_device, is_dry_run
+from kbundle.runtime.devices.device import Device
+from kbundle.system.frames import calling_line
+
+
+class Utils:
+    def get_device_properties(self, ordinal: int) -> dict[str, int]:
+        device = current_device(ordinal)
+        return {
+            "max_shared_mem": device.profile.max_shared,
+            "max_num_regs": device.attribute("MAX_REGISTERS_PER_BLOCK"),
+            "multiprocessor_count": device.profile.sm_count,
+            "warpSize": device.attribute("WARP_SIZE"),
+            "sm_clock_rate": device.attribute("CLOCK_RATE"),
+            "mem_clock_rate": device.attribute("MEMORY_CLOCK_RATE"),
+            "mem_bus_width": device.attribute("GLOBAL_MEMORY_BUS_WIDTH"),
+        }
+
+    def get_device_capability(self, ordinal: int | None = None) -> tuple[int, int]:
+        return divmod(current_device(ordinal).profile.sm, 10)
+
+    def get_current_device(self) -> int:
+        return current_device().ordinal or 0
+
+    def set_current_device(self, ordinal: int) -> None:
+        current_device(ordinal).make_current()
+
+    def get_default_stream(self, ordinal: int) -> int:
+        return 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._stock, name)
+
+    @cached_property
+    def _stock(self) -> Any:
+        if is_dry_run():
+            file, line = calling_line()
+            raise DryRunError(
+                f"{file}:{line}: this asks Triton's driver for something that needs a GPU. "
+                "Run `kbundle replay --on-device`."
+            )
+        return CudaUtils()
+
+
+class Driver(CudaDriver):  # type: ignore[misc]
+    """Follows torch's current device and stream, from whenever the program imports torch."""
+
+    def __init__(self) -> None:
+        self.utils = Utils()
+        self.launcher_cls = CudaLauncher
+        self.get_device_capability = self.utils.get_device_capability
+        self.set_current_device = self.utils.set_current_device
+        self.get_current_stream = self.utils.get_default_stream
+        self.get_current_device = self._until_torch
+        self.get_current_device()
+
+    def _until_torch(self) -> int:
+        if not sys.modules.get("torch"):
+            return self.utils.get_current_device()
+        self.get_current_device = self.utils.get_current_device
+        if torch := _torch_with_cuda():
+            GPUDriver.__init__(self)
+            torch.cuda.init()
+            self.get_current_device = torch._C._cuda_getDevice
+        return self.get_current_device()
+
+
+def install() -> None:
+    module: Any = importlib.import_module("triton.runtime.driver")
+    stock_create, stock_is_active = module._create_driver, CudaDriver.is_active
+
+    def create() -> Any:
+        return Driver() if CudaDriver.is_active() else stock_create()
+
+    def is_active() -> bool:
+        return bool(is_dry_run() or _torch_with_cuda() or _has_gpu() or stock_is_active())
+
+    patch(module, _create_driver=create)
+    patch(CudaDriver, is_active=staticmethod(is_active))
+
+
+def active_device() -> Device:
+    """The device that Triton would now launch on."""
+    return current_device(triton.runtime.driver.active.get_current_device())
+
+
+def is_active_target(target: Any) -> bool:
+    """False for code that a program compiles for some other machine."""
+    return (
+        bool(CudaDriver.is_active()) and target == triton.runtime.driver.active.get_current_target()
+    )
+
+
+def _torch_with_cuda() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_available() and torch.version.hip is None else None
+
+
+def _has_gpu() -> bool:
+    try:
+        return current_device() is not None
+    except DriverError:
+        return False

@@ -1,0 +1,120 @@
+"""Takes the place of `triton.compile`, through which every kernel gets its code."""
+
+import importlib
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import triton
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.triton.describing import (
+    Described,
+    Uncapturable,
+    describe,
+    front_end_digest,
+    kernel_name,
+)
+from kbundle.jits.triton.driver import active_device, is_active_target
+from kbundle.jits.triton.kernels import Kernel
+from kbundle.jits.triton.naming import NAME
+from kbundle.model.devices import Profile
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.runtime.devices.current import is_dry_run
+from kbundle.system.frames import calling_line
+
+_compiler: Any = importlib.import_module("triton.compiler.compiler")
+_stock_compile = _compiler.compile
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class Compilation:
+    src: Any
+    target: Any
+    options: dict[str, Any] | None
+
+    @cached_property
+    def described(self) -> Described:
+        """Raises Uncapturable."""
+        return describe(self.src, self.target, self.options)
+
+    @property
+    def wanted(self) -> Specialization:
+        return self.described.specialization
+
+    @cached_property
+    def device(self) -> Profile:
+        return active_device().profile
+
+    def front_end(self) -> str:
+        return front_end_digest(self.src, self.target, self.options)
+
+    def stock(self) -> Any:
+        return _stock_compile(self.src, target=self.target, options=self.options)
+
+
+class _Intercepted(BaseException):
+    """Not an `Exception`, which the caller of the compiler may log as a failure."""
+
+
+def intercept(action: Callable[[], object]) -> Compilation:
+    """Run `action` as far as its call of the compiler, and give that call."""
+    _this_thread.intercepting = True
+    try:
+        action()
+    except _Intercepted as intercepted:
+        compilation: Compilation = intercepted.args[0]
+        return compilation
+    finally:
+        _this_thread.intercepting = False
+    raise AssertionError("nothing was compiled")
+
+
+def install(answers: Answers) -> None:
+    def compile(src: Any, target: Any = None, options: Any = None, _env_vars: Any = None) -> Any:
+        target = target or triton.runtime.driver.active.get_current_target()
+        compilation = Compilation(src, target, options)
+        if getattr(_this_thread, "intercepting", False):
+            raise _Intercepted(compilation)
+        if not is_active_target(target):
+            return compilation.stock()
+        if kernel := _answered(answers, compilation):
+            return kernel
+        compiled = compilation.stock()
+        return Kernel.standing_for(compiled) if is_dry_run() else compiled
+
+    for module in (triton, triton.compiler, _compiler):
+        patch(module, compile=compile)
+    # A function that has run already keeps the compiler in an attribute, which this outranks.
+    patch(
+        JITFunction,
+        ["compile"],
+        compile=property(lambda _: triton.compiler.compile, lambda *_: None),
+    )
+
+
+def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:
+    src = compilation.src
+    name = kernel_name(src.fn) if isinstance(src, ASTSource) else str(src)
+    if answers.skips(name):
+        return None
+    try:
+        if not isinstance(src, ASTSource):
+            cause = "it is compiled from a file of IR, not from a function."
+            answers.cannot_capture(NAME, Obstacle(name, *calling_line(), cause))
+            return None
+        described = compilation.described
+    except Uncapturable as error:
+        answers.cannot_capture(NAME, Obstacle(name, error.file, error.line, str(error)))
+        return None
+    if (code := answers.code(compilation)) is None:
+        return None
+    # Triton fills this as it hashes a function, and raises at a launch if one has changed since.
+    src.fn.used_global_vals = {**described.watched, **src.fn.used_global_vals}
+    return Kernel(src, compilation.target, code, compilation)

@@ -1,0 +1,70 @@
+"""The options and variables that shape a compile, less all that follows from its target."""
+
+import re
+from functools import cache
+from typing import Any
+
+from triton import knobs
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler.compiler import make_backend
+
+from kbundle.jits.triton.naming import Uncapturable
+from kbundle.jits.triton.options import PINNED_OPTIONS
+from kbundle.model.candidates import Value
+
+_REFUSED_OPTIONS = ("arch", "extern_libs", "instrumentation_mode", "ir_override")
+_REFUSED_VARIABLES = re.compile(r"PLUGIN_PATH|EXPERIMENTAL_CONSAN")
+_IGNORED_VARIABLES = re.compile(
+    r"DUMP|TIMING|DIAGNOSTICS|LLVM_DEBUG|MULTITHREADING|LINE_INFO|IR_LOC|DI_LOCAL|VERSION_CHECK"
+    r"|AMDGCN|_HIP_|_ASAN"  # These are for AMD's back end.
+    r"|FP_FUSION"  # An option holds its effect.
+)
+
+
+def changed_options(target: Any, options: dict[str, Any] | None) -> dict[str, Any]:
+    _refuse_hooks()
+    backend, defaults = _defaults(target)
+    effective = vars(backend.parse_options(dict(options or {})))
+    changed = {name: value for name, value in effective.items() if value != defaults[name]}
+    for name in _REFUSED_OPTIONS:
+        if name in changed:
+            raise Uncapturable(f"the option {name}={changed[name]!r} cannot be described")
+    return changed
+
+
+def environment() -> dict[str, Value]:
+    variables = get_cache_invalidating_env_vars() | {
+        # A program may set these as knobs, and leave the process's environment alone.
+        "TRITON_F32_DEFAULT": knobs.language.fp32_default,
+        "DISABLE_PTXAS_OPT": knobs.nvidia.disable_ptxas_opt and "true",
+        "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS": (
+            knobs.compilation.allow_non_constexpr_globals and "true"
+        ),
+    }
+    found = {}
+    for name, value in sorted(variables.items()):
+        if value and value != "false" and not _IGNORED_VARIABLES.search(name):
+            if _REFUSED_VARIABLES.search(name):
+                raise Uncapturable(f"what {name} does to a kernel cannot be described")
+            found[name] = value
+    return found
+
+
+def _refuse_hooks() -> None:
+    hooks = {
+        "TRITON_OVERRIDE_ARCH": knobs.runtime.override_arch,
+        "TRITON_KERNEL_OVERRIDE": knobs.compilation.override,
+        "TRITON_LIBDEVICE_PATH": knobs.nvidia.libdevice_path,
+        "add_stages_inspection_hook": getattr(knobs.runtime, "add_stages_inspection_hook", None),
+    }
+    for name, value in hooks.items():
+        if value:
+            raise Uncapturable(f"what {name} does to a kernel cannot be described")
+
+
+@cache
+def _defaults(target: Any) -> tuple[Any, dict[str, Any]]:
+    if target.backend != "cuda":
+        raise Uncapturable(f"it is compiled for {target.backend}, and a bundle holds CUDA code")
+    backend = make_backend(target)
+    return backend, {**vars(backend.parse_options(dict(PINNED_OPTIONS))), **PINNED_OPTIONS}

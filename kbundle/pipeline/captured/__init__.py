@@ -1,1 +1,0 @@
-"""Captured kernels in the pipeline: from journals to traces, and from traces to a bundle."""

@@ -1,0 +1,1 @@
+"""The kernels that a program asks of its JITs, whichever those are."""

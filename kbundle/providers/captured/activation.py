@@ -1,0 +1,90 @@
+"""Decides what capture does in this process, and installs each JIT's adapter as it is imported."""
+
+import os
+import sys
+from importlib import import_module
+
+from kbundle.hooks.patching import all_or_none
+from kbundle.hooks.table import JITS
+from kbundle.hooks.versions import UnsupportedError, require_supported
+from kbundle.hooks.watching import watch_imports
+from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.options import ServeOptions, environment_with, inherited
+from kbundle.providers.captured.served_bundle import ServedBundle
+from kbundle.providers.captured.serving import Served, Server
+from kbundle.recording import session
+from kbundle.system import frames
+from kbundle.system.locks import once
+
+_seen: set[tuple[str, bool]] = set()
+_installed: set[str | None] = {None}
+
+
+def on_import(module: str, has_run: bool) -> None:
+    """torch or a JIT's module is about to be imported, or has just been."""
+    participant = _capturing()
+    if (module, has_run) in _seen or not (participant or inherited()):
+        return
+    _seen.add((module, has_run))
+    if module == "torch" and participant:
+        from kbundle.dryrun import workload
+
+        (workload.after_torch if has_run else workload.before_torch)(participant)
+    for name, jit in JITS.items():
+        if has_run and jit.module == module:
+            # What turns up in the cache that the command named was compiled out of capture's reach.
+            cache = os.path.join(participant.session.folder, name) if participant else None
+            try:
+                install(name, _answers(), cache)
+            except UnsupportedError as error:
+                place = sys.modules[module].__file__ or module, 1
+                _answers().cannot_capture(name, Obstacle("any kernel", *place, str(error)))
+
+
+def install(name: str, answers: Answers, cache: str | None = None) -> None:
+    """One JIT's adapter, whole or not at all. Raises UnsupportedError."""
+    if (jit := JITS[name]).compiles_with not in _installed:
+        return
+    frames.machinery.add(jit.package)
+    with all_or_none():
+        # A JIT that another's module wakes may never be used, so it checks when it first is.
+        if jit.module == jit.package:
+            require_supported(jit)
+        import_module(f"kbundle.jits.{name}").install(answers, cache)
+    _installed.add(name)
+
+
+def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:
+    options, answers = ServeOptions.of(bundle, on_miss, sha256), _answers()
+    if participant := _capturing():
+        participant.pinned(sha256)
+        return Served(answers.stats)
+    assert isinstance(answers, Server)
+    served = answers.add(ServedBundle(options, options.open()))
+    os.environ.update(environment_with(options))
+    watch_imports(JITS, on_import)
+    return Served(served.stats)
+
+
+def _capturing() -> session.Participant | None:
+    participant = session.join()
+    return participant if participant and "captured" in participant.session.providers else None
+
+
+@once
+def _answers() -> Answers:
+    if (participant := _capturing()) is None:
+        return Server([ServedBundle(options, options.open()) for options in inherited()])
+    if isinstance(participant, session.Checker):
+        from kbundle.providers.captured.checking import CheckedServer
+
+        for options in inherited():
+            participant.pinned(options.sha256)
+        return CheckedServer(participant)
+    if participant.session.tuning:
+        from kbundle.providers.captured.race import RacingRecorder
+
+        return RacingRecorder(participant)
+    from kbundle.providers.captured.recorder import Recorder
+
+    return Recorder(participant)

@@ -1,0 +1,121 @@
+"""The seam between kbundle and a JIT's adapter, which brings each compile and each autotuner here.
+
+`Answers` record in a replay, race under `tune`, and serve in production. An adapter cannot tell.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kbundle.model.catalog import Catalog, Family
+from kbundle.model.code import Module, Variant
+from kbundle.model.devices import Profile
+from kbundle.model.requests import Request
+from kbundle.model.rules import Rules
+from kbundle.model.specializations import Specialization
+from kbundle.model.targets import Target
+from kbundle.model.winners import Config, TuningKey
+from kbundle.runtime.devices.geometry import ONE, Geometry
+from kbundle.runtime.dispatch.choice import Choice
+from kbundle.runtime.launch.library import Stats
+from kbundle.runtime.launch.residency import Residency
+
+
+@dataclass(frozen=True)
+class Code:
+    """Machine code that can serve a call. Its variant may assume less than the call allows."""
+
+    variant: Variant
+    module: Module
+    residency: Residency
+    choice: Choice | None = None
+    """What the adapter gives to `note_use` at each launch, if there are `listeners`."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a kernel cannot be captured."""
+
+    kernel: str
+    file: str
+    line: int
+    cause: str
+    final: bool = False
+    """Whether it stands in the way of so much that a replay need not go on."""
+
+
+class Compilation(Protocol):
+    """One call of a JIT's compiler."""
+
+    @property
+    def wanted(self) -> Specialization: ...
+
+    @property
+    def device(self) -> Profile: ...
+
+    def front_end(self) -> str:
+        """A digest of what the JIT's front end makes of the live kernel. Raises its errors."""
+
+    def stock(self) -> Any:
+        """Let the JIT compile it."""
+
+
+class TunedCall(Protocol):
+    """An autotuner's first call with a key. Configs are known by their place in `configs`."""
+
+    jit: str
+    """The row that compiles its configs."""
+    device: Profile
+    target: Target
+
+    @property
+    def key(self) -> TuningKey: ...
+
+    @property
+    def configs(self) -> Sequence[Config]:
+        """Those that the kernel's own pruning allows."""
+
+    @property
+    def stream(self) -> int: ...
+
+    def wanted(self, config: int) -> Specialization | None:
+        """What the call would compile with a config. None if that cannot be captured."""
+
+    def runs(self, config: int) -> bool:
+        """Get code for a config as a call would, and tell whether the device can run it."""
+
+    def trial(self, config: int) -> AbstractContextManager[Callable[[], object]]:
+        """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
+
+
+class Answers(Protocol):
+    def skips(self, kernel: str) -> bool:
+        """Whether a kernel is left to its JIT."""
+
+    def code(self, compilation: Compilation) -> Code | None:
+        """None leaves it to the JIT."""
+
+    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
+        """Unless this raises, the kernel is left to the JIT."""
+
+    def narrow(self, call: TunedCall) -> Sequence[int]:
+        """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
+
+    def stats(self) -> Stats: ...
+
+
+def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Choice:
+    """A JIT sizes each launch itself, so the geometry says nothing."""
+    family, made = Family(Rules(request.kernel, ()), captured=True), variant.specialization
+    exact = bool(made and request.specialization and made.key == request.specialization.key)
+    return Choice(catalog, family, request, variant, (), Geometry(ONE, ONE), False, exact)
+
+
+def new_residency(module: Callable[[int], Module]) -> Residency:
+    """Captured code has no variables to set, and is never evicted."""
+    return Residency(module, lambda _: None, lambda _: None)
+
+
+def stats_of(residency: Residency, compiles: int, misses: int) -> Stats:
+    return Stats(compiles, residency.loads, misses, sum(m.size for m in residency.modules()))

@@ -1,0 +1,54 @@
+"""The compile side of a JIT. It makes a kernel again in a worker, away from its program."""
+
+import inspect
+import json
+from abc import abstractmethod
+from collections.abc import Hashable
+from pathlib import Path
+
+from kbundle.compiler.backend import Backend
+from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.revision import revision
+from kbundle.compiler.sandbox import Sandbox
+from kbundle.hooks.table import JITS
+from kbundle.model.definitions import Definitions
+from kbundle.model.recipe import Program
+from kbundle.model.specializations import Specialization
+from kbundle.system.versions import ABSENT, installed_version, require_version
+
+
+class JitBackend(Backend):
+    """Its `name` is that of its row. No recipe can name it."""
+
+    def revision(self) -> str:
+        return revision(Path(__file__), Path(inspect.getfile(type(self))).parent)
+
+    def toolchain(self, program: Program) -> Toolchain:
+        kernel, oldest = program.source.rpartition("-")[0], JITS[self.name].oldest
+        return {
+            self.name: require_version(
+                kernel, self.name, self.version(self.name), oldest, self.name
+            )
+        }
+
+    def version(self, tool: str) -> str:
+        return installed_version(*JITS[tool].distributions) if tool == self.name else ABSENT
+
+    def run(self, job: Job, sandbox: Sandbox) -> Outcome:
+        payload, call = json.loads(sandbox.read(job.unit.program.source) or b"")
+        wanted = Specialization.from_json(call, Definitions.of(payload, {}), job.unit.target.sm)
+        return self.compile(wanted, sandbox, self.toolchain(job.unit.program))
+
+    @abstractmethod
+    def compile(self, wanted: Specialization, sandbox: Sandbox, tools: Toolchain) -> Outcome:
+        """The outcome's one entry is the kernel's name.
+
+        A rejection may name a line of a definition as `<captured NAME>:LINE`.
+        """
+
+    @abstractmethod
+    def texts(self, definitions: Definitions) -> Hashable:
+        """What an edit changes, and another closure from the same factory does not.
+
+        Raises as decoding JSON does, if the payload is not one of this JIT's.
+        """

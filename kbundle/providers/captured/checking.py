@@ -1,0 +1,59 @@
+"""Under `kbundle check`, the server tells the checker what production would meet, and goes on."""
+
+from collections.abc import Sequence
+
+from kbundle.model.candidates import describe
+from kbundle.model.errors import Error
+from kbundle.model.requests import Request
+from kbundle.model.winners import Winner
+from kbundle.providers.captured.answers import TunedCall
+from kbundle.providers.captured.options import ServeOptions
+from kbundle.providers.captured.served_bundle import ServedBundle
+from kbundle.providers.captured.serving import Server
+from kbundle.providers.captured.winners import own_winner, position
+from kbundle.recording.session import Checker
+from kbundle.runtime.devices.current import current_device
+
+
+class CheckedServer(Server):
+    def __init__(self, checker: Checker) -> None:
+        self._checker, session = checker, checker.session
+        self._winners = [
+            Winner.from_json(item) for item in session.providers["captured"]["winners"]
+        ]
+        self._bundle = ServedBundle(ServeOptions(session.bundle, "compile", None), checker.bundle)
+        self._bundle.log = None
+        super().__init__([self._bundle])
+
+    def narrow(self, call: TunedCall) -> Sequence[int]:
+        """One config, since nothing is timed."""
+        entrants, kernel = super().narrow(call), call.key.kernel
+        if difference := self._difference(call, entrants):
+            how = f"The bundle's choice of config for {kernel} is not today's: {difference}."
+            self._checker.changed(Request(kernel, call.device), how)
+        return [next((config for config in entrants if call.runs(config)), entrants[0])]
+
+    def _difference(self, call: TunedCall, entrants: Sequence[int]) -> str | None:
+        shipped = next(self._bundle.winners(call), None)
+        if shipped is None or shipped.key != call.key or not self._has(call, entrants[0]):
+            return None
+        winner = own_winner(self._winners, call)
+        if winner and (place := position(winner.config, call.configs)) is not None:
+            return (
+                None
+                if [*entrants] == [place]
+                else f"tuning.json has {describe(call.configs[place])}"
+            )
+        if shipped.time_us is not None:
+            return None
+        for config in range(len(call.configs) if shipped.config is None else entrants[0]):
+            wanted = None if config in entrants else call.wanted(config)
+            if wanted and not self._bundle.known_unusable(wanted, call.device):
+                return f"it lacks {describe(call.configs[config])}"
+        return None
+
+    def _missed(
+        self, bundle: ServedBundle, jit: str, kernel: str, subject: str, error: Error
+    ) -> None:
+        bundle.misses += 1
+        self._checker.missed(Request(kernel, current_device().profile), error)

@@ -1,0 +1,78 @@
+"""Lays compiled candidates out for a bundle."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from kbundle.bundle.format import Capture, Origin
+from kbundle.bundle.writer import Contents
+from kbundle.hooks.table import JITS
+from kbundle.model.captured import shortage
+from kbundle.model.catalog import Exemptions, Family
+from kbundle.model.code import Module
+from kbundle.model.devices import Profile
+from kbundle.model.errors import listing
+from kbundle.model.rules import Rules
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.jobs import Compiled
+from kbundle.providers.captured.needs import Needs
+
+
+def in_order(needs: Needs) -> list[Specialization]:
+    """Modules that resemble each other end up next to each other."""
+    return sorted(
+        needs.kept,
+        key=lambda s: (s.kernel, s.target, s.definitions.digest, str(s.candidate), s.key),
+    )
+
+
+def lay_out(
+    name: str, needs: Needs, results: Sequence[Compiled], replayed: frozenset[Profile] = frozenset()
+) -> Contents:
+    """Candidates with the same cubin share one module."""
+    numbers: dict[Module, int] = {}
+    variants, kinds, toolchain = [], [], dict[str, str]()
+    unusable: defaultdict[str, set[str]] = defaultdict(set)
+    built: Counter[str] = Counter()
+    for result in results:
+        wanted, module, need = result.wanted, result.outcome.module, needs.kept[result.wanted]
+        toolchain.update(result.outcome.toolchain)
+        variant = result.variant(built[wanted.kernel])
+        built[wanted.kernel] += variant is not None
+        if not (variant and module) or (
+            need.optional and all(shortage(variant, d) for d in need.devices)
+        ):
+            unusable[wanted.kernel].add(wanted.code_key)
+            continue
+        if module not in numbers:
+            numbers[module] = len(numbers)
+            kinds.append(f"{wanted.kernel} {wanted.target}")
+        variants.append(
+            replace(variant, module=numbers[module], kept_by=tuple(sorted(need.reasons)))
+        )
+    families = [
+        Family(
+            Rules(kernel, ()),
+            tuple(
+                winner for _, winner in sorted(needs.winners.items()) if winner.key.kernel == kernel
+            ),
+            exemptions=Exemptions(frozenset(unusable[kernel])),
+            built=count,
+            captured=True,
+        )
+        for kernel, count in built.items()
+    ]
+    capture = Capture(needs.settings, frozenset(variant.target for variant in variants), replayed)
+    return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
+
+
+def notes_on(needs: Needs, results: Sequence[Compiled]) -> Iterator[str]:
+    rejected = Counter((r.wanted.jit, r.wanted.kernel) for r in results if r.outcome.rejected)
+    for (jit, kernel), count in rejected.items():
+        title = JITS[jit].title
+        yield f"{title} rejects {count} of the candidates of {kernel}, so they are not shipped."
+    for kernel, name, values in needs.varying_constants():
+        yield (
+            f"The constant {name} of {kernel} took {len(values)} values "
+            f"({listing(values, most=6)}). Any other will be a miss."
+        )

@@ -1,0 +1,77 @@
+"""Under `kbundle tune`, an autotuner's configs go to the tuner."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from kbundle.compiler.pool import usable_cores
+from kbundle.model.captured import shortage
+from kbundle.model.encoding import compact, digest
+from kbundle.providers.captured.answers import TunedCall
+from kbundle.providers.captured.recorder import Recorder
+from kbundle.providers.captured.winners import compiler_of, position, still_stands
+from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.devices.driver import Gpu
+from kbundle.tuning.records import Result
+from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
+from kbundle.tuning.tuner import Tuner, session_tuner
+
+
+class RacingRecorder(Recorder):
+    workers = usable_cores()
+
+    def narrow(self, call: TunedCall) -> Sequence[int]:
+        tuner = session_tuner(self._participant.session)
+        result = tuner.settle(_ConfigRace(call, self, tuner))
+        place = position(result.winner.tune, call.configs) if result else None
+        # With every config out, the program meets its kernel's fault as it would without kbundle.
+        return super().narrow(call) if place is None else [place]
+
+
+@dataclass(frozen=True, eq=False)
+class _Config(Entrant):
+    place: int
+
+
+class _ConfigRace(TimedRace[_Config]):
+    """Outputs are not compared, since configs may rightly write different partial results."""
+
+    def __init__(self, call: TunedCall, recorder: Recorder, tuner: Tuner) -> None:
+        gpu = current_device()
+        assert isinstance(gpu, Gpu)
+        super().__init__(gpu, call.stream, tuner.settings.limits, tuner)
+        self._call, self._recorder = call, recorder
+        self.key, self.compiler = call.key, compiler_of(call.jit)
+        self.space = digest(sorted(call.configs, key=compact))[:16]
+
+    def entrants(self) -> list[_Config]:
+        self._listener.status(f"compiling {len(self._call.configs)} configs")
+        return self._among(range(len(self._call.configs)))
+
+    def upholds(self, result: Result) -> bool:
+        place = position(result.winner.tune, self._call.configs)
+        return place is not None and any(
+            still_stands(result, c.variant) for c in self._among([place])
+        )
+
+    def _among(self, places: Iterable[int]) -> list[_Config]:
+        """The configs that compile, and that the device can run."""
+        wanted = {place: item for place in places if (item := self._call.wanted(place))}
+        return [
+            _Config(variant, self._call.configs[place], (), place)
+            for place, result in zip(
+                wanted, self._recorder.compile([*wanted.values()]), strict=True
+            )
+            if (variant := result.variant(place, place))
+            and not shortage(variant, self._call.device)
+        ]
+
+    def _qualify(self, entrant: _Config) -> Measure:
+        if not self._call.runs(entrant.place):
+            raise Refused("cannot be loaded")
+        self._measure(entrant)
+        return partial(self._measure, entrant)
+
+    def _measure(self, entrant: _Config) -> float:
+        with self._call.trial(entrant.place) as launch:
+            return self._time(entrant, launch)

@@ -1,0 +1,41 @@
+"""The environment of a captured workload: its JITs' caches, and the dry run's GPUs and home."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kbundle.dryrun import libraries, management
+from kbundle.dryrun.building import CannotBuild
+from kbundle.dryrun.home import private_home
+from kbundle.hooks.table import JITS
+from kbundle.hooks.watching import reaching
+from kbundle.model.devices import Profile
+from kbundle.model.recipe import Workload
+
+_UNREACHED = "unreached"
+
+
+@contextmanager
+def surrounding(
+    workload: Workload, device: Profile | None, scratch: Path, environment: dict[str, str]
+) -> Iterator[dict[str, str]]:
+    caches = {
+        j.cache_variable: str(scratch / _UNREACHED / n) for n, j in JITS.items() if j.cache_variable
+    }
+    environment = reaching(environment) | caches
+    if not device:
+        yield environment
+        return
+    with suppress(CannotBuild):
+        environment |= libraries.environment(device, workload.gpus, environment)
+        # The shell's choice among the real GPUs says nothing of the dry run's.
+        if "CUDA_VISIBLE_DEVICES" not in workload.env:
+            environment.pop("CUDA_VISIBLE_DEVICES", None)
+    environment |= management.environment(device, workload.gpus, scratch, environment)
+    with private_home(scratch, environment) as home:
+        yield environment | home
+
+
+def escaped(scratch: Path) -> list[str]:
+    """What was compiled out of reach: a process that takes part has caches of its own."""
+    return sorted({path.stem for path in (scratch / _UNREACHED).rglob("*.cubin")})

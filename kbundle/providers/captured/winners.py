@@ -1,0 +1,52 @@
+"""Finds an autotuner's recorded winners, and tells whether one still stands."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from kbundle.hooks.table import JITS
+from kbundle.model.code import Variant
+from kbundle.model.devices import Profile
+from kbundle.model.encoding import compact
+from kbundle.model.targets import Target
+from kbundle.model.winner_index import WinnerIndex
+from kbundle.model.winners import Config, TuningKey, Winner, applicable
+from kbundle.providers.captured.answers import TunedCall
+from kbundle.system.versions import installed_version
+
+if TYPE_CHECKING:
+    from kbundle.tuning.records import Result
+
+
+def nearest_first(
+    winners: Iterable[Winner], key: TuningKey, device: Profile, target: Target
+) -> Iterator[Winner]:
+    """In the order that a declared kernel tries its own: this very key's comes first."""
+    series = key.series
+    alike = [winner for winner in winners if winner.key.series == series]
+    numbered = (replace(winner, ordinal=number) for number, winner in enumerate(alike))
+    table = applicable(numbered, range(len(alike)), device, target)
+    return (alike[number] for number in WinnerIndex(table).nearest_first(key.bucket))
+
+
+def own_winner(winners: Iterable[Winner], call: TunedCall) -> Winner | None:
+    winner = next(nearest_first(winners, call.key, call.device, call.target), None)
+    return winner if winner and winner.key == call.key else None
+
+
+def position(config: Config | None, configs: Iterable[Config]) -> int | None:
+    """By spelling, since 1, 1.0 and true are equal and yet different constants."""
+    wanted = compact(config)
+    return next((place for place, item in enumerate(configs) if compact(item) == wanted), None)
+
+
+def compiler_of(jit: str) -> str:
+    return f"{jit} {installed_version(*JITS[jit].distributions)}"
+
+
+def still_stands(result: "Result", variant: Variant) -> bool:
+    """Whether a candidate is the one that was raced, or differs from it only by its call."""
+    made = variant.specialization
+    assert made is not None
+    origin = made.definitions.digest, compiler_of(made.jit)
+    return variant.function.code == result.code or origin == (result.source, result.compiler)

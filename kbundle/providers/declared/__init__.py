@@ -1,0 +1,1 @@
+"""The kernels that a recipe lists, as source or as ready code."""

@@ -1,0 +1,115 @@
+"""Compiles every declared candidate."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from kbundle.bundle.format import Origin
+from kbundle.bundle.writer import Contents
+from kbundle.compiler.builder import Builder, EntryResult
+from kbundle.compiler.jobs import Outcome, Unit
+from kbundle.compiler.languages import BACKENDS
+from kbundle.compiler.planning import BuildPlan, PlannedCandidate, fitted
+from kbundle.model.candidates import Candidate
+from kbundle.model.catalog import Family
+from kbundle.model.code import Module, Variant
+from kbundle.model.errors import listing
+from kbundle.model.recipe import ParsedRecipe, Recipe
+from kbundle.model.targets import Target
+from kbundle.providers.declared.freshness import fingerprint
+from kbundle.providers.provider import Built, Rejection
+from kbundle.system.versions import ABSENT
+
+_Found = list[tuple[PlannedCandidate, EntryResult]]
+
+
+def build_all(parsed: ParsedRecipe, targets: Sequence[Target], builder: Builder) -> Built:
+    described = builder.describe_sources()
+    whole = parsed.complete(described.info)
+    recipe = whole.retargeted(tuple(targets)) if targets else whole
+    plan = BuildPlan(recipe, place=builder.place)
+    results = builder.compile(plan.entries())
+    found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
+    outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())
+    variants, modules = _variants(recipe, found)
+    inputs = fingerprint(whole, builder.sources, [*outcomes, *described.outcomes])
+    built = Counter(variant.candidate.kernel for variant in variants)
+    families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
+    origin = Origin(toolchain_of(outcomes), described.info, inputs)
+    notes = {f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}
+    notes.update(described.notes, _split_variables(outcomes), _absent_folders(recipe))
+    failed = [
+        Rejection.of(planned.candidate, planned.unit.target, message)
+        for planned, done in found
+        if (message := done.outcome.rejected.get(planned.entry)) is not None
+    ]
+    cached = sum(done.cached for _, done in found)
+    ready = sum(planned.unit.program.language not in BACKENDS for planned in plan.candidates)
+    contents = Contents(recipe.name, False, origin, families, variants, modules)
+    counts = len(found) - cached, cached - ready, ready
+    return Built(contents, notes, failed, *counts, _emptied(recipe, found))
+
+
+def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
+    """The tools that made these outcomes' modules."""
+    used = (outcome.toolchain for _, outcome in outcomes if outcome.module)
+    return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
+
+
+def _absent_folders(recipe: Recipe) -> Iterator[str]:
+    for folder in {folder for program in recipe.programs.values() for folder in program.include}:
+        if not (recipe.folder / folder).is_dir():
+            yield f"`include` lists {folder}, which is no folder, so nothing is found there."
+
+
+def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
+    """Macros, options and compilers each make another module of a source, with its own state."""
+    units: defaultdict[tuple[str, Target, str], set[Unit]] = defaultdict(set)
+    written = set()
+    for unit, outcome in outcomes:
+        for variable in outcome.module.variables if outcome.module else ():
+            units[key := (unit.program.source, unit.target, variable.name)].add(unit)
+            if variable.written:
+                written.add(key)
+    for key in written:
+        if (copies := len(units[key])) > 1:
+            yield (
+                f"{key[0]}: `{key[2]}` has {copies} copies, one for each set of macros and "
+                "options, and what a kernel writes to one is not seen in the others. Make those "
+                "parameters template arguments, or pass a pointer."
+            )
+
+
+def _variants(recipe: Recipe, found: _Found) -> tuple[list[Variant], list[Module]]:
+    variants: list[Variant] = []
+    modules: list[Module] = []
+    numbers: dict[int, int] = {}
+    for planned, done in found:
+        module, function = done.outcome.module, done.outcome.functions.get(planned.entry)
+        if module and function:
+            function = fitted(recipe, planned.candidate, function)
+            if id(module) not in numbers:
+                numbers[id(module)] = len(modules)
+                modules.append(module)
+            target, number = planned.unit.target, numbers[id(module)]
+            variants.append(Variant(planned.candidate, planned.ordinal, target, function, number))
+    return variants, modules
+
+
+def _emptied(recipe: Recipe, found: _Found) -> str | None:
+    """The error for each combination of `params` that has no candidate left."""
+    served: dict[tuple[str, int, Target], bool] = {}
+    for planned, done in found:
+        rules = recipe.kernels[planned.candidate.kernel].rules
+        key = rules.name, rules.combination(planned.ordinal), planned.unit.target
+        served[key] = served.get(key, False) or planned.entry in done.outcome.functions
+    emptied = [
+        f"{Candidate(name, recipe.kernels[name].rules.params.values(combination))} for {target}"
+        for (name, combination, target), any_left in served.items()
+        if not any_left
+    ]
+    # If nothing of a kernel compiles, its parameters are not to blame.
+    partly = {name for (name, _, _), any_left in served.items() if any_left}
+    hopeless = {name for name, _, _ in served} - partly
+    other_fix = "" if hopeless else ", or rule those parameters out with `where`"
+    cause = f"The compiler rejected every candidate of {listing(emptied, most=6)}."
+    return f"{cause}\nFix what the messages name{other_fix}." if emptied else None

@@ -1,0 +1,80 @@
+"""Whether a bundle still matches its recipe and sources. Telling needs no compiler."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from kbundle.bundle.format import Origin
+from kbundle.compiler.index import Index
+from kbundle.compiler.indexes import index_of
+from kbundle.compiler.jobs import Outcome, Unit
+from kbundle.compiler.python import installed
+from kbundle.compiler.source_files import FOLDER
+from kbundle.compiler.sources import Sources
+from kbundle.model.encoding import digest
+from kbundle.model.errors import listing
+from kbundle.model.recipe import KernelSpec, ParsedRecipe, Recipe
+
+_DIGITS = 12
+
+
+def fingerprint(
+    recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
+) -> dict[str, Any]:
+    paths = [program.source for program in recipe.programs.values()]
+    for unit, outcome in outcomes:
+        paths += index_of(unit.program).inputs(sources, unit, outcome)
+    return {"kernels": _kernels(recipe), "paths": _fingerprints(recipe, sources, paths)}
+
+
+def change_since(parsed: ParsedRecipe, origin: Origin) -> str | None:
+    """What has changed since a bundle's `fingerprint` was taken, in words, or None."""
+    recipe, inputs = parsed.complete(origin.source_info), origin.inputs
+    new_tables = parsed.source_dependent.keys() - origin.source_info.keys()
+    if "paths" not in inputs:
+        return "an earlier release made it"
+    then, now = inputs["kernels"], _kernels(recipe)
+    changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
+    if edited := sorted(changed | new_tables):
+        return f"the recipe's {listing(f'kernels.{name}' for name in edited)} changed"
+    paths = [
+        path.removeprefix(installed.ROOT)
+        for path, new in _fingerprints(recipe, Sources(recipe.folder), inputs["paths"]).items()
+        # Git keeps no empty folder, and whatever was read in one has a line of its own.
+        if new != (old := inputs["paths"][path]) and (new or (path[0] != "<" and old != FOLDER))
+    ]
+    return f"{listing(paths, most=4)} changed" if paths else None
+
+
+def why_unknown(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
+    """Why `change_since` has nothing to go by, if it has not."""
+    if "paths" not in inputs:
+        return "an earlier release made it, and kept no record of its sources"
+    files = {program.source for program in recipe.programs.values()}
+    files = {path for path in inputs["paths"] if path in files or path[0] == "<"}
+    now = _fingerprints(recipe, Sources(recipe.folder), sorted(files))
+    absent = [path for path, found in now.items() if inputs["paths"][path] and not found]
+    names = listing((path.removeprefix(installed.ROOT) for path in absent), most=4)
+    return f"this machine lacks {names}" if absent else None
+
+
+def _fingerprints(recipe: Recipe, sources: Sources, paths: Iterable[str]) -> dict[str, str]:
+    named: dict[str, list[KernelSpec]] = {}
+    for _, spec in sorted({spec.table: spec for spec in recipe.kernels.values()}.items()):
+        named.setdefault(spec.program.source, []).append(spec)
+
+    def of(path: str) -> str:
+        index = index_of(specs[0].program) if (specs := named.get(path, [])) else Index
+        return index.fingerprint(sources, path, specs)[:_DIGITS]
+
+    return {path: of(path) for path in dict.fromkeys(paths)}
+
+
+def _kernels(recipe: Recipe) -> dict[str, str]:
+    """By table. The matches of a pattern differ only in their names and targets."""
+    tables: dict[str, list[object]] = {}
+    for name, spec in recipe.kernels.items():
+        if spec.table not in tables:
+            listed = [str(target) for target in spec.listed_targets]
+            tables[spec.table] = [vars(spec.program), spec.rules.to_json(), listed]
+        tables[spec.table].append([name, *map(str, spec.rules.targets)])
+    return {table: digest(parts)[:_DIGITS] for table, parts in tables.items()}

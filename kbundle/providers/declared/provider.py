@@ -1,0 +1,243 @@
+"""Declared kernels in the stages. Their candidates are all known before any workload runs."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kbundle.bundle.format import Origin, family_record
+from kbundle.bundle.reader import Bundle
+from kbundle.bundle.writer import Contents
+from kbundle.compiler.builder import Builder
+from kbundle.compiler.pool import Workers
+from kbundle.model.catalog import Exemptions, Family, candidate_key
+from kbundle.model.code import Variant
+from kbundle.model.devices import Profile, typical_device
+from kbundle.model.encoding import digest
+from kbundle.model.errors import BundleError, Error, StaleError, listing
+from kbundle.model.recipe import Recipe
+from kbundle.model.requests import Request
+from kbundle.model.rules import Rules
+from kbundle.model.targets import Target, fitting
+from kbundle.providers.declared import freshness
+from kbundle.providers.declared.building import build_all
+from kbundle.providers.declared.needs import Needs, unservable
+from kbundle.providers.declared.pruning import make_alone
+from kbundle.providers.declared.results import judge, race_terms
+from kbundle.providers.provider import BucketName, Built, Provider, Pruned, Selection
+from kbundle.recording.journal import Entries, of_kind
+from kbundle.recording.traces import DispatchDigest, Trace
+from kbundle.runtime.dispatch.errors import no_target
+from kbundle.system.progress import Progress
+from kbundle.tuning.records import Result
+from kbundle.tuning.usable import Verdict
+
+
+class Declared(Provider):
+    name = "declared"
+
+    @cached_property
+    def bundle(self) -> Bundle:
+        """The shipped one, or else the build, which must be up to date."""
+        if self.shipped:
+            return self.shipped
+        if not (path := self.recipe.build_path).exists():
+            raise StaleError(f"{path} does not exist.", "Run `kbundle build` first.")
+        try:
+            origin = (bundle := Bundle(path)).origin
+        except BundleError as error:
+            raise type(error)(error.cause, "Run `kbundle build` to make it again.") from None
+        if change := freshness.change_since(self.recipe, origin):
+            raise StaleError(f"{path} is out of date: {change}.", "Run `kbundle build`.")
+        return bundle
+
+    @cached_property
+    def complete(self) -> Recipe:
+        return self.recipe.complete(
+            self._origin.source_info if self.recipe.source_dependent else {}
+        )
+
+    @cached_property
+    def families(self) -> dict[str, Family]:
+        """Today's rules and winners. A build's rules have the targets that it was made for."""
+        families = {}
+        for name, spec in sorted(self.complete.kernels.items()):
+            stored, winners = self.bundle.family(name), tuple(self.tuning.winners.get(name, ()))
+            family = Family(spec.rules) if self.shipped or not stored else stored
+            # The bundle's own winners stand in for the file, where the rules number them alike.
+            if self.shipped and stored and not self.recipe.tuning_path.exists():
+                winners = stored.winners if _same_numbering(stored.rules, spec.rules) else ()
+            families[name] = replace(family, winners=winners)
+        return families
+
+    def owns(self, jit: str | None) -> bool:
+        return jit is None
+
+    def judge(self, result: Result) -> Verdict:
+        spec = self.complete.kernels.get(result.kernel)
+        return judge(spec.rules if spec else None, result)
+
+    def rules(self) -> dict[str, Rules]:
+        return {name: spec.rules for name, spec in self.complete.kernels.items()}
+
+    @property
+    def builds_first(self) -> bool:
+        return self.recipe.declares_kernels
+
+    def build(
+        self,
+        targets: Sequence[Target],
+        workers: Workers,
+        progress: Progress,
+        fresh: Collection[str],
+    ) -> Built:
+        return build_all(self.recipe, targets, Builder(self.recipe, workers, progress))
+
+    def require_built(self) -> None:
+        _ = self._origin
+
+    @property
+    def devices(self) -> list[Profile]:
+        """The recipe's devices and the tuned ones, if a target fits them."""
+        targets = {target for family in self.families.values() for target in family.rules.targets}
+        tuned = [winner.device for family in self.families.values() for winner in family.winners]
+        runnable = [
+            device for device in (*self.recipe.devices, *tuned) if fitting(targets, device.sm)
+        ]
+        return runnable or [typical_device(target.sm) for target in sorted(targets)]
+
+    def describe(self) -> Any:
+        families = {name: family_record(family)[1] for name, family in self.families.items()}
+        return {"families": families, "races": race_terms(self.complete, self._origin.toolchain)}
+
+    def how_to_launch(self) -> str:
+        return f"call kbundle.load({self.recipe.output.name!r}) and launch or warm a kernel"
+
+    def annotate(self, trace: Trace, entries: Entries) -> Trace:
+        exempt = defaultdict(
+            Exemptions, {u.candidate.kernel: Exemptions() for u in trace.uses if not u.jit}
+        )
+        for entry in of_kind("exempt", entries):
+            if Profile.from_json(entry["device"]) == trace.device:
+                exempt[entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
+        names = exempt.keys() & self.families.keys()
+        return replace(trace, kernels={n: self._digest(n, trace.device, exempt[n]) for n in names})
+
+    def admit(self, place: str, request: Request) -> None:
+        if request.kernel not in self.families:
+            raise unservable(place, f"it has no kernel named {request.kernel!r}.")
+
+    def prune(self, selection: Selection, workers: Workers, progress: Progress) -> Pruned:
+        recipe, builder = self.complete, Builder(self.recipe, workers, progress)
+        if not recipe.kernels:
+            for path, trace in selection.traces.items():
+                self._require_current(path, trace)
+            origin = Origin(inputs=freshness.fingerprint(recipe, builder.sources, ()))
+            return Pruned(Contents(recipe.name, True, origin), [], [], [])
+        self._require_every_target()
+        needs = Needs(self.bundle, self.families)
+        for path, trace in selection.traces.items():
+            needs.add_trace(path, trace)
+            self._require_current(path, trace)
+        for place, request in selection.requests:
+            if self.owns(request.jit):
+                needs.add_request(place, request)
+        needs.add_rules(recipe.kernels)
+        contents, notes = make_alone(recipe, self.bundle, needs, builder)
+        return Pruned(contents, notes, [*needs.untuned()], [*self._stale(contents.variants)])
+
+    def shortcomings(self, shipped: Bundle) -> Iterator[str]:
+        lacking, bundle = {}, self.recipe.output.name
+        for name, spec in self.complete.kernels.items():
+            family = shipped.family(name) if spec.keep else None
+            present = {
+                candidate_key(v.candidate, v.target) for v in shipped.variants(name) if family
+            }
+            present |= family.exemptions.unusable_candidates if family else set()
+            for target, ordinal, _ in spec.kept():
+                if (
+                    key := candidate_key(candidate := spec.rules.candidate(ordinal), target)
+                ) not in present:
+                    lacking[key] = f"{candidate} for {target}"
+        if names := listing(lacking.values(), most=4):
+            yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
+
+    def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
+        """A gate that has only the bundle and the workloads is no cause for a note."""
+        origin, name = shipped.origin, self.recipe.output.name
+        if cause := freshness.why_unknown(self.complete, origin.inputs):
+            if insist:
+                yield (
+                    f"--fresh cannot tell whether {name} is out of date: {cause}. "
+                    "Run this beside the sources, on a bundle from today's `kbundle ship`."
+                )
+            if "paths" not in origin.inputs:
+                return
+            origin = replace(origin, inputs={**origin.inputs, "paths": {}})
+        if change := freshness.change_since(self.recipe, origin):
+            yield f"{name} is out of date: {change}. Run `kbundle ship`."
+
+    @staticmethod
+    def misfits(bundle: Bundle, device: Profile) -> Iterator[Error]:
+        offered: defaultdict[str, set[Target]] = defaultdict(set)
+        for variant in bundle.variants(tags=["candidate"]):
+            offered[variant.candidate.kernel].add(variant.target)
+        if lacking := {name: own for name, own in offered.items() if not fitting(own, device.sm)}:
+            yield no_target(f"It has no {listing(lacking)}", set().union(*lacking.values()), device)
+
+    @property
+    def _origin(self) -> Origin:
+        return self.bundle.origin if self.recipe.declares_kernels else Origin()
+
+    def _digest(self, kernel: str, device: Profile, exemptions: Exemptions) -> DispatchDigest:
+        """What a kernel's choices on `device` rest on today."""
+        family, unusable = self.families[kernel], exemptions.unusable_candidates
+        obstacles = [
+            (name, v.function.static_shared, v.function.max_threads, -(-v.function.registers // 8))
+            for v in (self.bundle.variants(kernel) if unusable else ())
+            if (name := candidate_key(v.candidate, v.target)) in unusable
+        ]
+        found = DispatchDigest.of(family.rules, family.winners, device)
+        return replace(found, exemptions=exemptions, obstacles=digest(sorted(obstacles)))
+
+    def _require_current(self, path: Path, trace: Trace) -> None:
+        for name, then in trace.kernels.items():
+            now = (
+                self._digest(name, trace.device, then.exemptions) if name in self.families else None
+            )
+            if not now or now.rules != then.rules:
+                raise trace.stale(path, f"was made under other dispatch rules for {name}")
+            if now.winners != then.winners:
+                raise trace.stale(path, f"was made under other tuned winners for {name}")
+            if now.obstacles != then.obstacles:
+                raise trace.stale(path, f"passed over candidates of {name} that have changed since")
+
+    def _require_every_target(self) -> None:
+        for name, spec in self.complete.kernels.items():
+            if (built := self.families[name].rules.targets) != spec.rules.targets:
+                raise StaleError(
+                    f"{self.recipe.build_path} has {name} for [{listing(map(str, built))}] and the "
+                    f"recipe wants [{listing(map(str, spec.rules.targets))}].",
+                    "Run `kbundle build` without --target, then `kbundle replay`.",
+                )
+
+    def _stale(self, shipped: Sequence[Variant]) -> Iterator[BucketName]:
+        by_name = {(variant.candidate, variant.target): variant for variant in shipped}
+        for result in self.tuning.usable:
+            # The device may run another target today than the one that was raced.
+            targets = fitting(self.families[result.kernel].rules.targets, result.device.sm)
+            variant = next(
+                filter(None, (by_name.get((result.candidate, t)) for t in targets)), None
+            )
+            if variant is None or result.was_won_by(variant.function):
+                continue
+            # A result with no `identity` has the build's code, in which batch siblings moved data.
+            built = self.bundle.variant(result.kernel, variant.target, variant.ordinal)
+            if built is None or not result.was_won_by(built.function):
+                yield BucketName.of(result.tuning_key, result.device)
+
+
+def _same_numbering(one: Rules, other: Rules) -> bool:
+    return repr(one.space.to_json()) == repr(other.space.to_json()) and one.tune_by == other.tune_by

@@ -1,0 +1,33 @@
+"""The versions of other packages, found without importing them. They are parsed here alone."""
+
+import re
+from functools import cache
+
+from kbundle.model.errors import CompileError
+
+ABSENT = "absent"
+
+
+@cache
+def installed_version(*distributions: str) -> str:
+    """That of the first of these that is installed, or ABSENT."""
+    import importlib.metadata  # Slow, and reading a recipe needs no version.
+
+    found = (item for name in distributions for item in importlib.metadata.distributions(name=name))
+    return next((item.version for item in found), ABSENT)
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and minor numbers. ABSENT comes before every release."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def require_version(subject: str, tool: str, found: str, oldest: str, extra: str) -> str:
+    """`found`, if that version of `tool` will do. `extra` is kbundle's that installs it."""
+    if release(found) < release(oldest):
+        state = "is not installed" if found == ABSENT else f"is {found} here"
+        raise CompileError(
+            f"{subject}: this needs {tool} {oldest} or later, which {state}.",
+            f"Install kbundle with its `{extra}` extra.",
+        )
+    return found

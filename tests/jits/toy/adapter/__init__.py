@@ -1,0 +1,84 @@
+"""The toy's adapter. The tests copy this folder to `kbundle/jits/toy`."""
+
+import importlib
+from contextlib import nullcontext
+from functools import partial
+
+from kbundle.hooks.patching import patch
+from kbundle.model.definitions import Definitions
+from kbundle.model.rules import Rules
+from kbundle.model.specializations import Constant, Passed, Specialization
+from kbundle.model.targets import Target
+from kbundle.model.winners import TuningKey
+from kbundle.runtime.arguments.packing import Field, Packing
+from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.launch.launcher import Launcher
+from kbundle.runtime.launch.uses import note_use
+
+NAME = __name__.rpartition(".")[2]
+toy = importlib.import_module(NAME)
+
+
+class Compilation:
+    def __init__(self, kernel, multiple, constants):
+        self.device, name = current_device().profile, f"{NAME}.{kernel.name}"
+        definitions = Definitions.of({"text": kernel.text}, {name: kernel.place})
+        arguments = {"x": Passed("*f32"), "n": Passed("i32", multiple)}
+        arguments |= {name: Constant(value) for name, value in constants.items()}
+        self.wanted = Specialization(NAME, Target(self.device.sm), definitions, name, arguments)
+        macros = {"N_MULTIPLE": multiple, **constants}
+        self.stock = partial(toy.compile_cubin, kernel.text, macros, self.device.sm)
+
+    def front_end(self):
+        return ""
+
+
+class Call:
+    jit, stream = NAME, 0
+
+    def __init__(self, tuned, key, x, n):
+        self.kernel, self.configs, self.x, self.n = tuned.kernel, tuned.configs, x, n
+        self.multiple, self.device = 1 if n % 16 else 16, current_device().profile
+        self.target = Target(self.device.sm)
+        self.key = TuningKey(f"{NAME}.{self.kernel.name}", {}, ("key",), (key,))
+
+    def wanted(self, config):
+        return Compilation(self.kernel, self.multiple, self.configs[config]).wanted
+
+    def runs(self, config):
+        try:
+            return bool(self.kernel.build(self.multiple, self.configs[config]))
+        except toy.ToyError:
+            return False
+
+    def trial(self, config):
+        return nullcontext(partial(self.kernel, self.x, self.n, **self.configs[config]))
+
+
+def install(answers, cache):
+    stock_build = toy.Kernel.build
+
+    def build(self, multiple, constants):
+        compilation = Compilation(self, multiple, constants)
+        code = None if answers.skips(compilation.wanted.kernel) else answers.code(compilation)
+        return _launcher(code) if code else stock_build(self, multiple, constants)
+
+    def entrants(self, key, x, n):
+        return [self.configs[config] for config in answers.narrow(Call(self, key, x, n))]
+
+    patch(toy.Kernel, build=build)
+    patch(toy.Tuned, entrants=entrants)
+
+
+def _launcher(code):
+    device, function = current_device(), code.variant.function
+    fields = [Field(n, n, function.parameters[n], kind, None) for n, kind in enumerate("Qi")]
+    packing = Packing(Rules(function.symbol, ()), function, fields)
+    launcher = Launcher(device, code.variant, packing, code.residency.acquire(device, code.variant))
+
+    def launch(blocks, x, n):
+        launcher.launch(Geometry((blocks, 1, 1), function.block), (x, n), 0)
+        note_use(code.choice, 1)
+
+    return launch
