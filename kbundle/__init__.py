@@ -62,26 +62,16 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from kbundle._api import (
-        Array,
-        Candidate,
-        Graph,
-        Kernel,
-        Launch,
-        Library,
-        Recording,
-        Stats,
-        dry_run,
-        empty,
-        graph,
-        is_dry_run,
-        jit,
-        load,
-        meta,
-        record,
-        serve,
-        to_device,
-    )
+    from kbundle._api import jit, load, serve
+    from kbundle.model.candidates import Candidate
+    from kbundle.recording.collection import Recording, record
+    from kbundle.runtime.arguments.arrays import Array, empty, meta, to_device
+    from kbundle.runtime.devices.current import is_dry_run
+    from kbundle.runtime.devices.dry import dry_run
+    from kbundle.runtime.launch.graph import Graph, graph
+    from kbundle.runtime.launch.kernel import Kernel
+    from kbundle.runtime.launch.library import Library, Stats
+    from kbundle.runtime.launch.prepared import Launch
 else:
 
     def __getattr__(name: str) -> object:
@@ -90,8 +80,7 @@ else:
             raise AttributeError(f"module 'kbundle' has no attribute {name!r}")
         from kbundle import _api
 
-        globals().update({public: getattr(_api, public) for public in _api.__all__})
-        return globals()[name]
+        return globals().setdefault(name, getattr(_api, name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,5 +1,8 @@
 """`load`, `jit` and `serve`: where bundles, compiler, tuner and replay are wired together."""
 
+# ruff: noqa: F401
+# Every public name is taken from here, so that using any joins the session.
+
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
@@ -25,27 +28,6 @@ if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
 
     from kbundle.providers.captured.serving import Served
-
-__all__ = [
-    "Array",
-    "Candidate",
-    "Graph",
-    "Kernel",
-    "Launch",
-    "Library",
-    "Recording",
-    "Stats",
-    "dry_run",
-    "empty",
-    "graph",
-    "is_dry_run",
-    "jit",
-    "load",
-    "meta",
-    "record",
-    "serve",
-    "to_device",
-]
 
 _participant = session.join()
 if _participant and _participant.session.device:
@@ -93,9 +75,8 @@ def jit(
         from kbundle.tuning.tuner import Settings, Tuner, report_as_warnings
 
         tuner = Tuner(Settings.of(parsed), report_as_warnings)
-        return _library(
-            catalog, fallback, Racing(tuner, race_terms(catalog.recipe, catalog.toolchain()))
-        )
+        terms = race_terms(catalog.recipe, catalog.toolchain())
+        return _library(catalog, fallback, Racing(tuner, terms))
     rules = {name: spec.rules for name, spec in catalog.recipe.kernels.items()}
     tuning = tuning_of(read_results(parsed.tuning_path), rules)
     tuning.require_present(parsed.tuning_path)

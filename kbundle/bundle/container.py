@@ -96,7 +96,8 @@ class Container:
 
     def damaged(self, cause: str) -> BundleDamagedError:
         return BundleDamagedError(
-            f"{self.label} is damaged: {cause}. Copy it again, or rebuild it with `kbundle ship`."
+            f"{self.label} is damaged: {cause}.",
+            "Copy it again, or rebuild it with `kbundle ship`.",
         )
 
     @contextmanager
@@ -115,8 +116,8 @@ class Container:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:
             raise BundleError(
-                f"{self.label}: cannot open: {error.strerror}. "
-                "Check the path, or make the bundle with `kbundle ship`."
+                f"{self.label}: cannot open: {error.strerror}.",
+                "Check the path, or make the bundle with `kbundle ship`.",
             ) from None
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.size = os.fstat(descriptor).st_size
@@ -127,14 +128,15 @@ class Container:
         if not head or not MAGIC.startswith(head[: len(MAGIC)]):
             pointer = head.startswith(b"version https://git-lfs")
             fix = "It is a Git LFS pointer: run `git lfs pull`." if pointer else "Check the path."
-            raise NotABundleError(f"{self.label} is not a kbundle file. {fix}")
+            raise NotABundleError(f"{self.label} is not a kbundle file.", fix)
         if len(head) < HEADER_SIZE:
             raise self.damaged("it is truncated inside its header")
         _, version, self._root_offset, stored, size = HEADER.unpack_from(head)
         if version > NEWEST_VERSION:
             raise BundleVersionError(
                 f"{self.label} has format version {version}, and this kbundle reads up to "
-                f"{NEWEST_VERSION}. Upgrade kbundle."
+                f"{NEWEST_VERSION}.",
+                "Upgrade kbundle.",
             )
         if (expected := self._root_offset + stored) != self.size:
             cut = "it is truncated: " if self.size < expected else ""

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from kbundle.model.candidates import bucket_from_json, bucket_order
+from kbundle.model.candidates import Bucket, bucket_order
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.code import Function, Variant
 from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import compact, typed
+from kbundle.model.encoding import typed
+from kbundle.model.records import Record, decoded, stored
 from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Specialization
@@ -58,50 +59,23 @@ def compression_dictionary(base: bytes | None) -> zstandard.ZstdCompressionDict 
 
 
 @dataclass(frozen=True)
-class Origin:
+class Origin(Record):
     """What a bundle was made from."""
 
     toolchain: Mapping[str, str] = field(default_factory=dict)
-    source_info: Mapping[str, SourceInfo] = field(default_factory=dict)
+    source_info: Mapping[str, SourceInfo] = field(default_factory=dict, metadata=stored("surveys"))
     """By kernel table, so that a recipe can be completed again without its sources."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     """Digests that tell whether the recipe or a source has changed since."""
 
-    def to_json(self) -> dict[str, Any]:
-        by_table = {name: info.to_json() for name, info in self.source_info.items()}
-        return {"toolchain": self.toolchain, "surveys": by_table, "inputs": self.inputs}
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Origin":
-        return cls(
-            {name: typed(version, str) for name, version in data["toolchain"].items()},
-            {name: SourceInfo.from_json(info) for name, info in data["surveys"].items()},
-            typed(data["inputs"], dict),
-        )
-
 
 @dataclass(frozen=True)
-class Capture:
+class Capture(CaptureSettings):
     """What a bundle says of all its captured kernels."""
 
-    settings: CaptureSettings
     targets: frozenset[Target] = frozenset()
     devices: frozenset[Profile] = frozenset()
     """Those that the workloads were replayed for. Empty if the bundle does not say."""
-
-    def to_json(self) -> dict[str, Any]:
-        devices = sorted((device.to_json() for device in self.devices), key=compact)
-        return {
-            **self.settings.to_json(),
-            "targets": sorted(map(str, self.targets)),
-            "devices": devices,
-        }
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Capture":
-        targets = frozenset(map(Target.parse, data["targets"]))
-        devices = frozenset(map(Profile.from_json, data.get("devices", ())))
-        return cls(CaptureSettings.from_json(data), targets, devices)
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:
@@ -120,12 +94,11 @@ def family_from_record(key: Key, data: Any) -> Family:
     name, built, recorded = typed(key[1], str), typed(data["built"], int), None
     if key[0] == "captured":
         winners = tuple(map(Winner.from_json, data["decisions"]))
-        return Family(
-            Rules(name, ()), winners, None, Exemptions.from_json(data["unusable"]), built, True
-        )
+        unusable = Exemptions.from_json(data["unusable"])
+        return Family(Rules(name, ()), winners, None, unusable, built, captured=True)
     if data["recorded"] is not None:
-        recorded = frozenset((typed(n, int), bucket_from_json(b)) for n, b in data["recorded"])
-    rules = Rules.from_json(name, data["rules"])
+        recorded = frozenset((typed(n, int), decoded(Bucket, b)) for n, b in data["recorded"])
+    rules = Rules.read(name, data["rules"])
     winners = tuple(Winner.from_json(item, rules) for item in data["winners"])
     return Family(rules, winners, recorded, Exemptions.from_json(data["excused"]), built)
 
@@ -151,5 +124,5 @@ def variant_from_record(key: Key, data: Any, rules: Rules | None = None) -> Vari
     else:
         raise ValueError(f"no kernel declares {key}")
     code = Function.from_json(data["function"]), typed(data["module"], int)
-    kept_by = tuple(typed(reason, str) for reason in data["kept_by"])
+    kept_by = decoded(tuple[str, ...], data["kept_by"])
     return Variant(candidate, ordinal, target, *code, kept_by, made, metadata)

@@ -31,7 +31,8 @@ def open_bundle(source: Any, sha256: str | None) -> Bundle:
     if (found := hashlib.sha256(data).hexdigest()) != sha256.lower():
         raise BundleDamagedError(
             f"{bundle.label} is not the bundle that was pinned: its SHA-256 is {found}, not "
-            f"{sha256}. Restore the file, or update the pin."
+            f"{sha256}.",
+            "Restore the file, or update the pin.",
         )
     return bundle
 
@@ -51,7 +52,7 @@ def _contents(source: Any, *, whole: bool) -> Any:
     try:
         return source.read_bytes()
     except (OSError, KeyError) as error:
-        raise BundleError(f"{source}: cannot open: {error}. Check the path.") from None
+        raise BundleError(f"{source}: cannot open: {error}.", "Check the path.") from None
     except Exception as error:
         # Each kind of archive has errors of its own for a member that does not unpack.
-        raise BundleDamagedError(f"{source} is damaged: {error}. Install it again.") from None
+        raise BundleDamagedError(f"{source} is damaged: {error}.", "Install it again.") from None

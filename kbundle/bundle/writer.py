@@ -146,8 +146,8 @@ def _bases(kinds: Sequence[str]) -> Iterator[int | None]:
 
 def _too_large(subject: str, size: int, limit: int) -> BundleError:
     return BundleError(
-        f"The bundle is too large: {subject} {size:,} bytes and the limit is {limit:,}. "
-        "Spread the kernels over more source files or recipes."
+        f"The bundle is too large: {subject} {size:,} bytes and the limit is {limit:,}.",
+        "Spread the kernels over more source files or recipes.",
     )
 
 
@@ -166,9 +166,7 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 def _version(contents: Contents) -> int:
     """The lowest format version that can hold this bundle."""
     jits = {variant.specialization.jit for variant in contents.variants if variant.specialization}
-    jits.update(
-        winner.jit for family in contents.families for winner in family.winners if winner.jit
-    )
+    jits.update(w.jit for family in contents.families for w in family.winners if w.jit)
     functions = (variant.function for variant in contents.variants)
     lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1
     return max(lowest, format_version(jits))

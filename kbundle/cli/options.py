@@ -4,6 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,6 @@ import click
 from kbundle.model.errors import Error, UsageError
 
 if TYPE_CHECKING:
-    from kbundle.compiler.pool import Workers
     from kbundle.model.recipe import ParsedRecipe
 
 PATH = click.Path(path_type=Path, readable=False)
@@ -76,16 +76,18 @@ def compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--scheduler", metavar="ADDRESS", help="Compile on this Dask cluster.")
     @functools.wraps(function)
     def command(jobs: int | None, scheduler: str | None, **options: Any) -> Any:
-        def workers() -> "Workers":
-            if scheduler:
-                from kbundle.compiler.cluster import Cluster
+        from kbundle.compiler.cache import Cache
+        from kbundle.compiler.pool import Pool, Workers
 
-                return Cluster(scheduler, options["progress"])
-            from kbundle.compiler.pool import Pool
+        workers: Workers = Pool(jobs)
+        if scheduler:
+            from kbundle.compiler.cluster import Cluster
 
-            return Pool(jobs)
-
-        return function(workers=workers, **options)
+            workers = Cluster(scheduler, options["progress"])
+        with closing(workers):
+            report = function(workers=workers, **options)
+        Cache.default().tidy(eager=True)
+        return report
 
     return command
 

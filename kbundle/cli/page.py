@@ -21,7 +21,7 @@ class _Markup(str):
 
 def write_page(report: InspectReport, path: Path) -> None:
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"--html: {path} exists and is not a page. Name a .html file.")
+        raise UsageError(f"--html: {path} exists and is not a page.", "Name a .html file.")
     template = Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     tools = ", ".join(f"{tool} {version}" for tool, version in report.toolchain.items())
     page = template.substitute(

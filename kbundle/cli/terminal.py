@@ -6,17 +6,15 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, Literal
 
 import click
 
 from kbundle.cli.text import printable
-from kbundle.model.encoding import shown
 from kbundle.model.errors import Error
-from kbundle.model.targets import Target
+from kbundle.model.records import encoded
 from kbundle.system.progress import Progress
 
 _LOG_INTERVAL = 5
@@ -72,7 +70,7 @@ def _give_up_on_stdout() -> None:
 
 def _show(report: Any, form: str) -> None:
     if form == "json":
-        click.echo(json.dumps(report, default=_jsonable, indent=1))
+        click.echo(json.dumps(encoded(report), indent=1))
         return
     # A renderer is named after its pipeline module, so only the one that is needed is imported.
     stage = type(report).__module__.rpartition(".")[2]
@@ -89,11 +87,3 @@ def show_error(error: object, *, as_json: bool) -> None:
         except OSError:
             _give_up_on_stdout()
     click.echo(click.style("error: ", fg="red", bold=True) + printable(error), err=True)
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, Path | Target):
-        return str(value)
-    if isinstance(value, Mapping):
-        return dict(value)
-    return {name: getattr(value, name) for name in shown(value)}

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from kbundle.compiler.batching import batches
 from kbundle.compiler.index import DescribedSources, Index
-from kbundle.compiler.indexes import INDEXES, index_of
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
+from kbundle.compiler.ready.index import ReadyIndex
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
@@ -16,6 +16,12 @@ from kbundle.model.errors import CompileError
 from kbundle.model.recipe import KernelSpec, ParsedRecipe, Program
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
+
+INDEXES = (ReadyIndex, Index)
+
+
+def index_of(program: Program) -> type[Index]:
+    return next(kind for kind in INDEXES if kind.takes(program))
 
 
 class Builder:
@@ -100,5 +106,6 @@ def _crash_error(job: Job, crash: CrashError) -> CompileError:
     macros = f" with {describe(unit.constants)}" if unit.constants else ""
     return CompileError(
         f"{unit.program.source}: the compiler crashed twice on {what}{macros} for {unit.target}: "
-        f"{crash}.\nIf memory ran out, lower -j. Otherwise exclude that candidate with `where`."
+        f"{crash}.\n",
+        "If memory ran out, lower -j. Otherwise exclude that candidate with `where`.",
     )

@@ -36,12 +36,12 @@ class Cluster:
         try:
             from distributed import Client
         except ImportError:
-            raise UsageError("--scheduler needs Dask. Install kbundle's `dask` extra.") from None
+            raise UsageError("--scheduler needs Dask.", "Install kbundle's `dask` extra.") from None
         try:
             self._client = Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             raise CompileError(
-                f"Cannot reach a Dask scheduler at {address}: {error}. Check the address."
+                f"Cannot reach a Dask scheduler at {address}: {error}.", "Check the address."
             ) from None
         self._address, self._progress = address, progress
         self._lock = threading.Lock()
@@ -141,8 +141,8 @@ class Cluster:
                 break
             self._freed.wait(_POLL)
         raise CompileError(
-            f"The scheduler at {self._address} has had no worker for {_NO_WORKER_TIMEOUT} s. "
-            "Start some, and build again."
+            f"The scheduler at {self._address} has had no worker for {_NO_WORKER_TIMEOUT} s.",
+            "Start some, and build again.",
         )
 
     def _workers(self) -> dict[str, Any]:
@@ -154,8 +154,8 @@ class Cluster:
                     info = self._client.sync(self._client.scheduler.identity, n_workers=-1)
                 except OSError as error:
                     raise CompileError(
-                        f"Lost the Dask scheduler at {self._address}: {error}. Build again; "
-                        "finished batches are cached."
+                        f"Lost the Dask scheduler at {self._address}: {error}.",
+                        "Build again; finished batches are cached.",
                     ) from None
                 self._seen = time.monotonic(), info["workers"]
             return self._seen[1]

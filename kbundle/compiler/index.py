@@ -54,9 +54,7 @@ class Index:
                 jobs[name, target] = Job(unit, (entry,), describe=True)
         outcomes = dict(zip(jobs, self._run("Reading", list(jobs.values())), strict=True))
         for name in self._tables:
-            own = {
-                target: outcome for (table, target), outcome in outcomes.items() if table == name
-            }
+            own = {target: found for (table, target), found in outcomes.items() if table == name}
             described.info[name] = self._source_info(name, own)
         described.outcomes += [(jobs[key].unit, outcome) for key, outcome in outcomes.items()]
 
@@ -72,12 +70,10 @@ class Index:
     @staticmethod
     def inputs(sources: Sources, unit: Unit, outcome: Outcome) -> Iterator[str]:
         """What an outcome depends on, less the system's headers: another machine has others."""
-        installed_source = files_of(unit.program.source, [installed.ROOT])
-        for path in (*outcome.reads, *(p for p in installed_source if p in outcome.system_reads)):
+        language, own = unit.program.language, files_of(unit.program.source, [installed.ROOT])
+        for path in (*outcome.reads, *(p for p in own if p in outcome.system_reads)):
             # Of all that is missing under a missing folder, one line says enough.
-            while (parent := posixpath.dirname(path)) and not sources.look(
-                unit.program.language, parent
-            ):
+            while (parent := posixpath.dirname(path)) and not sources.look(language, parent):
                 if parent.startswith("<"):
                     break
                 path = parent

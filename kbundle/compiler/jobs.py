@@ -13,6 +13,7 @@ from kbundle.model.candidates import Value
 from kbundle.model.code import Function, Module, Variable
 from kbundle.model.encoding import compact, digest
 from kbundle.model.recipe import KernelSpec, KernelTable, Program
+from kbundle.model.records import Record, encoded
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
@@ -50,7 +51,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Translation:
+class Translation(Record):
     """What a front end made of a unit. Any of its kernels can be assembled from this alone."""
 
     ptx: str
@@ -88,7 +89,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Record):
     """Each entry of a job is either in `functions` or in `rejected`."""
 
     toolchain: Toolchain
@@ -124,42 +125,16 @@ class Outcome:
         )
 
     def to_bytes(self) -> bytes:
-        module = self.module
-        fields = {
-            "toolchain": self.toolchain,
-            "module": [module.cuda, [v.to_json() for v in module.variables]] if module else None,
-            "functions": {entry: item.to_json() for entry, item in self.functions.items()},
-            "rejected": self.rejected,
-            "survey": self.source_info.to_json() if self.source_info else None,
-            "note": self.note,
-            "reads": [self.reads, self.system_reads],
-            "metadata": self.metadata,
-            "front_end": self.front_end,
-            "translation": vars(self.translation) if self.translation else None,
-        }
-        return zstandard.compress(compact(fields) + b"\n" + bytes(module.image if module else b""))
+        module, rest = self.module, replace(self, module=None, seen_outside={})
+        head = compact(encoded([rest, module and [module.cuda, module.variables]]))
+        return zstandard.compress(head + b"\n" + bytes(module.image if module else b""))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Outcome":
-        text, _, image = zstandard.decompress(data).partition(b"\n")
-        fields = json.loads(text)
-        module = None
-        if fields["module"]:
-            cuda, variables = fields["module"]
-            module = Module(image, cuda, tuple(map(Variable.from_json, variables)))
-        return cls(
-            toolchain=fields["toolchain"],
-            module=module,
-            functions={entry: Function.from_json(f) for entry, f in fields["functions"].items()},
-            rejected=fields["rejected"],
-            source_info=SourceInfo.from_json(fields["survey"]) if fields["survey"] else None,
-            note=fields["note"],
-            reads=tuple(fields["reads"][0]),
-            system_reads=tuple(fields["reads"][1]),
-            metadata=fields["metadata"],
-            front_end=fields["front_end"],
-            translation=Translation(**fields["translation"]) if fields["translation"] else None,
-        )
+        head, _, image = zstandard.decompress(data).partition(b"\n")
+        rest, about = json.loads(head)
+        module = about and Module(image, about[0], tuple(map(Variable.from_json, about[1])))
+        return replace(cls.from_json(rest), module=module)
 
 
 class CrashError(Exception):

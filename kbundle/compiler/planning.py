@@ -39,12 +39,13 @@ class BuildPlan:
                     if len(chosen) > MAX_CANDIDATES:
                         raise RecipeError(
                             f"{recipe.path}: kernels.{name} takes the recipe past the limit of "
-                            f"{MAX_CANDIDATES:,} candidates. Narrow it with `where` or `sample`."
+                            f"{MAX_CANDIDATES:,} candidates.",
+                            "Narrow it with `where` or `sample`.",
                         )
             if len(chosen) == before and wanted == list(rules.targets) and wanted:
                 raise RecipeError(
-                    f"{recipe.path}: kernels.{name}.where: no candidate meets these conditions. "
-                    "Loosen them, or add values."
+                    f"{recipe.path}: kernels.{name}.where: no candidate meets these conditions.",
+                    "Loosen them, or add values.",
                 )
         units: dict[Unit, Unit] = {}
         self.candidates = []
@@ -73,7 +74,8 @@ def fitted(recipe: Recipe, candidate: Candidate, function: Function) -> Function
     subject = "the kernel" if spec.table == candidate.kernel else candidate.kernel
     if args and len(args) != len(types):
         raise RecipeError(
-            f"{table}.args: {len(args)} names are listed, but {subject} takes "
-            f"{len(types)} arguments ({', '.join(types)}). Name each one, in order."
+            f"{table}.args: {len(args)} names are listed, but {subject} takes {len(types)} "
+            f"arguments ({', '.join(types)}).",
+            "Name each one, in order.",
         )
     return function

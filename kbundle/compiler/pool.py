@@ -85,20 +85,6 @@ class Pool:
             return _Worker(self._group, *languages)
 
 
-class Borrowed:
-    """Another's workers, which outlive the stage that uses them."""
-
-    def __init__(self, workers: Workers) -> None:
-        self._workers, self.submit, self.warm_up = workers, workers.submit, workers.warm_up
-
-    @property
-    def size(self) -> int:
-        return self._workers.size
-
-    def close(self) -> None:
-        pass
-
-
 class _Worker:
     def __init__(self, group: ProcessGroup, *languages: str) -> None:
         scratch = Path(tempfile.mkdtemp(dir=group.scratch))

@@ -45,7 +45,7 @@ class ReadyFiles:
         if not steady or known != steady:
             _hashed[location] = steady, (found := hashlib.sha256(data).hexdigest())
         if self._digests.setdefault(path, found) != found:
-            raise StaleError(f"{location} changed while kbundle was using it. Run this again.")
+            raise StaleError(f"{location} changed while kbundle was using it.", "Run this again.")
         return data
 
     def digest(self, template: str, space: Space) -> str:

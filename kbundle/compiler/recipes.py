@@ -27,15 +27,15 @@ def _load(path: Path) -> dict[str, object]:
         return tomllib.loads(text)
     except (FileNotFoundError, NotADirectoryError):
         raise RecipeError(
-            f"{path}: no such recipe. Name a recipe or its folder, or run `kbundle init`."
+            f"{path}: no such recipe.", "Name a recipe or its folder, or run `kbundle init`."
         ) from None
     except OSError as error:
         raise RecipeError(f"{path}: cannot read: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         if path.suffix == ".kbundle":
-            raise RecipeError(f"{path} is a bundle. Name its recipe, or that folder.") from None
+            raise RecipeError(f"{path} is a bundle.", "Name its recipe, or that folder.") from None
         line = error.object[: error.start].count(b"\n") + 1
-        raise RecipeError(f"{path}: line {line} is not UTF-8. Save the file as UTF-8.") from None
+        raise RecipeError(f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         number = re.search(r"at line (\d+)", str(error))
         culprit = text.split("\n")[int(number[1]) - 1] if number else ""

@@ -46,7 +46,8 @@ class Sources:
                 if not (found and path.startswith("/")):
                     raise CompileError(
                         f"{program.source} reads {path}, which is not the same for the compiler's "
-                        "worker as it is here. Give both the same packages, and build again."
+                        "worker as it is here.",
+                        "Give both the same packages, and build again.",
                     )
                 wanted.append(path)
         if wanted:

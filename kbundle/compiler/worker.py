@@ -43,7 +43,7 @@ def serve(scratch: Path, languages: list[str]) -> None:
             fix = "Free some space there, or set TMPDIR"
             if error.errno in (errno.ENOMEM, errno.EAGAIN):
                 fix = "Allow it more memory and processes, or lower -j"
-            answer = CompileError(f"The compiler cannot work in {scratch}: {error}. {fix}.")
+            answer = CompileError(f"The compiler cannot work in {scratch}: {error}.", f"{fix}.")
         pickle.dump(answer, answers)
         answers.flush()
 

@@ -97,8 +97,8 @@ def _run_body(name: str, args: Any, kwargs: Any) -> None:
         file, line = calling_line()
         raise DryRunError(
             f"{file}:{line}: the custom op {name} may launch kernels, and its body fails on meta "
-            f"tensors ({type(error).__name__}: {error}). Skip that step if `kbundle.is_dry_run()`, "
-            "or run `kbundle replay --on-device`."
+            f"tensors ({type(error).__name__}: {error}).",
+            "Skip that step if `kbundle.is_dry_run()`, or run `kbundle replay --on-device`.",
         ) from error
 
 

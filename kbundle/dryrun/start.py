@@ -54,12 +54,11 @@ class DryRun:
 
     def after_torch(self) -> Callable[[int, bool], None]:
         """Gives what is to be told of each pointer that a kernel gets, and whether it is const."""
-        if release(version := sys.modules["torch"].__version__) < release(
-            oldest := JITS["inductor"].oldest
-        ):
+        version, oldest = sys.modules["torch"].__version__, JITS["inductor"].oldest
+        if release(version) < release(oldest):
             raise DryRunError(
-                f"A dry run supports torch {oldest} and later, and this is {version}. "
-                "Upgrade it, or run `kbundle replay --on-device`."
+                f"A dry run supports torch {oldest} and later, and this is {version}.",
+                "Upgrade it, or run `kbundle replay --on-device`.",
             )
         errors.reads_zeros = self.zeros
         if self.imitates_since:

@@ -3,13 +3,13 @@
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
 _UPDATES_STATISTICS = re.compile(r"(native|cudnn)_batch_norm|batch_norm_(gather|update)_stats\w*")
+_DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _FILL_THEIRS = ("_cummax_helper", "_cummin_helper")
 _IGNORES_FIRST = re.compile(
     r".*_like|new_.*|(_foreach_)?(copy|fill|zero)_"
@@ -24,27 +24,31 @@ SCATTERS = {
 """These overwrite some elements and read none. The name is of the argument that they write."""
 
 
-@dataclass(frozen=True)
 class Traits:
-    name: str
-    arguments: tuple[str, ...]
-    keywords: tuple[str, ...]
-    tensors: tuple[int, ...]
-    """The places of the arguments that must be tensors."""
-    written: tuple[str, ...]
-    unread: tuple[str, ...]
-    """Arguments whose values make no difference to the result."""
-    returned: tuple[str | None, ...]
-    """For each result, the written argument that it is."""
-    custom: bool
-    view: bool
-    """It touches no values."""
-    adds_to_self: bool
-    empty: bool
-    random: bool
-    pointwise: bool
-    data_dependent: bool
-    """Values decide its result's shape, or its result is a Python value."""
+    def __init__(self, op: Any) -> None:
+        arguments, tags = op._schema.arguments, set(op.tags)
+        written = [a for a in arguments if a.alias_info and a.alias_info.is_write]
+        by_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
+        aliases = [r.alias_info and frozenset(r.alias_info.before_set) for r in op._schema.returns]
+        self.name = name = str(op._schema.name.partition("::")[2])
+        self.arguments = tuple(argument.name for argument in arguments)
+        self.keywords = tuple(argument.name for argument in arguments if argument.kwarg_only)
+        self.tensors = tuple(n for n, item in enumerate(arguments) if str(item.type) == "Tensor")
+        """The places of the arguments that must be tensors."""
+        self.written = tuple(argument.name for argument in written)
+        self.unread = tuple(a.name for a in written if a.kwarg_only or name in _FILL_THEIRS)
+        """Arguments whose values make no difference to the result."""
+        self.unread += self.arguments[:1] if _IGNORES_FIRST.fullmatch(name) else ()
+        self.returned: tuple[str | None, ...] = tuple(map(by_alias.get, aliases))
+        """For each result, the written argument that it is."""
+        self.custom = op.namespace not in ("aten", "prims")
+        self.view = op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS
+        """It touches no values."""
+        self.adds_to_self = bool(re.fullmatch("(b?addb?m[mv]|addr)_?", name))
+        self.empty, self.pointwise = "empty" in name.split("_"), torch.Tag.pointwise in tags
+        self.random = torch.Tag.nondeterministic_seeded in tags
+        self.data_dependent = bool(tags & _DEPENDS_ON_DATA)
+        """Values decide its result's shape, or its result is a Python value."""
 
     def bind(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.arguments, args, strict=False)) | kwargs
@@ -71,31 +75,4 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
             yield from tensors_in(value)
 
 
-@functools.cache
-def traits_of(op: Any) -> Traits:
-    schema, tags = op._schema, set(op.tags)
-    name = schema.name.partition("::")[2]
-    written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
-    unread = [argument.name for argument in written if argument.kwarg_only or name in _FILL_THEIRS]
-    if _IGNORES_FIRST.fullmatch(name):
-        unread.append(schema.arguments[0].name)
-    by_alias = {frozenset(a.alias_info.before_set): a.name for a in written}
-    aliases = [r.alias_info and frozenset(r.alias_info.before_set) for r in schema.returns]
-    return Traits(
-        name=name,
-        arguments=tuple(argument.name for argument in schema.arguments),
-        keywords=tuple(argument.name for argument in schema.arguments if argument.kwarg_only),
-        tensors=tuple(n for n, item in enumerate(schema.arguments) if str(item.type) == "Tensor"),
-        written=tuple(argument.name for argument in written),
-        unread=tuple(unread),
-        returned=tuple(map(by_alias.get, aliases)),
-        custom=op.namespace not in ("aten", "prims"),
-        view=op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS,
-        adds_to_self=bool(re.fullmatch("(b?addb?m[mv]|addr)_?", name)),
-        empty="empty" in name.split("_"),
-        random=torch.Tag.nondeterministic_seeded in tags,
-        pointwise=torch.Tag.pointwise in tags,
-        data_dependent=bool(
-            tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-        ),
-    )
+traits_of = functools.cache(Traits)

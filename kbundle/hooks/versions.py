@@ -14,10 +14,8 @@ class UnsupportedError(Error):
 def require_supported(jit: Jit) -> str | None:
     """For a package that has been imported. Gives a note if it is newer than the tested ones."""
     version = sys.modules[jit.package].__version__
-    tested, is_newer = (
-        f"{jit.title} {jit.oldest} to {jit.newest}",
-        release(version) > release(jit.newest),
-    )
+    tested = f"{jit.title} {jit.oldest} to {jit.newest}"
+    is_newer = release(version) > release(jit.newest)
     if release(version) < release(jit.oldest) or (is_newer and not jit.tries_newer):
         cause = f"this is {jit.title} {version}, and kbundle supports {tested}."
         raise UnsupportedError(cause, "Install one of those.")

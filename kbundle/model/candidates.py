@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from kbundle.model.encoding import typed
+from kbundle.model.records import Record, decoded, encoded
 
 Value = bool | int | float | str
 Bucket = tuple[Value, ...]
+Params = Mapping[str, Value]
 _FEW = 4
 NONE = "<None>"
 """The value of a parameter that stands for Python's None."""
@@ -39,19 +40,6 @@ def describe(params: Mapping[str, Value]) -> str:
 
 def describe_bucket(kernel: str, params: Mapping[str, Value], bucket: Mapping[str, Value]) -> str:
     return f"{kernel}({describe({**params, **bucket})})" if params or bucket else kernel
-
-
-def value_from_json(value: Any) -> Value:
-    checked: Value = typed(value, bool, int, float, str)
-    return checked
-
-
-def params_from_json(params: Any) -> dict[str, Value]:
-    return {name: value_from_json(value) for name, value in typed(params, dict).items()}
-
-
-def bucket_from_json(bucket: Any) -> Bucket:
-    return tuple(map(value_from_json, typed(bucket, list)))
 
 
 def bucket_order(bucket: Bucket) -> list[tuple[bool, Value]]:
@@ -130,7 +118,7 @@ def brief(kernel: str, params: Mapping[str, Value], varying: Mapping[str, Collec
 
 
 @dataclass(frozen=True)
-class Axis:
+class Axis(Record):
     """Parameters that vary together. A recipe's list is an axis with one name."""
 
     names: tuple[str, ...]
@@ -185,18 +173,12 @@ class Space:
             ordinal = ordinal * len(axis.rows) + index
         return ordinal
 
-    def to_json(self) -> list[Any]:
-        return [{"names": axis.names, "rows": axis.rows} for axis in self.axes]
+    def to_json(self) -> Any:
+        return encoded(self.axes)
 
     @classmethod
     def from_json(cls, data: Any) -> "Space":
-        axes = tuple(
-            Axis(
-                tuple(typed(name, str) for name in axis["names"]),
-                tuple(map(bucket_from_json, axis["rows"])),
-            )
-            for axis in data
-        )
+        axes = decoded(tuple[Axis, ...], data)
         if any({len(row) for row in axis.rows} != {len(axis.names)} for axis in axes):
             raise ValueError("a parameter has no values")
         return cls(axes)

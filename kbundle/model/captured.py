@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import typed
+from kbundle.model.records import Record
 
 
 @dataclass(frozen=True)
-class CaptureSettings:
+class CaptureSettings(Record):
     """The recipe's `[capture]` table."""
 
     skip: tuple[str, ...] = ()
@@ -19,14 +18,6 @@ class CaptureSettings:
 
     def skips(self, kernel: str) -> bool:
         return any(fnmatchcase(kernel, pattern) for pattern in self.skip)
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self)
-
-    @classmethod
-    def from_json(cls, data: Any) -> "CaptureSettings":
-        skip = tuple(typed(pattern, str) for pattern in data["skip"])
-        return cls(skip, typed(data["untuned"], str), typed(data["generic"], bool))
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ The name, capability, SM count and shared memory are the profile's. Memory, cach
 near the card's, and an unknown card takes those of the typical one for its capability.
 """
 
+import uuid
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from kbundle.model.devices import BUILT_IN, Profile
@@ -84,3 +86,34 @@ def attributes_of(profile: Profile) -> dict[str, int]:
         "UNIFIED_ADDRESSING": 1,
         "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": 1,
     }
+
+
+def torch_properties(profile: Profile) -> SimpleNamespace:
+    """What `torch.cuda.get_device_properties` gives, for whoever stands in for that."""
+    attributes = attributes_of(profile)
+    return SimpleNamespace(
+        name=profile.name,
+        gcnArchName=profile.name,
+        uuid=uuid.uuid5(uuid.NAMESPACE_OID, profile.name),
+        total_memory=card_of(profile).memory_gib << 30,
+        **{name: attributes.get(drivers_name, 0) for name, drivers_name in _TORCHS.items()},
+    )
+
+
+_TORCHS = {
+    "major": "COMPUTE_CAPABILITY_MAJOR",
+    "minor": "COMPUTE_CAPABILITY_MINOR",
+    "multi_processor_count": "MULTIPROCESSOR_COUNT",
+    "max_threads_per_multi_processor": "MAX_THREADS_PER_MULTIPROCESSOR",
+    "regs_per_multiprocessor": "MAX_REGISTERS_PER_MULTIPROCESSOR",
+    "memory_bus_width": "GLOBAL_MEMORY_BUS_WIDTH",
+    "is_integrated": "INTEGRATED",
+    "is_multi_gpu_board": "MULTI_GPU_BOARD",
+    **{
+        f"shared_memory_per_{unit}": f"MAX_SHARED_MEMORY_PER_{unit.upper()}"
+        for unit in ("block", "block_optin", "multiprocessor")
+    },
+    **{name: name.upper() for name in ("L2_cache_size", "clock_rate", "memory_clock_rate")},
+    **{name: name.upper() for name in ("max_threads_per_block", "warp_size")},
+    **{f"pci_{part}_id": f"PCI_{part.upper()}_ID" for part in ("bus", "device", "domain")},
+}

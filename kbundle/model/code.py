@@ -1,12 +1,12 @@
 """Compiled code and what the build learnt of it: modules, their functions and their variables."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from kbundle.model.candidates import Candidate
-from kbundle.model.encoding import typed
+from kbundle.model.records import Record
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 
@@ -16,8 +16,12 @@ Kind = Literal[
 ]
 
 
+class _Sparse(Record):
+    is_sparse = True
+
+
 @dataclass(frozen=True)
-class Parameter:
+class Parameter(_Sparse):
     """One slot of a kernel's parameter block.
 
     Pointers, scalars, structs and tensor maps each take one argument of the call. A `shape` or
@@ -42,6 +46,10 @@ class Parameter:
     scratch: int = 0
     """Bytes for each block of the grid."""
 
+    @classmethod
+    def from_json(cls, data: Any) -> "Parameter":
+        return _parameter(*data.items())
+
     @property
     def takes_argument(self) -> bool:
         return self.kind not in ("shape", "stride", "scratch")
@@ -52,7 +60,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Function:
+class Function(_Sparse):
     symbol: str
     parameters: tuple[Parameter, ...]
     code: str
@@ -86,16 +94,9 @@ class Function:
         per_warp = -(-max(self.registers, 1) // 8) * 256
         return 4 * (16384 // per_warp) * 32
 
-    def to_json(self) -> dict[str, Any]:
-        return {**_sparse(self), "parameters": [_sparse(item) for item in self.parameters]}
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Function":
-        return _restore(cls, data)
-
 
 @dataclass(frozen=True)
-class Variable:
+class Variable(_Sparse):
     """A `__device__` or `__constant__` variable."""
 
     name: str
@@ -105,13 +106,6 @@ class Variable:
     """Known for scalars only."""
     constant: bool = False
     written: bool = False
-
-    def to_json(self) -> dict[str, Any]:
-        return _sparse(self)
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Variable":
-        return _restore(cls, data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,39 +153,7 @@ class Variant:
     """What that JIT said of it, which programs may read."""
 
 
-_Record = TypeVar("_Record", Parameter, Function, Variable)
-
-
-def _sparse(record: Parameter | Function | Variable) -> dict[str, Any]:
-    defaults = _DEFAULTS[type(record)]
-    return {name: value for name, value in vars(record).items() if value != defaults[name]}
-
-
-def _restore(kind: type[_Record], data: Any) -> _Record:
-    readers = _READERS[kind]
-    return kind(**{name: readers[name](value) for name, value in data.items() if name in readers})
-
-
 @lru_cache(maxsize=1024)
 def _parameter(*items: tuple[str, Any]) -> Parameter:
     """A family's candidates have the same few parameters."""
-    return _restore(Parameter, dict(items))
-
-
-def dims_from_json(value: Any) -> Dim3:
-    x, y, z = (typed(extent, int) for extent in value)
-    return x, y, z
-
-
-def _reader(annotation: Any) -> Callable[[Any], Any]:
-    if annotation == Dim3 | None:
-        return dims_from_json
-    if annotation == tuple[Parameter, ...]:
-        return lambda items: tuple(_parameter(*item.items()) for item in items)
-    expected = bool if annotation is bool else int if annotation in (int, int | None) else str
-    return lambda value: typed(value, expected)
-
-
-_KINDS = (Parameter, Function, Variable)
-_READERS = {kind: {field.name: _reader(field.type) for field in fields(kind)} for kind in _KINDS}
-_DEFAULTS = {kind: {field.name: field.default for field in fields(kind)} for kind in _KINDS}
+    return super(Parameter, Parameter).from_json(dict(items))

@@ -1,12 +1,11 @@
 """Device profiles: what dispatch needs to know of a GPU model, with or without the GPU."""
 
 import re
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
-from kbundle.model.encoding import typed
 from kbundle.model.errors import suggestion
 from kbundle.model.occupancy import threads_per_sm
+from kbundle.model.records import Record
 from kbundle.model.targets import Target
 
 MOST_GPUS = 64
@@ -15,7 +14,7 @@ _SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 87: 163}
 
 
 @dataclass(frozen=True)
-class Profile:
+class Profile(Record):
     name: str
     """As the driver reports it. Tuned winners are matched on this."""
     sm: int
@@ -37,14 +36,6 @@ class Profile:
     @property
     def threads_per_sm(self) -> int:
         return threads_per_sm(self.sm)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Profile":
-        numbers = (typed(data[key], int) for key in ("sm", "sm_count", "max_shared"))
-        return cls(typed(data["name"], str), *numbers)
 
 
 # The first card of each capability is its typical device.

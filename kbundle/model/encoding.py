@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
 from typing import Any
 
 from kbundle.model.errors import RecordError
@@ -25,11 +24,11 @@ def reading_record(place: object, kind: str, fix: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise RecordError(f"{place}: cannot read: {error.strerror}. {fix}") from None
+        raise RecordError(f"{place}: cannot read: {error.strerror}.", fix) from None
     except KeyError as error:
-        raise RecordError(f"{place}: not a valid {kind}: it lacks {error}. {fix}") from None
+        raise RecordError(f"{place}: not a valid {kind}: it lacks {error}.", fix) from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise RecordError(f"{place}: not a valid {kind}: {error}. {fix}") from None
+        raise RecordError(f"{place}: not a valid {kind}: {error}.", fix) from None
 
 
 def parse_record(text: str, kind: str, version: int) -> dict[str, Any]:
@@ -50,13 +49,3 @@ def typed(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError(f"expected {' or '.join(k.__name__ for k in kinds)}, found {value!r:.60}")
     return value
-
-
-UNLESS_NONE = {"unless_none": True}
-"""Marks a dataclass's field that JSON leaves out when it is None."""
-
-
-def shown(record: Any) -> list[str]:
-    """The names of the fields that go into a dataclass's JSON."""
-    optional = ((item.name, "unless_none" in item.metadata) for item in fields(record))
-    return [name for name, spare in optional if not spare or getattr(record, name) is not None]

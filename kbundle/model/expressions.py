@@ -95,6 +95,9 @@ class Expression:
     _tree: ast.expr = field(compare=False, repr=False)
     _root: Evaluator = field(compare=False, repr=False)
 
+    def to_json(self) -> str:
+        return self.text
+
     @classmethod
     def parse(
         cls, text: str, place: str, parameters: Collection[str], arguments: Collection[str]
@@ -102,7 +105,8 @@ class Expression:
         if len(text) > MAX_LENGTH:
             raise RecipeError(
                 f"{place}: the expression has {len(text)} characters and the limit is "
-                f"{MAX_LENGTH}. Split it into several."
+                f"{MAX_LENGTH}.",
+                "Split it into several.",
             )
         try:
             tree = ast.parse(" ".join(text.strip().splitlines()), place, mode="eval").body

@@ -1,14 +1,15 @@
 """A call reduced to what decides its candidate, which is also a line of the miss log."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kbundle.model.candidates import Value, params_from_json
-from kbundle.model.code import Dim3, dims_from_json
+from kbundle.model.candidates import Params
+from kbundle.model.code import Dim3
 from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, parse_record, reading_record, typed
+from kbundle.model.records import Record, encoded, stored
 from kbundle.model.specializations import Specialization
 from kbundle.model.tags import NEWEST_VERSION, format_version
 
@@ -20,16 +21,16 @@ NO_OVERRIDES: Overrides = (None, None, None)
 
 
 @dataclass(frozen=True)
-class Request:
+class Request(Record):
     kernel: str
     device: Profile
-    pinned: Mapping[str, Value] = field(default_factory=dict)
+    pinned: Params = field(default_factory=dict, metadata=stored("specialize"))
     """The parameters that the caller fixed, through `specialize`. A JIT fixes them all."""
-    facts: Mapping[str, Any] = field(default_factory=dict)
+    facts: Mapping[str, Any] = field(default_factory=dict, metadata=stored("values"))
     grid: Dim3 | None = None
     block: Dim3 | None = None
     shared: int | None = None
-    specialization: Specialization | None = None
+    specialization: Specialization | None = field(default=None, metadata=stored(sparse=True))
     """What a JIT would compile for it."""
 
     @classmethod
@@ -44,19 +45,10 @@ class Request:
     def overrides(self) -> Overrides:
         return self.grid, self.block, self.shared
 
-    def to_json(self) -> dict[str, Any]:
-        device = self.device.to_json()
-        if wanted := self.specialization:
-            return {"device": device, "source": wanted.definitions.to_json(), **wanted.to_json()}
-        return {
-            "kernel": self.kernel,
-            "device": device,
-            "specialize": dict(self.pinned),
-            "values": dict(self.facts),
-            "grid": self.grid,
-            "block": self.block,
-            "shared": self.shared,
-        }
+    def to_json(self) -> Any:
+        if (wanted := self.specialization) is None:
+            return super().to_json()
+        return encoded({"device": self.device, "source": wanted.definitions}) | wanted.to_json()
 
     def log_line(self, bundle: str, reason: str) -> bytes:
         header = {"format": FORMAT, "version": format_version([self.jit])}
@@ -64,19 +56,11 @@ class Request:
 
     @classmethod
     def from_json(cls, data: Any) -> "Request":
-        device = Profile.from_json(data["device"])
-        if "source" in data:
-            definitions = Definitions.from_json(data["source"])
-            return cls.of(Specialization.from_json(data, definitions, device.sm), device)
-        return cls(
-            kernel=typed(data["kernel"], str),
-            device=device,
-            pinned=params_from_json(data["specialize"]),
-            facts={name: _fact(value) for name, value in data["values"].items()},
-            grid=data["grid"] and dims_from_json(data["grid"]),
-            block=data["block"] and dims_from_json(data["block"]),
-            shared=typed(data["shared"], int, type(None)),
-        )
+        request = super().from_json({**data, "specialization": None})
+        if "source" not in data:
+            return replace(request, facts={name: _fact(v) for name, v in data["values"].items()})
+        definitions, device = Definitions.from_json(data["source"]), request.device
+        return cls.of(Specialization.from_json(data, definitions, device.sm), device)
 
 
 def is_miss_log(text: str) -> bool:

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from kbundle.model.candidates import Candidate, Space, Value, abridged, describe
 from kbundle.model.encoding import typed
 from kbundle.model.errors import ArgumentError, RecipeError
 from kbundle.model.expressions import DEVICE_NAMES, Expression
+from kbundle.model.records import Record, stored
 from kbundle.model.targets import Target
 
 MAX_SPACE = 1_000_000
@@ -20,7 +21,7 @@ EXPRESSION_LISTS = ("tune_by", "where", "grid", "block", "cluster")
 
 
 @dataclass(frozen=True)
-class Rules:
+class Rules(Record):
     """Candidates are known by ordinal: their place in declared order, `params` before `tune`."""
 
     name: str
@@ -41,11 +42,8 @@ class Rules:
     sample: int | None = None
     passes_extents: bool = False
     """Whether the calling convention hands each array's shape and strides to the kernel."""
-    multiples: tuple[str, ...] = ()
+    multiples: tuple[str, ...] = field(default=(), metadata=stored(sparse=True))
     """The `params` that only say what an argument is a multiple of. Any divisor will do for one."""
-    _samples: dict[tuple[int, Target], list[int]] = field(
-        default_factory=dict, init=False, compare=False, repr=False
-    )
 
     @cached_property
     def space(self) -> Space:
@@ -100,14 +98,16 @@ class Rules:
         """The ordinals that a build compiles, in declared order."""
         if self.sample is None:
             return self._valid(self.span(combination), target)
-        if (combination, target) not in self._samples:
-            self._samples[combination, target] = self._draw(combination, target, self.sample)
-        return iter(self._samples[combination, target])
+        return iter(self._sampled(combination, target, self.sample))
 
     def declares(self, ordinal: int, target: Target) -> bool:
         if self.sample is None:
             return any(True for _ in self._valid([ordinal], target))
         return ordinal in self.declared(self.combination(ordinal), target)
+
+    @cached_property
+    def _sampled(self) -> Callable[[int, Target, int], list[int]]:
+        return cache(self._draw)
 
     @cached_property
     def _static(self) -> list[Expression]:
@@ -134,52 +134,27 @@ class Rules:
             swapped[pick] = swapped.get(step, step)
         return sorted(chosen)
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "targets": [str(target) for target in self.targets],
-            "args": self.args,
-            "params": self.params.to_json(),
-            "tune": self.tune.to_json(),
-            "infer": {name: expression.text for name, expression in self.infer.items()},
-            **{key: [item.text for item in getattr(self, key)] for key in EXPRESSION_LISTS},
-            "shared": self.shared.text if self.shared else None,
-            "strided": self.strided,
-            "cooperative": self.cooperative,
-            "dependent_launch": self.dependent_launch,
-            "sample": self.sample,
-            "passes_extents": self.passes_extents,
-            **({"multiples": self.multiples} if self.multiples else {}),
-        }
+    def to_json(self) -> Any:
+        return {key: item for key, item in super().to_json().items() if key != "name"}
 
     @classmethod
-    def from_json(cls, name: str, data: Any) -> "Rules":
-        params, tune = Space.from_json(data["params"]), Space.from_json(data["tune"])
-        args = tuple(typed(arg, str) for arg in data["args"])
+    def read(cls, name: str, data: Any) -> "Rules":
+        """Expressions are parsed last, since they need the names that the rest gives."""
+        unparsed = dict[str, Any]({key: [] for key in EXPRESSION_LISTS}, infer={}, shared=None)
+        rules = cls.from_json(data | unparsed | {"name": name})
 
         def parse(text: Any, key: str) -> Expression:
             place = f"kernels.{name}.{key}"
-            return Expression.parse(typed(text, str), place, params.names + tune.names, args)
+            return Expression.parse(typed(text, str), place, rules.space.names, rules.args)
 
         lists: dict[str, Any] = {
             key: tuple(parse(text, f"{key}[{i}]") for i, text in enumerate(data[key]))
             for key in EXPRESSION_LISTS
         }
-        return cls(
-            name=name,
-            targets=tuple(map(Target.parse, data["targets"])),
-            args=args,
-            params=params,
-            tune=tune,
-            infer={key: parse(text, f"infer.{key}") for key, text in data["infer"].items()},
-            shared=None if data["shared"] is None else parse(data["shared"], "shared"),
-            strided=tuple(typed(arg, str) for arg in data["strided"]),
-            cooperative=typed(data["cooperative"], bool),
-            dependent_launch=typed(data["dependent_launch"], bool),
-            sample=typed(data["sample"], int, type(None)),
-            passes_extents=typed(data["passes_extents"], bool),
-            multiples=tuple(name for name in params.names if name in data.get("multiples", ())),
-            **lists,
-        )
+        infer = {key: parse(text, f"infer.{key}") for key, text in data["infer"].items()}
+        shared = None if data["shared"] is None else parse(data["shared"], "shared")
+        multiples = tuple(name for name in rules.params.names if name in rules.multiples)
+        return replace(rules, infer=infer, shared=shared, multiples=multiples, **lists)
 
 
 def holds(conditions: Sequence[Expression], params: Mapping[str, Value], target: Target) -> bool:

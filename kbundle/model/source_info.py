@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from kbundle.model.candidates import Space
-from kbundle.model.encoding import typed
+from kbundle.model.records import Record, stored
 from kbundle.model.targets import Target
-
-_LISTS = ("entries", "args", "tune_by", "constants", "filters")
 
 
 @dataclass(frozen=True)
-class SourceInfo:
+class SourceInfo(Record):
     """What a kernel's source says that its table need not repeat."""
 
     entries: tuple[str, ...] = ()
@@ -24,9 +21,11 @@ class SourceInfo:
     """The names that a Python kernel's compiler takes values for."""
     filters: tuple[str, ...] = ()
     """Python functions that rule out rows of `tune`, and that a bundle cannot run."""
-    entry_targets: Mapping[str, tuple[Target, ...]] = field(default_factory=dict)
+    entry_targets: Mapping[str, tuple[Target, ...]] = field(
+        default_factory=dict, metadata=stored("only")
+    )
     """The targets of each entry that the source defines for some targets only."""
-    targets: tuple[Target, ...] = ()
+    targets: tuple[Target, ...] = field(default=(), metadata=stored(sparse=True))
     """For code that is compiled already, the targets of every other entry."""
 
     @classmethod
@@ -39,21 +38,3 @@ class SourceInfo:
         partial = {entry: tuple(on) for entry, on in targets.items() if len(on) < len(by_target)}
         newest = by_target[max(by_target)]
         return replace(newest, entries=tuple(sorted(targets)), entry_targets=partial)
-
-    def to_json(self) -> dict[str, Any]:
-        only = {entry: [str(target) for target in on] for entry, on in self.entry_targets.items()}
-        return {
-            **{key: getattr(self, key) for key in _LISTS},
-            "tune": self.tune.to_json(),
-            "only": only,
-            **({"targets": [str(target) for target in self.targets]} if self.targets else {}),
-        }
-
-    @classmethod
-    def from_json(cls, data: Any) -> "SourceInfo":
-        lists: dict[str, Any] = {
-            key: tuple(typed(text, str) for text in data[key]) for key in _LISTS
-        }
-        only = {entry: tuple(map(Target.parse, on)) for entry, on in data["only"].items()}
-        targets = tuple(map(Target.parse, data.get("targets", ())))
-        return cls(tune=Space.from_json(data["tune"]), entry_targets=only, targets=targets, **lists)

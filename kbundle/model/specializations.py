@@ -1,14 +1,15 @@
 """What a JIT would compile for a call of a captured kernel, as data."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kbundle.model.candidates import Candidate, Value, params_from_json
+from kbundle.model.candidates import Candidate, Params, Value
 from kbundle.model.definitions import Definitions
 from kbundle.model.encoding import compact, digest, typed
+from kbundle.model.records import decoded
 from kbundle.model.tags import tag_from_json, tag_to_json
 from kbundle.model.targets import Target
 
@@ -106,7 +107,7 @@ class Specialization:
         return hash(self.code_key)
 
     def leaves(self) -> Iterator[tuple[Path, Passed | Constant]]:
-        return _leaves(Group(tuple(self.arguments.values())), ())
+        return nested(self.arguments.values())
 
     def serves(self, call: "Specialization") -> bool:
         """Whether code for this assumes nothing that is false of `call`."""
@@ -147,7 +148,7 @@ class Specialization:
             typed(data["kernel"], str),
             {typed(name, str): _from_json(item) for name, item in data["arguments"]},
             {name: _checked(value) for name, value in data["options"].items()},
-            params_from_json(data["environment"]),
+            decoded(Params, data["environment"]),
             typed(data["symbol"], str, type(None)),
         )
 
@@ -172,10 +173,11 @@ def as_param(argument: Argument) -> Value:
     return str(argument)
 
 
-def _leaves(group: Group, prefix: Path) -> Iterator[tuple[Path, Passed | Constant]]:
-    for index, item in enumerate(group.items):
-        if isinstance(item, Group):
-            yield from _leaves(item, (*prefix, index))
+def nested(items: Iterable[Any], prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each item that is neither a group nor a tuple, at any depth, after its path."""
+    for index, item in enumerate(items):
+        if isinstance(item, Group | tuple):
+            yield from nested(item.items if isinstance(item, Group) else item, (*prefix, index))
         else:
             yield (*prefix, index), item
 

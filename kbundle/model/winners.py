@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kbundle.model.candidates import Bucket, Value, bucket_from_json, params_from_json
+from kbundle.model.candidates import Bucket, Params, Value
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, typed
+from kbundle.model.records import Record, decoded
 from kbundle.model.rules import Rules
 from kbundle.model.tags import tag_from_json, tag_to_json
 from kbundle.model.targets import Target
@@ -17,7 +18,7 @@ Times = tuple[float | None, float | None]
 
 
 @dataclass(frozen=True)
-class TuningKey:
+class TuningKey(Record):
     """What one race decides for."""
 
     kernel: str
@@ -27,6 +28,10 @@ class TuningKey:
     bucket: Bucket
     """The values of `tune_by`."""
 
+    def __post_init__(self) -> None:
+        if len(self.bucket) != len(self.tune_by):
+            raise ValueError(f"a bucket of {self.kernel} does not match its tune_by")
+
     @property
     def values(self) -> dict[str, Value]:
         return dict(zip(self.tune_by, self.bucket, strict=True))
@@ -35,14 +40,6 @@ class TuningKey:
     def series(self) -> bytes:
         """Equal for keys whose buckets can be compared."""
         return compact([self.kernel, self.params, self.tune_by])
-
-    @classmethod
-    def from_json(cls, data: Any) -> "TuningKey":
-        tune_by = tuple(typed(name, str) for name in typed(data["tune_by"], list))
-        kernel, bucket = typed(data["kernel"], str), bucket_from_json(data["bucket"])
-        if len(bucket) != len(tune_by):
-            raise ValueError(f"a bucket of {kernel} does not match its tune_by")
-        return cls(kernel, params_from_json(data["params"]), tune_by, bucket)
 
 
 @dataclass(frozen=True)
@@ -83,12 +80,7 @@ class Winner:
         if self.jit:
             own = {"config": self.config, "candidate": self.candidate, **vars(self.key)}
         times = {"time_us": self.time_us, "default_us": self.default_us}
-        return {
-            "device": self.device.to_json(),
-            **own,
-            **times,
-            **tag_to_json(self.jit, self.target),
-        }
+        return {"device": self.device.to_json()} | own | times | tag_to_json(self.jit, self.target)
 
     @classmethod
     def from_json(cls, data: Any, rules: Rules | None = None) -> "Winner":
@@ -96,11 +88,11 @@ class Winner:
         time, default = (typed(data[n], float, int, type(None)) for n in ("time_us", "default_us"))
         if rules is None:
             jit, target = tag_from_json(data, device.sm)
-            config = None if data["config"] is None else params_from_json(data["config"])
+            config = None if data["config"] is None else decoded(Params, data["config"])
             key, candidate = TuningKey.from_json(data), typed(data["candidate"], str, type(None))
             return cls(key, device, target, config, time, default, candidate, jit=jit)
-        ordinal, bucket = typed(data["ordinal"], int), bucket_from_json(data["bucket"])
-        if not 0 <= ordinal < rules.space.size or len(bucket) != len(rules.tune_by):
+        ordinal, bucket = typed(data["ordinal"], int), decoded(Bucket, data["bucket"])
+        if not 0 <= ordinal < rules.space.size:
             raise ValueError(f"a winner of {rules.name} does not fit its rules")
         target = Target.parse(data["target"])
         return cls.numbered(rules, ordinal, bucket, device, target, (time, default))

@@ -1,21 +1,19 @@
 """`build`: compiles every candidate into the all-candidates bundle."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
 from kbundle.bundle.writer import write_bundle
-from kbundle.compiler.cache import Cache
-from kbundle.compiler.pool import Pool, Workers, usable_cores
+from kbundle.compiler.pool import Workers, usable_cores
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.targets import Target
 from kbundle.pipeline.project import Project
-from kbundle.providers.provider import Built, Provider, Rejection
+from kbundle.providers.provider import Built, Provider, Rejection, Task
 from kbundle.system.files import replacing
-from kbundle.system.progress import Progress
+from kbundle.system.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)
@@ -40,18 +38,13 @@ class Build:
     """A build that providers are added to, each once."""
 
     recipe: ParsedRecipe
-    workers: Workers
-    progress: Progress
-    targets: Sequence[Target] = ()
-    strict: bool = False
-    fresh: set[str] = field(default_factory=set)
-    """What a replay has compiled since this began. That counts as compiled, and not as cached."""
+    task: Task
+    strict: bool
     _parts: list[Built] = field(default_factory=list)
 
     def add(self, providers: Iterable[Provider]) -> BuildReport:
         """Write the bundle of all that has been added, and report on that."""
-        added = [p.build(self.targets, self.workers, self.progress, self.fresh) for p in providers]
-        Cache.default().tidy(eager=True)
+        added = [provider.build(self.task) for provider in providers]
         self._parts = parts = [*self._parts, *added]
         failed = [rejection for part in parts for rejection in part.failed]
         error = next((part.error for part in parts if part.error), None)
@@ -69,7 +62,7 @@ class Build:
             compiled=sum(part.compiled for part in parts),
             cached=sum(part.cached for part in parts),
             failed=failed,
-            targets=list(self.targets or self.recipe.targets),
+            targets=list(self.task.targets or self.recipe.targets),
             cubin_bytes=sum(len(m.image) for part in parts for m in part.contents.modules),
             bundle=self.recipe.build_path if parts and not error else None,
             notes=sorted(note for part in parts for note in part.notes),
@@ -83,9 +76,8 @@ def build(
     *,
     targets: Sequence[Target] = (),
     strict: bool = False,
-    workers: Callable[[], Workers] = Pool,
-    progress: Progress | None = None,
+    workers: Workers,
+    progress: Progress = SILENT,
 ) -> BuildReport:
-    with closing(workers()) as pool:
-        building = Build(recipe, pool, progress or Progress(), sorted(set(targets)), strict)
-        return building.add(Project(recipe).providers)
+    building = Build(recipe, Task(workers, progress, sorted(set(targets))), strict)
+    return building.add(Project(recipe).providers)

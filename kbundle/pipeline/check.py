@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.errors import StaleError, UsageError
+from kbundle.model.errors import StaleError
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
-from kbundle.system.frames import shorten
-from kbundle.system.progress import Progress
+from kbundle.recording.journal import of_kind
+from kbundle.system.progress import SILENT, Progress
 
 
 @dataclass(frozen=True, order=True)
@@ -48,48 +48,16 @@ def check(
     command: Sequence[str] = (),
     on_device: bool = False,
     fresh: bool = False,
-    progress: Progress | None = None,
+    progress: Progress = SILENT,
 ) -> CheckReport:
-    progress = progress or Progress()
-    if not (chosen := workloads.select(recipe, names, command)):
-        raise UsageError(
-            f"{recipe.path} has no workloads to check against. Add a [workloads.NAME] table, "
-            "or give a command: kbundle check -- python program.py"
-        )
+    chosen = workloads.select(recipe, names, command, "check")
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
     project = Project.built(recipe, bundle)
-    devices = workloads.devices_for(project, on_device)
-    progress.begin("Checking", len(chosen) * len(devices))
-    findings: dict[str, set[Finding]] = {"miss": set(), "changed": set(), "approximate": set()}
-    launches, problems, pins = 0, [], set[tuple[str, str]]()
-    for workload in chosen:
-        for device in devices:
-            progress.status(workload.name + (f" on {device.id}" if device else ""))
-            run = workloads.run(project, workload, "check", device, progress)
-            for entry, count in run.entries:
-                if entry["kind"] == "use":
-                    launches += count
-                    continue
-                place = shorten(entry["file"], recipe.folder), entry["line"]
-                if entry["kind"] == "pin":
-                    pins.add(("{}:{}".format(*place), entry["sha256"]))
-                    continue
-                about = (
-                    entry["kernel"],
-                    workload.name,
-                    entry["device"],
-                    entry["message"],
-                    entry["cause"],
-                )
-                findings[entry["kind"]].add(Finding(*place, *about))
-            if run.failure or all(entry["kind"] == "pin" for entry, _ in run.entries):
-                problems.append(
-                    str(run.failure or workloads.nothing_launched(project, workload, device))
-                )
-            progress.advance()
-    misses, changed = sorted(findings["miss"]), sorted(findings["changed"])
+    runs = list(workloads.run_all(project, chosen, "check", on_device, progress))
+    problems = [str(run.failure) for run in runs if run.failure]
+    misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:
         problems.append(
             f"{recipe.output.name} does not cover its workloads (misses: {len(misses)}, changed "
@@ -98,22 +66,19 @@ def check(
     problems += (text for provider in project.providers for text in provider.shortcomings(bundle))
     problems += filter(None, [size_verdict(recipe, bundle, None)])
     doubts = [text for p in project.providers for text in p.doubts(bundle, insist=fresh)]
-    doubts += _wrong_pins(recipe.output, pins)
-    problems += doubts if fresh else []
-    runs = len(chosen) * len(devices)
-    return CheckReport(
-        recipe.output,
-        runs,
-        launches,
-        misses,
-        changed,
-        "\n".join(problems) or None,
-        sorted(findings["approximate"]),
-        [] if fresh else doubts,
-    )
+    doubts += _wrong_pins(recipe.output, runs)
+    launches = sum(count for run in runs for entry, count in run.entries if entry["kind"] == "use")
+    error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
+    return CheckReport(recipe.output, len(runs), launches, misses, changed, error, inexact, notes)
 
 
-def _wrong_pins(bundle: Path, pins: set[tuple[str, str]]) -> Iterator[str]:
+def _findings(kind: str, runs: list[workloads.Run]) -> list[Finding]:
+    entries = ((run.workload.name, entry) for run in runs for entry in of_kind(kind, run.entries))
+    return sorted({Finding(workload=name, **entry["finding"]) for name, entry in entries})
+
+
+def _wrong_pins(bundle: Path, runs: list[workloads.Run]) -> Iterator[str]:
+    pins = {(pin["place"], pin["sha256"]) for run in runs for pin in of_kind("pin", run.entries)}
     actual = hashlib.sha256(bundle.read_bytes()).hexdigest() if pins else ""
     for place, pinned in sorted(pins):
         if pinned.lower() != actual:

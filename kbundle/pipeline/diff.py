@@ -13,6 +13,8 @@ from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
 
+_COMPARED = ("registers", "local", "code_bytes")
+
 
 @dataclass(frozen=True)
 class Change:
@@ -102,15 +104,8 @@ def _paired(candidates: list[Listed], others: list[Listed]) -> dict[object, List
 
 
 def _recompiled(old: Listed, new: Listed) -> Recompiled:
-    return Recompiled(
-        hash=new.hash,
-        kernel=new.kernel,
-        params=new.params,
-        target=new.target,
-        registers=Change(old.registers, new.registers),
-        local=Change(old.local, new.local),
-        code_bytes=Change(old.code_bytes, new.code_bytes),
-    )
+    changes = (Change(getattr(old, name), getattr(new, name)) for name in _COMPARED)
+    return Recompiled(new.hash, new.kernel, new.params, new.target, *changes)
 
 
 def _rules(old: Bundle, new: Bundle) -> list[RuleChange]:

@@ -64,27 +64,25 @@ def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
     if path:
         bundle = Bundle(path)
         bundle.verify()
-        report.fits = [_fit(bundle, device) for device in report.devices]
-        usable = [d for d, fit in zip(report.devices, report.fits, strict=True) if not fit.problem]
-        report.notes += [
-            n for d in dict.fromkeys(usable) for p in PROVIDERS for n in p.cautions(bundle, d)
-        ]
+        report.fits = [_fit(bundle, device, report.notes) for device in report.devices]
         problems = [report.driver_problem, *(fit.problem for fit in report.fits)]
         if causes := list(dict.fromkeys(filter(None, problems))):
             report.error = "\n".join([f"{path} will not run on all of this machine.", *causes])
     return report
 
 
-def _fit(bundle: Bundle, device: Profile) -> Fit:
+def _fit(bundle: Bundle, device: Profile, notes: list[str]) -> Fit:
     shipped: dict[str, dict[Target, int]] = {}
     for variant in bundle.variants():
         shipped.setdefault(variant.candidate.kernel, {})[variant.target] = variant.module
     best = {name: fitting(targets, device.sm)[:1] for name, targets in shipped.items()}
-    problems = [error for provider in PROVIDERS for error in provider.misfits(bundle, device)]
+    found = [item for provider in PROVIDERS for item in provider.misfits(bundle, device)]
+    problems = [item for item in found if isinstance(item, Error)]
     try:
         for number in {shipped[name][t] for name, targets in best.items() for t in targets}:
             driver.require(bundle.module(number).cuda, "Its code")
     except DriverError as error:
         problems = [error]
     problem = "\n".join(map(str, problems)) or None
+    notes += [] if problem else [str(item) for item in found if item not in notes]
     return Fit(device.name, sorted({t for targets in best.values() for t in targets}), problem)

@@ -3,8 +3,11 @@
 from kbundle.bundle.reader import Bundle
 from kbundle.model.errors import BundleError, listing
 from kbundle.model.recipe import RecipeBase
-from kbundle.pipeline.sizes import Share, by_kernel, weigh
+from kbundle.model.targets import Target
+from kbundle.pipeline.sizes import KernelSize, by_kernel, weigh
 from kbundle.providers.provider import BucketName
+
+_NONE = KernelSize("", Target(0))
 
 
 def tuning_verdict(missing: list[BucketName], outdated: list[BucketName]) -> str | None:
@@ -29,16 +32,16 @@ def size_verdict(recipe: RecipeBase, bundle: Bundle, previous: Bundle | None) ->
         before = by_kernel(weigh(previous)) if previous else {}
     except BundleError:
         before = {}
-    growth = {key: share.bytes - before.get(key, Share()).bytes for key, share in after.items()}
+    growth = {key: now.bytes - before.get(key, _NONE).bytes for key, now in after.items()}
     if max(growth.values()) <= 0:
-        before, growth = {}, {key: share.bytes for key, share in after.items()}
+        before, growth = {}, {key: own.bytes for key, own in after.items()}
     lines = []
     for (kernel, target), size in sorted(growth.items(), key=lambda item: -item[1])[:8]:
         if size <= 0:
             break
         count = after[kernel, target].candidates
         if before:
-            earlier = before.get((kernel, target), Share()).candidates
+            earlier = before.get((kernel, target), _NONE).candidates
             change = f"+{size:,} bytes, {earlier} -> {count} candidates"
         else:
             change = f"{size:,} bytes, {count} candidates"

@@ -43,7 +43,7 @@ def init(
         contents = {_FILES[0]: _capturing(folder, devices, command, gpus).encode()}
     elif devices or gpus > 1:
         flag = "--device" if devices else "--gpus"
-        raise UsageError(f"{flag} is for a program to capture. Give its command after `--`.")
+        raise UsageError(f"{flag} is for a program to capture.", "Give its command after `--`.")
     else:
         home = next(home for home in _HOMES if home.is_dir())
         contents = {name: (home / name).read_bytes() for name in _FILES}
@@ -81,5 +81,5 @@ def _list(words: Iterable[str]) -> str:
 def _quoted(text: str) -> str:
     """JSON's strings are TOML's too, but for DEL and for bytes that are not UTF-8."""
     if re.search("[\ud800-\udfff]", text):
-        raise UsageError(f"{text!r} is not UTF-8, which a recipe must be. Rename it.")
+        raise UsageError(f"{text!r} is not UTF-8, which a recipe must be.", "Rename it.")
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

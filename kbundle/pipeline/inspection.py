@@ -11,7 +11,7 @@ from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.targets import Target
-from kbundle.pipeline.sizes import by_kernel, weigh
+from kbundle.pipeline.sizes import KernelSize, by_kernel, weigh
 from kbundle.system.files import write_file
 
 
@@ -75,14 +75,6 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class KernelSize:
-    kernel: str
-    target: Target
-    candidates: int
-    bytes: int
-
-
-@dataclass(frozen=True)
 class Won:
     kernel: str
     device: str
@@ -138,7 +130,7 @@ def inspect(path: Path) -> InspectReport:
         modules=len(parts),
         built={f.rules.name: f.built for f in families},
         toolchain=bundle.origin.toolchain,
-        sizes=[KernelSize(*key, s.candidates, s.bytes) for key, s in by_kernel(weighed).items()],
+        sizes=list(by_kernel(weighed).values()),
         candidates=[Listed.of(variant, size) for variant, size in weighed],
         winners=[won for family in families for won in winners_of(family)],
     )

@@ -1,8 +1,7 @@
 """`prune`: writes the bundle of just the candidates that are needed."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,16 +11,15 @@ import kbundle
 from kbundle.bundle.format import MAGIC, Origin
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents, write_bundle
-from kbundle.compiler.cache import Cache
-from kbundle.compiler.pool import Pool, Workers, usable_cores
+from kbundle.compiler.pool import Workers, usable_cores
 from kbundle.model.errors import BundleError, StaleError, UsageError, listing
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import gates
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import select
-from kbundle.providers.provider import BucketName, Selection
+from kbundle.providers.provider import BucketName, Selection, Task
 from kbundle.system.files import write_file
-from kbundle.system.progress import Progress
+from kbundle.system.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)
@@ -45,16 +43,14 @@ def prune(
     traces: Sequence[Path] = (),
     output: Path | None = None,
     require_tuned: bool = False,
-    workers: Callable[[], Workers] = Pool,
-    progress: Progress | None = None,
+    workers: Workers,
+    progress: Progress = SILENT,
 ) -> PruneReport:
     output = output or recipe.output
     previous = _previous(recipe, output)
     project = Project.built(recipe)
     selection = select(project, traces)
-    with closing(workers()) as pool:
-        parts = [p.prune(selection, pool, progress or Progress()) for p in project.providers]
-        Cache.default().tidy(eager=True)
+    parts = [provider.prune(selection, Task(workers, progress)) for provider in project.providers]
     tools = {"kbundle": kbundle.__version__, "zstd": ".".join(map(str, zstandard.ZSTD_VERSION))}
     contents = Contents(recipe.name, True, Origin(tools))
     for part in parts:
@@ -90,7 +86,7 @@ def _previous(recipe: ParsedRecipe, output: Path) -> Bundle | None:
     if not output.exists():
         return None
     if output.resolve() == recipe.build_path.resolve():
-        raise UsageError(f"{output} is the build that is being pruned. Choose another output.")
+        raise UsageError(f"{output} is the build that is being pruned.", "Choose another output.")
     try:
         return Bundle(output)
     except BundleError:
@@ -98,12 +94,14 @@ def _previous(recipe: ParsedRecipe, output: Path) -> Bundle | None:
             with output.open("rb") as file:
                 if MAGIC.startswith(file.read(len(MAGIC))):
                     return None
-    raise UsageError(f"{output} exists and is not a bundle. Remove it, or choose another output.")
+    raise UsageError(
+        f"{output} exists and is not a bundle.", "Remove it, or choose another output."
+    )
 
 
 def _notes(project: Project, selection: Selection) -> Iterator[str]:
     yield from sorted(selection.notes)
-    if zeros := sorted({trace.workload for trace in selection.traces.values() if trace.zeros}):
+    if zeros := sorted({t.workload for t in selection.traces.values() if t.readback == "zeros"}):
         yield f"Workload {listing(zeros)} read zeros in place of results."
     if ignored := sorted({result.kernel for result in project.tuning.rebucketed}):
         yield (

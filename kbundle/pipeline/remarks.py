@@ -6,9 +6,6 @@ from pathlib import Path
 from kbundle.model.errors import listing
 from kbundle.recording.journal import Entries, of_kind
 
-KINDS = ("note", "refused", "zeros")
-"""Anything worth saying, the error of a refusal, and a line that read a made-up value."""
-
 
 def texts(kind: str, entries: Entries) -> list[str]:
     return sorted({entry["text"] for entry in of_kind(kind, entries)})
@@ -19,9 +16,7 @@ def notes(entries: Entries, folder: Path) -> Iterator[str]:
     yield from texts("note", entries)
     for error in texts("refused", entries):
         yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
-    if lines := sorted(
-        line.replace(f"{folder.resolve()}/", "") for line in texts("zeros", entries)
-    ):
+    if lines := sorted(at.replace(f"{folder.resolve()}/", "") for at in texts("zeros", entries)):
         yield (
             f"These lines read made-up values as zeros: {listing(lines, most=20)}. If a launch "
             "depends on one, as with a mixture of experts, run `kbundle ship --on-device`."

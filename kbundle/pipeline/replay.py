@@ -9,18 +9,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kbundle.model.definitions import Definitions
-from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
-from kbundle.model.errors import RecordError, UsageError
+from kbundle.model.errors import RecordError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
 from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.project import Project
-from kbundle.recording.journal import Entries, of_kind
+from kbundle.recording.journal import of_kind
 from kbundle.recording.traces import Trace
-from kbundle.recording.uses import Use, merged
-from kbundle.system.frames import shorten
-from kbundle.system.progress import Progress
+from kbundle.recording.uses import uses_by_device
+from kbundle.system.progress import SILENT, Progress
 
 
 @dataclass(frozen=True)
@@ -50,54 +47,34 @@ def replay(
     names: Sequence[str] = (),
     command: Sequence[str] = (),
     on_device: bool = False,
-    progress: Progress | None = None,
+    progress: Progress = SILENT,
     fresh: set[str] | None = None,
 ) -> ReplayReport:
     """`fresh` gets the `code_key` of each candidate that had to be compiled."""
-    progress = progress or Progress()
-    if not (chosen := workloads.select(recipe, names, command)):
-        raise UsageError(
-            f"{recipe.path} has no workloads. Add a [workloads.NAME] table, "
-            "or give a command: kbundle replay -- python program.py"
-        )
+    chosen = workloads.select(recipe, names, command, "replay")
     if command and not names:
         chosen = [_named_apart(recipe, chosen[0])]
     project = Project.built(recipe)
-    devices = workloads.devices_for(project, on_device)
-    progress.begin("Replaying", len(chosen) * len(devices))
-    traces, entries = list[Trace](), list[tuple[dict[str, Any], int]]()
-    for workload in chosen:
-        made: list[Trace] = []
-        for device in devices:
-            progress.status(workload.name + (f" on {device.id}" if device else ""))
-            run = workloads.run(project, workload, "replay", device, progress)
-            made += _traces(project, workload, device, run)
-            entries += [*run.entries, *run.remarks]
-            progress.advance()
-        for trace in made:
+    runs, traces = workloads.run_all(project, chosen, "replay", on_device, progress), list[Trace]()
+    entries: list[tuple[dict[str, Any], int]] = []
+    for run in runs:
+        entries += run.entries
+        for trace in _traces(project, run):
             trace.write(recipe.trace_folder / trace.file_name)
-        traces += made
+            traces.append(trace)
     compiled = {entry["key"] for entry in of_kind("compiled", entries)}
     if fresh is not None:
         fresh |= compiled
     notes, is_whole = [*remarks.notes(entries, recipe.folder)], not (names or command)
     notes += (note for p in project.providers if is_whole for note in p.unmatched(entries))
-    return ReplayReport(
-        traces=[
-            Replayed(
-                workload=trace.workload,
-                device=trace.device.id,
-                launches=sum(use.count for use in trace.uses),
-                candidates=_candidates([trace]),
-                path=recipe.trace_folder / trace.file_name,
-            )
-            for trace in traces
-        ],
-        candidates=_candidates(traces),
-        removed=list(_remove_leftovers(project)) if is_whole else [],
-        compiled=len(compiled),
-        notes=notes,
-    )
+    removed = list(_remove_leftovers(project)) if is_whole else []
+    replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
+    return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes)
+
+
+def _summary(trace: Trace, path: Path) -> Replayed:
+    launches = sum(use.count for use in trace.uses)
+    return Replayed(trace.workload, trace.device.id, launches, _candidates([trace]), path)
 
 
 def leftover(project: Project, trace: Trace) -> str | None:
@@ -130,22 +107,22 @@ def _candidates(traces: list[Trace]) -> int:
     return len({(use.candidate, use.target) for trace in traces for use in trace.uses})
 
 
-def _traces(
-    project: Project, workload: Workload, device: Profile | None, run: workloads.Run
-) -> Iterator[Trace]:
+def _traces(project: Project, run: workloads.Run) -> Iterator[Trace]:
     """One for each device that had a launch."""
+    workload, device = run.workload, run.device
     for provider in project.providers:
         provider.review(workload.name, run.entries)
-    uses = _uses(run.entries, project.recipe.folder)
-    if run.failure or not uses:
-        raise run.failure or workloads.nothing_launched(project, workload, device)
+    if run.failure:
+        raise run.failure
+    uses = uses_by_device(run.entries)
     for profile in sorted(uses, key=lambda profile: profile.id):
         trace = Trace(
             workload=workload.name,
             device=profile,
-            uses=merged(uses[profile]),
+            uses=uses[profile],
             on_device=device is None,
-            zeros=workload.zeros and device is not None,
+            kernels={},
+            readback="zeros" if workload.zeros and device else "error",
             command=workload.run if workload.from_command else None,
             definition=None if workload.from_command else workload.definition,
             folder=_working_folder(project.recipe) if workload.from_command else ".",
@@ -153,23 +130,6 @@ def _traces(
         for provider in project.providers:
             trace = provider.annotate(trace, run.entries)
         yield trace
-
-
-def _uses(entries: Entries, folder: Path) -> dict[Profile, list[Use]]:
-    definitions, uses = {}, defaultdict(list)
-    for entry in of_kind("definitions", entries):
-        found = Definitions.from_json(entry["definitions"])
-        places = {
-            name: (shorten(file, folder), line) for name, (file, line) in found.places.items()
-        }
-        definitions[found.digest] = replace(found, places=places)
-    for entry, count in entries:
-        if entry["kind"] == "use":
-            device = Profile.from_json(entry["device"])
-            uses[device].append(
-                replace(Use.from_json(entry["use"], definitions, device.sm), count=count)
-            )
-    return uses
 
 
 def _remove_leftovers(project: Project) -> Iterator[Path]:

@@ -1,20 +1,18 @@
 """`ship`: every stage in turn, stopping at the first that fails."""
 
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.pool import Borrowed, Pool, Workers
+from kbundle.compiler.pool import Workers
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline.build import Build, BuildReport
 from kbundle.pipeline.check import CheckReport, check
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.prune import PruneReport, prune
 from kbundle.pipeline.replay import ReplayReport, replay
-from kbundle.system.progress import Progress
+from kbundle.providers.provider import Task
+from kbundle.system.progress import SILENT, Progress
 from kbundle.tuning.limits import Limits
 
 if TYPE_CHECKING:
@@ -38,26 +36,15 @@ def ship(
     tuning: Limits | None = None,
     on_device: bool = False,
     require_tuned: bool = False,
-    workers: Callable[[], Workers] = Pool,
-    progress: Progress | None = None,
+    workers: Workers,
+    progress: Progress = SILENT,
 ) -> ShipReport:
     if tuning:
         from kbundle.pipeline.tune import require_gpu
 
         require_gpu()
-    with closing(workers()) as pool:
-        return _stages(
-            Build(recipe, pool, progress or Progress(), (), strict),
-            tuning,
-            on_device,
-            require_tuned,
-        )
-
-
-def _stages(
-    build: Build, tuning: Limits | None, on_device: bool, require_tuned: bool
-) -> ShipReport:
-    recipe, progress, providers = build.recipe, build.progress, Project(build.recipe).providers
+    task, providers = Task(workers, progress), Project(recipe).providers
+    build = Build(recipe, task, strict)
     report = ShipReport(build.add(provider for provider in providers if provider.builds_first))
     report.error = report.build.error
     if tuning and not report.error:
@@ -68,13 +55,12 @@ def _stages(
     if recipe.workloads and not report.error:
         # Even after a build from the cache, `prune` may have to compile what the replay finds.
         for language in {program.language for program in recipe.programs.values()} & {*BACKENDS}:
-            build.workers.warm_up(language)
-        report.replay = replay(recipe, on_device=on_device, progress=progress, fresh=build.fresh)
+            workers.warm_up(language)
+        report.replay = replay(recipe, on_device=on_device, progress=progress, fresh=task.fresh)
     if not report.error:
         report.build = build.add(provider for provider in providers if not provider.builds_first)
         report.error = report.build.error
     if not report.error:
-        workers = partial(Borrowed, build.workers)
         report.prune = prune(
             recipe, require_tuned=require_tuned, workers=workers, progress=progress
         )

@@ -8,8 +8,10 @@ from kbundle.model.code import Variant
 from kbundle.model.targets import Target
 
 
-@dataclass(frozen=True)
-class Share:
+@dataclass
+class KernelSize:
+    kernel: str
+    target: Target
     candidates: int = 0
     bytes: int = 0
 
@@ -27,9 +29,9 @@ def weigh(bundle: Bundle) -> list[tuple[Variant, int]]:
     ]
 
 
-def by_kernel(weighed: list[tuple[Variant, int]]) -> dict[tuple[str, Target], Share]:
-    shares: dict[tuple[str, Target], Share] = {}
+def by_kernel(weighed: list[tuple[Variant, int]]) -> dict[tuple[str, Target], KernelSize]:
+    sizes: dict[tuple[str, Target], KernelSize] = {}
     for variant, size in weighed:
-        old = shares.get(key := (variant.candidate.kernel, variant.target), Share())
-        shares[key] = Share(old.candidates + 1, old.bytes + size)
-    return shares
+        own = sizes.setdefault(key := (variant.candidate.kernel, variant.target), KernelSize(*key))
+        own.candidates, own.bytes = own.candidates + 1, own.bytes + size
+    return sizes

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import describe
-from kbundle.model.errors import NoDriverError, UsageError
+from kbundle.model.errors import NoDriverError
 from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.pipeline import workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
-from kbundle.system.progress import Progress
+from kbundle.system.progress import SILENT, Progress
 from kbundle.tuning import quarantine
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.records import Result, read_results
@@ -49,14 +49,10 @@ def tune(
     command: Sequence[str] = (),
     limits: Limits | None = None,
     retune: bool = False,
-    progress: Progress | None = None,
+    progress: Progress = SILENT,
 ) -> TuneReport:
-    progress = progress or Progress()
     require_gpu()
-    if not (chosen := workloads.select(recipe, names, command)):
-        raise UsageError(
-            f"{recipe.path} has no workloads to tune on. Add a [workloads.NAME] table."
-        )
+    chosen = workloads.select(recipe, names, command, "tune")
     project = Project.built(recipe, retuning=True)
     earlier = {result.key for result in project.tuning.usable}
     settings = Settings.of(recipe)
@@ -90,9 +86,8 @@ def _run_to_the_end(
             break
         report.restarts += 1
         progress.log(f"Restarting workload {workload.name} without it.")
-    if run.failure:
-        return f"{run.failure}\nFinished races are saved, and `kbundle tune` resumes after them."
-    return None if run.entries else str(workloads.nothing_launched(project, workload, None))
+    saved = "\nFinished races are saved, and `kbundle tune` resumes after them."
+    return f"{run.failure}{saved}" if run.failure else None
 
 
 class _Watcher:

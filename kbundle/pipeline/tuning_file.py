@@ -39,7 +39,7 @@ def merge(recipe: ParsedRecipe, files: Sequence[Path]) -> TuningFileReport:
 def import_winner(recipe: ParsedRecipe, request: Import) -> TuningFileReport:
     kernels = {name: rules for p in Project(recipe).providers for name, rules in p.rules().items()}
     if (name := request.kernel) not in kernels:
-        raise UsageError(f"--kernel: the recipe has no {name!r}. {suggestion(name, kernels)}")
+        raise UsageError(f"--kernel: the recipe has no {name!r}.", suggestion(name, kernels))
     result, faster = best_of(request, kernels[name], recipe.devices)
     report = _add(recipe, [result])
     if faster:

@@ -30,12 +30,12 @@ class WhyReport:
 def why(path: Path, kernel: str) -> WhyReport:
     bundle = Bundle(path)
     if not bundle.pruned:
-        raise UsageError(f"{path} is a build, which keeps everything. Name the shipped bundle.")
+        raise UsageError(f"{path} is a build, which keeps everything.", "Name the shipped bundle.")
     names = {family.rules.name: family for family in bundle.families()}
     if kernel not in names and len(own := [n for n in names if n.endswith(f".{kernel}")]) == 1:
         (kernel,) = own
     if (known := names.get(kernel)) is None:
-        raise UsageError(f"{path} has no kernel named {kernel!r}. {suggestion(kernel, names)}")
+        raise UsageError(f"{path} has no kernel named {kernel!r}.", suggestion(kernel, names))
     wins: dict[tuple[str, Target], list[Won]] = {}
     for won in winners_of(known):
         wins.setdefault((won.hash, won.target), []).append(won)

@@ -1,5 +1,6 @@
 """Runs one workload under the recorder, and collects what its processes journalled."""
 
+import itertools
 import os
 import re
 import selectors
@@ -7,11 +8,11 @@ import shlex
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
@@ -19,7 +20,7 @@ from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline import remarks
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import Entries, read_journals
-from kbundle.recording.session import Session
+from kbundle.recording.session import Mode, Session
 from kbundle.system.processes import ProcessGroup, describe_exit
 from kbundle.system.progress import Progress
 
@@ -31,40 +32,54 @@ _EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed|Unsuppor
 
 @dataclass(frozen=True)
 class Run:
+    workload: Workload
+    device: Profile | None
     entries: Entries
-    remarks: Entries
     failure: WorkloadError | None
 
 
-def select(recipe: RecipeBase, names: Sequence[str], command: Sequence[str]) -> list[Workload]:
+def select(
+    recipe: RecipeBase, names: Sequence[str], command: Sequence[str], mode: Mode
+) -> list[Workload]:
     """The named workloads, or all of them, or else one made of a command."""
     if command:
         if len(names) > 1:
-            raise UsageError("A command is one workload. Give at most one --workload, to name it.")
+            raise UsageError(
+                "A command is one workload.", "Give at most one --workload, to name it."
+            )
         words = names or [Path(word).name for word in command]
         name = re.sub(r"[^\w.+]+", "-", " ".join(words)).strip("-.")[:100] or "command"
         return [Workload(name, tuple(command), from_command=True)]
     for name in names:
         if name not in recipe.workloads:
             hint = suggestion(name, recipe.workloads)
-            raise UsageError(f"{recipe.path} has no workload named {name!r}. {hint}")
+            raise UsageError(f"{recipe.path} has no workload named {name!r}.", hint)
+    if not recipe.workloads:
+        fix = f"Add a [workloads.NAME] table, or give a command: kbundle {mode} -- python app.py"
+        raise UsageError(f"{recipe.path} has no workloads to {mode}.", fix)
     return [recipe.workloads[name] for name in dict.fromkeys(names or recipe.workloads)]
 
 
-def devices_for(project: Project, on_device: bool) -> list[Profile | None]:
-    """A profile for each dry run, or None for one run on the real GPUs, which must be there."""
-    if not on_device:
-        return list(project.devices)
-    from kbundle.runtime.devices import driver
+def run_all(
+    project: Project, chosen: list[Workload], mode: Mode, on_device: bool, progress: Progress
+) -> Iterator[Run]:
+    """Each as a dry run for every device, or else once on the real GPUs, which must be there."""
+    if on_device:
+        from kbundle.runtime.devices import driver
 
-    driver.gpus()
-    return [None]
+        driver.gpus()
+    devices = [None] if on_device else project.devices
+    progress.begin(f"{mode.capitalize()}ing", len(chosen) * len(devices))
+    for workload, device in itertools.product(chosen, devices):
+        progress.status(workload.name + (f" on {device.id}" if device else ""))
+        yield run(project, workload, mode, device, progress)
+        progress.advance()
 
 
 def run(
     project: Project,
     workload: Workload,
-    mode: Literal["replay", "check", "tune"],
+    mode: Mode,
     device: Profile | None,
     progress: Progress,
     *,
@@ -75,14 +90,14 @@ def run(
 
     It returns the seconds to add to the workload's timeout, or None to stop the workload.
     """
-    recipe = project.recipe
-    subject = f"Workload {workload.name}" + (f" on {device.id}" if device else "")
+    recipe, on = project.recipe, f" on {device.id}" if device else ""
     with ProcessGroup() as group:
         session = Session(
             mode=mode,
             folder=str(group.scratch),
             bundle=str(recipe.output if mode == "check" else recipe.build_path),
             name=recipe.name,
+            root=str(recipe.folder),
             recipe=os.path.realpath(recipe.path),
             outputs=[os.path.abspath(path) for path in (recipe.output, recipe.build_path)],
             providers={provider.name: provider.describe() for provider in project.providers},
@@ -91,9 +106,7 @@ def run(
             gpus=workload.gpus,
             tuning=tuning,
         )
-        path = os.pathsep.join(
-            [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
-        )
+        path = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"
         environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env}
         with ExitStack() as stack:
             for provider in project.providers:
@@ -103,27 +116,22 @@ def run(
             stack.callback(group.kill)
             trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
         supervise(group.scratch)
-        journalled = list(read_journals(group.scratch))
+        entries = list(read_journals(group.scratch))
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
-    entries = [item for item in journalled if item[0]["kind"] not in remarks.KINDS]
-    said = [item for item in journalled if item[0]["kind"] in remarks.KINDS]
-    if not trouble:
-        return Run(entries, said, None)
-    # A launcher's last words, or a library's, need not be the dry run's.
-    refusals = remarks.texts("refused", said)
-    causes = [cause for cause in refusals if cause[:200] not in trouble][:4]
-    causes += remarks.texts("note", said) if refusals else []
-    message = "\n".join([f"{subject} (`{shlex.join(workload.run)}`) {trouble}", *causes])
-    return Run(entries, said, WorkloadError(message))
-
-
-def nothing_launched(project: Project, workload: Workload, device: Profile | None) -> WorkloadError:
-    how = project.providers[0].how_to_launch()
-    return WorkloadError(
-        f"Workload {workload.name} launched nothing{f' on {device.id}' if device else ''}.",
-        f"It must {how}, in a process that inherits its environment.",
-    )
+    failure = None
+    if trouble:
+        # A launcher's last words, or a library's, need not be the dry run's.
+        refusals = remarks.texts("refused", entries)
+        causes = [cause for cause in refusals if cause[:200] not in trouble][:4]
+        causes += remarks.texts("note", entries) if refusals else []
+        subject = f"Workload {workload.name}{on} (`{shlex.join(workload.run)}`)"
+        failure = WorkloadError("\n".join([f"{subject} {trouble}", *causes]))
+    elif not any(entry["kind"] in ("use", "miss") for entry, _ in entries):
+        how = project.providers[0].how_to_launch.format(bundle=recipe.output.name)
+        fix = f"It must {how}, in a process that inherits its environment."
+        failure = WorkloadError(f"Workload {workload.name} launched nothing{on}.", fix)
+    return Run(workload, device, entries, failure)
 
 
 def _start(
@@ -141,8 +149,8 @@ def _start(
         )
     except OSError as error:
         raise WorkloadError(
-            f"Workload {workload.name} cannot start {program!r}: {error.strerror}. "
-            "Correct its command."
+            f"Workload {workload.name} cannot start {program!r}: {error.strerror}.",
+            "Correct its command.",
         ) from None
 
 

@@ -25,6 +25,20 @@ from kbundle.system.progress import Progress
 from kbundle.tuning.records import Result
 from kbundle.tuning.usable import Tuning, Verdict
 
+Results = Callable[[], list[Result]]
+
+
+@dataclass(frozen=True)
+class Task:
+    """How to compile."""
+
+    workers: Workers
+    progress: Progress
+    targets: Sequence[Target] = ()
+    """If any are given, a build is for these only."""
+    fresh: set[str] = field(default_factory=set)
+    """By `code_key`, what a replay has compiled meanwhile. A build does not count it as cached."""
+
 
 @dataclass
 class Selection:
@@ -95,17 +109,16 @@ class Provider(ABC):
     """It reads no file until it is asked something that needs one."""
 
     name: ClassVar[str]
+    how_to_launch: ClassVar[str]
+    """What a workload that launched nothing has to do. `{bundle}` is the bundle's file."""
+    is_used = True
+    """If not, it is asked only of stray results and requests that it `owns`."""
+    builds_first = False
+    """Whether the workloads run on its build. If not, it learns from them what to build."""
 
-    def __init__(
-        self, recipe: ParsedRecipe, results: Callable[[], list[Result]], shipped: Bundle | None
-    ) -> None:
+    def __init__(self, recipe: ParsedRecipe, results: Results, shipped: Bundle | None) -> None:
         """Given the `shipped` bundle, it needs neither sources nor work files."""
         self.recipe, self._results, self.shipped = recipe, results, shipped
-
-    @property
-    def is_used(self) -> bool:
-        """If not, it is asked only of stray results and requests that it `owns`."""
-        return True
 
     @abstractmethod
     def owns(self, jit: str | None) -> bool:
@@ -127,24 +140,13 @@ class Provider(ABC):
         """The keys of usable results that the workloads are known to want no more."""
         return ()
 
-    @property
-    def builds_first(self) -> bool:
-        """Whether the workloads run on its build. If not, it learns from them what to build."""
-        return False
+    @abstractmethod
+    def build(self, task: Task) -> Built:
+        """Compile all that could be launched."""
 
     @abstractmethod
-    def build(
-        self,
-        targets: Sequence[Target],
-        workers: Workers,
-        progress: Progress,
-        fresh: Collection[str],
-    ) -> Built:
-        """Compile all that could be launched. `fresh` is what a replay compiled, by `code_key`."""
-
     def require_built(self) -> None:
         """Raise unless the workloads can be run."""
-        return
 
     @property
     @abstractmethod
@@ -154,10 +156,6 @@ class Provider(ABC):
     @abstractmethod
     def describe(self) -> Any:
         """What its part in a workload's processes must know, as JSON."""
-
-    @abstractmethod
-    def how_to_launch(self) -> str:
-        """What a workload that launched nothing has to do."""
 
     def surrounding(
         self, workload: Workload, device: Profile | None, scratch: Path, environment: dict[str, str]
@@ -181,12 +179,12 @@ class Provider(ABC):
         """Notes on what the recipe says in vain, from a replay of every workload."""
         return ()
 
+    @abstractmethod
     def admit(self, place: str, request: Request) -> None:
         """Raise if a line of a miss log can be of no use."""
-        return
 
     @abstractmethod
-    def prune(self, selection: Selection, workers: Workers, progress: Progress) -> Pruned:
+    def prune(self, selection: Selection, task: Task) -> Pruned:
         """Make just the candidates that are needed. Raises for a stale trace."""
 
     def shortcomings(self, shipped: Bundle) -> Iterable[str]:
@@ -199,10 +197,5 @@ class Provider(ABC):
 
     @staticmethod
     @abstractmethod
-    def misfits(bundle: Bundle, device: Profile) -> Iterable[Error]:
-        """Why its kernels in a bundle will not run on a device of this machine."""
-
-    @staticmethod
-    def cautions(bundle: Bundle, device: Profile) -> Iterable[str]:
-        """What may cause misses on a device that they do run on."""
-        return ()
+    def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
+        """Why its kernels will not run on a GPU of this machine. Mere text warns of misses."""

@@ -25,16 +25,14 @@ class MissLog(Observer):
         return cls(path, bundle) if (path := os.environ.get(VARIABLE)) else None
 
     def chose(self, choice: Choice) -> None:
-        family, request, variant = choice.family, choice.request, choice.variant
+        family, request, got = choice.family, choice.request, choice.variant
         if not choice.exact:
             key: object = request.device, request.specialization, choice.ideal, choice.bucket
             self._add(key, request, "fewer assumptions")
         elif family.recorded is not None and (
-            (family.rules.combination(variant.ordinal), choice.bucket) not in family.recorded
+            (family.rules.combination(got.ordinal), choice.bucket) not in family.recorded
         ):
-            self._add(
-                (request.device, variant.candidate, choice.bucket), request, "unrecorded bucket"
-            )
+            self._add((request.device, got.candidate, choice.bucket), request, "unrecorded bucket")
 
     def missed(self, request: Request, error: Error) -> None:
         self._add(digest(request.to_json()), request, "miss")

@@ -26,21 +26,24 @@ from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.resolver import Observer
 from kbundle.runtime.launch.uses import listeners
 from kbundle.system.files import write_file
-from kbundle.system.frames import calling_line
+from kbundle.system.frames import calling_line, shorten
 from kbundle.system.locks import once
 
 VARIABLE = "KBUNDLE_SESSION"
+Mode = Literal["replay", "check", "tune"]
 
 
 @dataclass(frozen=True, eq=False)
 class Session:
-    mode: Literal["replay", "check", "tune"]
+    mode: Mode
     folder: str
     """Where the journals go."""
     bundle: str
     """What `load` serves, in place of the recipe's output."""
     name: str
     recipe: str
+    root: str
+    """The recipe's folder, from which the files in it are named."""
     outputs: list[str]
     """The paths of the recipe's bundles, which may not exist yet."""
     providers: dict[str, Any]
@@ -67,8 +70,8 @@ def join() -> "Participant | None":
         session = Session(**json.loads(Path(path).read_bytes()))
     except (OSError, ValueError, TypeError):
         raise Error(
-            f"{VARIABLE} names a run that has ended, or one of another kbundle release. "
-            "Unset it, or install the same release for the workload and the command."
+            f"{VARIABLE} names a run that has ended, or one of another kbundle release.",
+            "Unset it, or install the same release for the workload and the command.",
         ) from None
     if session.device:
         substitute_throughout(DryDevice(Profile.from_json(session.device), zeros=session.zeros))
@@ -97,22 +100,25 @@ class Participant(Observer):
         if (choice.catalog and choice.catalog is not self.bundle) or choice.variant.module < 0:
             return
         if (line := self._lines.get(choice)) is None:
-            objections = [review(choice) for review in self.reviewers]
-            line = self._lines[choice] = self._first_use(
-                choice, next(filter(None, objections), None)
-            )
+            objection = next(filter(None, [review(choice) for review in self.reviewers]), None)
+            line = self._lines[choice] = self._first_use(choice, objection)
         self.journal.add(line, launches)
 
     def note(self, use: Use, device: Profile) -> bytes:
         """Journal that a candidate is needed, and give the line that counts its launches."""
-        if (made := use.specialization) and made.definitions.digest not in self._journalled:
-            self.journal.add(entry("definitions", definitions=made.definitions.to_json()))
-            self._journalled.add(made.definitions.digest)
+        found = use.specialization.definitions if use.specialization else None
+        if found and found.digest not in self._journalled:
+            places = {name: self._shortened(*at) for name, at in found.places.items()}
+            self.journal.add(entry("definitions", definitions=found.payload, places=places))
+            self._journalled.add(found.digest)
         self.journal.add(line := entry("use", device=device.to_json(), use=use.to_json()), 0)
         return line
 
     def pinned(self, sha256: str | None) -> None:
         """The program has asked for the recipe's bundle. A replay cannot hold it to a pin."""
+
+    def _shortened(self, file: str, line: int) -> tuple[str, int]:
+        return shorten(file, Path(self.session.root)), line
 
     def _first_use(self, choice: Choice, objection: str | None) -> bytes:
         got = choice.variant
@@ -131,8 +137,8 @@ class Checker(Participant):
 
     def pinned(self, sha256: str | None) -> None:
         if sha256:
-            file, line = calling_line()
-            self.journal.add(entry("pin", sha256=sha256, file=file, line=line))
+            file, line = self._shortened(*calling_line())
+            self.journal.add(entry("pin", sha256=sha256, place=f"{file}:{line}"))
 
     def _first_use(self, choice: Choice, objection: str | None) -> bytes:
         if objection:
@@ -146,6 +152,7 @@ class Checker(Participant):
 
     def _report(self, kind: str, request: Request, finding: Error) -> None:
         """At the line of the program that is running."""
-        file, line = calling_line()
+        file, line = self._shortened(*calling_line())
         about = {"device": request.device.id, "kernel": request.kernel, "file": file, "line": line}
-        self.journal.add(entry(kind, **about, message=str(finding), cause=finding.cause))
+        said = {"message": str(finding), "cause": finding.cause}
+        self.journal.add(entry(kind, finding=about | said))

@@ -4,14 +4,15 @@ import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from kbundle.model.candidates import bucket_order
 from kbundle.model.catalog import Exemptions
 from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import compact, digest, parse_record, reading_record, typed
+from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.errors import StaleError
+from kbundle.model.records import Record, stored
 from kbundle.model.rules import Rules
 from kbundle.model.tags import NEWEST_VERSION, format_version
 from kbundle.model.targets import fitting
@@ -23,12 +24,12 @@ FORMAT = "kbundle-trace"
 
 
 @dataclass(frozen=True)
-class DispatchDigest:
+class DispatchDigest(Record):
     """What one kernel's choices rested on."""
 
     rules: str
     winners: str
-    exemptions: Exemptions = field(default_factory=Exemptions)
+    exemptions: Exemptions = field(default_factory=Exemptions, metadata=stored("excused"))
     obstacles: str = ""
     """A digest of what made candidates unusable, which an edit to the source may remove."""
 
@@ -49,47 +50,34 @@ class DispatchDigest:
         read = replace(rules, targets=tuple(targets), multiples=())
         return cls(digest(read.to_json()), digest(tables))
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "rules": self.rules,
-            "winners": self.winners,
-            "excused": self.exemptions.to_json(),
-            "obstacles": self.obstacles,
-        }
-
-    @classmethod
-    def from_json(cls, data: Any) -> "DispatchDigest":
-        rules, winners = typed(data["rules"], str), typed(data["winners"], str)
-        exemptions = Exemptions.from_json(data["excused"])
-        return cls(rules, winners, exemptions, typed(data["obstacles"], str))
-
 
 @dataclass(frozen=True)
-class CaptureDigest:
+class CaptureDigest(Record):
     """What the JITs' requests rested on, and what their autotuners were told."""
 
     settings: str
     """A digest of the recipe's keys and the tuned winners."""
     files: Mapping[str, str]
     """The SHA-256 of each file that the definitions came from."""
-    winners: tuple[Winner, ...]
+    winners: tuple[Winner, ...] = field(metadata=stored("decisions"))
 
 
 @dataclass(frozen=True)
-class Trace:
+class Trace(Record):
     workload: str
     device: Profile
-    uses: tuple[Use, ...]
-    kernels: Mapping[str, DispatchDigest] = field(default_factory=dict)
-    capture: CaptureDigest | None = None
-    on_device: bool = False
-    zeros: bool = False
-    command: tuple[str, ...] | None = None
+    kernels: Mapping[str, DispatchDigest]
+    on_device: bool
+    readback: Literal["error", "zeros"]
+    command: tuple[str, ...] | None
     """Set where the workload came from the command line and not from the recipe."""
-    definition: str | None = None
+    definition: str | None
     """Otherwise, a digest of the workload's table."""
-    folder: str = "."
+    folder: str = field(default=".", metadata=stored(sparse=True))
     """Where a `command` ran, from the recipe's folder."""
+    capture: CaptureDigest | None = field(default=None, metadata=stored("captured", sparse=True))
+    uses: tuple[Use, ...] = field(default=(), metadata=stored(sparse=True))
+    """A file lists them as `launches`, each kind apart."""
 
     @property
     def file_name(self) -> str:
@@ -100,39 +88,18 @@ class Trace:
         return f"{self.workload} on {self.device.id}"
 
     def stale(self, path: Path, cause: str) -> StaleError:
-        words = [
-            "kbundle",
-            "replay",
-            *["--on-device"] * self.on_device,
-            "--workload",
-            self.workload,
-        ]
+        flags = ["--on-device"] if self.on_device else []
+        words = ["kbundle", "replay", *flags, "--workload", self.workload]
         words += ["--", *self.command] if self.command else []
         return StaleError(f"{path} {cause}.", f"Run `{shlex.join(words)}`.")
 
     def write(self, path: Path) -> None:
-        uses = sorted(self.uses, key=_order)
-        fields: dict[str, Any] = {
-            "workload": self.workload,
-            "command": self.command,
-            "definition": self.definition,
-            "device": self.device.to_json(),
-            "on_device": self.on_device,
-            "readback": "zeros" if self.zeros else "error",
-            "kernels": {name: item.to_json() for name, item in self.kernels.items()},
-            "launches": [use.to_json() for use in uses if not use.jit],
-        }
-        if self.folder != ".":
-            fields["folder"] = self.folder
-        if self.capture:
+        uses, fields = sorted(self.uses, key=_order), replace(self, uses=()).to_json()
+        fields["launches"] = [use.to_json() for use in uses if not use.jit]
+        if part := fields.get("captured"):
             definitions = (use.specialization.definitions for use in uses if use.specialization)
-            fields["captured"] = {
-                "settings": self.capture.settings,
-                "files": self.capture.files,
-                "decisions": sorted((item.to_json() for item in self.capture.winners), key=compact),
-                "launches": [use.to_json() for use in uses if use.jit],
-                "sources": {item.digest: item.to_json() for item in definitions},
-            }
+            part["launches"] = [use.to_json() for use in uses if use.jit]
+            part["sources"] = {item.digest: item.to_json() for item in definitions}
         version = max(format_version(use.jit for use in uses), 2 if self.capture else 1)
         write_record(path, FORMAT, version, fields)
 
@@ -141,33 +108,14 @@ class Trace:
         """`text` is the file's, if it has been read already."""
         with reading_record(path, "trace", "Remove it, or run `kbundle replay` to make it again."):
             data = parse_record(read_text(path) if text is None else text, FORMAT, NEWEST_VERSION)
-            kernels = {name: DispatchDigest.from_json(k) for name, k in data["kernels"].items()}
-            device, launches = Profile.from_json(data["device"]), typed(data["launches"], list)
-            capture, definitions, command = None, {}, data["command"]
-            if "captured" in data:
-                part = data["captured"]
-                files = {file: typed(sha256, str) for file, sha256 in part["files"].items()}
-                winners = tuple(map(Winner.from_json, part["decisions"]))
-                capture = CaptureDigest(typed(part["settings"], str), files, winners)
-                definitions = {
-                    d.digest: d for d in map(Definitions.from_json, part["sources"].values())
-                }
-                launches += part["launches"]
-            uses = tuple(Use.from_json(item, definitions, device.sm) for item in launches)
-            if orphans := {use.candidate.kernel for use in uses if not use.jit} - kernels.keys():
+            trace, part = cls.from_json(data), data.get("captured", {"sources": {}, "launches": []})
+            sources = map(Definitions.from_json, part["sources"].values())
+            definitions = {item.digest: item for item in sources}
+            launches = typed(data["launches"], list) + part["launches"]
+            uses = tuple(Use.from_json(item, definitions, trace.device.sm) for item in launches)
+            if orphans := {u.candidate.kernel for u in uses if not u.jit} - trace.kernels.keys():
                 raise ValueError(f"it does not say under which rules {min(orphans)} was chosen")
-            return cls(
-                workload=typed(data["workload"], str),
-                device=device,
-                uses=uses,
-                kernels=kernels,
-                capture=capture,
-                on_device=typed(data["on_device"], bool),
-                zeros=data["readback"] == "zeros",
-                command=command and tuple(typed(word, str) for word in command),
-                definition=typed(data["definition"], str, type(None)),
-                folder=typed(data.get("folder", "."), str),
-            )
+            return replace(trace, uses=uses)
 
 
 def _order(use: Use) -> tuple[object, ...]:

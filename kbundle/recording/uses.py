@@ -1,14 +1,17 @@
 """A use is a candidate that a workload asked for. Journals and traces list them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kbundle.model.candidates import Bucket, Candidate, bucket_from_json, params_from_json
+from kbundle.model.candidates import Bucket, Candidate, Params
 from kbundle.model.definitions import Definitions
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import typed
+from kbundle.model.records import decoded
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
+from kbundle.recording.journal import Entries, of_kind
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,8 @@ class Use:
     def to_json(self) -> dict[str, Any]:
         common = {"kernel": self.candidate.kernel, "hash": self.candidate.hash, "count": self.count}
         if wanted := self.specialization:
-            return (
-                common
-                | wanted.to_json()
-                | {"source": wanted.definitions.digest, "raced": self.raced}
-            )
+            own = {"source": wanted.definitions.digest, "raced": self.raced}
+            return common | wanted.to_json() | own
         chosen = {"params": dict(self.candidate.params), "target": str(self.target)}
         return common | chosen | {"bucket": self.bucket, "specialized": self.specialized}
 
@@ -52,17 +52,21 @@ class Use:
                 raise ValueError(f"it lacks the source of {kernel}")
             wanted = Specialization.from_json(data, definitions[data["source"]], sm)
             return replace(cls.of(wanted, raced=typed(data["raced"], bool)), count=count)
-        candidate = Candidate(kernel, params_from_json(data["params"]))
+        candidate = Candidate(kernel, decoded(Params, data["params"]))
         if candidate.hash != data["hash"]:
             raise ValueError(f"the hash given for {candidate} is not that of its parameters")
-        target, bucket = Target.parse(data["target"]), bucket_from_json(data["bucket"])
+        target, bucket = Target.parse(data["target"]), decoded(Bucket, data["bucket"])
         return cls(candidate, target, bucket, typed(data["specialized"], bool), count=count)
 
 
-def merged(uses: Iterable[Use]) -> tuple[Use, ...]:
+def uses_by_device(entries: Entries) -> dict[Profile, tuple[Use, ...]]:
     """Each once, with its counts added up. It stays `raced` only if it always was."""
-    found: dict[Use, Use] = {}
-    for use in uses:
-        old = found.get(key := replace(use, raced=True, count=0), key)
-        found[key] = replace(use, raced=use.raced and old.raced, count=use.count + old.count)
-    return tuple(found.values())
+    definitions = {d.digest: d for d in map(Definitions.from_json, of_kind("definitions", entries))}
+    found: dict[Profile, dict[Use, Use]] = {}
+    for entry, count in entries:
+        if entry["kind"] == "use":
+            uses = found.setdefault(device := Profile.from_json(entry["device"]), {})
+            use = Use.from_json(entry["use"], definitions, device.sm)
+            old = uses.get(key := replace(use, raced=True), key)
+            uses[key] = replace(use, raced=use.raced and old.raced, count=count + old.count)
+    return {device: tuple(uses.values()) for device, uses in found.items()}

@@ -13,3 +13,6 @@ class Progress:
 
     def log(self, line: str) -> None:
         """A line worth keeping."""
+
+
+SILENT = Progress()

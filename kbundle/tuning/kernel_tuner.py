@@ -49,7 +49,7 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Re
         raise RecordError(f"{request.file} has no configuration with a `time`. Finish a run first.")
     device = _device(request.device or name, known)
     if not (targets := fitting(rules.targets, device.sm)):
-        raise UsageError(f"No target of {rules.name} runs on {device.id}. Add sm_{device.sm}.")
+        raise UsageError(f"No target of {rules.name} runs on {device.id}.", f"Add sm_{device.sm}.")
     fixed = request.params or {}
     for key, text in fixed.items():
         measured = [m for m in measured if key not in m.values or _same(m.values[key], text)]
@@ -68,7 +68,8 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Re
     if not timings:
         raise RecordError(
             f"{request.file}: none of its successful configurations is a candidate of "
-            f"{rules.name}. Add their values to `tune`."
+            f"{rules.name}.",
+            "Add their values to `tune`.",
         )
     winner, *others = timings.values()
     default = next(rules.declared(rules.combination(next(iter(timings))), targets[0]))
@@ -82,10 +83,6 @@ def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Re
         winner=winner,
         runner_up=others[0] if others else None,
         default=timings.get(default),
-        driver=None,
-        compiler=None,
-        code=None,
-        space=None,
     )
     return result, describe(measured[0].values) if measured[0].time_us < winner.time_us else None
 
@@ -121,8 +118,9 @@ def _device(name: str, known: Sequence[Profile]) -> Profile:
         return find_device(name)
     except ValueError:
         raise UsageError(
-            f"There is no profile of {name!r}. Name the most similar card with --device, or "
-            "describe this one in the recipe's `devices`."
+            f"There is no profile of {name!r}.",
+            "Name the most similar card with --device, or describe this one in the recipe's "
+            "`devices`.",
         ) from None
 
 
@@ -131,18 +129,18 @@ def _check_names(request: Import, rules: Rules, measured: list[_Measured]) -> No
     for name in rules.tune.names:
         if name not in theirs and len(rules.tune.choices[name]) > 1:
             raise UsageError(
-                f"{request.file} does not tune {name}; it has {listing(theirs)}. "
-                f"Say which one that is with --rename THEIRS={name}."
+                f"{request.file} does not tune {name}; it has {listing(theirs)}.",
+                f"Say which one that is with --rename THEIRS={name}.",
             )
     for name in theirs:
         if name not in rules.tune.names and len({str(m.values[name]) for m in measured}) > 1:
             raise UsageError(
-                f"{request.file} has several values of {name}, which {rules.name} does not tune. "
-                f"Pick one with --param {name}=VALUE."
+                f"{request.file} has several values of {name}, which {rules.name} does not tune.",
+                f"Pick one with --param {name}=VALUE.",
             )
     for name in request.params or ():
         if name not in (names := [*rules.params.names, *theirs]):
-            raise UsageError(f"--param: unknown parameter {name!r}. {suggestion(name, names)}")
+            raise UsageError(f"--param: unknown parameter {name!r}.", suggestion(name, names))
 
 
 def _param(rules: Rules, name: str, fixed: Mapping[str, str], measured: list[_Measured]) -> Value:
@@ -183,6 +181,6 @@ def _bucket(rules: Rules, given: Sequence[str]) -> tuple[Value, ...]:
         power = type(value) is int and value.bit_count() == 1
         if re.fullmatch(r"pow2\([^()]*\)", key) and not power:
             raise UsageError(
-                f"--bucket: {describe({key: value})} is not a power of two. Round it up."
+                f"--bucket: {describe({key: value})} is not a power of two.", "Round it up."
             )
     return values

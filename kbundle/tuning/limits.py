@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from kbundle.model.records import Record
+
 
 @dataclass(frozen=True)
-class Limits:
+class Limits(Record):
     budget: float = 10
     """Seconds for one bucket."""
     patience: float = 20

@@ -2,24 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from kbundle.model.candidates import (
-    Bucket,
-    Candidate,
-    Value,
-    bucket_order,
-    describe_bucket,
-    encode,
-    params_from_json,
-)
+from kbundle.model.candidates import Bucket, Candidate, Value, bucket_order, describe_bucket, encode
 from kbundle.model.code import Function
 from kbundle.model.devices import Profile
-from kbundle.model.encoding import UNLESS_NONE, parse_record, reading_record, shown, typed
+from kbundle.model.encoding import parse_record, reading_record, typed
 from kbundle.model.errors import Error
-from kbundle.model.tags import NEWEST_VERSION, format_version, tag_from_json, tag_to_json
+from kbundle.model.records import Record, stored
+from kbundle.model.tags import NEWEST_VERSION, UNNAMED_JIT, format_version, tag_to_json
 from kbundle.model.targets import Target
 from kbundle.model.winners import Times, TuningKey
 from kbundle.system.files import read_text, write_record
@@ -28,32 +21,26 @@ FORMAT = "kbundle-tuning"
 
 
 @dataclass(frozen=True)
-class Timing:
+class Timing(Record):
     tune: Mapping[str, Value]
     time_us: float
     spread_us: float | None = None
     """Half the interquartile range of the samples."""
 
-    @classmethod
-    def from_json(cls, data: Any) -> "Timing":
-        spread = None if data["spread_us"] is None else _duration(data["spread_us"])
-        return cls(params_from_json(data["tune"]), _duration(data["time_us"]), spread)
-
-
-def _duration(value: Any) -> float:
-    if not 0 <= typed(value, float, int) < 1e100:
-        raise ValueError(f"{value!r:.60} is not a time")
-    return float(value)
+    def __post_init__(self) -> None:
+        for time in (self.time_us, self.spread_us or 0):
+            if not 0 <= time < 1e100:
+                raise ValueError(f"{time!r:.60} is not a time")
 
 
 @dataclass(frozen=True)
-class Disqualified:
+class Disqualified(Record):
     tune: Mapping[str, Value]
     reason: str
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Record):
     kernel: str
     device: Profile
     target: Target
@@ -61,23 +48,23 @@ class Result:
     tune_by: tuple[str, ...]
     bucket: Bucket
     winner: Timing
-    runner_up: Timing | None
-    default: Timing | None
+    runner_up: Timing | None = None
+    default: Timing | None = None
     """The first valid candidate, unless it was disqualified."""
-    driver: str | None
-    compiler: str | None
-    code: str | None
+    driver: str | None = None
+    compiler: str | None = None
+    code: str | None = None
     """A digest of the winner's machine code. None where another tool measured it."""
-    space: str | None
+    space: str | None = None
     """A digest of the candidates that were declared, so that adding one calls for a new race."""
     disqualified: tuple[Disqualified, ...] = ()
     unreached: int = 0
     """Valid candidates that the budget left no time for."""
-    identity: str | None = field(default=None, metadata=UNLESS_NONE)
+    identity: str | None = field(default=None, metadata=stored(sparse=True))
     """The winner's `Function.identity`, where its code does not say everything."""
-    source: str | None = field(default=None, metadata=UNLESS_NONE)
-    """The digest of the definitions that a JIT compiled the winner from."""
-    jit: str | None = field(default=None, metadata=UNLESS_NONE)
+    definitions: str | None = field(default=None, metadata=stored("source", sparse=True))
+    """The digest of those that a JIT compiled the winner from."""
+    jit: str | None = field(default=None, metadata=stored(sparse=True))
 
     @property
     def key(self) -> str:
@@ -105,52 +92,21 @@ class Result:
         default, winner = self.default, self.winner
         return default.time_us / winner.time_us if default and winner.time_us else None
 
-    def to_json(self) -> dict[str, Any]:
-        written = {name: value for name, value in asdict(self).items() if name in shown(self)}
-        written.pop("jit", None)
-        return {**written, "target": str(self.target), **tag_to_json(self.jit, self.target)}
+    def to_json(self) -> Any:
+        return Record.to_json(replace(self, jit=None)) | tag_to_json(self.jit, self.target)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        result = super().from_json(data)
+        if any(isinstance(v, float) and math.isnan(v) for v in result.tuning_key.bucket):
+            raise ValueError(f"a bucket of {result.kernel} is not a number")
+        return replace(result, jit=result.jit or UNNAMED_JIT) if result.definitions else result
 
     def was_won_by(self, function: Function) -> bool:
         """False if the winner has changed since. Another tool's result has nothing to tell by."""
         if self.identity:
             return self.identity == function.identity
         return self.code in (None, function.code)
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Result":
-        def text(key: str) -> Any:
-            return typed(data[key], str, type(None))
-
-        def timing(key: str) -> Timing | None:
-            return None if data[key] is None else Timing.from_json(data[key])
-
-        device, source = (
-            Profile.from_json(data["device"]),
-            typed(data.get("source"), str, type(None)),
-        )
-        result = cls(
-            **vars(TuningKey.from_json(data)),
-            device=device,
-            target=Target.parse(data["target"]),
-            winner=Timing.from_json(data["winner"]),
-            runner_up=timing("runner_up"),
-            default=timing("default"),
-            driver=text("driver"),
-            compiler=text("compiler"),
-            code=text("code"),
-            space=text("space"),
-            disqualified=tuple(
-                Disqualified(params_from_json(item["tune"]), typed(item["reason"], str))
-                for item in typed(data["disqualified"], list)
-            ),
-            unreached=typed(data["unreached"], int),
-            identity=typed(data.get("identity"), str, type(None)),
-            source=source,
-            jit=None if source is None else tag_from_json(data, device.sm)[0],
-        )
-        if any(isinstance(value, float) and math.isnan(value) for value in result.bucket):
-            raise ValueError(f"a bucket of {result.kernel} is not a number")
-        return result
 
 
 def result_key(key: TuningKey, device: Profile) -> str:

@@ -4,12 +4,13 @@ import json
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import describe_bucket
 from kbundle.model.recipe import RecipeBase
+from kbundle.model.records import Record
 from kbundle.recording.session import Session
 from kbundle.runtime.devices import driver
 from kbundle.runtime.launch import uses
@@ -32,7 +33,7 @@ Report = Callable[[dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Record):
     tuning_file: str
     work_folder: str
     limits: Limits = field(default_factory=Limits)
@@ -42,13 +43,6 @@ class Settings:
     @classmethod
     def of(cls, recipe: RecipeBase) -> "Settings":
         return cls(str(recipe.tuning_path), str(recipe.work_folder))
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, data: Any) -> "Settings":
-        return cls(**{**data, "limits": Limits(**data["limits"])})
 
 
 @once
@@ -132,7 +126,7 @@ class Tuner:
             disqualified=tuple(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
             unreached=race.unreached,
             identity=best.variant.function.identity or None,
-            source=made.definitions.digest if made else None,
+            definitions=made.definitions.digest if made else None,
             jit=made.jit if made else None,
         )
         update_results(self._path, folder, lambda old: [*old, result])

@@ -50,6 +50,7 @@ class Tuning:
         if self.gone:
             names = listing(dict.fromkeys(str(result.candidate) for result in self.gone), most=4)
             raise RecordError(
-                f"{path} has winners that the recipe no longer has: {names}.\nRun `kbundle tune` "
-                "on that GPU to replace them, or `kbundle tune --clean` anywhere to drop them."
+                f"{path} has winners that the recipe no longer has: {names}.\n",
+                "Run `kbundle tune` on that GPU to replace them, or `kbundle tune --clean` "
+                "anywhere to drop them.",
             )

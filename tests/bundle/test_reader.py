@@ -87,7 +87,7 @@ def test_every_truncation_and_changed_byte_fails_verification_and_never_serves_w
         (b"\x7fELF" + bytes(100), NotABundleError, "not a kbundle file"),
         (b"version https://git-lfs.github.com/spec/v1\n", NotABundleError, "git lfs pull"),
         (GOOD[:-1], BundleDamagedError, "truncated"),
-        (GOOD[:8] + b"\x03" + GOOD[9:], BundleVersionError, "version 3.*Upgrade kbundle"),
+        (GOOD[:8] + b"\x63" + GOOD[9:], BundleVersionError, "version 99.*Upgrade kbundle"),
     ],
 )
 def test_each_kind_of_bad_file_has_its_own_error(data, error, words):

@@ -32,7 +32,12 @@ class Watched(Pool):
 @pytest.fixture
 def run(project, cold_cache):
     sample.write(project)
-    return lambda pool: build(read_recipe(project.folder), workers=lambda: pool)
+
+    def run(pool):
+        with closing(pool):
+            return build(read_recipe(project.folder), workers=pool)
+
+    return run
 
 
 def test_one_worker_compiles_a_whole_source_in_one_program(run):

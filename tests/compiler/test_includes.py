@@ -28,7 +28,7 @@ KERNEL = 'extern "C" __global__ void k(int (*x)[VAL]) {}\n'
 @pytest.fixture(scope="module")
 def workers():
     with closing(Pool(1)) as pool:
-        yield lambda: SimpleNamespace(size=1, submit=pool.submit, close=lambda: None)
+        yield pool
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_an_include_that_is_never_reached_brings_no_other_file_along(tmp_path, c
     with closing(Pool(1)) as pool:
         submit = lambda job: (sent.extend(job.snapshot.found), pool.submit(job))[1]  # noqa: E731
         spy = SimpleNamespace(size=1, submit=submit, close=lambda: None)
-        build(read_recipe(project.folder), workers=lambda: spy)
+        build(read_recipe(project.folder), workers=spy)
     assert [os.path.basename(path) for path in sent] == ["k.cu"]
 
 

@@ -28,11 +28,8 @@ class OneWorker:
     def __init__(self, pool):
         self.submit = pool.submit
 
-    def close(self):
-        pass
-
     def build(self, project, **options):
-        return build(read_recipe(project.folder), workers=lambda: self, **options)
+        return build(read_recipe(project.folder), workers=self, **options)
 
     def bundle(self, project):
         report = self.build(project)

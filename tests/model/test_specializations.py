@@ -53,7 +53,8 @@ def test_a_candidate_serves_exactly_the_calls_of_which_all_that_it_assumes_is_tr
 ):
     recorded, called = pair
     shipped = specialization(recorded, 8)
-    shipped = Specialization.from_json((shipped.generic() if generic else shipped).to_json())
+    stored = (shipped.generic() if generic else shipped).to_json()
+    shipped = Specialization.from_json(stored, shipped.definitions, 90)
     truths = [
         holds(leaf, *value) for (_, leaf), value in zip(shipped.leaves(), called, strict=True)
     ]

@@ -19,6 +19,7 @@ from kbundle.model.winner_index import WinnerIndex
 from kbundle.model.winners import Winner
 from kbundle.runtime.launch.library import Library
 from kbundle.runtime.launch.resolver import Observer, Resolver
+from kbundle.runtime.launch.uses import listening
 from tests.runtime.probes import Interface
 
 CONDITIONS = [
@@ -59,7 +60,7 @@ class Dispatching(Observer):
 
 
 def changed(rules, **changes):
-    return Rules.from_json(rules.name, json.loads(json.dumps({**rules.to_json(), **changes})))
+    return Rules.read(rules.name, json.loads(json.dumps({**rules.to_json(), **changes})))
 
 
 def random_family(rng, stored):
@@ -84,7 +85,7 @@ def random_family(rng, stored):
 def outcome(kernel, observer, double, args, keywords):
     before = len(double.launches)
     try:
-        with observer.watching():
+        with listening(observer.used):
             kernel(*args, **keywords)
     except kbundle.Error as error:
         return type(error), str(error)

@@ -49,7 +49,7 @@ def test_file_saved_on_windows_reads_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 3', "upgrade kbundle"),
+        ('"version": 1', '"version": 99', "upgrade kbundle"),
         ('"kbundle-tuning"', '"kbundle-trace"', '"format"'),
         ('"results": [', '"results": [\n<<<<<<< HEAD', "--merge"),
         ('"winner"', '"champion"', r"results\[0\].*lacks 'winner'"),

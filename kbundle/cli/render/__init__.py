@@ -19,8 +19,9 @@ def say(text: object = "", *, label: str = "", color: str | None = None) -> None
     )
 
 
-def note(text: str) -> None:
-    say(text, label="Note", color="yellow")
+def note(*texts: str) -> None:
+    for text in texts:
+        say(text, label="Note", color="yellow")
 
 
 def quote(text: str) -> None:

@@ -22,8 +22,7 @@ def render(report: BuildReport) -> None:
         )
         say(listing(names), label="Rejected", color="red" if report.error else "yellow")
         quote(message if number < _MESSAGES else message.partition("\n")[0])
-    for text in report.notes:
-        note(text)
+    note(*report.notes)
     if report.error:
         return
     rejected = f", {len(report.failed)} rejected" if report.failed else ""

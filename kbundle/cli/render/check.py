@@ -6,8 +6,7 @@ def render(report: CheckReport) -> None:
     _list("Miss", report.misses)
     _list("Changed", report.changed)
     _list("Inexact", report.approximate, "yellow")
-    for text in report.notes:
-        note(text)
+    note(*report.notes)
     if not report.error:
         say(
             f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "

@@ -28,5 +28,4 @@ def render(report: DoctorReport) -> None:
     for part, names in report.patches.items():
         say(f"by kbundle.{part}", label="Patched")
         quote("\n".join(names))
-    for text in report.notes:
-        note(text)
+    note(*report.notes)

@@ -22,5 +22,4 @@ def render(report: PruneReport) -> None:
             f"{counted(len(report.stale), 'stale winner')}, whose machine code has changed since "
             f"the race: {listing(map(str, report.stale), most=3)}. Run `kbundle tune`."
         )
-    for text in report.notes:
-        note(text)
+    note(*report.notes)

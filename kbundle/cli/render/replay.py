@@ -10,5 +10,4 @@ def render(report: ReplayReport) -> None:
         quote(f"     {trace.workload} on {trace.device}: {counts}")
     for path in report.removed:
         note(f"Removed {short_path(path)}: the recipe no longer has that workload or device.")
-    for text in report.notes:
-        note(text)
+    note(*report.notes)

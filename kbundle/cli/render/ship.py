@@ -8,9 +8,6 @@ def render(report: ShipReport) -> None:
         from kbundle.cli.render import tune  # It imports the tuner, which most runs do not need.
 
         tune.render(report.tune)
-    if report.replay:
-        replay.render(report.replay)
-    if report.prune:
-        prune.render(report.prune)
-    if report.check:
-        check.render(report.check)
+    for stage, part in ((replay, report.replay), (prune, report.prune), (check, report.check)):
+        if part:
+            stage.render(part)

@@ -13,8 +13,7 @@ def render(report: TuneReport) -> None:
             reasons.setdefault(name, item.reason)
     for name, reason in reasons.items():
         say(f"{name} was disqualified: {reason}", label="Out", color="yellow")
-    for text in report.notes:
-        note(text)
+    note(*report.notes)
     restarts = f", {counted(report.restarts, 'restart')}" if report.restarts else ""
     say(
         f"{counted(len(report.results), 'bucket')} into {short_path(report.tuning)} "

@@ -6,8 +6,7 @@ from kbundle.tuning.records import Result
 
 def render(report: TuningFileReport) -> None:
     winners(report.results)
-    for text in report.notes:
-        note(text)
+    note(*report.notes)
     change = f"{counted(len(report.results), 'result')} added, {report.removed} dropped"
     say(f"{short_path(report.tuning)}: {change}", label="Tuning")
 

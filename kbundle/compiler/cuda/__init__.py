@@ -48,7 +48,7 @@ class Cuda(Backend):
             return nvrtc.toolchain
         if program.compiler == "nvrtc":
             raise CompileError(
-                f"{program.source}: there is no NVRTC here. To get it, {_GET_NVRTC}."
+                f"{program.source}: there is no NVRTC here.", f"To get it, {_GET_NVRTC}."
             )
         tools = toolkit.nvcc_tools(program)
         if tools["nvcc"] == ABSENT and program.compiler == "auto":
@@ -56,7 +56,7 @@ class Cuda(Backend):
                 f"{program.source}: there is no CUDA compiler here. {_GET_NVRTC.capitalize()}."
             )
         if remedy := toolkit.missing_tool_remedy(tools):
-            raise CompileError(f"{program.source}: nvcc cannot run here. To use it, {remedy}.")
+            raise CompileError(f"{program.source}: nvcc cannot run here.", f"To use it, {remedy}.")
         return tools
 
     def version(self, tool: str) -> str:

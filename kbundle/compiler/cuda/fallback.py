@@ -16,6 +16,7 @@ from kbundle.compiler.jobs import Job, Outcome, Toolchain, Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import CompileError, Error
+from kbundle.system.versions import release
 
 _CONSTRUCTS = {
     r"kernel launch": "the `<<<>>>` launch",
@@ -92,8 +93,9 @@ def _attempt(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome | Source
     if source not in sandbox.reads and not result.rejected:
         raise CompileError(
             f"{source}: kbundle cannot see which headers the compiler reads, so it could never "
-            "tell when to recompile. Use a host compiler that is dynamically linked, and a TMPDIR "
-            "from which programs may run."
+            "tell when to recompile.",
+            "Use a host compiler that is dynamically linked, and a TMPDIR from which programs "
+            "may run.",
         )
     return result
 
@@ -137,7 +139,7 @@ def _note(errors: Sequence[str]) -> str:
 
 def _report(error: SourceError, tools: Toolchain) -> str:
     """The errors, followed by the package of any header that is missing."""
-    cuda = int((tools.get("nvcc") or tools["nvrtc"]).partition(".")[0])
+    cuda = release(tools.get("nvcc") or tools["nvrtc"])[0]
     return "\n".join([str(error), *libraries.advice(error.errors, cuda)])
 
 

@@ -141,13 +141,14 @@ class Nvcc:
             raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")
         if "host_config.h" in own:
             raise CompileError(
-                f"{where}: nvcc {self.toolchain['nvcc']} does not support this host compiler. "
-                "Name an older one with -ccbin in `options`."
+                f"{where}: nvcc {self.toolchain['nvcc']} does not support this host compiler.",
+                "Name an older one with -ccbin in `options`.",
             )
         if own.startswith("nvcc fatal") or BAD_PTXAS_OPTION.search(own):
             raise RecipeError(
                 f"{where}: nvcc {self.toolchain['nvcc']} refuses one of `options`, or the target "
-                f"{self._unit.target}: {own.rstrip('.')}. Remove or correct it."
+                f"{self._unit.target}: {own.rstrip('.')}.",
+                "Remove or correct it.",
             )
         if not wrapper.errors(log) and not _CODE_ERROR.search(own):
             raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")

@@ -39,18 +39,8 @@ def watching(sandbox: Sandbox, nvcc: CompilerBinary, host: CompilerBinary) -> It
 @cache
 def _library(scratch: Path, host: str) -> str:
     library = str(scratch / f"lookups-{digest(host)[:8]}.so")
-    source, macros = Path(__file__).with_suffix(".cpp"), (f'-DROOT="{ROOT}"', f'-DLOG="{_LOG}"')
-    command = [
-        host,
-        "-shared",
-        "-fPIC",
-        "-nodefaultlibs",
-        *macros,
-        str(source),
-        "-o",
-        library,
-        "-lc",
-    ]
+    source, macros = f"{__file__[:-3]}.cpp", (f'-DROOT="{ROOT}"', f'-DLOG="{_LOG}"')
+    command = [host, "-shared", "-fPIC", "-nodefaultlibs", *macros, source, "-o", library, "-lc"]
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise CrashError(f"{host} cannot build a shared library: {done.stderr.strip()[-300:]}")
     return library

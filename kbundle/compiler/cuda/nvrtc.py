@@ -204,7 +204,8 @@ class Nvrtc:
         if status == _Result.NVRTC_ERROR_INVALID_OPTION or BAD_PTXAS_OPTION.search(own):
             raise RecipeError(
                 f"{self._unit.program.source}: NVRTC refuses one of `options`, or the target "
-                f"{self._unit.target}: {own.strip()}. Remove or correct it."
+                f"{self._unit.target}: {own.strip()}.",
+                "Remove or correct it.",
             )
         if status not in (_Result.NVRTC_SUCCESS, _Result.NVRTC_ERROR_COMPILATION):
             raise CrashError(f"{status.name} {log.strip()}")

@@ -104,15 +104,15 @@ def _check_against_function(
     pairs = zip(rules.args, info.args, strict=False)
     if len(rules.args) != len(info.args) or any(a != b and a in info.args for a, b in pairs):
         raise table["args"].error(
-            f"{program.entry} takes ({', '.join(info.args)}). "
-            "Name those in that order, or remove this key."
+            f"{program.entry} takes ({', '.join(info.args)}).",
+            "Name those in that order, or remove this key.",
         )
     for name, item in table["signature"].table().items():
         if name not in (*rules.args, *info.args):
-            raise item.error(f"a call passes no such argument. {suggestion(name, info.args)}")
+            raise item.error("a call passes no such argument.", suggestion(name, info.args))
     for key in ("block", "cluster"):
         if table[key]:
-            raise table[key].error(f"the {program.language} compiler sets this. Remove the key.")
+            raise table[key].error(f"the {program.language} compiler sets this.", "Remove the key.")
     if PLACEHOLDER.search(program.entry):
         return  # Only the first function was described, and the others may take other names.
     used = {*info.constants, *PLACEHOLDER.findall(" ".join(k for _, k in program.signature))}
@@ -121,4 +121,4 @@ def _check_against_function(
         for name, item in table[key].table().items():
             if name not in used:
                 hint = suggestion(name, info.constants)
-                raise item.error(f"{program.entry} has no such constant or option. {hint}")
+                raise item.error(f"{program.entry} has no such constant or option.", hint)

@@ -24,7 +24,8 @@ def with_parameters(
     if expected != found:
         raise CompileError(
             f"{function.symbol} was compiled with parameters of {found} bytes, where kbundle "
-            f"expects {expected}. Upgrade kbundle, or install the compiler that its extra names."
+            f"expects {expected}.",
+            "Upgrade kbundle, or install the compiler that its extra names.",
         )
     pairs = zip(parameters, slots, strict=True)
     return replace(function, parameters=tuple(replace(p, offset=slot.offset) for p, slot in pairs))

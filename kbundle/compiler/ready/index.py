@@ -66,8 +66,8 @@ class ReadyIndex(Index):
         self._check_targets(table, sources, notes)
         if not found:
             raise table.settings["entry"].error(
-                f"no kernel that this names has code for {listing(map(str, table.targets))}. "
-                "Correct `entry`, `where` or `targets`."
+                f"no kernel that this names has code for {listing(map(str, table.targets))}.",
+                "Correct `entry`, `where` or `targets`.",
             )
         if bare := [str(target) for target in table.targets if target not in covered]:
             notes.append(f"kernels.{table.name} has no code for {listing(bare)}.")
@@ -144,7 +144,8 @@ class ReadyIndex(Index):
                 fix = "rule it out with `where`" if source != table.program.source else "remake it"
                 raise table.settings["source"].error(
                     f"{source} is for {own}, and so for no listed target "
-                    f"({listing(map(str, table.targets))}). Add that to `targets`, or {fix}."
+                    f"({listing(map(str, table.targets))}).",
+                    f"Add that to `targets`, or {fix}.",
                 )
             skipped += sorted({piece.path for piece in names.pieces} - good)
         if skipped:
@@ -178,13 +179,13 @@ def _best(
     rivals = [match for match in usable if rank(match) == rank(best)]
     if len(paths := sorted({match.piece.path for match in rivals})) > 1:
         raise table.settings["source"].error(
-            f"{listing(paths, most=3)} each have `{program.entry}` for {best.piece.target}. "
-            'Narrow the glob, or tell them apart by a parameter, as in "gemm_{TILE}.cubin".'
+            f"{listing(paths, most=3)} each have `{program.entry}` for {best.piece.target}.",
+            'Narrow the glob, or tell them apart by a parameter, as in "gemm_{TILE}.cubin".',
         )
     if len(symbols := sorted({match.symbol for match in rivals})) > 1:
         raise table.settings["entry"].error(
-            f"`{program.entry}` fits several kernels of {paths[0]}: {listing(symbols, most=4)}."
-            " Name one by its symbol."
+            f"`{program.entry}` fits several kernels of {paths[0]}: {listing(symbols, most=4)}.",
+            "Name one by its symbol.",
         )
     return best
 

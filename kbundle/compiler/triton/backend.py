@@ -16,11 +16,7 @@ from kbundle.compiler.python.loading import Rejected, run_job
 from kbundle.compiler.python.parameters import parse_multiple
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.triton.compiled import describe_compiled
-from kbundle.compiler.triton.invocation import (
-    compile_source,
-    function_named,
-    prepare,
-)
+from kbundle.compiler.triton.invocation import compile_source, function_named, prepare
 from kbundle.hooks.table import JITS
 from kbundle.model.candidates import NONE, Axis, Space, Value, encode
 from kbundle.model.code import Parameter
@@ -83,7 +79,8 @@ def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
     given = {**table["params"].table(), **table["tune"].table()}
     if not table["tune"] and (both := [name for name in info.tune.names if name in given]):
         raise given[both[0]].error(
-            "@triton.autotune sets this too. To replace its configs, list the candidates in `tune`."
+            "@triton.autotune sets this too.",
+            "To replace its configs, list the candidates in `tune`.",
         )
     read = set(re.findall(r"\w+", repr([table[key].value for key in EXPRESSION_LISTS])))
     if table["tune"] and (lost := [n for n in info.tune.names if n in read - given.keys()]):
@@ -92,8 +89,8 @@ def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
         )
     if info.filters and not table["where"] and not table["tune"]:
         raise table.error(
-            f"`prune_configs_by` runs {', '.join(info.filters)}, and a bundle holds no Python. "
-            "Restate it as `where`, or set where = [] if every config is valid for every call."
+            f"`prune_configs_by` runs {', '.join(info.filters)}, and a bundle holds no Python.",
+            "Restate it as `where`, or set where = [] if every config is valid for every call.",
         )
 
 

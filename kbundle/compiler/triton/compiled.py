@@ -1,7 +1,7 @@
 """What a launcher needs to know of a `CompiledKernel`."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from kbundle.compiler.python.parameters import with_parameters
 from kbundle.compiler.triton.writes import unwritten_arguments
 from kbundle.model.code import Function, Module, Parameter
 from kbundle.model.dtypes import DTYPES, dtype_named
+from kbundle.model.specializations import nested
 
 _DESCRIPTOR = re.compile(r"tensordesc\w*<([^[>]*)\[([^]]*)\](?:.*input_rank=(\d+))?")
 
@@ -20,7 +21,7 @@ def describe_compiled(compiled: Any, signature: Mapping[str, Any]) -> tuple[Modu
     cubin = Cubin(compiled.asm["cubin"])
     slots = cubin.parameter_slots(facts.name)
     parameters: list[Parameter] = []
-    for path, kind in _leaves([signature.get(name) for name in source.fn.arg_names], ()):
+    for path, kind in nested([signature.get(name) for name in source.fn.arg_names]):
         if any(path[:length] in source.constants for length in range(1, len(path) + 1)):
             continue
         if descriptor := _DESCRIPTOR.match(kind):
@@ -44,14 +45,6 @@ def describe_compiled(compiled: Any, signature: Mapping[str, Any]) -> tuple[Modu
         grid_scale=facts.num_ctas,
     )
     return Module(compiled.asm["cubin"], cubin.cuda), function
-
-
-def _leaves(kinds: Iterable[Any], prefix: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], str]]:
-    for index, kind in enumerate(kinds):
-        if isinstance(kind, tuple):
-            yield from _leaves(kind, (*prefix, index))
-        else:
-            yield (*prefix, index), kind
 
 
 def _expanded(descriptor: re.Match[str], mapped: bool, slots: Sequence[ParameterSlot]) -> list[str]:

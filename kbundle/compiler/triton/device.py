@@ -5,13 +5,29 @@ Libraries read it as they are imported, and some take smaller tiles if it does n
 
 import importlib
 import sys
+from collections.abc import Callable
 from functools import cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from kbundle.hooks.patching import patch
 from kbundle.hooks.watching import after_import
+from kbundle.model.cards import attributes_of, torch_properties
 from kbundle.model.devices import Profile
+
+_PROPERTIES = {
+    "max_shared_mem": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "max_num_regs": "MAX_REGISTERS_PER_BLOCK",
+    "multiprocessor_count": "MULTIPROCESSOR_COUNT",
+    "warpSize": "WARP_SIZE",
+    "sm_clock_rate": "CLOCK_RATE",
+    "mem_clock_rate": "MEMORY_CLOCK_RATE",
+    "mem_bus_width": "GLOBAL_MEMORY_BUS_WIDTH",
+}
+
+
+def triton_properties(attribute: Callable[[str], int]) -> dict[str, int]:
+    return {name: attribute(drivers_name) for name, drivers_name in _PROPERTIES.items()}
 
 
 class Driver:
@@ -30,12 +46,7 @@ class Driver:
         return importlib.import_module("torch").device("cuda", 0)
 
     def get_device_properties(self, ordinal: int) -> dict[str, int]:
-        return {
-            "max_shared_mem": self.profile.max_shared,
-            "multiprocessor_count": self.profile.sm_count,
-            "max_num_regs": 65536,
-            "warpSize": 32,
-        }
+        return triton_properties(attributes_of(self.profile).__getitem__)
 
 
 def install(target: Any, profile: Profile) -> None:
@@ -53,16 +64,7 @@ def _answer_torch() -> None:
 
 def _answer(cuda: ModuleType) -> None:
     def properties(device: Any = None) -> SimpleNamespace:
-        profile = sys.modules["triton"].runtime.driver.active.profile
-        return SimpleNamespace(
-            name=profile.name,
-            major=profile.sm // 10,
-            minor=profile.sm % 10,
-            multi_processor_count=profile.sm_count,
-            shared_memory_per_block_optin=profile.max_shared,
-            shared_memory_per_multiprocessor=profile.max_shared + 1024 * (profile.sm >= 80),
-            warp_size=32,
-        )
+        return torch_properties(sys.modules["triton"].runtime.driver.active.profile)
 
     # torch's own `get_device_name` and `get_device_capability` go through the last of these.
     patch(

@@ -14,9 +14,9 @@ import torch
 from kbundle.dryrun.errors import refusing
 from kbundle.dryrun.imitation.blocks import usage
 from kbundle.dryrun.imitation.placement import check_index
-from kbundle.dryrun.imitation.properties import DeviceProperties, properties_of
 from kbundle.dryrun.imitation.tables import MAY_LACK
 from kbundle.hooks.patching import patch
+from kbundle.model.cards import torch_properties
 from kbundle.model.devices import Profile
 
 _CUDA_VERSION = "13.0"
@@ -28,7 +28,7 @@ _IGNORED = """
     _cuda_resetPeakHostMemoryStats _cuda_set_sync_debug_mode _cuda_clearCublasWorkspaces
     _cuda_record_memory_history _cuda_record_memory_history_legacy _accelerator_emptyCache
     _accelerator_emptyHostCache _accelerator_synchronizeDevice _accelerator_resetAccumulatedStats
-    _accelerator_setAllocatorSettings
+    _accelerator_setAllocatorSettings _cuda_set_cudnn_benchmark_limit
 """
 _REFUSED = {
     "_cuda_getCurrentBlasHandle": "give out a cuBLAS handle",
@@ -41,20 +41,20 @@ _REFUSED = {
 
 def install(profile: Profile) -> None:
     _hide_real_devices()
-    properties = properties_of(profile)
+    properties = torch_properties(profile)
     dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
     def memory_info(index: int = 0) -> tuple[int, int]:
         return max(properties.total_memory - usage.current, 0), properties.total_memory
 
-    def get_properties(device: Any = None) -> DeviceProperties:
+    def get_properties(device: Any = None) -> SimpleNamespace:
         check_index(torch.cuda._get_device_index(device, optional=True))
         return properties
 
     patch(
         torch._C,
         MAY_LACK,
-        **dict.fromkeys(_IGNORED.split(), _ignore),
+        **dict.fromkeys(_IGNORED.split(), ignore),
         **{name: refusing(what) for name, what in _REFUSED.items()},
         _cuda_getDeviceCount=lambda: 1,
         _cuda_getDevice=lambda: 0,
@@ -63,6 +63,7 @@ def install(profile: Profile) -> None:
         _cuda_maybeExchangeDevice=_exchange_device,
         _cuda_getArchFlags=lambda: f"sm_{profile.sm}",
         _cuda_hasPrimaryContext=lambda index: True,
+        _cuda_get_cudnn_benchmark_limit=lambda: 10,
         _cuda_get_sync_debug_mode=lambda: 0,
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_cudaCachingAllocator_is_enabled=lambda: True,
@@ -101,16 +102,14 @@ def install(profile: Profile) -> None:
             cudaError=SimpleNamespace(success=0),
         ),
     )
-    patch(
-        torch.cuda.nvtx,
-        _nvtx=SimpleNamespace(
-            **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _ignore)
-        ),
-    )
-    patch(torch._subclasses.fake_tensor, init_gpu_context=_ignore)
+    marks = dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), ignore)
+    patch(torch.cuda.nvtx, _nvtx=SimpleNamespace(**marks))
+    patch(torch._subclasses.fake_tensor, init_gpu_context=ignore)
     patch(torch.version, cuda=torch.version.cuda or _CUDA_VERSION)
     patch(torch.backends.cuda, is_built=lambda: True)
-    _answer_for_cudnn()
+    patch(torch.backends.cudnn.m, is_available=lambda: True, version=lambda: _CUDNN_VERSION)
+    # Recurrent layers would ask cuDNN to lay out their weights.
+    patch(torch.backends.cudnn.m, is_acceptable=lambda tensor: False)
 
 
 def _hide_real_devices() -> None:
@@ -126,17 +125,7 @@ def _hide_real_devices() -> None:
             os.unsetenv(name)
 
 
-def _answer_for_cudnn() -> None:
-    cudnn = torch.backends.cudnn.m
-    patch(cudnn, is_available=lambda: True)
-    patch(torch._C, MAY_LACK, _cuda_get_cudnn_benchmark_limit=lambda: 10)
-    patch(torch._C, MAY_LACK, _cuda_set_cudnn_benchmark_limit=_ignore)
-    patch(cudnn, version=lambda: _CUDNN_VERSION)
-    # Recurrent layers would ask cuDNN to lay out their weights.
-    patch(cudnn, is_acceptable=lambda tensor: False)
-
-
-def _ignore(*args: Any, **kwargs: Any) -> None:
+def ignore(*args: Any, **kwargs: Any) -> None:
     pass
 
 

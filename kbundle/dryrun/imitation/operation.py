@@ -5,7 +5,6 @@ Work on real host tensors is the program's own, and runs as it is, whatever its 
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,24 +22,10 @@ _aten = torch.ops.aten
 _SELECTIONS = (_aten.index.Tensor, _aten.masked_select.default)
 
 
-@dataclass
 class Operation:
     """One call of an operator that is not made of others."""
 
-    op: Any
-    traits: Traits
-    args: Any
-    kwargs: dict[str, Any]
-    """With the host in place of "cuda"."""
-    bound: dict[str, Any]
-    """All the arguments, by name."""
-    tensors: list[Any]
-    from_cuda: bool
-    cuda: bool
-    """Whether new results are on "cuda"."""
-
-    @classmethod
-    def of(cls, op: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> "Operation":
+    def __init__(self, op: Any, traits: Traits, args: Any, kwargs: dict[str, Any]) -> None:
         tensors = list(tensors_in((*args, *kwargs.values())))
         cuda = from_cuda = any(map(memory.is_cuda, tensors))
         device = traits.bind(args, kwargs).get("device") if "device" in traits.arguments else None
@@ -54,8 +39,11 @@ class Operation:
                 cuda = placement.latest and torch._C._current_graph_task_id() >= 0
         if kwargs.get("pin_memory"):
             kwargs = kwargs | {"pin_memory": False}
-        placement.latest = cuda
-        return cls(op, traits, args, kwargs, traits.bind(args, kwargs), tensors, from_cuda, cuda)
+        self.op, self.traits, self.args, self.tensors = op, traits, args, tensors
+        self.kwargs, self.bound = kwargs, traits.bind(args, kwargs)
+        """With the host in place of "cuda". `bound` has all the arguments, by name."""
+        self.from_cuda, self.cuda, placement.latest = from_cuda, cuda, cuda
+        """Whether any input is on "cuda", and whether new results are."""
 
     def run(self) -> Any:
         traits = self.traits

@@ -45,7 +45,7 @@ class OperatorMode(TorchDispatchMode):  # type: ignore[misc]
             with seeing_operators(), _autocast_inside(op):
                 return composites.decompose(op, args, kwargs)
         with torch._C.DisableTorchFunction():
-            operation = Operation.of(op, traits, args, kwargs)
+            operation = Operation(op, traits, args, kwargs)
             backend = "CUDA" if operation.cuda else "CPU"
             # The bodies of `prims` are Python too, and ask their tensors for a device.
             if op.namespace != "aten":

@@ -9,6 +9,7 @@ import torch
 
 from kbundle.dryrun.imitation import blocks
 from kbundle.dryrun.imitation.classes import stand_in
+from kbundle.dryrun.imitation.device import ignore
 from kbundle.dryrun.imitation.placement import names_cuda
 from kbundle.dryrun.imitation.tables import MAY_LACK
 from kbundle.hooks.patching import patch
@@ -21,6 +22,8 @@ _pools = itertools.count(1)
 
 
 class Stream(torch.Stream):  # type: ignore[misc]
+    wait_event = wait_stream = synchronize = ignore
+
     def __new__(
         cls, device: Any = None, priority: int = 0, *, stream_id: int | None = None, **_: Any
     ) -> Any:
@@ -54,15 +57,6 @@ class Stream(torch.Stream):  # type: ignore[misc]
     def record_event(self, event: Any = None) -> Any:
         return Event() if event is None else event
 
-    def wait_event(self, event: Any) -> None:
-        pass
-
-    def wait_stream(self, stream: Any) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
     def query(self) -> bool:
         return True
 
@@ -78,18 +72,10 @@ class ExternalStream(Stream):
 class Event(torch.Event):  # type: ignore[misc]
     device = torch.device("cuda", 0)
     cuda_event = 0
+    record = wait = synchronize = ignore
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return super().__new__(cls, "cpu")
-
-    def record(self, stream: Any = None) -> None:
-        pass
-
-    def wait(self, stream: Any = None) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
 
     def query(self) -> bool:
         return True
@@ -100,6 +86,8 @@ class Event(torch.Event):  # type: ignore[misc]
 
 class CUDAGraph:
     """Capturing runs the work. A replay runs nothing, so what the graph writes is made up."""
+
+    instantiate = register_generator_state = ignore
 
     def __init__(self, keep_graph: bool = False, num_rng_states: int = 8) -> None:
         self._pool = _new_pool()
@@ -122,12 +110,6 @@ class CUDAGraph:
 
     def pool(self) -> Any:
         return self._pool
-
-    def instantiate(self) -> None:
-        pass
-
-    def register_generator_state(self, generator: Any) -> None:
-        pass
 
 
 class graph:

@@ -62,8 +62,7 @@ _LIBRARIES = {
     "cusolver": _Library("cusolverDn.h", Policy(9, computes=True)),
     "cupti": _Library("cupti_result.h", Policy(15, optional=True)),
     "nccl": _Library(
-        "nccl.h",
-        Policy(5, harmless="nccl(Comm(Abort|Deregister|Destroy|Finalize)|RedOpDestroy)"),
+        "nccl.h", Policy(5, harmless="nccl(Comm(Abort|Deregister|Destroy|Finalize)|RedOpDestroy)")
     ),
 }
 """In the order that they are loaded."""

@@ -4,7 +4,7 @@ import ctypes
 import math
 import operator
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from triton.runtime import _allocation
 
 from kbundle.model.code import Function, Parameter, Variant
 from kbundle.model.rules import Rules
-from kbundle.model.specializations import Passed
+from kbundle.model.specializations import Passed, nested
 from kbundle.providers.captured.answers import Code
 from kbundle.runtime.arguments.packing import Converter, Field, Packing
 from kbundle.runtime.devices.device import Device
@@ -40,7 +40,7 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
     descriptors = iter((code.variant.metadata or {}).get("tensordesc_meta") or ())
     scope: dict[str, Any] = {"address": _address, "bfloat16": _bfloat16}
     values, kinds = [], tuple(src.signature.values())
-    for path, kind in _leaves(kinds, ()):
+    for path, kind in nested(kinds):
         value = f"a{path[0]}" + "".join(f"[{index}]" for index in path[1:])
         if kind == "constexpr":
             values += ["1"] if path in ones else []
@@ -83,16 +83,6 @@ def scratch_allocator(function: Function, metadata: Any) -> Scratch | None:
         return buffer, (_address(buffer), 0)
 
     return allocate
-
-
-def _leaves(
-    kinds: tuple[Any, ...], prefix: tuple[int, ...]
-) -> Iterator[tuple[tuple[int, ...], str]]:
-    for index, kind in enumerate(kinds):
-        if isinstance(kind, tuple):
-            yield from _leaves(kind, (*prefix, index))
-        else:
-            yield (*prefix, index), kind
 
 
 def _coding(parameter: Parameter) -> tuple[str, Converter | None]:

@@ -16,10 +16,10 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from triton.runtime.jit import JITFunction, MockTensor
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.triton.describing import Uncapturable, encode, kernel_name
+from kbundle.jits.triton.describing import encode
 from kbundle.jits.triton.driver import active_device
 from kbundle.jits.triton.interception import Compilation
-from kbundle.jits.triton.naming import NAME, target_of
+from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name, target_of
 from kbundle.model.candidates import Value
 from kbundle.model.specializations import Constant, Specialization, as_param
 from kbundle.model.winners import Config, TuningKey
@@ -55,9 +55,8 @@ class TritonCall(ABC):
     def wanted(self, config: int) -> Specialization | None:
         if config not in self._wanted:
             try:
-                self._wanted[config] = (
-                    found.wanted if (found := self._compilation(config)) else None
-                )
+                found = self._compilation(config)
+                self._wanted[config] = found.wanted if found else None
             except Uncapturable:
                 self._wanted[config] = None
         return self._wanted[config]

@@ -8,8 +8,7 @@ from kbundle.compiler.python.loading import Rejected
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.triton.compiled import describe_compiled
 from kbundle.compiler.triton.invocation import compile_source, prepare
-from kbundle.jits.triton.front_end import module_digest
-from kbundle.jits.triton.options import PINNED_OPTIONS
+from kbundle.jits.triton.front_end import PINNED_OPTIONS, module_digest
 from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Argument, Constant, Group, Specialization
 from kbundle.providers.captured.backend import JitBackend

@@ -11,7 +11,6 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from kbundle.jits.triton.definitions import gather
-from kbundle.jits.triton.front_end import front_end_digest
 from kbundle.jits.triton.functions import Watched, function_place
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name, target_of
 from kbundle.jits.triton.settings import changed_options, environment
@@ -25,8 +24,6 @@ from kbundle.model.specializations import (
     Path,
     Specialization,
 )
-
-__all__ = ["Described", "Uncapturable", "describe", "encode", "front_end_digest", "kernel_name"]
 
 
 @dataclass(frozen=True)

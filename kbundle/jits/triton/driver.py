@@ -13,6 +13,7 @@ import triton
 from triton.backends.driver import GPUDriver
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
+from kbundle.compiler.triton.device import triton_properties
 from kbundle.hooks.patching import patch
 from kbundle.model.errors import DriverError, DryRunError
 from kbundle.runtime.devices.current import current_device, is_dry_run
@@ -22,16 +23,7 @@ from kbundle.system.frames import calling_line
 
 class Utils:
     def get_device_properties(self, ordinal: int) -> dict[str, int]:
-        device = current_device(ordinal)
-        return {
-            "max_shared_mem": device.profile.max_shared,
-            "max_num_regs": device.attribute("MAX_REGISTERS_PER_BLOCK"),
-            "multiprocessor_count": device.profile.sm_count,
-            "warpSize": device.attribute("WARP_SIZE"),
-            "sm_clock_rate": device.attribute("CLOCK_RATE"),
-            "mem_clock_rate": device.attribute("MEMORY_CLOCK_RATE"),
-            "mem_bus_width": device.attribute("GLOBAL_MEMORY_BUS_WIDTH"),
-        }
+        return triton_properties(current_device(ordinal).attribute)
 
     def get_device_capability(self, ordinal: int | None = None) -> tuple[int, int]:
         return divmod(current_device(ordinal).profile.sm, 10)
@@ -55,8 +47,8 @@ class Utils:
         if is_dry_run():
             file, line = calling_line()
             raise DryRunError(
-                f"{file}:{line}: this asks Triton's driver for something that needs a GPU. "
-                "Run `kbundle replay --on-device`."
+                f"{file}:{line}: this asks Triton's driver for something that needs a GPU.",
+                "Run `kbundle replay --on-device`.",
             )
         return CudaUtils()
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from kbundle.model.encoding import digest
 
+PINNED_OPTIONS = {"debug": False, "enable_fp_fusion": True, "ptx_options": None}
+"""The options whose default Triton takes from the environment, as they are when none is set. A call
+records any other value, and a worker passes these for the rest, so neither environment matters."""
 _STRING = r'"(?:\\.|[^"\\])*"'
 _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")
 

@@ -17,21 +17,9 @@ from triton import knobs
 from triton.runtime.jit import JITCallable, JITFunction
 
 from kbundle.jits.triton.imports import IMPURE_BUILTINS, has_importable_code, is_importable
-from kbundle.jits.triton.naming import (
-    GENERATED,
-    Uncapturable,
-    is_generated,
-    module_name,
-    module_of,
-)
+from kbundle.jits.triton.naming import GENERATED, Uncapturable, is_generated, module_name, module_of
 from kbundle.jits.triton.reads import ABSENT
-from kbundle.jits.triton.scanning import (
-    WHOLE,
-    Attributes,
-    names_read,
-    nested_code,
-    unbound_reads,
-)
+from kbundle.jits.triton.scanning import WHOLE, Attributes, names_read, nested_code, unbound_reads
 from kbundle.jits.triton.values import Encoder
 from kbundle.model.specializations import Encoded
 

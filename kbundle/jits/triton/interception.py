@@ -12,16 +12,11 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.triton.describing import (
-    Described,
-    Uncapturable,
-    describe,
-    front_end_digest,
-    kernel_name,
-)
+from kbundle.jits.triton.describing import Described, describe
 from kbundle.jits.triton.driver import active_device, is_active_target
+from kbundle.jits.triton.front_end import front_end_digest
 from kbundle.jits.triton.kernels import Kernel
-from kbundle.jits.triton.naming import NAME
+from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
 from kbundle.model.devices import Profile
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Obstacle
@@ -92,11 +87,8 @@ def install(answers: Answers) -> None:
     for module in (triton, triton.compiler, _compiler):
         patch(module, compile=compile)
     # A function that has run already keeps the compiler in an attribute, which this outranks.
-    patch(
-        JITFunction,
-        ["compile"],
-        compile=property(lambda _: triton.compiler.compile, lambda *_: None),
-    )
+    current = property(lambda _: triton.compiler.compile, lambda *_: None)
+    patch(JITFunction, ["compile"], compile=current)
 
 
 def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:

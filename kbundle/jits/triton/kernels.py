@@ -37,9 +37,8 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         self, src: Any, target: Any, code: Code, compilation: Compilation | None = None
     ) -> None:
         self.src, self._code, self.compilation = src, code, compilation
-        self.hash = (
-            made.key if (made := code.variant.specialization) else ""
-        ) + code.variant.function.code
+        made = code.variant.specialization
+        self.hash = (made.key if made else "") + code.variant.function.code
         fields = {**(code.variant.metadata or {}), "target": target, "hash": self.hash}
         self.metadata = _metadata_type(tuple(sorted(fields)))(**fields)
         self.packed_metadata = make_backend(target).pack_metadata(self.metadata)

@@ -8,8 +8,8 @@ from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 from triton.compiler.compiler import make_backend
 
+from kbundle.jits.triton.front_end import PINNED_OPTIONS
 from kbundle.jits.triton.naming import Uncapturable
-from kbundle.jits.triton.options import PINNED_OPTIONS
 from kbundle.model.candidates import Value
 
 _REFUSED_OPTIONS = ("arch", "extern_libs", "instrumentation_mode", "ir_override")

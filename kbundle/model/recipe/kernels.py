@@ -87,7 +87,7 @@ class KernelTable:
         if table["targets"]:
             targets = parse_targets(table["targets"])
         if not targets:
-            raise table.error('no targets. Add targets = ["sm_90"] at the top of the recipe.')
+            raise table.error("no targets.", 'Add targets = ["sm_90"] at the top of the recipe.')
         program = parse_program(table, defaults, languages)
         language = languages[program.language]
         if (expanded := language.expand_table(table)) is not table:
@@ -181,10 +181,10 @@ def _space(setting: Setting) -> Space:
         distinct: dict[str, Value] = {}
         for item in values.items():
             if (key := encode(item.scalar())) in distinct:
-                raise item.error(f"{item.value!r} is listed twice. Remove one.")
+                raise item.error(f"{item.value!r} is listed twice.", "Remove one.")
             distinct[key] = item.value
         if not distinct:
-            raise values.error("the list is empty. Give at least one value.")
+            raise values.error("the list is empty.", "Give at least one value.")
         axes.append(Axis.of(values.identifier(name), distinct.values()))
     return Space(tuple(axes))
 
@@ -197,7 +197,7 @@ def _source_tune_by(info: SourceInfo, args: tuple[str, ...], tune: Space) -> lis
 
 def _argument(item: Setting, args: tuple[str, ...]) -> str:
     if item.text() not in args:
-        raise item.error(f"{item.value!r} is not in `args`. {suggestion(item.value, args)}")
+        raise item.error(f"{item.value!r} is not in `args`.", suggestion(item.value, args))
     return item.text()
 
 
@@ -207,7 +207,7 @@ def _check_names(table: Setting, names: list[str]) -> None:
         if name in seen:
             raise table.error(f"{name!r} is declared twice among `args`, `params` and `tune`.")
         if name in DEVICE_NAMES:
-            raise table.error(f"{name!r} is reserved in expressions. Choose another name.")
+            raise table.error(f"{name!r} is reserved in expressions.", "Choose another name.")
         seen.add(name)
 
 
@@ -215,8 +215,8 @@ def _check_size(table: Setting, params: Space, tune: Space) -> None:
     size = params.size * min(tune.size, table["sample"].count() if table["sample"] else tune.size)
     if size > MAX_SPACE:
         raise table.error(
-            f"{size:,} candidates are declared and the limit is {MAX_SPACE:,}. "
-            "List fewer values, or set `sample`."
+            f"{size:,} candidates are declared and the limit is {MAX_SPACE:,}.",
+            "List fewer values, or set `sample`.",
         )
 
 
@@ -228,7 +228,7 @@ def _check_reads(table: Setting, rules: Rules, keep: tuple[Expression, ...]) -> 
 
     for key in ("grid", "block", "cluster"):
         if len(getattr(rules, key)) > 3:
-            raise table[key].error("there are only three dimensions. List at most three.")
+            raise table[key].error("there are only three dimensions.", "List at most three.")
     tuned, every = set(rules.tune.names), set(rules.space.names)
     forbid("infer", rules.infer.values(), every, "`infer` can read only arguments and the device")
     forbid("tune_by", rules.tune_by, tuned, "the bucket is needed before that is chosen")

@@ -103,7 +103,7 @@ def _sort(words: Iterator[tuple[str, Setting]], flags: Flags) -> None:
         if name in _TAKES_VALUE and value is None:
             value, _ = next(words, (None, None))
         if name in _TAKES_VALUE and not value:
-            raise origin.error(f"{word} needs a value. Write {word.rstrip('=')}=VALUE.")
+            raise origin.error(f"{word} needs a value.", f"Write {word.rstrip('=')}=VALUE.")
         if name in _NO_EFFECT or (name, value) == ("relocatable-device-code", "false"):
             continue
         for fix, names in _REFUSED.items():
@@ -118,7 +118,7 @@ def _sort(words: Iterator[tuple[str, Setting]], flags: Flags) -> None:
         elif name == "define-macro" and value:
             for macro, equals, text in (one.partition("=") for one in _NEXT_MACRO.split(value)):
                 if not _MACRO.fullmatch(macro):
-                    raise origin.error(f"{macro!r} is not a macro's name. Write -DNAME=VALUE.")
+                    raise origin.error(f"{macro!r} is not a macro's name.", "Write -DNAME=VALUE.")
                 flags.defines[macro] = text if equals else "1"
         elif name == "undefine-macro" and value in flags.defines:
             del flags.defines[value]
@@ -155,7 +155,7 @@ def _words(setting: Setting) -> Iterator[tuple[str, Setting]]:
 
 def _split(word: str, origin: Setting) -> tuple[str, str | None]:
     if not word.startswith("-"):
-        raise origin.error(f"{word!r} is not a flag. Name source files in `source`.")
+        raise origin.error(f"{word!r} is not a flag.", "Name source files in `source`.")
     name, equals, value = word.lstrip("-").partition("=")
     if name not in _LONG_NAMES and word.startswith(_JOINED) and len(word) > 2:
         return _LONG_NAMES[word[1]], word[2:]

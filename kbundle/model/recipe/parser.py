@@ -49,18 +49,21 @@ def parse_recipe(
     capture = _capture(root["capture"]) if root["capture"] else None
     if not (tables or capture):
         raise root.error(
-            "no kernels. Add a [kernels.NAME] table with `source` and `entry`, or a [capture] "
-            "table to take the kernels that the workloads' JITs compile."
+            "no kernels.",
+            "Add a [kernels.NAME] table with `source` and `entry`, or a [capture] table to take "
+            "the kernels that the workloads' JITs compile.",
         )
     target_sets = sorted({table.targets for table in tables.values()})
     if capture:
         if not targets:
             raise root["devices"].error(
-                'capture needs this key. List GPUs, as in ["a100", "h100"].'
+                "capture needs this key.", 'List GPUs, as in ["a100", "h100"].'
             )
         for device, item in listed.items():
             if not fitting(targets, device.sm):
-                raise item.error(f"no target runs on {device.id}. Add sm_{device.sm} to `targets`.")
+                raise item.error(
+                    f"no target runs on {device.id}.", f"Add sm_{device.sm} to `targets`."
+                )
         # A JIT compiles for the very capability that it finds.
         capabilities = {target.sm for target in targets} | {device.sm for device in listed}
         target_sets.append(tuple(map(Target.native, sorted(capabilities))))
@@ -96,7 +99,7 @@ def _capture(table: Setting) -> CaptureSettings:
 def _file_safe(setting: Setting, name: str) -> str:
     if not _FILE_SAFE.fullmatch(name):
         raise setting.error(
-            f"{name!r} becomes part of a file name. Use letters, digits, '.', '-' and '_'."
+            f"{name!r} becomes part of a file name.", "Use letters, digits, '.', '-' and '_'."
         )
     return name
 
@@ -106,7 +109,7 @@ def _device(item: Setting) -> Profile:
         return item.convert(find_device)
     item.table(("name", "capability", "sm_count", "max_shared"))
     if not item["capability"]:
-        raise item["capability"].error('this key is required. Set it to a value such as "8.6".')
+        raise item["capability"].error("this key is required.", 'Set it to a value such as "8.6".')
     sm = item["capability"].convert(Target.parse).sm
     profile = Profile.typical(item["name"].line(), sm, item["sm_count"].count())
     if not 0 < len(profile.id.encode()) <= 100:
@@ -122,9 +125,9 @@ def _covering_devices(
     devices: dict[str, Profile] = {}
     for device, item in listed.items():
         if not any(fitting(targets, device.sm) for targets in target_sets):
-            raise item.error(f"no target runs on {device.id}. Add sm_{device.sm} to `targets`.")
+            raise item.error(f"no target runs on {device.id}.", f"Add sm_{device.sm} to `targets`.")
         if devices.setdefault(device.id, device) != device:
-            raise item.error(f"two devices are called {device.id}. Rename one.")
+            raise item.error(f"two devices are called {device.id}.", "Rename one.")
     for targets in target_sets:
         for target in targets:
             made = [sm for sm in target.capabilities if sm in (target.sm, *KNOWN_CAPABILITIES)]
@@ -143,13 +146,13 @@ def _workload(name: str, table: Setting) -> Workload:
     else:
         words = [w.text() if isinstance(w.value, str) else spell(w.scalar()) for w in run.items()]
     if not words:
-        raise run.error('this key is required. Set it to a command: ["python", "workload.py"].')
+        raise run.error("this key is required.", 'Set it to a command: ["python", "workload.py"].')
     env = {
         item.identifier(key): item.text() if isinstance(item.value, str) else spell(item.scalar())
         for key, item in table["env"].table().items()
     }
     if (gpus := table["gpus"].count() if table["gpus"] else 1) > MOST_GPUS:
-        raise table["gpus"].error(f"a dry run has at most {MOST_GPUS} GPUs. Use fewer ranks.")
+        raise table["gpus"].error(f"a dry run has at most {MOST_GPUS} GPUs.", "Use fewer ranks.")
     return Workload(
         name=_file_safe(table, name),
         run=tuple(words),

@@ -56,11 +56,11 @@ def _check_entry(table: Setting, program: Program, language: Language) -> None:
         for name in PLACEHOLDER.findall(template):
             if name not in names:
                 hint = suggestion(name, names) if names else "Declare it in `params` or `tune`."
-                raise table[key].error(f"unknown parameter {name!r}. {hint}")
+                raise table[key].error(f"unknown parameter {name!r}.", hint)
     if not program.entry:
-        raise table["entry"].error("the entry is empty. Name the kernel function.")
+        raise table["entry"].error("the entry is empty.", "Name the kernel function.")
     if program.is_pattern and PLACEHOLDER.search(program.entry):
-        raise table["entry"].error("a pattern cannot hold parameters. Use one or the other.")
+        raise table["entry"].error("a pattern cannot hold parameters.", "Use one or the other.")
 
 
 def _check_language(table: Setting, program: Program, languages: Mapping[str, Language]) -> None:
@@ -70,7 +70,7 @@ def _check_language(table: Setting, program: Program, languages: Mapping[str, La
         owners := [other for other in languages.values() if source.endswith(other.suffixes)]
     ):
         names = " or ".join(f'"{other.name}"' for other in owners)
-        raise table["source"].error(f"this is {_titles(owners)}. Set language = {names}.")
+        raise table["source"].error(f"this is {_titles(owners)}.", f"Set language = {names}.")
     for key in LANGUAGE_KEYS:
         # An empty table of types says nothing, and so is harmless in any language.
         given = bool(program.signature if key == "signature" else table[key])
@@ -79,7 +79,7 @@ def _check_language(table: Setting, program: Program, languages: Mapping[str, La
             raise table[key].error(language.key_refusal(key, titles))
     if program.is_pattern and not language.takes_patterns:
         titles = _titles(other for other in languages.values() if other.takes_patterns)
-        raise table["entry"].error(f"patterns are for {titles}. Give each function a table.")
+        raise table["entry"].error(f"patterns are for {titles}.", "Give each function a table.")
 
 
 def _titles(languages: Iterable[Language]) -> str:

@@ -39,7 +39,7 @@ class Setting:
         entries = {name: self[name] for name in (self._expect("a table", dict) if self else ())}
         for name, entry in entries.items():
             if known is not None and name not in known:
-                raise entry.error(f"unknown key. {suggestion(name, known)}")
+                raise entry.error("unknown key.", suggestion(name, known))
         return entries
 
     def items(self) -> list["Setting"]:
@@ -51,27 +51,30 @@ class Setting:
     def text(self) -> str:
         text: str = self._expect("a string", str)
         if "\0" in text:
-            raise self.error("the text holds a NUL character. Remove it.")
+            raise self.error("the text holds a NUL character.", "Remove it.")
         return text
 
     def line(self) -> str:
         text = self.text()
         if not text.isprintable():
             raise self.error(
-                f"{text!r} holds a control character. If it is a backslash that TOML read as an "
-                "escape, use 'single quotes' or forward slashes."
+                f"{text!r} holds a control character.",
+                "If it is a backslash that TOML read as an escape, use 'single quotes' or "
+                "forward slashes.",
             )
         return text
 
     def path(self) -> str:
         if not self.line().strip():
-            raise self.error("the path is empty. Name a file or folder.")
+            raise self.error("the path is empty.", "Name a file or folder.")
         return tidy_path(self.line())
 
     def identifier(self, name: str | None = None) -> str:
         name = self.text() if name is None else name
         if not (name.isidentifier() and name.isascii()):
-            raise self.error(f"{name!r} is not a valid name. Use letters, digits and underscores.")
+            raise self.error(
+                f"{name!r} is not a valid name.", "Use letters, digits and underscores."
+            )
         return name
 
     def flag(self) -> bool:
@@ -93,14 +96,14 @@ class Setting:
         """A value that is safe to put on one line of generated code."""
         value: Value = self._expect("a number, a string, true or false", bool, int, float, str)
         if isinstance(value, float) and not math.isfinite(value):
-            raise self.error(f'{value} has no C++ literal. Write a string such as "INFINITY".')
+            raise self.error(f"{value} has no C++ literal.", 'Write a string such as "INFINITY".')
         if isinstance(value, str) and self.line().rstrip().endswith("\\"):
-            raise self.error(f"{value!r} ends in a backslash. Remove it.")
+            raise self.error(f"{value!r} ends in a backslash.", "Remove it.")
         return value
 
     def choice(self, options: Collection[str]) -> str:
         if (word := self.text().lower()) not in options:
-            raise self.error(f"unknown value {self.value!r}. {suggestion(word, options)}")
+            raise self.error(f"unknown value {self.value!r}.", suggestion(word, options))
         return word
 
     def convert(self, parse: Callable[[Any], _T]) -> _T:
@@ -112,7 +115,7 @@ class Setting:
 
     def _expect(self, what: str, *kinds: type) -> Any:
         if not self:
-            raise self.error(f"this key is required. Set it to {what}.")
+            raise self.error("this key is required.", f"Set it to {what}.")
         if type(self.value) not in kinds:
             raise self.error(f"expected {what}, found {self.value!r:.60}.")
         return self.value

@@ -121,8 +121,8 @@ class ParsedRecipe(RecipeBase):
                     kernels[kernel] = spec
                 elif matched_by.setdefault(kernel, name) != name:
                     raise table.settings["entry"].error(
-                        f"kernels.{matched_by[kernel]} also matches a kernel named {kernel}. "
-                        "Narrow one of the patterns."
+                        f"kernels.{matched_by[kernel]} also matches a kernel named {kernel}.",
+                        "Narrow one of the patterns.",
                     )
                 else:
                     kernels.setdefault(kernel, spec)

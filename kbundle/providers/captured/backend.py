@@ -25,11 +25,8 @@ class JitBackend(Backend):
 
     def toolchain(self, program: Program) -> Toolchain:
         kernel, oldest = program.source.rpartition("-")[0], JITS[self.name].oldest
-        return {
-            self.name: require_version(
-                kernel, self.name, self.version(self.name), oldest, self.name
-            )
-        }
+        found = self.version(self.name)
+        return {self.name: require_version(kernel, self.name, found, oldest, extra=self.name)}
 
     def version(self, tool: str) -> str:
         return installed_version(*JITS[tool].distributions) if tool == self.name else ABSENT

@@ -18,9 +18,7 @@ from kbundle.runtime.devices.current import current_device
 class CheckedServer(Server):
     def __init__(self, checker: Checker) -> None:
         self._checker, session = checker, checker.session
-        self._winners = [
-            Winner.from_json(item) for item in session.providers["captured"]["winners"]
-        ]
+        self._winners = [*map(Winner.from_json, session.providers["captured"]["winners"])]
         self._bundle = ServedBundle(ServeOptions(session.bundle, "compile", None), checker.bundle)
         self._bundle.log = None
         super().__init__([self._bundle])
@@ -39,11 +37,8 @@ class CheckedServer(Server):
             return None
         winner = own_winner(self._winners, call)
         if winner and (place := position(winner.config, call.configs)) is not None:
-            return (
-                None
-                if [*entrants] == [place]
-                else f"tuning.json has {describe(call.configs[place])}"
-            )
+            tuned = f"tuning.json has {describe(call.configs[place])}"
+            return None if [*entrants] == [place] else tuned
         if shipped.time_us is not None:
             return None
         for config in range(len(call.configs) if shipped.config is None else entrants[0]):
@@ -52,8 +47,6 @@ class CheckedServer(Server):
                 return f"it lacks {describe(call.configs[config])}"
         return None
 
-    def _missed(
-        self, bundle: ServedBundle, jit: str, kernel: str, subject: str, error: Error
-    ) -> None:
+    def _missed(self, bundle: ServedBundle, jit: str, kernel: str, error: Error) -> None:
         bundle.misses += 1
         self._checker.missed(Request(kernel, current_device().profile), error)

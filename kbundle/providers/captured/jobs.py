@@ -62,9 +62,8 @@ def compile_all(
     files = {path: compact([s.definitions.payload, s.to_json()]) for s, path in paths.items()}
     runner = Runner(Sources(SourceFiles.in_memory(files)), workers, progress, _crash_error)
     units = (Unit(Program(paths[s], "", _language(s.jit)), {}, s.target) for s in wanted)
-    results = runner.results(
-        "Compiling", [Job(u, (s.kernel,)) for u, s in zip(units, wanted, strict=True)]
-    )
+    jobs = [Job(unit, (item.kernel,)) for unit, item in zip(units, wanted, strict=True)]
+    results = runner.results("Compiling", jobs)
     return [Compiled(s, done.outcome, done.cached) for s, done in zip(wanted, results, strict=True)]
 
 

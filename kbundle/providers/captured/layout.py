@@ -20,10 +20,8 @@ from kbundle.providers.captured.needs import Needs
 
 def in_order(needs: Needs) -> list[Specialization]:
     """Modules that resemble each other end up next to each other."""
-    return sorted(
-        needs.kept,
-        key=lambda s: (s.kernel, s.target, s.definitions.digest, str(s.candidate), s.key),
-    )
+    by_call = sorted(needs.kept, key=lambda s: (str(s.candidate), s.key))
+    return sorted(by_call, key=lambda s: (s.kernel, s.target, s.definitions.digest))
 
 
 def lay_out(
@@ -39,17 +37,15 @@ def lay_out(
         toolchain.update(result.outcome.toolchain)
         variant = result.variant(built[wanted.kernel])
         built[wanted.kernel] += variant is not None
-        if not (variant and module) or (
-            need.optional and all(shortage(variant, d) for d in need.devices)
-        ):
+        too_large = variant and all(shortage(variant, device) for device in need.devices)
+        if not (variant and module) or (too_large and need.optional):
             unusable[wanted.kernel].add(wanted.code_key)
             continue
         if module not in numbers:
             numbers[module] = len(numbers)
             kinds.append(f"{wanted.kernel} {wanted.target}")
-        variants.append(
-            replace(variant, module=numbers[module], kept_by=tuple(sorted(need.reasons)))
-        )
+        reasons = tuple(sorted(need.reasons))
+        variants.append(replace(variant, module=numbers[module], kept_by=reasons))
     families = [
         Family(
             Rules(kernel, ()),
@@ -62,7 +58,8 @@ def lay_out(
         )
         for kernel, count in built.items()
     ]
-    capture = Capture(needs.settings, frozenset(variant.target for variant in variants), replayed)
+    targets = frozenset(variant.target for variant in variants)
+    capture = Capture(**vars(needs.settings), targets=targets, devices=replayed)
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
 
 

@@ -48,8 +48,9 @@ class ServeOptions(NamedTuple):
             return error
         if capture is None:
             raise UsageError(
-                f"{self.path} has no captured kernels. Open it with `kbundle.load`, or add "
-                "[capture] to its recipe and run `kbundle ship`."
+                f"{self.path} has no captured kernels.",
+                "Open it with `kbundle.load`, or add [capture] to its recipe and run `kbundle "
+                "ship`.",
             )
         return bundle
 
@@ -59,7 +60,7 @@ def inherited() -> list[ServeOptions]:
     try:
         return [ServeOptions(*fields) for fields in json.loads(os.environ.get(VARIABLE) or "[]")]
     except (ValueError, TypeError):
-        raise UsageError(f"{VARIABLE} is not as `kbundle run` sets it. Unset it.") from None
+        raise UsageError(f"{VARIABLE} is not as `kbundle run` sets it.", "Unset it.") from None
 
 
 def environment_with(options: ServeOptions) -> Mapping[str, str]:

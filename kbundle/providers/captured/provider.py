@@ -1,7 +1,7 @@
 """Captured kernels in the stages. Their candidates are known only from the workloads' traces."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -10,13 +10,13 @@ from typing import Any
 
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
-from kbundle.compiler.pool import Workers
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, digest
 from kbundle.model.errors import Error, RecordError, StaleError, WorkloadError, listing
+from kbundle.model.recipe import ParsedRecipe
+from kbundle.model.records import encoded
 from kbundle.model.requests import Request
-from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
 from kbundle.providers.captured.jobs import compile_all
@@ -24,27 +24,33 @@ from kbundle.providers.captured.layout import in_order, lay_out, notes_on
 from kbundle.providers.captured.needs import Needs, sha256_of
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
 from kbundle.providers.captured.winners import still_stands
-from kbundle.providers.provider import BucketName, Built, Provider, Pruned, Rejection, Selection
+from kbundle.providers.provider import (
+    BucketName,
+    Built,
+    Provider,
+    Pruned,
+    Rejection,
+    Results,
+    Selection,
+    Task,
+)
 from kbundle.recording.journal import Entries, of_kind
 from kbundle.recording.traces import CaptureDigest, Trace
 from kbundle.system.frames import shorten
-from kbundle.system.progress import Progress
-from kbundle.tuning.records import Result
+from kbundle.tuning.records import Result, result_key
 from kbundle.tuning.usable import Verdict
+
+_NO_TRACE = "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
 
 
 class Captured(Provider):
     name = "captured"
+    how_to_launch = "launch or warm up a JIT's kernel that `skip` does not list"
     surrounding = staticmethod(surroundings.surrounding)
 
-    @property
-    def is_used(self) -> bool:
-        return self.recipe.capture is not None
-
-    @property
-    def settings(self) -> CaptureSettings:
-        assert self.recipe.capture is not None
-        return self.recipe.capture
+    def __init__(self, recipe: ParsedRecipe, results: Results, shipped: Bundle | None) -> None:
+        super().__init__(recipe, results, shipped)
+        self.is_used, self.settings = bool(recipe.capture), recipe.capture or CaptureSettings()
 
     def owns(self, jit: str | None) -> bool:
         return jit is not None
@@ -64,40 +70,33 @@ class Captured(Provider):
                 kernels[trace.device.name] |= {item.key.kernel for item in trace.capture.winners}
         known = {name for name, seen in workloads.items() if seen >= self.recipe.workloads.keys()}
         on_known = (result for result in self.tuning.usable if result.device.name in known)
-        return {
-            result.key for result in on_known if result.kernel not in kernels[result.device.name]
-        }
+        return {item.key for item in on_known if item.kernel not in kernels[item.device.name]}
 
-    def build(
-        self,
-        targets: Sequence[Target],
-        workers: Workers,
-        progress: Progress,
-        fresh: Collection[str],
-    ) -> Built:
+    def build(self, task: Task) -> Built:
         """From those of the recipe's traces that are usable."""
         usable = {}
         for path in sorted(self.recipe.trace_folder.glob("*.json")):
             with suppress(RecordError, StaleError):
                 self._needs(Selection({path: (trace := Trace.read(path))}))
                 usable[path] = trace
-        needs, capabilities = self._needs(Selection(usable)), {target.sm for target in targets}
-        wanted = [s for s in in_order(needs) if s.target.sm in capabilities or not targets]
-        results = compile_all(wanted, workers, progress)
+        needs, capabilities = self._needs(Selection(usable)), {target.sm for target in task.targets}
+        wanted = [s for s in in_order(needs) if s.target.sm in capabilities or not capabilities]
+        results = compile_all(wanted, task.workers, task.progress)
         failed = [
             Rejection.of(result.wanted.candidate, result.wanted.target, result.rejection)
             for result in results
             if result.rejection is not None
         ]
-        cached = sum(result.cached and result.wanted.code_key not in fresh for result in results)
-        note = (
-            "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
-        )
+        cached = sum(item.cached and item.wanted.code_key not in task.fresh for item in results)
+
         contents = lay_out(self.recipe.name, needs, results)
-        return Built(contents, [] if results else [note], failed, len(results) - cached, cached)
+        return Built(
+            contents, [] if results else [_NO_TRACE], failed, len(results) - cached, cached
+        )
 
     def require_built(self) -> None:
-        if self.shipped and not ((made := self.shipped.capture) and made.settings == self.settings):
+        made = self.shipped and self.shipped.capture
+        if self.shipped and not (made and vars(self.settings).items() <= vars(made).items()):
             cause = f"{self.recipe.output} was made under another [capture] table."
             raise StaleError(cause, "Run `kbundle ship`.")
 
@@ -107,13 +106,7 @@ class Captured(Provider):
         return [*self.recipe.devices, *(w.device for w in self._winners if w.device.sm in covered)]
 
     def describe(self) -> Any:
-        return {
-            **self.settings.to_json(),
-            "winners": [winner.to_json() for winner in self._winners],
-        }
-
-    def how_to_launch(self) -> str:
-        return "launch or warm up a JIT's kernel that `skip` does not list"
+        return self.settings.to_json() | {"winners": encoded(self._winners)}
 
     def trouble(self, scratch: Path) -> str | None:
         return (escaped := listing(surroundings.escaped(scratch), most=4)) and (
@@ -134,14 +127,12 @@ class Captured(Provider):
 
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
         given = {compact(entry["winner"]): entry["winner"] for entry in of_kind("winner", entries)}
-        winners = tuple(
-            w for w in map(Winner.from_json, given.values()) if w.device == trace.device
-        )
-        paths = {
-            f for u in trace.uses if u.specialization for f in u.specialization.definitions.files
-        }
+        winners = (Winner.from_json(given[text]) for text in sorted(given))
+        asked = (use.specialization for use in trace.uses if use.specialization)
+        paths = {path for wanted in asked for path in wanted.definitions.files}
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
-        return replace(trace, capture=CaptureDigest(self._digest(trace.device), files, winners))
+        own = tuple(winner for winner in winners if winner.device == trace.device)
+        return replace(trace, capture=CaptureDigest(self._digest(trace.device), files, own))
 
     def unmatched(self, entries: Entries) -> Iterator[str]:
         skipped = {entry["kernel"] for entry in of_kind("skipped", entries)}
@@ -156,31 +147,24 @@ class Captured(Provider):
                 "Add that table, or remove the line.",
             )
 
-    def prune(self, selection: Selection, workers: Workers, progress: Progress) -> Pruned:
+    def prune(self, selection: Selection, task: Task) -> Pruned:
         for path, trace in selection.traces.items():
             if not (trace.capture or path in selection.brought):
                 raise trace.stale(path, "was made before the recipe had [capture]")
         needs = self._needs(selection)
-        results = compile_all(in_order(needs), workers, progress)
+        results = compile_all(in_order(needs), task.workers, task.progress)
         # Not a miss log's device: that has the calls which happened to miss, and no whole workload.
         replayed = frozenset(trace.device for trace in selection.traces.values() if trace.capture)
         contents = lay_out(self.recipe.name, needs, results, replayed)
-        untuned = [
-            BucketName.of(w.key, w.device) for w in needs.winners.values() if w.time_us is None
-        ]
-        return Pruned(
-            contents, [*notes_on(needs, results)], untuned, [*self._stale(needs, contents)]
-        )
+        winners, notes = needs.winners.values(), [*notes_on(needs, results)]
+        untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
+        return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
 
     @staticmethod
-    def misfits(bundle: Bundle, device: Profile) -> Iterator[Error]:
+    def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
         """They are judged together, since a program may launch others on each card."""
-        if bundle.capture and bundle.capture.targets:
-            yield from filter(None, [why_no_target("It has no captured kernels", bundle, device)])
-
-    @staticmethod
-    def cautions(bundle: Bundle, device: Profile) -> Iterator[str]:
-        return filter(None, [why_not_replayed(bundle, device)])
+        problem = why_no_target("It has no captured kernels", bundle, device)
+        return filter(None, [problem or why_not_replayed(bundle, device)] if bundle.capture else [])
 
     @property
     def _winners(self) -> list[Winner]:
@@ -188,11 +172,8 @@ class Captured(Provider):
 
     def _digest(self, device: Profile) -> str:
         """Of what decides which candidates a workload asks for on `device`."""
-        own = [
-            [vars(w.key), w.device.name, w.config]
-            for w in self._winners
-            if w.device.sm == device.sm
-        ]
+        alike = (winner for winner in self._winners if winner.device.sm == device.sm)
+        own = [[vars(winner.key), winner.device.name, winner.config] for winner in alike]
         return digest([sorted(self.settings.skip), self.settings.untuned, sorted(own, key=compact)])
 
     def _needs(self, selection: Selection) -> Needs:
@@ -201,18 +182,12 @@ class Captured(Provider):
                 raise trace.stale(path, "was made under another [capture] table or other winners")
         return Needs(self.settings, self.recipe.folder, selection)
 
-    def _stale(self, needs: Needs, shipped: Contents) -> Iterator[BucketName]:
-        used = {
-            (w.key.series, w.key.bucket, w.device.name)
-            for w in needs.winners.values()
-            if w.candidate
-        }
+    def _stale(self, winners: Iterable[Winner], shipped: Contents) -> Iterator[BucketName]:
+        used = {result_key(winner.key, winner.device) for winner in winners if winner.candidate}
         variants = defaultdict(list)
         for variant in shipped.variants:
             variants[variant.candidate.kernel, variant.target].append(variant)
         for result in self.tuning.usable:
-            key, own = result.tuning_key, variants[result.kernel, result.target]
-            if (key.series, key.bucket, result.device.name) in used and not any(
-                still_stands(result, variant) for variant in own
-            ):
-                yield BucketName.of(key, result.device)
+            own = variants[result.kernel, result.target]
+            if result.key in used and not any(still_stands(result, variant) for variant in own):
+                yield BucketName.of(result.tuning_key, result.device)

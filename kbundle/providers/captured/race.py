@@ -50,9 +50,8 @@ class _ConfigRace(TimedRace[_Config]):
 
     def upholds(self, result: Result) -> bool:
         place = position(result.winner.tune, self._call.configs)
-        return place is not None and any(
-            still_stands(result, c.variant) for c in self._among([place])
-        )
+        entrants = self._among([] if place is None else [place])
+        return any(still_stands(result, entrant.variant) for entrant in entrants)
 
     def _among(self, places: Iterable[int]) -> list[_Config]:
         """The configs that compile, and that the device can run."""

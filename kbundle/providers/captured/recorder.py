@@ -109,9 +109,8 @@ class Recorder:
         place = position(winner.config, call.configs) if winner else None
         if winner and place is not None and self._runs(call, place):
             candidate = wanted.candidate.hash if (wanted := call.wanted(place)) else None
-            return replace(
-                winner, device=call.device, target=call.target, candidate=candidate
-            ), place
+            here = replace(winner, device=call.device, target=call.target, candidate=candidate)
+            return here, place
         first = next((config for config in everything if self._runs(call, config)), 0)
         untuned = Winner(call.key, call.device, call.target, None, jit=call.jit)
         if self._settings.untuned == "first":

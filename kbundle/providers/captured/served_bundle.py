@@ -32,6 +32,8 @@ class ServedBundle:
         """Once it is found, nothing more is taken from the bundle."""
         self.log = MissLog.if_wanted(opened.name) if isinstance(opened, Bundle) else None
         self.compiles = self.misses = 0
+        self.flaws: set[str] = set()
+        """The causes that it has given for serving nothing at all."""
         self._residency = new_residency(lambda number: self._bundle.module(number))
 
     def stats(self) -> Stats:
@@ -39,7 +41,7 @@ class ServedBundle:
 
     def skips(self, kernel: str) -> bool:
         capture = self._opened.capture if isinstance(self._opened, Bundle) else None
-        return bool(capture and capture.settings.skips(kernel))
+        return bool(capture and capture.skips(kernel))
 
     def family(self, kernel: str) -> Family | None:
         with suppress(BundleError):
@@ -99,14 +101,13 @@ class ServedBundle:
         family, targets = self.family(call.key.kernel), self._targets(call.jit, call.device)
         if not (family and targets):
             return iter(())
-        target = next(
-            (t for t in targets if any(w.target == t for w in family.winners)), targets[0]
-        )
-        return nearest_first(family.winners, call.key, call.device, target)
+        tuned = [target for target in targets if any(w.target == target for w in family.winners)]
+        return nearest_first(family.winners, call.key, call.device, (tuned or targets)[0])
 
     def explain(self, wanted: Specialization, device: Profile) -> Error:
         """Names only what differs from the nearest candidate that is shipped."""
         if problem := self.why_unusable(wanted.jit, device):
+            self.flaws.add(problem.cause)
             return problem
         cause, fix = self._cause_and_fix(wanted, self._targets(wanted.jit, device))
         # On another card the usual fix would not help: the workload launches it already.

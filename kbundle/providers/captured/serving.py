@@ -67,8 +67,7 @@ class Server:
         error = bundle.explain(wanted, device)
         if bundle.log:
             bundle.log.missed(request, error)
-        subject = bundle.options.path if bundle.why_unusable(wanted.jit, device) else wanted.kernel
-        self._missed(bundle, wanted.jit, wanted.kernel, subject, error)
+        self._missed(bundle, wanted.jit, wanted.kernel, error)
         return None
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
@@ -77,7 +76,7 @@ class Server:
             f"{place}: no bundle can have {kernel}: {obstacle.cause}\n",
             "Add it to `skip`, then run `kbundle ship`.",
         )
-        self._missed(self._bundle_to_blame(kernel), jit, kernel, kernel, error)
+        self._missed(self._bundle_to_blame(kernel), jit, kernel, error)
 
     def narrow(self, call: TunedCall) -> Sequence[int]:
         """The nearest key's choice that is allowed and shipped for this call."""
@@ -102,19 +101,16 @@ class Server:
         return False
 
     def _bundle_to_blame(self, kernel: str) -> ServedBundle:
-        return next(
-            (bundle for bundle in self._bundles if bundle.family(kernel)), self._bundles[-1]
-        )
+        return next((one for one in self._bundles if one.family(kernel)), self._bundles[-1])
 
-    def _missed(
-        self, bundle: ServedBundle, jit: str, kernel: str, subject: str, error: Error
-    ) -> None:
-        """There is one warning for each JIT and `subject`."""
+    def _missed(self, bundle: ServedBundle, jit: str, kernel: str, error: Error) -> None:
+        """There is one warning for each kernel, or for a bundle that can serve none of a JIT's."""
         bundle.misses += 1
         if bundle.options.on_miss == "error":
             raise copy.copy(error)
         bundle.compiles += 1
-        if (jit, subject) not in self._warned:
-            self._warned.add((jit, subject))
+        subject = error.cause if error.cause in bundle.flaws else kernel
+        if subject not in self._warned:
+            self._warned.add(subject)
             message = f"kbundle: {JITS[jit].title} compiles instead. {error}"
             warnings.warn_explicit(message, RuntimeWarning, *calling_line())

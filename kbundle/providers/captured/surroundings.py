@@ -19,9 +19,8 @@ _UNREACHED = "unreached"
 def surrounding(
     workload: Workload, device: Profile | None, scratch: Path, environment: dict[str, str]
 ) -> Iterator[dict[str, str]]:
-    caches = {
-        j.cache_variable: str(scratch / _UNREACHED / n) for n, j in JITS.items() if j.cache_variable
-    }
+    variables = filter(None, (jit.cache_variable for jit in JITS.values()))
+    caches = {variable: str(scratch / _UNREACHED / variable) for variable in variables}
     environment = reaching(environment) | caches
     if not device:
         yield environment

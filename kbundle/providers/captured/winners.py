@@ -49,4 +49,4 @@ def still_stands(result: "Result", variant: Variant) -> bool:
     made = variant.specialization
     assert made is not None
     origin = made.definitions.digest, compiler_of(made.jit)
-    return variant.function.code == result.code or origin == (result.source, result.compiler)
+    return variant.function.code == result.code or origin == (result.definitions, result.compiler)

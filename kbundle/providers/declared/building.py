@@ -1,7 +1,7 @@
 """Compiles every declared candidate."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from kbundle.bundle.format import Origin
 from kbundle.bundle.writer import Contents
@@ -16,16 +16,17 @@ from kbundle.model.errors import listing
 from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import Target
 from kbundle.providers.declared.freshness import fingerprint
-from kbundle.providers.provider import Built, Rejection
+from kbundle.providers.provider import Built, Rejection, Task
 from kbundle.system.versions import ABSENT
 
 _Found = list[tuple[PlannedCandidate, EntryResult]]
 
 
-def build_all(parsed: ParsedRecipe, targets: Sequence[Target], builder: Builder) -> Built:
+def build_all(parsed: ParsedRecipe, task: Task) -> Built:
+    builder = Builder(parsed, task.workers, task.progress)
     described = builder.describe_sources()
     whole = parsed.complete(described.info)
-    recipe = whole.retargeted(tuple(targets)) if targets else whole
+    recipe = whole.retargeted(tuple(task.targets)) if task.targets else whole
     plan = BuildPlan(recipe, place=builder.place)
     results = builder.compile(plan.entries())
     found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]

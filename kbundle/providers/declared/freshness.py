@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kbundle.bundle.format import Origin
+from kbundle.compiler.builder import index_of
 from kbundle.compiler.index import Index
-from kbundle.compiler.indexes import index_of
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.python import installed
 from kbundle.compiler.source_files import FOLDER

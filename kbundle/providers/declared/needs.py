@@ -37,12 +37,8 @@ class Needs:
             rules = self._families[name].rules if name in self._families else None
             ordinal = rules.ordinal(use.candidate.params) if rules else None
             subject = f"names {use.candidate} for {target}, which the"
-            if not (
-                rules
-                and target in rules.targets
-                and ordinal is not None
-                and rules.declares(ordinal, target)
-            ):
+            built = rules and target in rules.targets
+            if not (rules and built) or ordinal is None or not rules.declares(ordinal, target):
                 raise trace.stale(path, f"{subject} recipe no longer has")
             if not (variant := self._build.variant(name, target, ordinal)):
                 raise trace.stale(
@@ -60,9 +56,8 @@ class Needs:
         got = choice.variant
         use = Use(got.candidate, got.target, choice.bucket, choice.specialized)
         self._add(got, use, request.device, f"miss log on {request.device.id}")
-        self.exemptions[request.kernel] |= Exemptions(
-            frozenset(passed_over(choice.family, choice) or ())
-        )
+        unusable = frozenset(passed_over(choice.family, choice) or ())
+        self.exemptions[request.kernel] |= Exemptions(unusable)
 
     def add_rules(self, kernels: Mapping[str, KernelSpec]) -> None:
         """What `keep` asks for, and then what `generic` does."""
@@ -78,11 +73,9 @@ class Needs:
             rules = kernels[name].rules
             least = {param: min(rules.params.choices[param]) for param in kernels[name].generic}
             generic = rules.ordinal({**rules.space.values(ordinal), **least})
-            if (
-                generic is not None
-                and generic != ordinal
-                and self._build.variant(name, target, generic)
-            ):
+            if generic is None or generic == ordinal:
+                continue
+            if self._build.variant(name, target, generic):
                 self.kept[name, target, generic].add("generic = true")
 
     def families(self) -> list[Family]:
@@ -96,16 +89,12 @@ class Needs:
         ]
 
     def untuned(self) -> Iterator[BucketName]:
-        open_ones = {
-            (d, n, u.candidate.kernel, u.target, u.bucket)
-            for d, n, u in self._uses
-            if not u.specialized
-        }
+        uses = ((device, number, use) for device, number, use in self._uses if not use.specialized)
+        open_ones = {(d, n, use.candidate.kernel, use.target, use.bucket) for d, n, use in uses}
         for device, combination, name, target, bucket in open_ones:
             rules, winners = self._families[name].rules, self._families[name].winners
-            if rules.tune.names and bucket not in applicable(
-                winners, rules.span(combination), device, target
-            ):
+            tuned = applicable(winners, rules.span(combination), device, target)
+            if rules.tune.names and bucket not in tuned:
                 params = rules.params.values(combination)
                 yield BucketName.of(TuningKey(name, params, rules.bucket_names, bucket), device)
 

@@ -1,7 +1,7 @@
 """Declared kernels in the stages. Their candidates are all known before any workload runs."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +11,12 @@ from kbundle.bundle.format import Origin, family_record
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.compiler.builder import Builder
-from kbundle.compiler.pool import Workers
 from kbundle.model.catalog import Exemptions, Family, candidate_key
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.encoding import digest
 from kbundle.model.errors import BundleError, Error, StaleError, listing
-from kbundle.model.recipe import Recipe
+from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
@@ -26,17 +25,21 @@ from kbundle.providers.declared.building import build_all
 from kbundle.providers.declared.needs import Needs, unservable
 from kbundle.providers.declared.pruning import make_alone
 from kbundle.providers.declared.results import judge, race_terms
-from kbundle.providers.provider import BucketName, Built, Provider, Pruned, Selection
+from kbundle.providers.provider import BucketName, Built, Provider, Pruned, Results, Selection, Task
 from kbundle.recording.journal import Entries, of_kind
 from kbundle.recording.traces import DispatchDigest, Trace
 from kbundle.runtime.dispatch.errors import no_target
-from kbundle.system.progress import Progress
 from kbundle.tuning.records import Result
 from kbundle.tuning.usable import Verdict
 
 
 class Declared(Provider):
     name = "declared"
+    how_to_launch = "call kbundle.load({bundle!r}) and launch or warm a kernel"
+
+    def __init__(self, recipe: ParsedRecipe, results: Results, shipped: Bundle | None) -> None:
+        super().__init__(recipe, results, shipped)
+        self.builds_first = recipe.declares_kernels
 
     @cached_property
     def bundle(self) -> Bundle:
@@ -55,9 +58,8 @@ class Declared(Provider):
 
     @cached_property
     def complete(self) -> Recipe:
-        return self.recipe.complete(
-            self._origin.source_info if self.recipe.source_dependent else {}
-        )
+        info = self._origin.source_info if self.recipe.source_dependent else {}
+        return self.recipe.complete(info)
 
     @cached_property
     def families(self) -> dict[str, Family]:
@@ -82,18 +84,8 @@ class Declared(Provider):
     def rules(self) -> dict[str, Rules]:
         return {name: spec.rules for name, spec in self.complete.kernels.items()}
 
-    @property
-    def builds_first(self) -> bool:
-        return self.recipe.declares_kernels
-
-    def build(
-        self,
-        targets: Sequence[Target],
-        workers: Workers,
-        progress: Progress,
-        fresh: Collection[str],
-    ) -> Built:
-        return build_all(self.recipe, targets, Builder(self.recipe, workers, progress))
+    def build(self, task: Task) -> Built:
+        return build_all(self.recipe, task)
 
     def require_built(self) -> None:
         _ = self._origin
@@ -103,22 +95,16 @@ class Declared(Provider):
         """The recipe's devices and the tuned ones, if a target fits them."""
         targets = {target for family in self.families.values() for target in family.rules.targets}
         tuned = [winner.device for family in self.families.values() for winner in family.winners]
-        runnable = [
-            device for device in (*self.recipe.devices, *tuned) if fitting(targets, device.sm)
-        ]
+        runnable = [one for one in (*self.recipe.devices, *tuned) if fitting(targets, one.sm)]
         return runnable or [typical_device(target.sm) for target in sorted(targets)]
 
     def describe(self) -> Any:
         families = {name: family_record(family)[1] for name, family in self.families.items()}
         return {"families": families, "races": race_terms(self.complete, self._origin.toolchain)}
 
-    def how_to_launch(self) -> str:
-        return f"call kbundle.load({self.recipe.output.name!r}) and launch or warm a kernel"
-
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
-        exempt = defaultdict(
-            Exemptions, {u.candidate.kernel: Exemptions() for u in trace.uses if not u.jit}
-        )
+        launched = (use.candidate.kernel for use in trace.uses if not use.jit)
+        exempt = defaultdict(Exemptions, dict.fromkeys(launched, Exemptions()))
         for entry in of_kind("exempt", entries):
             if Profile.from_json(entry["device"]) == trace.device:
                 exempt[entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
@@ -129,8 +115,8 @@ class Declared(Provider):
         if request.kernel not in self.families:
             raise unservable(place, f"it has no kernel named {request.kernel!r}.")
 
-    def prune(self, selection: Selection, workers: Workers, progress: Progress) -> Pruned:
-        recipe, builder = self.complete, Builder(self.recipe, workers, progress)
+    def prune(self, selection: Selection, task: Task) -> Pruned:
+        recipe, builder = self.complete, Builder(self.recipe, task.workers, task.progress)
         if not recipe.kernels:
             for path, trace in selection.traces.items():
                 self._require_current(path, trace)
@@ -152,14 +138,12 @@ class Declared(Provider):
         lacking, bundle = {}, self.recipe.output.name
         for name, spec in self.complete.kernels.items():
             family = shipped.family(name) if spec.keep else None
-            present = {
-                candidate_key(v.candidate, v.target) for v in shipped.variants(name) if family
-            }
+            variants = shipped.variants(name) if family else iter(())
+            present = {candidate_key(variant.candidate, variant.target) for variant in variants}
             present |= family.exemptions.unusable_candidates if family else set()
             for target, ordinal, _ in spec.kept():
-                if (
-                    key := candidate_key(candidate := spec.rules.candidate(ordinal), target)
-                ) not in present:
+                candidate = spec.rules.candidate(ordinal)
+                if (key := candidate_key(candidate, target)) not in present:
                     lacking[key] = f"{candidate} for {target}"
         if names := listing(lacking.values(), most=4):
             yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
@@ -204,9 +188,7 @@ class Declared(Provider):
 
     def _require_current(self, path: Path, trace: Trace) -> None:
         for name, then in trace.kernels.items():
-            now = (
-                self._digest(name, trace.device, then.exemptions) if name in self.families else None
-            )
+            now = name in self.families and self._digest(name, trace.device, then.exemptions)
             if not now or now.rules != then.rules:
                 raise trace.stale(path, f"was made under other dispatch rules for {name}")
             if now.winners != then.winners:
@@ -228,9 +210,8 @@ class Declared(Provider):
         for result in self.tuning.usable:
             # The device may run another target today than the one that was raced.
             targets = fitting(self.families[result.kernel].rules.targets, result.device.sm)
-            variant = next(
-                filter(None, (by_name.get((result.candidate, t)) for t in targets)), None
-            )
+            found = (by_name.get((result.candidate, target)) for target in targets)
+            variant = next(filter(None, found), None)
             if variant is None or result.was_won_by(variant.function):
                 continue
             # A result with no `identity` has the build's code, in which batch siblings moved data.

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from kbundle.model.encoding import digest
 from kbundle.model.errors import ArgumentError
 from kbundle.model.recipe import Tolerance
+from kbundle.model.records import encoded
 from kbundle.model.winners import TuningKey
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.calls import Call
@@ -20,12 +21,7 @@ from kbundle.runtime.launch.resolver import Operation, Resolution, Resolver
 from kbundle.tuning.outputs import fresh_nans, identical, mismatch
 from kbundle.tuning.race import Standing
 from kbundle.tuning.records import Result
-from kbundle.tuning.timed_race import (
-    Entrant,
-    Measure,
-    Refused,
-    TimedRace,
-)
+from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
 from kbundle.tuning.timer import Region
 from kbundle.tuning.tuner import Tuner
 
@@ -68,9 +64,7 @@ class CandidateRace(TimedRace[_Candidate]):
         self._preferences = preferences = resolver.preferences(call)
         rules, tolerance = preferences.rules, terms["tolerances"].get(call.rules.name)
         self.key = TuningKey(rules.name, preferences.params, rules.bucket_names, preferences.bucket)
-        self.space = digest([rules.tune.to_json(), [w.text for w in rules.where], rules.sample])[
-            :16
-        ]
+        self.space = digest(encoded([rules.tune, rules.where, rules.sample]))[:16]
         self.compiler, self._tolerance = terms["compiler"], tolerance and Tolerance(**tolerance)
         self.was_entered = False
         self._arguments: list[Region] = []
@@ -90,9 +84,7 @@ class CandidateRace(TimedRace[_Candidate]):
             if choices := [item for item in considered if isinstance(item, Choice)]:
                 # A call that is simply wrong must fail as such, and not as a race that nobody won.
                 self._resolver.resolve(self._call, checked=self._operation is None)
-                entrants = [
-                    _Candidate.of(choice) for choice in choices if not choice.geometry.empty
-                ]
+                entrants = [_Candidate.of(one) for one in choices if not one.geometry.empty]
                 self.was_entered = bool(entrants)
                 return entrants
         return []

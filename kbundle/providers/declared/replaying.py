@@ -20,9 +20,7 @@ from kbundle.system.locks import once
 
 def observer_for(participant: Participant) -> Observer:
     observer = (_Shipped if isinstance(participant, Checker) else _Today)(participant)
-    participant.reviewers.append(
-        lambda choice: None if choice.request.jit else observer.review(choice)
-    )
+    participant.reviewers.append(lambda made: None if made.request.jit else observer.review(made))
     return observer
 
 

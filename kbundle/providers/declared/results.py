@@ -16,9 +16,8 @@ def judge(rules: Rules | None, result: Result) -> Verdict:
     ordinal = rules.ordinal(result.candidate.params) if rules else None
     if rules is None or ordinal is None or not rules.declares(ordinal, result.target):
         return "gone"
-    return Winner.numbered(
-        rules, ordinal, result.bucket, result.device, result.target, result.times
-    )
+    where = result.device, result.target
+    return Winner.numbered(rules, ordinal, result.bucket, *where, result.times)
 
 
 def tuning_of(results: Iterable[Result], kernels: Mapping[str, Rules]) -> Tuning:

@@ -109,7 +109,9 @@ class Array:
     def to_numpy(self) -> "NDArray[Any]":
         """A copy in host memory, taken once all work submitted to the device is done."""
         if self.device is None and not is_dry_run():
-            raise DryRunError(f"{self!r} has no contents. Make it outside the dry run to read it.")
+            raise DryRunError(
+                f"{self!r} has no contents.", "Make it outside the dry run to read it."
+            )
         start, size = self.extent()
         data = current_device(self.device).read(start, size)
         from kbundle.runtime.arguments.host import elements
@@ -209,7 +211,7 @@ def dtype_name(dtype: Any) -> str:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").removesuffix("_")
     name = next((key for key, known in DTYPES.items() if known.ctype == name), name)
     if name not in DTYPES:
-        raise ArgumentError(f"unknown dtype {name!r}. {suggestion(name, DTYPES)}")
+        raise ArgumentError(f"unknown dtype {name!r}.", suggestion(name, DTYPES))
     return name
 
 

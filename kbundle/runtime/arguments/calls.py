@@ -121,7 +121,7 @@ def in_order(rules: Rules, args: tuple[Any, ...], named: Mapping[str, Any]) -> t
         if name not in rules.args:
             raise no_argument(rules, name)
         if name not in rest:
-            raise ArgumentError(f"{rules.name}: argument {name!r} is given twice. Drop one.")
+            raise ArgumentError(f"{rules.name}: argument {name!r} is given twice.", "Drop one.")
     missing = [name for name in rest if name not in named]
     fix = _clash_hint(missing)
     raise ArgumentError(f"{rules.name}: the call lacks {', '.join(map(repr, missing))}.{fix}")
@@ -134,7 +134,7 @@ def _clash_hint(missing: Sequence[str]) -> str:
 
 def no_argument(rules: Rules, name: str) -> ArgumentError:
     hint = suggestion(name, rules.args) if rules.args else "Name them in the recipe's `args`."
-    return ArgumentError(f"{rules.name} has no argument {name!r}. {hint}")
+    return ArgumentError(f"{rules.name} has no argument {name!r}.", hint)
 
 
 def number(value: Any) -> bool | int | float | None:

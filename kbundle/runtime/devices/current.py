@@ -63,9 +63,9 @@ def require_reachable(device: Device) -> None:
         return
     if device.ordinal is None:
         raise DryRunError(
-            "This was prepared in a dry run that has ended, so it would do nothing. "
-            "Prepare it again, outside the dry run."
+            "This was prepared in a dry run that has ended, so it would do nothing.",
+            "Prepare it again, outside the dry run.",
         )
     raise DryRunError(
-        "This was prepared for a real GPU, and a dry run is open. Prepare it in the dry run."
+        "This was prepared for a real GPU, and a dry run is open.", "Prepare it in the dry run."
     )

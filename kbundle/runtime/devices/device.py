@@ -93,15 +93,10 @@ class Memory(Protocol):
 
 
 class Device(Protocol):
-    @property
-    def memory(self) -> Memory: ...
-
-    @property
-    def profile(self) -> Profile: ...
-
-    @property
-    def ordinal(self) -> int | None:
-        """None in a dry run."""
+    memory: Memory
+    profile: Profile
+    ordinal: int | None
+    """None in a dry run."""
 
     def objection(self, home: int | None, *, launching: bool) -> Objection | None:
         """Why a call here cannot take an array on GPU `home`, or a placeholder if that is None."""

@@ -1,19 +1,24 @@
 """Dry runs: a device that accepts everything and does nothing."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 from kbundle.model.cards import attributes_of
-from kbundle.model.code import Function, Module
+from kbundle.model.code import Function
 from kbundle.model.devices import Profile, find_device
 from kbundle.model.errors import DryRunError, UsageError
 from kbundle.runtime.devices.current import require_reachable, substituting
-from kbundle.runtime.devices.device import SUCCESS, Binding, Block, Node, Objection, Submit
-from kbundle.runtime.devices.geometry import Geometry
+from kbundle.runtime.devices.device import (
+    SUCCESS,
+    Binding,
+    Device,
+    Node,
+    Objection,
+)
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
@@ -28,26 +33,22 @@ _REAL_MEMORY = Objection(
 )
 
 
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 class _NoMemory:
+    borrow = give_back = keep_for_graph = trim = _nothing
+
     def allocate(self, size: int) -> tuple[int, object]:
         return PLACEHOLDER_BASE, None
 
-    def borrow(self, size: int, stream: int) -> None:
-        pass
 
-    def give_back(self, block: Block, stream: int) -> None:
-        pass
-
-    def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
-        pass
-
-    def trim(self) -> None:
-        pass
-
-
-class DryDevice:
+class DryDevice(Device):
     ordinal = None
     memory = _NoMemory()
+    wait = write = synchronize = load = permit = make_current = recover = _nothing
+    stream_capture_probe = _nothing
 
     def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
         self.profile = profile
@@ -61,31 +62,20 @@ class DryDevice:
     def locate(self, address: int) -> int:
         return 0
 
-    def wait(self, stream: int, producer: int) -> None:
-        pass
-
     def read(self, address: int, size: int) -> Any:
         if not self._zeros:
             raise DryRunError(
-                "A dry run has no results to read back, and a branch on made-up data would record "
-                "the wrong kernels. Skip the read when kbundle.is_dry_run(), or set "
-                'readback = "zeros" on the workload if no launch depends on it.'
+                "A dry run has no results to read back, and a branch on made-up data would "
+                "record the wrong kernels.",
+                'Skip the read when kbundle.is_dry_run(), or set readback = "zeros" on the '
+                "workload if no launch depends on it.",
             )
         import numpy
 
         return numpy.zeros(size, numpy.uint8)
 
-    def write(self, address: int, data: Any) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
     def in_stream_capture(self, stream: int) -> bool:
         return False
-
-    def load(self, module: Module) -> None:
-        pass
 
     def unload(self, modules: Sequence[Any]) -> bool:
         return True
@@ -96,26 +86,14 @@ class DryDevice:
     def function(self, module: Any, function: Function) -> Function:
         return function
 
-    def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
-        pass
-
     def encode(self, described: TensorMap) -> bytes:
         return described.address.to_bytes(SIZE, "little")
-
-    def make_current(self) -> None:
-        pass
 
     def attribute(self, name: str) -> int:
         return attributes_of(self.profile)[name]
 
     def bind(self, node: Node, stream: int) -> Binding:
         return Binding(partial(self._drop, node), lambda _: None, lambda _: None)
-
-    def stream_capture_probe(self, stream: int) -> None:
-        pass
-
-    def recover(self, submit: Submit, what: object) -> None:
-        pass
 
     def graph(self, nodes: Sequence[Node]) -> "_DryGraph":
         return _DryGraph(self, nodes)
@@ -133,9 +111,7 @@ class DryDevice:
 class _DryGraph:
     device: DryDevice
     nodes: Sequence[Node]
-
-    def update(self, index: int) -> None:
-        pass
+    update = _nothing
 
     def launch(self, stream: int) -> None:
         for node in self.nodes:

@@ -20,8 +20,8 @@ def stream_handle(stream: Any) -> int:
     if hasattr(stream, "__index__") and not isinstance(stream, int):
         return stream_handle(operator.index(stream))
     raise ArgumentError(
-        f"stream={stream!r:.80} is not a stream. Pass a torch, CuPy or cuda.core stream, "
-        "or a handle."
+        f"stream={stream!r:.80} is not a stream.",
+        "Pass a torch, CuPy or cuda.core stream, or a handle.",
     )
 
 

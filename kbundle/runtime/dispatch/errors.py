@@ -18,8 +18,8 @@ def no_target(
 ) -> NoTargetError:
     reasons = "; ".join(target.requirement() for target in sorted(targets))
     return NoTargetError(
-        f"{subject} for {device.name} (capability {capability(device.sm)}): {reasons}.\n"
-        f"Add sm_{device.sm} to {key}, then run `kbundle ship`."
+        f"{subject} for {device.name} (capability {capability(device.sm)}): {reasons}.\n",
+        f"Add sm_{device.sm} to {key}, then run `kbundle ship`.",
     )
 
 
@@ -27,10 +27,11 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
     rules, device = preferences.rules, preferences.request.device
     if not rules.targets and catalog.family(rules.name):
         return KernelMissingError(
-            f"{catalog.label} has {rules.name} for no target. Run `kbundle build` without --target."
+            f"{catalog.label} has {rules.name} for no target.",
+            "Run `kbundle build` without --target.",
         )
     if not rules.targets:
-        return KernelMissingError(f"{catalog.label} has no kernel named {rules.name!r}. {_SHIP}")
+        return KernelMissingError(f"{catalog.label} has no kernel named {rules.name!r}.", _SHIP)
     if not preferences.targets:
         return no_target(f"{catalog.label} has no {rules.name}", rules.targets, device)
     target, params = preferences.targets[0], {**preferences.params, **preferences.pinned}
@@ -49,7 +50,7 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
     fix = _SHIP if declared else f"Add that value to kernels.{rules.name}. {_SHIP}"
     if not present:
         has = listing(_grouped(abridged(item, varying)) for item in shipped)
-        return KernelMissingError(f"{subject} (it has {has or 'none'}).\n{fix}")
+        return KernelMissingError(f"{subject} (it has {has or 'none'}).\n", fix)
     for ordinal in present:
         if objection := preferences.objection(ordinal):
             refusals.append(f"{rules.label(ordinal)}: {objection}")
@@ -61,7 +62,7 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
     if declared and (preferences.family.recorded is None or not _any_allowed(preferences, target)):
         fix = f"Change the call, or give kernels.{rules.name} a candidate that fits it."
     return KernelMissingError(
-        f"{subject} that can run this call on {where}:{''.join(lines)}\n{fix}"
+        f"{subject} that can run this call on {where}:{''.join(lines)}\n", fix
     )
 
 

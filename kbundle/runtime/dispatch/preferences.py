@@ -112,8 +112,8 @@ class Preferences:
         if len(choices) > 1:
             raise ArgumentError(
                 f"{self.rules.name}: the call does not say which {name} it needs "
-                f"({listing(map(spell, choices))}). Use .specialize({name}=...), "
-                "or add an `infer` rule to the recipe."
+                f"({listing(map(spell, choices))}).",
+                f"Use .specialize({name}=...), or add an `infer` rule to the recipe.",
             )
         return choices[0]
 

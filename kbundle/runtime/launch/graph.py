@@ -25,7 +25,7 @@ class Graph(Uncopyable):
             raise ArgumentError("graph: pass a list of launches, as `kernel.prepare` makes them.")
         self._launches = given
         if len({launch._call.device for launch in self._launches}) > 1:
-            raise ArgumentError("graph: the launches are on several devices. Make one for each.")
+            raise ArgumentError("graph: the launches are on several devices.", "Make one for each.")
         self._nodes = [launch for launch in self._launches if not launch._choice.geometry.empty]
         self._seen = updates[0]
         self._calls = [launch._call for launch in self._nodes]

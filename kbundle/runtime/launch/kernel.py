@@ -85,7 +85,7 @@ class Kernel(Uncopyable):
         for name, given in params.items():
             if name not in names:
                 raise ArgumentError(
-                    f"{self.name} has no parameter {name!r}. {suggestion(name, names)}"
+                    f"{self.name} has no parameter {name!r}.", suggestion(name, names)
                 )
             if (value := _spelled(given, self._rules.space.choices[name])) is None:
                 raise ArgumentError(

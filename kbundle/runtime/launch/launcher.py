@@ -106,8 +106,9 @@ class BoundLaunch:
     def _rebind(self, geometry: Geometry) -> None:
         if unspecified := geometry.unspecified:
             raise ArgumentError(
-                f"{self._variant.candidate.kernel}: the recipe gives no {' or '.join(unspecified)}."
-                f" Pass {', '.join(f'{name}=' for name in unspecified)} with the call."
+                f"{self._variant.candidate.kernel}: the recipe gives no "
+                f"{' or '.join(unspecified)}.",
+                f"Pass {', '.join(f'{name}=' for name in unspecified)} with the call.",
             )
         if geometry.empty:
             self.submit, self.probe, self._binding = submit_nothing, None, None

@@ -8,12 +8,7 @@ from typing import Any
 from kbundle.model.candidates import Candidate
 from kbundle.model.code import Variable, Variant
 from kbundle.model.dtypes import DTYPES
-from kbundle.model.errors import (
-    ArgumentError,
-    KernelMissingError,
-    UsageError,
-    suggestion,
-)
+from kbundle.model.errors import ArgumentError, KernelMissingError, UsageError, suggestion
 from kbundle.model.targets import fitting
 from kbundle.runtime.arguments.arrays import dtype_name
 from kbundle.runtime.devices.current import current_device, reachable
@@ -161,7 +156,8 @@ class Library(Uncopyable):
         if all(variables == [] for variables in found):
             raise ArgumentError(
                 f"{self._catalog.label} has no `__device__` or `__constant__` variable named "
-                f"{name!r}. Give its name in C++, with its namespaces."
+                f"{name!r}.",
+                "Give its name in C++, with its namespaces.",
             )
         return [variable for variables in found for variable in variables or ()]
 

@@ -86,7 +86,7 @@ class Launch(Uncopyable):
     def _same_choice(self, call: Call, changed: str) -> Choice:
         def refusal(needs: str) -> ArgumentError:
             subject = f"{call.rules.name}: changing {changed}"
-            return ArgumentError(f"{subject} would need {needs}. Prepare another launch.")
+            return ArgumentError(f"{subject} would need {needs}.", "Prepare another launch.")
 
         old = self._choice
         try:

@@ -1,7 +1,6 @@
 """The one path from a call to a candidate, and the one interface by which it is watched."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from kbundle.model.bounded import remember
@@ -19,7 +18,6 @@ from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.runtime.launch.dependents import Dependents
 from kbundle.runtime.launch.launcher import Launcher
 from kbundle.runtime.launch.residency import Residency, Resident
-from kbundle.runtime.launch.uses import listeners
 from kbundle.runtime.launch.variables import Assignments
 
 Operation = Callable[[Mapping[str, Value]], object]
@@ -46,17 +44,6 @@ class Observer:
     def missed(self, request: Request, error: KernelMissingError) -> "Resolver | None":
         """There is no candidate. A resolver that is returned takes the fallback's place."""
         return None
-
-    def used(self, choice: Choice, launches: int) -> None:
-        """While `watching`: any library launched a candidate, or with 0, warmed or prepared it."""
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        listeners.append(self.used)
-        try:
-            yield
-        finally:
-            listeners.remove(self.used)
 
 
 @dataclass(frozen=True)

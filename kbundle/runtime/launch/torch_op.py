@@ -26,7 +26,7 @@ def torch_op(
     mutates: Sequence[str] | None,
 ) -> Any:
     if not rules.args:
-        raise UsageError(f"{rules.name}: an op's arguments need names. List them in `args`.")
+        raise UsageError(f"{rules.name}: an op's arguments need names.", "List them in `args`.")
     parameters = _parameters(resolver, rules, pinned)
     tensors = [n for n, each in parameters.items() if {p.kind for p in each} <= {"pointer", "none"}]
     if mutates is None:
@@ -35,11 +35,11 @@ def torch_op(
     for name in mutates:
         if name not in tensors:
             hint = suggestion(name, tensors)
-            raise UsageError(f"{rules.name}: mutates has {name!r}, which is no pointer. {hint}")
+            raise UsageError(f"{rules.name}: mutates has {name!r}, which is no pointer.", hint)
     if not mutates:
         raise UsageError(
-            f"{rules.name} writes no argument, so a compiler would drop its op. "
-            "Name what it writes in `mutates`."
+            f"{rules.name} writes no argument, so a compiler would drop its op.",
+            "Name what it writes in `mutates`.",
         )
     types = dict.fromkeys(tensors, "Tensor?")
     types |= {name: f"Tensor(a{index}!)?" for index, name in enumerate(mutates)}
@@ -73,8 +73,8 @@ def _parameters(
     functions = [f for source in resolver.chain() for f in _functions(source, rules.name, pinned)]
     if not functions:
         raise KernelMissingError(
-            f"{resolver.catalog.label} has no {rules.name} to make an op of. "
-            "Launch it in a workload or add it to `keep`, then run `kbundle ship`."
+            f"{resolver.catalog.label} has no {rules.name} to make an op of.",
+            "Launch it in a workload or add it to `keep`, then run `kbundle ship`.",
         )
     visible = ([p for p in function.parameters if p.takes_argument] for function in functions)
     return {name: list(each) for name, *each in zip(rules.args, *visible, strict=False)}
@@ -105,12 +105,12 @@ def _is_written(parameter: Parameter) -> bool:
 def _scalar(rules: Rules, name: str, parameters: list[Parameter]) -> str:
     if any(parameter.kind == "untyped" for parameter in parameters):
         raise UsageError(
-            f"{rules.name}: an op needs the type of argument {name!r}. Add a `signature`."
+            f"{rules.name}: an op needs the type of argument {name!r}.", "Add a `signature`."
         )
     if odd := [p for p in parameters if p.kind not in ("scalar", "none")]:
         raise UsageError(
-            f"{rules.name}: an op cannot take argument {name!r}, a `{odd[0].type}`. "
-            "Build it inside a torch.library.custom_op of your own."
+            f"{rules.name}: an op cannot take argument {name!r}, a `{odd[0].type}`.",
+            "Build it inside a torch.library.custom_op of your own.",
         )
     dtypes = {p.dtype or "" for p in parameters if p.kind == "scalar"}
     kind = "SymInt" if all("int" in dtype for dtype in dtypes) else "Scalar"

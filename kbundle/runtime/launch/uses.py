@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from kbundle.runtime.dispatch.choice import Choice
 
 listeners: list[Callable[[Choice, int], None]] = []
-"""The `used` methods of the observers that watch the whole process."""
+"""Each is told when a candidate is launched or, with a count of 0, warmed or prepared."""
 _this_thread = threading.local()
 
 
@@ -15,6 +15,15 @@ def note_use(choice: Choice, launches: int) -> None:
     if listeners and not is_muted():
         for listener in listeners[:]:
             listener(choice, launches)
+
+
+@contextmanager
+def listening(listener: Callable[[Choice, int], None]) -> Iterator[None]:
+    listeners.append(listener)
+    try:
+        yield
+    finally:
+        listeners.remove(listener)
 
 
 def is_muted() -> bool:

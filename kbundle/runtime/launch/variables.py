@@ -47,8 +47,8 @@ def _freeze(name: str, value: Any) -> _Value:
         return _Value(None, bytes(memoryview(value)))
     except TypeError:
         raise ArgumentError(
-            f"set_global({name!r}): cannot use a {type(value).__name__}. "
-            "Pass a number, a NumPy array or scalar, a ctypes structure or bytes."
+            f"set_global({name!r}): cannot use a {type(value).__name__}.",
+            "Pass a number, a NumPy array or scalar, a ctypes structure or bytes.",
         ) from None
 
 
@@ -58,8 +58,8 @@ def _encode(variable: Variable, given: _Value) -> bytes:
     if value is None or variable.dtype not in CODES:
         if data is None:
             raise ArgumentError(
-                f"{place}: the variable is not a plain number. Pass its {variable.size} bytes as "
-                "a NumPy array or scalar."
+                f"{place}: the variable is not a plain number.",
+                f"Pass its {variable.size} bytes as a NumPy array or scalar.",
             )
         if len(data) != variable.size:
             raise ArgumentError(

@@ -1,5 +1,7 @@
 """A file of many kernels goes through the front end once, and gives the code that it would have."""
 
+from contextlib import closing
+
 import pytest
 
 from kbundle.bundle.reader import Bundle
@@ -51,11 +53,8 @@ def test_functions_are_those_of_a_direct_compile(project, bench, compiler):
 def test_the_front_end_runs_once_until_the_source_changes(project, cold_cache):
     def front_ends():
         jobs = []
-
-        def pool():
-            return Watched(crashes=jobs.append)
-
-        assert ship(read_recipe(project.folder), workers=pool).error is None
+        with closing(Watched(crashes=jobs.append)) as pool:
+            assert ship(read_recipe(project.folder), workers=pool).error is None
         return sum(not job.translated for job in jobs), len(jobs)
 
     write(project)

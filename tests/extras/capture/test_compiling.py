@@ -16,7 +16,8 @@ from kbundle.compiler.jobs import CrashError
 from kbundle.compiler.languages import LANGUAGES
 from kbundle.compiler.pool import Pool
 from kbundle.compiler.triton.compiled import describe_compiled
-from kbundle.jits.triton.describing import describe, front_end_digest
+from kbundle.jits.triton.describing import describe
+from kbundle.jits.triton.front_end import front_end_digest
 from kbundle.model.definitions import Definitions
 from kbundle.model.errors import CompileError
 from kbundle.model.specializations import Specialization

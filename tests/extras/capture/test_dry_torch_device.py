@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
 import kbundle
-from kbundle.dryrun.imitation.properties import properties_of
+from kbundle.model.cards import torch_properties
 from kbundle.model.devices import BUILT_IN, typical_device
 from tests.extras.capture.scenarios import Group, has_cuda_build, needs_imitation, python, start
 from tests.runtime import probes
@@ -216,6 +216,6 @@ def test_an_old_torch_is_refused(monkeypatch):
 
 def test_every_profile_has_plausible_properties():
     for profile in (*BUILT_IN.values(), typical_device(103)):
-        properties = properties_of(profile)
+        properties = torch_properties(profile)
         assert properties.major * 10 + properties.minor == profile.sm
         assert properties.total_memory > 8 << 30

@@ -98,7 +98,8 @@ def require(cuda: int, what: str) -> None:
         rebuild = " or build the bundle with the cu12 extra" if major == 12 else ""
         raise DriverTooOldError(
             f"{what} needs a driver for CUDA {cuda}{release}, and this one supports CUDA "
-            f"{major}.{minor}. Upgrade the driver{rebuild}."
+            f"{major}.{minor}.",
+            f"Upgrade the driver{rebuild}.",
         )
 
 

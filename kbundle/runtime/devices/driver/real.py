@@ -11,7 +11,7 @@ from cuda.bindings import driver as cu
 
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
-from kbundle.runtime.devices.device import Binding, Node, Objection, Probe, Submit
+from kbundle.runtime.devices.device import Binding, Device, Node, Objection, Probe, Submit
 from kbundle.runtime.devices.driver import callbacks
 from kbundle.runtime.devices.driver.api import (
     beside_stream_captures,
@@ -38,7 +38,10 @@ from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 _WRONG_CONTEXT = (cu.CUresult.CUDA_ERROR_INVALID_CONTEXT,)
 
 
-class Gpu:
+class Gpu(Device):
+    memory: GpuMemory
+    ordinal: int
+
     def __init__(self, ordinal: int, *, alone: bool) -> None:
         self.ordinal = ordinal
         self._alone = alone

@@ -1,0 +1,98 @@
+"""Dataclasses as JSON and back, by their annotations. Reading checks the type of every value."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import MISSING, Field, fields
+from functools import cache
+from pathlib import PurePath
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Literal, Self, cast, get_args, get_origin
+
+from kbundle.model.encoding import compact, typed
+from kbundle.model.targets import Target
+
+_PLAIN = (bool, int, float, str, NoneType)
+
+
+def stored(name: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
+    """A field's metadata: its name in JSON, and whether it is left out when it has its default."""
+    return {"name": name, "sparse": sparse}
+
+
+class Record:
+    is_sparse: ClassVar[bool] = False
+    """Whether every field is."""
+
+    def to_json(self) -> Any:
+        return _object(self)
+
+    @classmethod
+    def from_json(cls, data: Any) -> Self:
+        """A field that has a default may be absent, and unknown ones are passed over."""
+        required, readers = _readers(cast(Hashable, cls))
+        if lacking := required - typed(data, dict).keys():
+            raise KeyError(min(lacking))
+        return cls(**{name: read(data[key]) for key, name, read in readers if key in data})
+
+
+def decoded(annotation: Any, data: Any) -> Any:
+    return _reader(annotation)(data)
+
+
+def encoded(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Target | PurePath):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: encoded(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | frozenset):
+        items = list(map(encoded, value))
+        return sorted(items, key=compact) if isinstance(value, frozenset) else items
+    return value.to_json() if hasattr(value, "to_json") else _object(value)
+
+
+def _object(record: Any) -> dict[str, Any]:
+    kind: Any = type(record)
+    found = ((key, getattr(record, name), omit) for key, name, omit in _layout(kind))
+    return {key: encoded(value) for key, value, omit in found if omit is MISSING or value != omit}
+
+
+@cache
+def _layout(kind: Any) -> list[tuple[str, str, Any]]:
+    """Each field's name in JSON, its own, and the value at which it is left out."""
+    every = getattr(kind, "is_sparse", False)
+    return [
+        (_key(item), item.name, item.default if every or item.metadata.get("sparse") else MISSING)
+        for item in fields(kind)
+    ]
+
+
+def _key(item: Field[Any]) -> str:
+    return item.metadata.get("name") or item.name
+
+
+@cache
+def _readers(kind: Any) -> tuple[set[str], list[tuple[str, str, Callable[[Any], Any]]]]:
+    """The names that JSON must have, and each field's name there, its own, and its reader."""
+    required = {_key(f) for f in fields(kind) if f.default is f.default_factory is MISSING}
+    return required, [(_key(f), f.name, _reader(cast(Any, f.type))) for f in fields(kind)]
+
+
+@cache
+def _reader(annotation: Any) -> Callable[[Any], Any]:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    kinds = parts if origin is UnionType else (str,) if origin is Literal else (annotation,)
+    if all(kind in _PLAIN for kind in kinds):
+        kinds = (*kinds, int) if float in kinds else kinds
+        return lambda value: value if type(value) in kinds else typed(value, *kinds)
+    if origin is None:
+        special: dict[Any, Callable[[Any], Any]] = {Any: lambda value: value, Target: Target.parse}
+        return special.get(annotation) or (lambda value: annotation.from_json(value))
+    read = _reader(parts[origin is Mapping])
+    if origin is UnionType:
+        return lambda value: None if value is None else read(value)
+    if origin is Mapping:
+        return lambda value: {key: read(item) for key, item in typed(value, dict).items()}
+    if origin is tuple and parts[-1] is not ...:
+        return lambda value: tuple(read(item) for item, _ in zip(value, parts, strict=True))
+    return lambda value: (origin if origin is frozenset else tuple)(map(read, typed(value, list)))
