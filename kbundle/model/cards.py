@@ -4,7 +4,6 @@ The name, capability, SM count and shared memory are the profile's. Memory, cach
 near the card's, and an unknown card takes those of the typical one for its capability.
 """
 
-import uuid
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -90,6 +89,8 @@ def attributes_of(profile: Profile) -> dict[str, int]:
 
 def torch_properties(profile: Profile) -> SimpleNamespace:
     """What `torch.cuda.get_device_properties` gives, for whoever stands in for that."""
+    import uuid  # Slow, and `load` has no use for it.
+
     attributes = attributes_of(profile)
     return SimpleNamespace(
         name=profile.name,

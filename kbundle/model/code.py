@@ -50,6 +50,10 @@ class Parameter(_Sparse):
     def from_json(cls, data: Any) -> "Parameter":
         return _parameter(*data.items())
 
+    @lru_cache(maxsize=1024)  # noqa: B019
+    def to_json(self) -> Any:
+        return super().to_json()
+
     @property
     def takes_argument(self) -> bool:
         return self.kind not in ("shape", "stride", "scratch")

@@ -31,7 +31,8 @@ class Record:
         required, readers = _readers(cast(Hashable, cls))
         if lacking := required - typed(data, dict).keys():
             raise KeyError(min(lacking))
-        return cls(**{name: read(data[key]) for key, name, read in readers if key in data})
+        known = ((readers[key], value) for key, value in data.items() if key in readers)
+        return cls(**{name: read(value) for (name, read), value in known})
 
 
 def decoded(annotation: Any, data: Any) -> Any:
@@ -41,20 +42,20 @@ def decoded(annotation: Any, data: Any) -> Any:
 def encoded(value: Any) -> Any:
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, Target | PurePath):
-        return str(value)
+    if type(value) in (list, tuple):
+        return list(map(encoded, value))
+    if hasattr(value, "to_json"):
+        return value.to_json()
     if isinstance(value, Mapping):
         return {key: encoded(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | frozenset):
-        items = list(map(encoded, value))
-        return sorted(items, key=compact) if isinstance(value, frozenset) else items
-    return value.to_json() if hasattr(value, "to_json") else _object(value)
+    if isinstance(value, frozenset):
+        return sorted(map(encoded, value), key=compact)
+    return str(value) if isinstance(value, Target | PurePath) else _object(value)
 
 
 def _object(record: Any) -> dict[str, Any]:
-    kind: Any = type(record)
-    found = ((key, getattr(record, name), omit) for key, name, omit in _layout(kind))
-    return {key: encoded(value) for key, value, omit in found if omit is MISSING or value != omit}
+    own, layout = vars(record), _layout(cast(Any, type(record)))
+    return {key: encoded(own[name]) for key, name, omit in layout if own[name] != omit}
 
 
 @cache
@@ -72,10 +73,10 @@ def _key(item: Field[Any]) -> str:
 
 
 @cache
-def _readers(kind: Any) -> tuple[set[str], list[tuple[str, str, Callable[[Any], Any]]]]:
-    """The names that JSON must have, and each field's name there, its own, and its reader."""
+def _readers(kind: Any) -> tuple[set[str], dict[str, tuple[str, Callable[[Any], Any]]]]:
+    """The names that JSON must have, and by its name there, each field's own and its reader."""
     required = {_key(f) for f in fields(kind) if f.default is f.default_factory is MISSING}
-    return required, [(_key(f), f.name, _reader(cast(Any, f.type))) for f in fields(kind)]
+    return required, {_key(f): (f.name, _reader(cast(Any, f.type))) for f in fields(kind)}
 
 
 @cache

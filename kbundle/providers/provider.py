@@ -13,7 +13,7 @@ from kbundle.bundle.writer import Contents
 from kbundle.compiler.pool import Workers
 from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.devices import Profile
-from kbundle.model.errors import Error
+from kbundle.model.errors import Error, RecordError
 from kbundle.model.recipe import ParsedRecipe, Workload
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
@@ -199,3 +199,10 @@ class Provider(ABC):
     @abstractmethod
     def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
         """Why its kernels will not run on a GPU of this machine. Mere text warns of misses."""
+
+
+def unservable(place: str, cause: str) -> RecordError:
+    return RecordError(
+        f"{place}: today's recipe cannot serve this request: {cause}\n",
+        "Extend the recipe and run `kbundle build`, or remove that line.",
+    )

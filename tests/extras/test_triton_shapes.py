@@ -80,7 +80,7 @@ def test_a_call_gets_the_code_that_assumes_the_most_and_its_log_adds_the_exact_o
     assert [line["reason"] for line in lines] == ["fewer assumptions", "unrecorded bucket", "miss"]
     monkeypatch.delenv("KBUNDLE_MISS_LOG")
     checked = app.json("check", "--", "python", "workload.py", 16)
-    assert "add(STEP=4), which assumes less" in checked["approximate"][0]["message"]
+    assert "add with STEP=16 runs code for STEP=4" in checked["approximate"][0]["message"]
     assert app.json("prune", "--trace", log)["candidates"] == 4
 
 

@@ -4,9 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kbundle.dryrun import libraries, management
-from kbundle.dryrun.building import CannotBuild
-from kbundle.dryrun.home import private_home
 from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
@@ -25,14 +22,17 @@ def surrounding(
     if not device:
         yield environment
         return
-    with suppress(CannotBuild):
+    # Imported late: a build must not wait for them.
+    from kbundle.dryrun import building, home, libraries, management
+
+    with suppress(building.CannotBuild):
         environment |= libraries.environment(device, workload.gpus, environment)
         # The shell's choice among the real GPUs says nothing of the dry run's.
         if "CUDA_VISIBLE_DEVICES" not in workload.env:
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
-    with private_home(scratch, environment) as home:
-        yield environment | home
+    with home.private_home(scratch, environment) as private:
+        yield environment | private
 
 
 def escaped(scratch: Path) -> list[str]:

@@ -11,10 +11,10 @@ from kbundle.model.encoding import compact
 from kbundle.model.targets import Target
 from kbundle.model.winner_index import WinnerIndex
 from kbundle.model.winners import Config, TuningKey, Winner, applicable
-from kbundle.providers.captured.answers import TunedCall
 from kbundle.system.versions import installed_version
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The stages do not wait for the runtime, nor production for the tuner.
+    from kbundle.providers.captured.answers import TunedCall
     from kbundle.tuning.records import Result
 
 
@@ -29,7 +29,7 @@ def nearest_first(
     return (alike[number] for number in WinnerIndex(table).nearest_first(key.bucket))
 
 
-def own_winner(winners: Iterable[Winner], call: TunedCall) -> Winner | None:
+def own_winner(winners: Iterable[Winner], call: "TunedCall") -> Winner | None:
     winner = next(nearest_first(winners, call.key, call.device, call.target), None)
     return winner if winner and winner.key == call.key else None
 

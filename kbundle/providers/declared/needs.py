@@ -9,13 +9,13 @@ from kbundle.model.candidates import Bucket
 from kbundle.model.catalog import Catalog, Exemptions, Family, candidate_key
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
-from kbundle.model.errors import ArgumentError, KernelMissingError, RecordError
+from kbundle.model.errors import ArgumentError, KernelMissingError
 from kbundle.model.recipe import KernelSpec
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target
 from kbundle.model.winners import TuningKey, applicable
 from kbundle.providers.declared.preferred import passed_over
-from kbundle.providers.provider import BucketName
+from kbundle.providers.provider import BucketName, unservable
 from kbundle.recording.traces import Trace
 from kbundle.recording.uses import Use
 from kbundle.runtime.dispatch.choice import choose
@@ -102,10 +102,3 @@ class Needs:
         name = use.candidate.kernel
         self.kept[name, use.target, variant.ordinal].add(reason)
         self._uses.add((device, self._families[name].rules.combination(variant.ordinal), use))
-
-
-def unservable(place: str, cause: str) -> RecordError:
-    return RecordError(
-        f"{place}: today's recipe cannot serve this request: {cause}\n",
-        "Extend the recipe and run `kbundle build`, or remove that line.",
-    )

@@ -22,10 +22,17 @@ from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
 from kbundle.providers.declared import freshness
 from kbundle.providers.declared.building import build_all
-from kbundle.providers.declared.needs import Needs, unservable
-from kbundle.providers.declared.pruning import make_alone
 from kbundle.providers.declared.results import judge, race_terms
-from kbundle.providers.provider import BucketName, Built, Provider, Pruned, Results, Selection, Task
+from kbundle.providers.provider import (
+    BucketName,
+    Built,
+    Provider,
+    Pruned,
+    Results,
+    Selection,
+    Task,
+    unservable,
+)
 from kbundle.recording.journal import Entries, of_kind
 from kbundle.recording.traces import DispatchDigest, Trace
 from kbundle.runtime.dispatch.errors import no_target
@@ -122,6 +129,10 @@ class Declared(Provider):
                 self._require_current(path, trace)
             origin = Origin(inputs=freshness.fingerprint(recipe, builder.sources, ()))
             return Pruned(Contents(recipe.name, True, origin), [], [], [])
+        # Imported late: they bring in the runtime, which a build must not wait for.
+        from kbundle.providers.declared.needs import Needs
+        from kbundle.providers.declared.pruning import make_alone
+
         self._require_every_target()
         needs = Needs(self.bundle, self.families)
         for path, trace in selection.traces.items():

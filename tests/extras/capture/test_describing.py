@@ -175,7 +175,7 @@ def test_a_function_constant_is_named_in_the_call_and_defined_in_the_source(tmp_
     text = "@triton.jit\ndef f(): return {}\n@triton.jit\ndef k(F: tl.constexpr): F()\n"
     modules = [load(tmp_path / str(n) / "a.py", text.format(n)) for n in (1, 2)]
     one, two = (describe(*call(main.k, main.f)) for main in modules)
-    assert one.specialization == two.specialization
+    assert one.specialization.key == two.specialization.key
     assert one.specialization.definitions.digest != two.specialization.definitions.digest
     assert one.specialization.definitions.places["a.f"] == (modules[0].__file__, 4)
 
@@ -199,7 +199,7 @@ def test_a_call_is_the_same_for_every_gpu_and_spelling_of_defaults(plain):
     source, target, options = call(plain, X, 2)
     found = [describe(source, target, given) for given in (None, {"num_warps": 4}, options)]
     found += [describe(*call(plain, X, 2, sm=sm)) for sm in (80, 89, 100)]
-    assert len({each.specialization for each in found}) == 1
+    assert len({each.specialization.key for each in found}) == 1
     assert found[0].specialization.options == found[0].specialization.environment == {}
 
 

@@ -161,7 +161,7 @@ def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it
             pass
     """
     program.capture({"main.py": script(FILL, main)})
-    (note,) = program.json("replay")["notes"]
+    *_, note = program.json("replay")["notes"]
     assert "main.py:12: `item` or `bool` reads a value that the dry run made up" in note
 
 
@@ -199,7 +199,7 @@ def test_python_kernels_that_take_over_torchs_operators_are_captured(program):
         assert torch.histc(torch.tensor([0, 1, 1], device="cuda"), 2, 0, 2).tolist() == [1, 2]
     """
     report = program.capture({"main.py": script(FILL, main)}, table='skip = ["fill"]').json("ship")
-    assert "`skip` has 'fill', which no kernel matches" in report["replay"]["notes"][0]
+    assert "`skip` has 'fill', which no kernel matches" in report["replay"]["notes"][-1]
     own, *torchs = kernels(program)
     assert own == "main.fill"
     assert len(torchs) == (torch.__version__ >= "2.13")
