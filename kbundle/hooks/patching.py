@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from kbundle.hooks.versions import UnsupportedError
 
 _INHERITED = object()
+_FIX = "Install an earlier release of that package, or a newer kbundle."
 
 
 class Patch(NamedTuple):
@@ -59,15 +60,17 @@ def all_or_none() -> Iterator[None]:
     made = len(patches)
     try:
         yield
-    except UnsupportedError as error:
-        refusals.append(str(error))
+    except (UnsupportedError, AttributeError, ImportError) as error:
         while len(patches) > made:
             owner, attribute, before, _ = patches.pop()
             if before is _INHERITED:
                 delattr(owner, attribute)
             else:
                 setattr(owner, attribute, before)
-        raise
+        # An adapter also reads and imports names, before it patches any.
+        refusal = UnsupportedError(f"kbundle needs a name that has gone ({error}).", _FIX)
+        refusals.append(str(refusal := error if isinstance(error, UnsupportedError) else refusal))
+        raise refusal from None
 
 
 def _dotted(owner: Any, attribute: str) -> str:
@@ -78,7 +81,5 @@ def _dotted(owner: Any, attribute: str) -> str:
 
 
 def _gone(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"kbundle needs {name}, which this release of {name.partition('.')[0]} lacks.",
-        "Install an earlier one, or a newer kbundle.",
-    )
+    package = name.partition(".")[0]
+    return UnsupportedError(f"kbundle needs {name}, which this release of {package} lacks.", _FIX)

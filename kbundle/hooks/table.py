@@ -25,9 +25,9 @@ class Jit:
         `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
         """
         self.title, self.module, self.distributions = title, module, distributions
-        self.package, self.oldest, self.newest = distributions[0], oldest, newest
-        self.tries_newer, self.cache_variable = tries_newer, cache_variable
-        self.compiles_with = compiles_with
+        self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
+        self.cache_variable, self.compiles_with = cache_variable, compiles_with
+        self.package = distributions[0] if compiles_with else module.partition(".")[0]
 
 
 JITS = {

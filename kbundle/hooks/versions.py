@@ -4,7 +4,7 @@ import sys
 
 from kbundle.hooks.table import Jit
 from kbundle.model.errors import Error
-from kbundle.system.versions import release
+from kbundle.system.versions import installed_version, release
 
 
 class UnsupportedError(Error):
@@ -13,7 +13,8 @@ class UnsupportedError(Error):
 
 def require_supported(jit: Jit) -> str | None:
     """For a package that has been imported. Gives a note if it is newer than the tested ones."""
-    version = sys.modules[jit.package].__version__
+    own = getattr(sys.modules[jit.package], "__version__", None)
+    version = own or installed_version(*jit.distributions)
     tested = f"{jit.title} {jit.oldest} to {jit.newest}"
     is_newer = release(version) > release(jit.newest)
     if release(version) < release(jit.oldest) or (is_newer and not jit.tries_newer):

@@ -9,6 +9,10 @@ from typing import Any
 from kbundle.model.errors import RecordError
 
 
+class NewerError(ValueError):
+    """A later release wrote the record."""
+
+
 def compact(value: object) -> bytes:
     """The one JSON spelling of `value`: what is hashed and what is stored in bundles."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
@@ -25,6 +29,8 @@ def reading_record(place: object, kind: str, fix: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise RecordError(f"{place}: cannot read: {error.strerror}.", fix) from None
+    except NewerError as error:
+        raise RecordError(f"{place}: {error}.", "To keep it, upgrade kbundle.") from None
     except KeyError as error:
         raise RecordError(f"{place}: not a valid {kind}: it lacks {error}.", fix) from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
@@ -36,11 +42,8 @@ def parse_record(text: str, kind: str, version: int) -> dict[str, Any]:
     document = json.loads(text)
     if not isinstance(document, dict) or document.get("format") != kind:
         raise ValueError(f'its "format" is not "{kind}"')
-    if typed(document["version"], int) > version:
-        raise ValueError(
-            f"it has format version {document['version']} and this kbundle reads up to "
-            f"{version}, so upgrade kbundle to keep it"
-        )
+    if (found := typed(document["version"], int)) > version:
+        raise NewerError(f"it has format version {found}, and this kbundle reads up to {version}")
     return document
 
 

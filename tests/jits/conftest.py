@@ -55,7 +55,7 @@ def site(shared_folder):
                 shutil.copytree(TOY / "adapter", folder / "kbundle/jits" / name)
                 with (folder / "kbundle/hooks/table.py").open("a") as table:
                     print(
-                        f"JITS[{name!r}] = Jit('Toy', {name!r}, ({name!r},), '1.0', '1.9')",
+                        f"JITS[{name!r}] = Jit('Toy', {name!r}, ('{name}-jit',), '1.0', '1.9')",
                         file=table,
                     )
                 shutil.copy(TOY / "library.py", folder / f"{name}.py")
@@ -65,7 +65,7 @@ def site(shared_folder):
 
 
 def release_of(name, version):
-    return {f"{name}-{version}.dist-info/METADATA": f"Name: {name}\nVersion: {version}\n"}
+    return {f"{name}_jit-{version}.dist-info/METADATA": f"Name: {name}-jit\nVersion: {version}\n"}
 
 
 class App(Project):

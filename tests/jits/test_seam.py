@@ -111,6 +111,7 @@ def test_a_release_that_is_not_supported_or_lacks_a_name_is_left_whole_and_named
     assert listed["jits.toy"] == ["toy.Kernel.build", "toy.Tuned.entrants"]
     for old, new, cause in [
         ('"1.0"', '"2.0"', "this is Toy 2.0, and kbundle supports Toy 1.0 to 1.9"),
+        ("build", "make", "'Kernel' has no attribute 'build'"),
         ("entrants", "rivals", "kbundle needs toy.Tuned.entrants"),
     ]:
         app.write({"toy.py": (site / "toy.py").read_text().replace(old, new)})

@@ -48,7 +48,7 @@ def install(name: str, answers: Answers, cache: str | None = None) -> None:
     frames.machinery.add(jit.package)
     with all_or_none():
         # A JIT that another's module wakes may never be used, so it checks when it first is.
-        if jit.module == jit.package:
+        if not jit.compiles_with:
             require_supported(jit)
         import_module(f"kbundle.jits.{name}").install(answers, cache)
     _installed.add(name)

@@ -14,7 +14,7 @@ from kbundle.hooks.table import JITS
 from kbundle.model.definitions import Definitions
 from kbundle.model.recipe import Program
 from kbundle.model.specializations import Specialization
-from kbundle.system.versions import ABSENT, installed_version, require_version
+from kbundle.system.versions import ABSENT, installed_version
 
 
 class JitBackend(Backend):
@@ -24,9 +24,7 @@ class JitBackend(Backend):
         return revision(Path(__file__), Path(inspect.getfile(type(self))).parent)
 
     def toolchain(self, program: Program) -> Toolchain:
-        kernel, oldest = program.source.rpartition("-")[0], JITS[self.name].oldest
-        found = self.version(self.name)
-        return {self.name: require_version(kernel, self.name, found, oldest, extra=self.name)}
+        return {self.name: self.version(self.name)}
 
     def version(self, tool: str) -> str:
         return installed_version(*JITS[tool].distributions) if tool == self.name else ABSENT

@@ -12,12 +12,13 @@ from kbundle.compiler.source_files import SourceFiles
 from kbundle.compiler.sources import Sources
 from kbundle.hooks.table import JITS
 from kbundle.model.code import Variant
-from kbundle.model.encoding import compact, digest
+from kbundle.model.encoding import NewerError, compact, digest
 from kbundle.model.errors import CompileError
 from kbundle.model.recipe import Program
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import JitBackend
 from kbundle.system.progress import Progress
+from kbundle.system.versions import installed_version, require_version
 
 _PLACE = re.compile(r"<captured ([^>]+)>\"?:(\d+)")
 """How a worker, which knows no paths, names a line of a definition."""
@@ -47,9 +48,11 @@ class Compiled:
 
 
 def backend_of(jit: str) -> JitBackend:
-    """Raises ValueError for a JIT that a later release added."""
+    """Raises NewerError for a JIT that a later release added."""
     if jit not in JITS or JITS[jit].compiles_with:
-        raise ValueError(f"this kbundle has no JIT named {jit!r}, so upgrade it")
+        raise NewerError(f"this kbundle compiles for no JIT named {jit!r}")
+    found = installed_version(*JITS[jit].distributions)
+    require_version("A captured kernel", jit, found, JITS[jit].oldest, extra=jit)
     backend = BACKENDS[_language(jit)]
     assert isinstance(backend, JitBackend)
     return backend
