@@ -4,6 +4,7 @@
 # Every public name is taken from here, so that using any joins the session.
 
 import os
+from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
@@ -89,14 +90,16 @@ def serve(
     *,
     on_miss: Literal["compile", "error"] = "compile",
     sha256: str | None = None,
+    only: Sequence[str] | None = None,
 ) -> "Served":
     """Have the JITs take their kernels from a bundle, in this process and its children from now on.
 
     With `on_miss="compile"`, they compile what the bundle lacks, as they always did.
+    `only` has patterns for the names of the kernels to serve. All others are left untouched.
     """
     from kbundle.providers.captured import activation
 
-    return activation.serve(bundle, on_miss, sha256)
+    return activation.serve(bundle, on_miss, sha256, only)
 
 
 def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None = None) -> Library:

@@ -76,6 +76,9 @@ class Capture(CaptureSettings):
     targets: frozenset[Target] = frozenset()
     devices: frozenset[Profile] = frozenset()
     """Those that the workloads were replayed for. Empty if the bundle does not say."""
+    aliases: Mapping[str, tuple[tuple[str, ...], ...]] | None = None
+    """By a digest of definitions that names no module, the modules of each such that is shipped.
+    None in a bundle from before these, which did not tell assemblers apart either."""
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:
@@ -109,6 +112,7 @@ def variant_record(variant: Variant) -> tuple[Key, dict[str, Any]]:
     if (made := variant.specialization) is None:
         return ["candidate", *place, variant.ordinal], record
     record |= {"ordinal": variant.ordinal, "metadata": variant.metadata, **made.to_json()}
+    record.pop("files", None)
     return ["specialization", *place, made.definitions.digest, made.key], record
 
 

@@ -28,7 +28,6 @@ from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
-from kbundle.model.tags import format_version
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -165,11 +164,10 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 def _version(contents: Contents) -> int:
     """The lowest format version that can hold this bundle."""
-    jits = {variant.specialization.jit for variant in contents.variants if variant.specialization}
-    jits.update(w.jit for family in contents.families for w in family.winners if w.jit)
+    needed = (item.specialization.version for item in contents.variants if item.specialization)
     functions = (variant.function for variant in contents.variants)
     lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1
-    return max(lowest, format_version(jits))
+    return max([lowest, *needed])
 
 
 def _misread_by_version_1(function: Function) -> bool:

@@ -97,7 +97,7 @@ def _candidates(report: InspectReport) -> _Markup:
             item.name,
             item.target,
             item.registers,
-            item.static_shared,
+            item.shared,
             _tag("mark", f"{item.local} B") if item.local else "·",
             _tag("code", item.hash),
         ]

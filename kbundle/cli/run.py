@@ -24,17 +24,20 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
     help="What a kernel that the bundle lacks does.",
 )
 @click.option("--sha256", metavar="HEX", help="Serve only the bundle that has this digest.")
-def run(bundle: Path, on_miss: str, sha256: str | None, command: tuple[str, ...]) -> None:
+@click.option("--only", multiple=True, metavar="NAME", help="Serve just such kernels. Repeatable.")
+def run(
+    bundle: Path, on_miss: str, sha256: str | None, only: tuple[str, ...], command: tuple[str, ...]
+) -> None:
     """Run a program on a bundle's captured kernels.
 
     This becomes CMD, so signals and the exit status are the program's own.
     """
-    from kbundle.providers.captured.options import prepare
+    from kbundle.providers.captured.options import ServeOptions, prepare
 
     if not command:
         raise click.UsageError("Give the command to run after `--`.")
     try:
-        environment = prepare(bundle, on_miss, sha256)
+        environment = prepare(ServeOptions.of(bundle, on_miss, sha256, only or None), command[0])
     except Error as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)
     # Python ignores these, and a program would inherit that.

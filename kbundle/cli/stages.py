@@ -77,6 +77,7 @@ def replay(recipe: Path, **rest: Any) -> object:
     multiple=True,
     help="Add a trace, a miss log, or a folder of them. Repeatable.",
 )
+@click.option("--skip-unservable", is_flag=True, help="Name, and skip, logged misses of no use.")
 @click.option("-o", "--output", type=options.PATH, help="Where to write the bundle.")
 @options.require_tuned
 @options.reporting

@@ -111,6 +111,8 @@ class Outcome(Record):
     """What the compiler says of its one kernel, in JSON and with nothing of this machine."""
     front_end: str = ""
     """A digest of what the compiler's front end made of it, if the back end gives one."""
+    asked: Mapping[str, int] = field(default_factory=dict)
+    """The attributes of the device that the kernel read as it compiled, with the answers."""
     translation: Translation | None = None
 
     def after(self, earlier: "Outcome") -> "Outcome":

@@ -18,15 +18,18 @@ class Jit:
         tries_newer: bool = False,
         cache_variable: str | None = None,
         compiles_with: str | None = None,
+        prefix: str = "",
     ) -> None:
         """`module` is the one whose import wakes it. The first of `distributions` names the package
         that the versions are of, and the rest are others that may have brought it.
 
         `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
+        The names of all its kernels start with `prefix`.
         """
         self.title, self.module, self.distributions = title, module, distributions
         self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
+        self.prefix = prefix
         self.package = distributions[0] if compiles_with else module.partition(".")[0]
 
 
@@ -40,6 +43,13 @@ JITS = {
         cache_variable="TRITON_CACHE_DIR",
     ),
     "inductor": Jit(
-        "torch", "triton", ("torch",), "2.11", "2.16", tries_newer=True, compiles_with="triton"
+        "torch",
+        "triton",
+        ("torch",),
+        "2.11",
+        "2.16",
+        tries_newer=True,
+        compiles_with="triton",
+        prefix="inductor.",
     ),
 }

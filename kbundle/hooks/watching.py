@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 POPEN = "subprocess.Popen.__init__"
 """The one patch that does not go through `patch`, which this file cannot import."""
-VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_SERVE")
+VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_CAPTURE", "KBUNDLE_SERVE")
 
 
 class _Watcher:

@@ -106,11 +106,11 @@ def describe_only(params: Mapping[str, Value], names: Iterable[str]) -> str:
 
 
 def abridged(params: Mapping[str, Value], varying: Collection[str]) -> str:
-    """A few parameters in full, and of many, only those that vary."""
+    """A few parameters in full, and of many, only those that vary, if any do."""
     kept = {name: value for name, value in params.items() if name in varying}
-    if len(params) <= _FEW or kept == params:
+    if len(params) <= _FEW or not kept or kept == params:
         return describe(params)
-    return f"{describe(kept)}, ...".removeprefix(", ")
+    return f"{describe(kept)}, ..."
 
 
 def brief(kernel: str, params: Mapping[str, Value], varying: Mapping[str, Collection[str]]) -> str:

@@ -1,11 +1,13 @@
 """What a recipe says of captured kernels, and what a device asks of their code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
+from kbundle.model.cards import attributes_of
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
-from kbundle.model.records import Record
+from kbundle.model.records import Record, stored
+from kbundle.model.specializations import Specialization
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,8 @@ class CaptureSettings(Record):
     skip: tuple[str, ...] = ()
     untuned: str = "all"
     generic: bool = False
+    generic_pointers: bool = field(default=False, metadata=stored(sparse=True))
+    """Whether `generic` is "all"."""
 
     def skips(self, kernel: str) -> bool:
         return any(fnmatchcase(kernel, pattern) for pattern in self.skip)
@@ -39,3 +43,8 @@ def shortage(variant: Variant, device: Profile) -> Shortage | None:
         Shortage("threads", threads, min(function.threads_that_fit, 1024)),
     ]
     return next((need for need in needs if need.needed > need.limit), None)
+
+
+def answers_alike(made: Specialization, device: Profile) -> bool:
+    """Whether the device would give the answers that shaped the code."""
+    return not made.asked or made.asked.items() <= attributes_of(device).items()

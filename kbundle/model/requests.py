@@ -1,6 +1,7 @@
 """A call reduced to what decides its candidate, which is also a line of the miss log."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, parse_record, reading_record, typed
 from kbundle.model.records import Record, encoded, stored
 from kbundle.model.specializations import Specialization
-from kbundle.model.tags import NEWEST_VERSION, format_version
+from kbundle.model.tags import NEWEST_VERSION
 
 FORMAT = "kbundle-request"
 
@@ -51,14 +52,15 @@ class Request(Record):
         return encoded({"device": self.device, "source": wanted.definitions}) | wanted.to_json()
 
     def log_line(self, bundle: str, reason: str) -> bytes:
-        header = {"format": FORMAT, "version": format_version([self.jit])}
+        version = self.specialization.version if self.specialization else 1
+        header = {"format": FORMAT, "version": version}
         return compact({**header, "bundle": bundle, "reason": reason, **self.to_json()}) + b"\n"
 
     @classmethod
     def from_json(cls, data: Any) -> "Request":
         request = super().from_json({**data, "specialization": None})
         if "source" not in data:
-            return replace(request, facts={name: _fact(v) for name, v in data["values"].items()})
+            return replace(request, facts={name: _fact(v) for name, v in request.facts.items()})
         definitions, device = Definitions.from_json(data["source"]), request.device
         return cls.of(Specialization.from_json(data, definitions, device.sm), device)
 
@@ -67,17 +69,21 @@ def is_miss_log(text: str) -> bool:
     return not text.strip() or f'"{FORMAT}"' in text[:65536]
 
 
-def parse_miss_log(text: str, place: object) -> Iterator[tuple[str, str, Request]]:
-    """Each distinct line's place, the name of the bundle that was asked, and the request."""
+def parse_miss_log(
+    text: str, place: object, guard: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> Iterator[tuple[str, str, Request]]:
+    """Each distinct line's place, the name of the bundle that was asked, and the request.
+
+    A line whose error the `guard` suppresses is left out.
+    """
     seen = set()
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip() or line in seen:
             continue
         seen.add(line)
-        with reading_record(f"{place}:{number}", "request", "Remove that line."):
+        with guard(), reading_record(f"{place}:{number}", "request", "Remove that line."):
             data = parse_record(line, FORMAT, NEWEST_VERSION)
-            bundle, request = typed(data["bundle"], str), Request.from_json(data)
-        yield f"{place}:{number}", bundle, request
+            yield f"{place}:{number}", typed(data["bundle"], str), Request.from_json(data)
 
 
 def _fact(value: Any) -> Any:

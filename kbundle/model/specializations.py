@@ -10,13 +10,14 @@ from kbundle.model.candidates import Candidate, Params, Value
 from kbundle.model.definitions import Definitions
 from kbundle.model.encoding import compact, digest, typed
 from kbundle.model.records import decoded
-from kbundle.model.tags import tag_from_json, tag_to_json
+from kbundle.model.tags import UNNAMED_JIT, tag_from_json, tag_to_json
 from kbundle.model.targets import Target
 
 Encoded = Any
 """A Python value in JSON: None, a boolean, number or string as itself, and anything else as an
 object whose "text" spells it for people and for stable hashes."""
 
+_SPARSE = ("assembler", "files", "asked")
 _PASSED = re.compile(r"(.+?)(?::(\d+)|(=1))?", re.DOTALL)
 
 
@@ -82,6 +83,12 @@ class Specialization:
     """The variables that are set, of those by which the JIT changes its code."""
     symbol: str | None = None
     """What the function's own `repr` calls this candidate, if it has one."""
+    assembler: str | None = ""
+    """The digest of one that takes the place of the JIT's own. None where there is none at all."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """Where this machine has each file whose digest is given. No key covers it."""
+    asked: Mapping[str, int] = field(default_factory=dict)
+    """The attributes of the device that were read as it compiled. A call does not know them."""
 
     @cached_property
     def candidate(self) -> Candidate:
@@ -94,7 +101,13 @@ class Specialization:
     @cached_property
     def key(self) -> str:
         """A digest of what the call gives. The definitions and the target have no part in it."""
-        return digest({name: item for name, item in self.to_json().items() if name != "target"})
+        return digest({k: v for k, v in self.to_json().items() if k not in ("target", "files")})
+
+    @property
+    def version(self) -> int:
+        """The lowest format version that can hold it."""
+        is_new = self.jit != UNNAMED_JIT or self.assembler or self.files or self.asked
+        return max(3 if is_new else 2, int(self.definitions.payload.get("version", 0)))
 
     @cached_property
     def code_key(self) -> str:
@@ -111,7 +124,7 @@ class Specialization:
 
     def serves(self, call: "Specialization") -> bool:
         """Whether code for this assumes nothing that is false of `call`."""
-        if self._without_assumptions != call._without_assumptions:
+        if self.shape != call.shape or call.assembler not in (None, self.assembler):
             return False
         for (_, assumed), (_, actual) in zip(self.leaves(), call.leaves(), strict=True):
             if not (isinstance(assumed, Passed) and isinstance(actual, Passed)):
@@ -121,14 +134,18 @@ class Specialization:
         return True
 
     @property
+    def assumed(self) -> list[Passed]:
+        return [leaf for _, leaf in self.leaves() if isinstance(leaf, Passed)]
+
+    @property
     def assumptions(self) -> int:
         """How many arguments the code assumes something of."""
-        passed = (leaf for _, leaf in self.leaves() if isinstance(leaf, Passed))
-        return sum(leaf.is_one or leaf.multiple_of > 1 for leaf in passed)
+        return sum(leaf.is_one or leaf.multiple_of > 1 for leaf in self.assumed)
 
-    def generic(self) -> "Specialization":
-        """The variant that assumes nothing of its integers."""
-        return self._mapped(lambda leaf: leaf if leaf.type[0] == "*" else Passed(leaf.type))
+    def generic(self, *, pointers: bool = False) -> "Specialization":
+        """The variant that assumes nothing of its integers, nor if so asked of its pointers."""
+        kept = () if pointers else ("*",)
+        return self._mapped(lambda leaf: leaf if leaf.type.startswith(kept) else Passed(leaf.type))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -138,6 +155,7 @@ class Specialization:
             "environment": self.environment,
             "symbol": self.symbol,
             **tag_to_json(self.jit, self.target),
+            **{name: found for name in _SPARSE if (found := getattr(self, name))},
         }
 
     @classmethod
@@ -150,12 +168,16 @@ class Specialization:
             {name: _checked(value) for name, value in data["options"].items()},
             decoded(Params, data["environment"]),
             typed(data["symbol"], str, type(None)),
+            typed(data.get("assembler", ""), str),
+            decoded(Mapping[str, str], data.get("files", {})),
+            decoded(Mapping[str, int], data.get("asked", {})),
         )
 
     @cached_property
-    def _without_assumptions(self) -> bytes:
+    def shape(self) -> bytes:
+        """Equal for all that could serve one call."""
         bare = self._mapped(lambda leaf: Passed(leaf.type))
-        return compact({**bare.to_json(), "symbol": None, "target": None})
+        return compact(bare.to_json() | dict.fromkeys(("symbol", "target", *_SPARSE)))
 
     def _mapped(self, change: Callable[[Passed], Passed]) -> "Specialization":
         def visit(argument: Argument) -> Argument:

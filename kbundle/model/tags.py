@@ -1,6 +1,5 @@
 """How a record of any file says which JIT it is of. Those of declared kernels are of none."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from kbundle.model.encoding import typed
@@ -9,11 +8,6 @@ from kbundle.model.targets import Target
 UNNAMED_JIT = "triton"
 """Version 2 knew this JIT alone, and names neither it nor its target."""
 NEWEST_VERSION = 3
-
-
-def format_version(jits: Iterable[str | None]) -> int:
-    """The lowest format version that can hold records of these JITs."""
-    return max(({None: 1, UNNAMED_JIT: 2}.get(jit, 3) for jit in set(jits)), default=1)
 
 
 def tag_to_json(jit: str | None, target: Target) -> dict[str, str]:

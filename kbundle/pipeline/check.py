@@ -69,6 +69,8 @@ def check(
     doubts += _wrong_pins(recipe.output, runs)
     launches = sum(count for run in runs for entry, count in run.entries if entry["kind"] == "use")
     error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
+    entries = [entry for run in runs for entry in run.entries]
+    notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
     return CheckReport(recipe.output, len(runs), launches, misses, changed, error, inexact, notes)
 
 

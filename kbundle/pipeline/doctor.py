@@ -4,7 +4,7 @@ import json
 import platform
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import kbundle
@@ -64,8 +64,12 @@ def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
     if path:
         bundle = Bundle(path)
         bundle.verify()
+        lacking = [str(error) for provider in PROVIDERS for error in provider.lacks(bundle)]
         report.fits = [_fit(bundle, device, report.notes) for device in report.devices]
-        problems = [report.driver_problem, *(fit.problem for fit in report.fits)]
+        report.fits = [
+            replace(f, problem=f.problem or "\n".join(lacking) or None) for f in report.fits
+        ]
+        problems = [*lacking, report.driver_problem, *(fit.problem for fit in report.fits)]
         if causes := list(dict.fromkeys(filter(None, problems))):
             report.error = "\n".join([f"{path} will not run on all of this machine.", *causes])
     return report

@@ -27,6 +27,8 @@ class Listed:
     offsets: list[int]
     registers: int
     static_shared: int
+    dynamic_shared: int
+    """What every launch needs, where the compiler says."""
     local: int
     max_threads: int | None
     code: str
@@ -47,6 +49,10 @@ class Listed:
         return self.signature, self.static_shared, self.max_threads
 
     @property
+    def shared(self) -> int:
+        return self.static_shared + self.dynamic_shared
+
+    @property
     def name(self) -> str:
         return str(Candidate(self.kernel, self.params))
 
@@ -64,6 +70,7 @@ class Listed:
             offsets=[parameter.offset for parameter in function.parameters],
             registers=function.registers,
             static_shared=function.static_shared,
+            dynamic_shared=function.dynamic_shared,
             local=function.local,
             max_threads=function.max_threads,
             code=function.code,

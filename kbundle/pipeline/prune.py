@@ -43,13 +43,14 @@ def prune(
     traces: Sequence[Path] = (),
     output: Path | None = None,
     require_tuned: bool = False,
+    skip_unservable: bool = False,
     workers: Workers,
     progress: Progress = SILENT,
 ) -> PruneReport:
     output = output or recipe.output
     previous = _previous(recipe, output)
     project = Project.built(recipe)
-    selection = select(project, traces)
+    selection = select(project, traces, skip_unservable=skip_unservable)
     parts = [provider.prune(selection, Task(workers, progress)) for provider in project.providers]
     tools = {"kbundle": kbundle.__version__, "zstd": ".".join(map(str, zstandard.ZSTD_VERSION))}
     contents = Contents(recipe.name, True, Origin(tools))

@@ -66,7 +66,7 @@ def replay(
     if fresh is not None:
         fresh |= compiled
     notes, is_whole = [*remarks.notes(entries, recipe.folder)], not (names or command)
-    notes += (note for p in project.providers if is_whole for note in p.unmatched(entries))
+    notes += (note for p in project.providers for note in p.notes(entries, is_whole=is_whole))
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
     return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes)

@@ -15,9 +15,10 @@ from kbundle.recording.traces import Trace
 from kbundle.system.files import read_text
 
 
-def select(project: Project, extra: Sequence[Path]) -> Selection:
+def select(project: Project, extra: Sequence[Path], *, skip_unservable: bool) -> Selection:
     given = {path.resolve(): path for item in extra for path in _files(item)}
     selection, folder = Selection(brought={*given.values()}), project.recipe.trace_folder
+    selection.skips_unservable = skip_unservable
     for path in sorted(folder.glob("*.json")):
         if path.resolve() in given:
             continue
@@ -66,7 +67,7 @@ def _stands_for(trace: Trace, workload: str, device: Profile) -> bool:
 
 
 def _add_requests(project: Project, selection: Selection, text: str, path: Path) -> None:
-    lines = list(parse_miss_log(text, path))
+    lines = list(parse_miss_log(text, path, selection.line))
     own = [(place, request) for place, bundle, request in lines if bundle == project.recipe.name]
     others = listing(sorted({bundle for _, bundle, _ in lines} - {project.recipe.name}))
     if others and not own:
@@ -75,7 +76,8 @@ def _add_requests(project: Project, selection: Selection, text: str, path: Path)
             'Leave it out, or correct its "bundle" fields after a rename.',
         )
     skipped = f", and skipped {len(lines) - len(own)} made of {others}" if others else ""
-    selection.notes.add(f"Took {len(own)} requests from {path}{skipped}.")
+    selection.notes.add(f"Took {len(own)} request{'s' * (len(own) != 1)} from {path}{skipped}.")
     for place, request in own:
-        project.owner(request.jit).admit(place, request)
-    selection.requests += own
+        with selection.line():
+            project.owner(request.jit).admit(place, request)
+            selection.requests.append((place, request))

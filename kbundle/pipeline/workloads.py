@@ -8,9 +8,11 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +21,15 @@ from kbundle.model.errors import UsageError, WorkloadError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline import remarks
 from kbundle.pipeline.project import Project
-from kbundle.recording.journal import Entries, read_journals
+from kbundle.recording.journal import Entries, of_kind, read_journals
 from kbundle.recording.session import Mode, Session
-from kbundle.system.processes import ProcessGroup, describe_exit
+from kbundle.system.processes import ProcessGroup, describe_exit, last_words
 from kbundle.system.progress import Progress
 
+_TAIL = 2000
+"""Lines of output that are kept, to say why a workload failed."""
 _STRAGGLERS = 10
 """Seconds that a workload's children may go on for after it has exited."""
-_EXCEPTION = re.compile(r"(\[rank\d+\]: )?[\w.]+(Error|Exception|Failed|Unsupported): \S")
-"""Says more than what may follow it, such as a launcher's summary."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,17 @@ def run_all(
     progress.begin(f"{mode.capitalize()}ing", len(chosen) * len(devices))
     for workload, device in itertools.product(chosen, devices):
         progress.status(workload.name + (f" on {device.id}" if device else ""))
-        yield run(project, workload, mode, device, progress)
+        yield _in_rounds(partial(run, project, workload, mode, device, progress))
         progress.advance()
+
+
+def _in_rounds(run_once: Callable[..., Run]) -> Run:
+    """A program that looks at a race's winner runs again for each rival. Launches count once."""
+    whole, done = run_once(), 1
+    while not whole.failure and any(e["count"] > done for e in of_kind("rounds", whole.entries)):
+        again, done = run_once(round=done), done + 1
+        whole = replace(again, entries=[*whole.entries, *((e, 0) for e, _ in again.entries)])
+    return whole
 
 
 def run(
@@ -83,6 +94,7 @@ def run(
     device: Profile | None,
     progress: Progress,
     *,
+    round: int = 0,
     tuning: dict[str, Any] | None = None,
     supervise: Callable[[Path], float | None] = lambda _: 0,
 ) -> Run:
@@ -104,6 +116,7 @@ def run(
             device=device.to_json() if device else None,
             zeros=workload.zeros,
             gpus=workload.gpus,
+            round=round,
             tuning=tuning,
         )
         path = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"
@@ -162,7 +175,7 @@ def _follow(
 ) -> str | None:
     """Relay output until the workload and its children are done. Returns what went wrong."""
     assert process.stdout is not None
-    began, exited, pending, last_line = time.monotonic(), None, b"", ""
+    began, exited, pending, lines_seen = time.monotonic(), None, b"", deque[str](maxlen=_TAIL)
     with process.stdout, selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
         while selector.get_map() or process.poll() is None:
@@ -174,8 +187,7 @@ def _follow(
                     lines, pending = [*lines, pending], b""
                 for line in lines:
                     progress.log(text := line.decode(errors="replace").rstrip())
-                    if not _EXCEPTION.match(last_line) or _EXCEPTION.match(text):
-                        last_line = text.strip() or last_line
+                    lines_seen.append(text)
             now = time.monotonic()
             if (allowance := supervise()) is None:
                 return "was stopped."
@@ -185,5 +197,6 @@ def _follow(
                 progress.log(f"Workload {workload.name} left processes running. Stopping them.")
                 break
     if code := process.wait():
+        last_line = last_words(lines_seen)
         return f"{describe_exit(code)}{f': {last_line:.500}' if last_line else '.'}"
     return None

@@ -1,8 +1,8 @@
 """What the stages ask of each kind of kernel. They know no kind by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +50,18 @@ class Selection:
     requests: list[tuple[str, Request]] = field(default_factory=list)
     """The miss logs' lines, each after its place."""
     notes: set[str] = field(default_factory=set)
+    skips_unservable: bool = False
+
+    @contextmanager
+    def line(self) -> Iterator[None]:
+        """Around the work on one line of a miss log, which may be skipped if it is of no use."""
+        try:
+            yield
+        except RecordError as error:
+            if not self.skips_unservable:
+                fix = f"{error.fix} `--skip-unservable` passes over all such lines."
+                raise RecordError(f"{error.cause}\n", fix) from None
+            self.notes.add(f"Skipped {error.cause}")
 
 
 @dataclass(frozen=True)
@@ -175,8 +187,8 @@ class Provider(ABC):
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
         """Add what its uses rested on, by which `prune` tells whether the trace is stale."""
 
-    def unmatched(self, entries: Entries) -> Iterable[str]:
-        """Notes on what the recipe says in vain, from a replay of every workload."""
+    def notes(self, entries: Entries, *, is_whole: bool) -> Iterable[str]:
+        """On what workloads journalled. `is_whole` says that those were all of the recipe's."""
         return ()
 
     @abstractmethod
@@ -199,6 +211,11 @@ class Provider(ABC):
     @abstractmethod
     def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
         """Why its kernels will not run on a GPU of this machine. Mere text warns of misses."""
+
+    @staticmethod
+    def lacks(bundle: Bundle) -> Iterable[Error]:
+        """Why they will not run on this machine, whatever its GPUs."""
+        return ()
 
 
 def unservable(place: str, cause: str) -> RecordError:

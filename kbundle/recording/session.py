@@ -7,9 +7,10 @@ inherits the variable and imports kbundle joins in.
 import json
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,6 +53,8 @@ class Session:
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
     gpus: int = 1
+    round: int = 0
+    """Which of its rivals wins each race that is not held."""
     tuning: dict[str, Any] | None = None
 
     def publish(self) -> dict[str, str]:
@@ -114,6 +117,14 @@ class Participant(Observer):
         self.journal.add(line := entry("use", device=device.to_json(), use=use.to_json()), 0)
         return line
 
+    def pick(self, rivals: Iterable[int], default: int) -> int:
+        """This round's winner. The last stands in for any that there are too few for."""
+        return [default, *islice(rivals, self.session.round + 1)][-1]
+
+    def ask_for_rounds(self, kernel: str, count: int) -> None:
+        """What the workload launches may depend on who wins, so it must be run for each."""
+        self.journal.add(entry("rounds", kernel=kernel, count=count))
+
     def pinned(self, sha256: str | None) -> None:
         """The program has asked for the recipe's bundle. A replay cannot hold it to a pin."""
 
@@ -121,8 +132,8 @@ class Participant(Observer):
         return shorten(file, Path(self.session.root)), line
 
     def _first_use(self, choice: Choice, objection: str | None) -> bytes:
-        got = choice.variant
-        use = Use(got.candidate, got.target, choice.bucket, choice.specialized, got.specialization)
+        got, asked = choice.variant, choice.request.specialization
+        use = Use(got.candidate, got.target, choice.bucket, choice.specialized, asked)
         return self.note(use, choice.request.device)
 
 

@@ -14,7 +14,7 @@ from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.errors import StaleError
 from kbundle.model.records import Record, stored
 from kbundle.model.rules import Rules
-from kbundle.model.tags import NEWEST_VERSION, format_version
+from kbundle.model.tags import NEWEST_VERSION
 from kbundle.model.targets import fitting
 from kbundle.model.winners import Winner, applicable
 from kbundle.recording.uses import Use
@@ -100,7 +100,8 @@ class Trace(Record):
             definitions = (use.specialization.definitions for use in uses if use.specialization)
             part["launches"] = [use.to_json() for use in uses if use.jit]
             part["sources"] = {item.digest: item.to_json() for item in definitions}
-        version = max(format_version(use.jit for use in uses), 2 if self.capture else 1)
+        needed = (use.specialization.version for use in uses if use.specialization)
+        version = max([2 if self.capture else 1, *needed])
         write_record(path, FORMAT, version, fields)
 
     @classmethod

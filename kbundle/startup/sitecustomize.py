@@ -1,6 +1,7 @@
 """Starts capture in a program that never mentions kbundle, once it imports a JIT or torch.
 
-Python runs this at the start of every process that has this folder on its PYTHONPATH.
+Python runs this at the start of every process that has this folder on its PYTHONPATH. For one
+that has lost or ignores that variable, `kbundle.pth` does, from among the installed packages.
 """
 
 import os
@@ -34,9 +35,13 @@ def _load(folder: str, name: str) -> "Any":
     return module
 
 
-def _start() -> None:
-    watching = _load(folder := os.path.dirname(__file__), "watching")
-    watching.watch_imports(_load(folder, "table").JITS, _on_import)
+def _watch(folder: str) -> "Any":
+    (watching := _load(folder, "watching")).watch_imports(_load(folder, "table").JITS, _on_import)
+    return watching
+
+
+def _start(folder: str) -> None:
+    watching = _watch(folder)
     # The program gets the `sys.path` that it would have had, and its own `sitecustomize`.
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     if watching.find("sitecustomize", None):
@@ -49,4 +54,6 @@ def _start() -> None:
 
 
 if __name__ == "sitecustomize":
-    _start()
+    _start(os.path.dirname(__file__))
+elif __name__ == "kbundle.pth" and os.path.dirname(__file__) not in sys.path:
+    _watch(os.path.dirname(__file__))

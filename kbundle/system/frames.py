@@ -2,17 +2,30 @@
 
 import os
 import sys
+import threading
+import traceback
 from pathlib import Path
+from types import FrameType
 
+_STANDARD = (os.path.dirname(threading.__file__), "<frozen ")
 machinery = {"kbundle", "torch"}
 """The packages whose lines are not the program's. Each JIT joins them as it is captured."""
 
 
 def calling_line() -> tuple[str, int]:
-    frame = sys._getframe()
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in machinery:
-        frame = frame.f_back
+    """On a thread that runs nothing of the program's, as autograd's do, it is the main one's."""
+    here, main = sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = (frame for start in (here, main) if start for frame, _ in traceback.walk_stack(start))
+    frame = next(filter(_is_programs, frames), here)
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def _is_programs(frame: FrameType) -> bool:
+    """Code that a library generates has no file."""
+    package, file = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename
+    if package in machinery or (package in sys.stdlib_module_names and file.startswith(_STANDARD)):
+        return False
+    return package == "__main__" or os.path.exists(file)
 
 
 def shorten(file: str, folder: Path) -> str:

@@ -1,12 +1,13 @@
 """Child processes that cannot outlive this one, even if it is killed."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -19,6 +20,8 @@ for file in $(grep -lsFz "$2=" /proc/[0-9]*/environ); do
 done
 rm -rf "$1"; kill -KILL 0
 """
+_RANK = re.compile(r"^\[rank\d+\]: ?")
+_LAUNCHER = re.compile(r"^[\w.]*(ChildFailedError|ProcessRaisedException|CalledProcessError)\b")
 
 
 class ProcessGroup:
@@ -96,3 +99,21 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def last_words(output: Iterable[str]) -> str:
+    """The exception of the last traceback that is not a launcher's, or else the last line.
+
+    Advice may follow an exception, and so may a launcher's own traceback and summary.
+    """
+    exception, last, indent = "", "", None
+    for line in (_RANK.sub("", line) for line in output):
+        text, depth = line.strip(), len(line) - len(line.lstrip())
+        if text.endswith("Traceback (most recent call last):"):
+            indent = depth
+        elif text and indent is not None and depth <= indent:
+            exception, indent = exception if _LAUNCHER.search(text) else text, None
+        elif text and exception.endswith(":"):
+            exception += f" {text}"
+        last = text or last
+    return exception or last

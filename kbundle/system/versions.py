@@ -10,11 +10,20 @@ ABSENT = "absent"
 
 @cache
 def installed_version(*distributions: str) -> str:
-    """That of the first of these that is installed, or ABSENT."""
+    """That of the first of these that is installed, or ABSENT.
+
+    If a fork has brought the package that the first one names, that is a release of its own.
+    """
     import importlib.metadata  # Slow, and reading a recipe needs no version.
+    import importlib.util
 
     found = (item for name in distributions for item in importlib.metadata.distributions(name=name))
-    return next((item.version for item in found), ABSENT)
+    if version := next((item.version for item in found), None):
+        return version
+    if (package := distributions[0]).isidentifier() and importlib.util.find_spec(package):
+        for fork in importlib.metadata.packages_distributions().get(package, ()):
+            return f"{importlib.metadata.version(fork)} ({fork})"
+    return ABSENT
 
 
 def release(version: str) -> tuple[int, ...]:

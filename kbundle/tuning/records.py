@@ -12,7 +12,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import parse_record, reading_record, typed
 from kbundle.model.errors import Error
 from kbundle.model.records import Record, stored
-from kbundle.model.tags import NEWEST_VERSION, UNNAMED_JIT, format_version, tag_to_json
+from kbundle.model.tags import NEWEST_VERSION, UNNAMED_JIT, tag_to_json
 from kbundle.model.targets import Target
 from kbundle.model.winners import Times, TuningKey
 from kbundle.system.files import read_text, write_record
@@ -65,6 +65,8 @@ class Result(Record):
     definitions: str | None = field(default=None, metadata=stored("source", sparse=True))
     """The digest of those that a JIT compiled the winner from."""
     jit: str | None = field(default=None, metadata=stored(sparse=True))
+    beaten: str = field(default="", metadata=stored(sparse=True))
+    """A short digest of each candidate that lost, with spaces between. It need not race again."""
 
     @property
     def key(self) -> str:
@@ -142,7 +144,8 @@ def update_results(
         with FileLock(lock_folder / "tuning.lock"):
             results = {result.key: result for result in change(read_results(path))}
             ordered = [result.to_json() for result in sorted(results.values(), key=result_order)]
-            version = format_version(result.jit for result in results.values())
+            jits = {result.jit for result in results.values() if result.jit}
+            version = max([1, *(2 if jit == UNNAMED_JIT else 3 for jit in jits)])
             write_record(path, FORMAT, version, {"results": ordered})
     except OSError as error:
         raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None

@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, Protocol, TypeVar
 
 from kbundle.model.candidates import describe
 from kbundle.model.code import Variant
+from kbundle.model.encoding import digest
 from kbundle.model.errors import ArgumentError, DriverError, KernelMissingError, TuningError
 from kbundle.model.winners import Config, TuningKey
 from kbundle.runtime.devices.driver import Gpu
@@ -24,6 +26,11 @@ class Entrant:
     tune: Config
     launch_rules: tuple[str, ...]
     """What decides, beside its code, whether it faults."""
+
+    @cached_property
+    def digest(self) -> str:
+        function = self.variant.function
+        return digest([self.tune, function.identity or function.code, self.launch_rules])[:8]
 
 
 E = TypeVar("E", bound=Entrant)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import describe_bucket
+from kbundle.model.encoding import compact
 from kbundle.model.recipe import RecipeBase
 from kbundle.model.records import Record
 from kbundle.recording.session import Session
@@ -89,15 +90,17 @@ class Tuner:
             if name not in self.results:
                 self._learn(read_results(self._path))
             result = None if name in self.settings.redo else self.results.get(name)
-            if result and result.space in (None, race.space) and race.upholds(result):
+            result = result if result and race.upholds(result) else None
+            if result and result.space in (None, race.space):
                 return result
             if race.gpu.in_stream_capture(race.stream):
                 self.tell("note", "not raced during a graph capture. Call it once beforehand.")
                 return None
-            return self._decide(race, entrants) if (entrants := race.entrants()) else None
+            return self._decide(race, entrants, result) if (entrants := race.entrants()) else None
 
-    def _decide(self, race: TimedRace[E], entrants: list[E]) -> Result | None:
-        """Race those that are not in quarantine, and save the winner."""
+    def _decide(self, race: TimedRace[E], valid: list[E], earlier: Result | None) -> Result | None:
+        """Race those that are neither in quarantine nor beaten already, and save the winner."""
+        entrants, beaten = _still_to_race(valid, earlier)
         folder, device = Path(self.settings.work_folder), race.gpu.profile
         self._quarantine = Quarantine(folder, device)
         self.tell("begun", f"{len(entrants)} candidate{'s' * (len(entrants) > 1)}")
@@ -111,23 +114,33 @@ class Tuner:
             return None
         timings = {e: Timing(e.tune, round(s.time, 3), round(s.spread, 3)) for e, s in ranking}
         best, *others = timings
+        lost = {compact(entrant.tune) for entrant in beaten}
+        before = (earlier.runner_up, earlier.default) if earlier else ()
+        known = [*timings.values(), *(t for t in before if t and compact(t.tune) in lost)]
+        out = (
+            [item for item in earlier.disqualified if compact(item.tune) in lost] if earlier else []
+        )
         made = best.variant.specialization
         result = Result(
             **vars(race.key),
             device=device,
             target=best.variant.target,
             winner=timings[best],
-            runner_up=timings[others[0]] if others else None,
-            default=timings.get(entrants[0]),
+            runner_up=next(iter(known[1:]), None),
+            default=next((t for t in known if compact(t.tune) == compact(valid[0].tune)), None),
             driver="CUDA {}.{}".format(*driver.version()),
             compiler=race.compiler,
             code=best.variant.function.code,
             space=race.space,
-            disqualified=tuple(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
+            disqualified=(
+                *out,
+                *(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
+            ),
             unreached=race.unreached,
             identity=best.variant.function.identity or None,
             definitions=made.definitions.digest if made else None,
             jit=made.jit if made else None,
+            beaten=" ".join(sorted(e.digest for e in (*beaten, *others, *barred))),
         )
         update_results(self._path, folder, lambda old: [*old, result])
         self._learn([result])
@@ -151,3 +164,13 @@ class Tuner:
         self.results = self.results | {result.key: result for result in fresh}
         for listener in self.listeners:
             listener({result.kernel for result in fresh})
+
+
+def _still_to_race(valid: list[E], earlier: Result | None) -> tuple[list[E], list[E]]:
+    """Those to race, and those that the earlier winner has beaten. It leads, as the reference."""
+    title = compact(earlier.winner.tune) if earlier and earlier.beaten else None
+    if not (earlier and (holder := [e for e in valid if compact(e.tune) == title])):
+        return valid, []
+    lost, others = set(earlier.beaten.split()), [e for e in valid if e not in holder]
+    new = [entrant for entrant in others if entrant.digest not in lost]
+    return [*holder, *new], [entrant for entrant in others if entrant.digest in lost]

@@ -108,7 +108,7 @@ def test_a_collection_sees_captured_launches(app):
 def test_a_release_that_is_not_supported_or_lacks_a_name_is_left_whole_and_named(app, site):
     app.program(CALLS).json("ship")
     listed = app.json("doctor", "--patches")["patches"]
-    assert listed["jits.toy"] == ["toy.Kernel.build", "toy.Tuned.entrants"]
+    assert listed["jits.toy"] == ["toy.Kernel.build", "toy.Tuned.__call__", "toy.Tuned.entrants"]
     for old, new, cause in [
         ('"1.0"', '"2.0"', "this is Toy 2.0, and kbundle supports Toy 1.0 to 1.9"),
         ("build", "make", "'Kernel' has no attribute 'build'"),

@@ -40,7 +40,7 @@ def _inspect(report: InspectReport) -> None:
     table(
         ["Candidate", "Target", ">Registers", ">Shared", "Hash"],
         (
-            [brief(c.kernel, c.params, varying), c.target, c.registers, c.static_shared, c.hash]
+            [brief(c.kernel, c.params, varying), c.target, c.registers, c.shared, c.hash]
             for c in report.candidates[:_ROWS]
         ),
     )

@@ -15,7 +15,7 @@ from kbundle.hooks.watching import after_import
 from kbundle.model.cards import attributes_of, torch_properties
 from kbundle.model.devices import Profile
 
-_PROPERTIES = {
+PROPERTIES = {
     "max_shared_mem": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
     "max_num_regs": "MAX_REGISTERS_PER_BLOCK",
     "multiprocessor_count": "MULTIPROCESSOR_COUNT",
@@ -27,7 +27,7 @@ _PROPERTIES = {
 
 
 def triton_properties(attribute: Callable[[str], int]) -> dict[str, int]:
-    return {name: attribute(drivers_name) for name, drivers_name in _PROPERTIES.items()}
+    return {name: attribute(drivers_name) for name, drivers_name in PROPERTIES.items()}
 
 
 class Driver:

@@ -17,9 +17,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor.configs import configs_of, stop_adding_configs
-from kbundle.jits.triton.autotuning import TritonCall
 from kbundle.jits.triton.interception import Compilation, intercept
 from kbundle.jits.triton.naming import kernel_name
+from kbundle.jits.triton.tuned_calls import TritonCall
 from kbundle.model.winners import TuningKey
 from kbundle.providers.captured.answers import Answers
 from kbundle.runtime.devices.current import is_dry_run
@@ -99,7 +99,8 @@ def install(answers: Answers) -> None:
         return self.run(*args, stream=stream, **kwargs)
 
     def narrow(call: _Call) -> None:
-        entrants = answers.narrow(call) if captured(call.autotuner) else call.first_that_runs()
+        # Its later calls all take the code of the first, so there is nothing to cover.
+        entrants, _ = answers.narrow(call) if captured(call.autotuner) else call.first_that_runs()
         call.autotuner.configs = [call.allowed[config] for config in entrants]
         if len(entrants) == 1:
             # The program may count on what the benchmarking would have zeroed.

@@ -10,12 +10,13 @@ def install(answers: "Answers", cache: str | None) -> None:
     """`cache` is for what Triton still compiles itself."""
     import triton
 
-    from kbundle.jits.triton import autotuning, driver, interception, running
+    from kbundle.jits.triton import autotuning, driver, interception, running, tuned_calls
 
     if cache:
         # Not through the knob's setter, which would hand it on to child processes.
         vars(triton.knobs.cache)["dir"] = cache
     driver.install()
     interception.install(answers)
+    tuned_calls.install()
     autotuning.install(answers)
-    running.install()
+    running.install(answers)

@@ -10,6 +10,7 @@ from typing import Any
 
 from triton.backends.nvidia import driver as stock
 from triton.runtime import _allocation
+from triton.runtime.jit import TensorWrapper
 
 from kbundle.model.code import Function, Parameter, Variant
 from kbundle.model.rules import Rules
@@ -38,7 +39,7 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
     leaves = made.leaves() if (made := code.variant.specialization) else iter(())
     ones = {path for path, leaf in leaves if isinstance(leaf, Passed) and not leaf.is_one}
     descriptors = iter((code.variant.metadata or {}).get("tensordesc_meta") or ())
-    scope: dict[str, Any] = {"address": _address, "bfloat16": _bfloat16}
+    scope: dict[str, Any] = {"address": partial(_address, device), "bfloat16": _bfloat16}
     values, kinds = [], tuple(src.signature.values())
     for path, kind in nested(kinds):
         value = f"a{path[0]}" + "".join(f"[{index}]" for index in path[1:])
@@ -48,9 +49,10 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
             scope[name := f"expand{len(scope)}"] = partial(_expand, device, next(descriptors, None))
             values.append(f"*{name}({value})")
         elif kind[0] == "*":
-            values.append(
-                f"{value}.data_ptr() if getattr({value}, 'is_cuda', 0) else address({value})"
-            )
+            is_here = f"getattr({value}, 'is_cuda', 0)"
+            if not device.is_alone:
+                is_here += f" and {value}.get_device() == {device.ordinal}"
+            values.append(f"{value}.data_ptr() if {is_here} else address({value})")
         else:
             values.append(f"bfloat16({value})" if kind == "bf16" else value)
     needed = max((index + 1 for index, kind in enumerate(kinds) if kind != "constexpr"), default=0)
@@ -72,7 +74,7 @@ def packing_of(variant: Variant) -> Packing:
     return packing
 
 
-def scratch_allocator(function: Function, metadata: Any) -> Scratch | None:
+def scratch_allocator(function: Function, metadata: Any, device: Device) -> Scratch | None:
     """Scratch memory comes from the allocator that the program gave Triton."""
     if not (size := function.parameters[-2].scratch):
         return None
@@ -80,7 +82,7 @@ def scratch_allocator(function: Function, metadata: Any) -> Scratch | None:
     def allocate(geometry: Geometry, stream: int) -> tuple[object, tuple[int, ...]]:
         total = size * math.prod(geometry.grid)
         buffer = _allocation._allocator.get()(total, metadata.global_scratch_align, stream)
-        return buffer, (_address(buffer), 0)
+        return buffer, (_address(device, buffer), 0)
 
     return allocate
 
@@ -101,13 +103,17 @@ def _coding(parameter: Parameter) -> tuple[str, Converter | None]:
     )
 
 
-def _address(pointer: Any) -> int:
+def _address(device: Device, pointer: Any) -> int:
+    """Refuses what Triton does. A dry run has no driver to ask, and goes by the tensor."""
     if pointer is None or isinstance(pointer, int):
         return pointer or 0
     if not hasattr(pointer, "data_ptr"):
         raise TypeError("Pointer argument must be either uint64 or have data_ptr method")
-    address: int = pointer.data_ptr()
-    if address and not getattr(pointer, "is_cuda", True) and not pointer.is_pinned():
+    if not (given := pointer.data_ptr()):
+        return 0
+    tensor = pointer.base if isinstance(pointer, TensorWrapper) else pointer
+    is_on_the_host = not getattr(tensor, "is_cuda", True) and not tensor.is_pinned()
+    if (device.ordinal is None and is_on_the_host) or (address := device.reach(given)) is None:
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     return address
 
@@ -123,7 +129,7 @@ def _expand(device: Device, layout: Mapping[str, Any] | None, descriptor: Any) -
     nan, rounds = descriptor.padding == "nan", getattr(descriptor, "round_f32_to_tf32", None)
     if layout is None:
         flags = [nan] if rounds is None else [nan, rounds]
-        return [_address(descriptor.base), *extents, *flags, *extents]
+        return [_address(device, descriptor.base), *extents, *flags, *extents]
     shape, itemsize = list(descriptor.shape)[::-1], layout["elem_size"]
     if layout["fp4_padded"]:
         shape[0] *= 2

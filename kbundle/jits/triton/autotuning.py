@@ -1,170 +1,116 @@
-"""Lets kbundle narrow what `triton.autotune` benchmarks. The autotuner still does the rest."""
+"""Lets kbundle narrow what `triton.autotune` benchmarks, and keeps its choices apart by card.
 
+A key's first call is Triton's own, on a copy of the autotuner, since that keeps the call's
+arguments where other threads would overwrite them. Later calls go straight to the kernel.
+"""
+
+import copy
 import sys
-import threading
 import warnings
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import triton
-from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources, PTXASError
-from triton.runtime.jit import JITFunction, MockTensor
+from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.triton.describing import encode
 from kbundle.jits.triton.driver import active_device
-from kbundle.jits.triton.interception import Compilation
-from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name, target_of
-from kbundle.model.candidates import Value
-from kbundle.model.specializations import Constant, Specialization, as_param
-from kbundle.model.winners import Config, TuningKey
+from kbundle.jits.triton.naming import kernel_name
+from kbundle.jits.triton.tuned_calls import AutotunerCall, function_of
+from kbundle.model.devices import Profile
 from kbundle.providers.captured.answers import Answers
 from kbundle.runtime.devices.current import is_dry_run
 
-_PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
-"""The errors for which Triton drops a config."""
-_this_thread = threading.local()
+_stock_run = Autotuner.run
+_drivers = triton.runtime.driver
+_OWN_TO_A_CALL = ("cache", "nargs", "_kbundle_alone", "_kbundle_rivals")
 
 
-class _Reached(Exception):
-    """Ends a call that was made only to learn what it would compile."""
-
-    def __init__(self, compilation: Compilation) -> None:
-        self.compilation = compilation
-
-
-class TritonCall(ABC):
-    """A `TunedCall` of any autotuner whose configs are Triton's."""
-
-    jit = NAME
-
-    def __init__(self, autotuner: Any, allowed: Sequence[Any]) -> None:
-        self.autotuner, self.allowed, self.device = autotuner, allowed, active_device().profile
-        self.target = target_of(self.device.sm)
-        self._wanted: dict[int, Specialization | None] = {}
-
-    @cached_property
-    def configs(self) -> list[Config]:
-        return [{n: spelled(v) for n, v in item.all_kwargs().items()} for item in self.allowed]
-
-    def wanted(self, config: int) -> Specialization | None:
-        if config not in self._wanted:
-            try:
-                found = self._compilation(config)
-                self._wanted[config] = found.wanted if found else None
-            except Uncapturable:
-                self._wanted[config] = None
-        return self._wanted[config]
-
-    def runs(self, config: int) -> bool:
-        try:
-            self._load(config)
-        except _PASSED_OVER:
-            return False
-        return True
-
-    def first_that_runs(self) -> list[int]:
-        """For a dry run of a skipped kernel, where nothing can be timed."""
-        return [next(filter(self.runs, range(len(self.allowed))), 0)]
-
-    @abstractmethod
-    def _compilation(self, config: int) -> Compilation | None: ...
-
-    @abstractmethod
-    def _load(self, config: int) -> object: ...
+@dataclass
+class _Choice:
+    config: Any
+    card: Profile | None = None
+    rivals: Sequence[Any] = ()
+    """The configs that could have won, where no race was held."""
+    covered: set[Hashable] = field(default_factory=set)
 
 
-class _Call(TritonCall):
-    def __init__(self, autotuner: Any, kwargs: dict[str, Any], allowed: Sequence[Any]) -> None:
-        super().__init__(autotuner, allowed)
-        self.positional, self.keywords = dict(autotuner.nargs), kwargs
-        if "warmup" not in kwargs:
-            self.positional = {n: MockTensor.wrap_dtype(v) for n, v in self.positional.items()}
+@dataclass
+class _Choices:
+    """For one key."""
 
-    @cached_property
-    def key(self) -> TuningKey:
-        names = self.autotuner.arg_names
-        given = {n: v for n, v in (self.positional | self.keywords).items() if n in names}
-        tune_by = tuple(name for name in self.autotuner.keys if name in given)
-        dtypes = {
-            name: str(v.dtype).removeprefix("torch.")
-            for name, v in given.items()
-            if hasattr(v, "dtype")
-        }
-        bucket = tuple(spelled(given[name]) for name in tune_by)
-        return TuningKey(kernel_name(_function(self.autotuner)), dtypes, tune_by, bucket)
+    shown: Any
+    """The config in the autotuner's `cache`. If another is there, the program has put it."""
+    by_gpu: dict[int, _Choice] = field(default_factory=dict)
 
-    @property
-    def stream(self) -> int:
-        driver = triton.runtime.driver.active
-        return int(driver.get_current_stream(driver.get_current_device()))
+    def of_a_twin(self, ordinal: int) -> _Choice | None:
+        card = active_device().profile
+        twin = next((c for c in list(self.by_gpu.values()) if c.card == card), None)
+        return twin and self.by_gpu.setdefault(ordinal, twin)
 
-    @contextmanager
-    def trial(self, config: int) -> Iterator[Callable[[], object]]:
-        launch, named = self._call(config, warmup=False), self._named(config)
-        self.autotuner.pre_hook(named)
-        try:
-            yield launch
-        except Exception as error:
-            self.autotuner.post_hook(named, exception=error)
-            raise
-        self.autotuner.post_hook(named, exception=None)
 
-    def finish(self, winner: int) -> None:
-        """The program may count on what is zeroed between the benchmarks and its launch."""
-        self.autotuner.pre_hook(self._named(winner), reset_only=True)
+class _State:
+    def __init__(self, autotuner: Any) -> None:
+        function = function_of(autotuner)
+        self.kernel = kernel_name(function) if isinstance(function, JITFunction) else None
+        self.names = frozenset(autotuner.arg_names)
+        self.choices: dict[Hashable, _Choices] = {}
+        self.rivals = 0
+        """How many the latest call's config had."""
 
-    def _named(self, config: int) -> dict[str, Any]:
-        """The arguments as the autotuner's hooks get them."""
-        return {**self.positional, **self.keywords, **self.allowed[config].all_kwargs()}
-
-    def _call(self, config: int, *, warmup: bool) -> Callable[[], Any]:
-        chosen = self.allowed[config]
-        # Even for a warm-up, since it may set a descriptor's block, which is part of its type.
-        if chosen.pre_hook:
-            chosen.pre_hook(self._named(config))
-        keywords = {**self.keywords, "warmup": warmup, **chosen.all_kwargs()}
-        return partial(self.autotuner.fn.run, *self.positional.values(), **keywords)
-
-    def _load(self, config: int) -> None:
-        if kernel := self._call(config, warmup=True)():
-            kernel._init_handles()
-
-    def _compilation(self, config: int) -> Compilation | None:
-        function = _function(self.autotuner)
-        before, _this_thread.asking = getattr(_this_thread, "asking", None), id(function)
-        try:
-            return getattr(self._call(config, warmup=True)(), "compilation", None)
-        except _Reached as reached:
-            return reached.compilation
-        finally:
-            _this_thread.asking = before
+    def choice(self, key: Hashable, cached: Any, ordinal: int) -> _Choice | None:
+        if cached is None:
+            return None
+        if (choices := self.choices.get(key)) is None or choices.shown is not cached:
+            return _Choice(cached)
+        return choices.by_gpu.get(ordinal) or choices.of_a_twin(ordinal)
 
 
 def install(answers: Answers) -> None:
     stock_prune, stock_bench = Autotuner.prune_configs, Autotuner._bench
-    stock_check_disk_cache, stock_do_compile = Autotuner.check_disk_cache, JITFunction._do_compile
+    stock_check_disk_cache = Autotuner.check_disk_cache
 
-    def captured(autotuner: Any) -> bool:
-        function = _function(autotuner)
-        return isinstance(function, JITFunction) and not answers.skips(kernel_name(function))
+    def captured(state: _State) -> bool:
+        return state.kernel is not None and not answers.skips(state.kernel)
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(self.configs) < 2 or not captured(state := _state(self)):
+            return _stock_run(self, *args, **kwargs)
+        positional = dict(zip(self.arg_names, args, strict=False))
+        named = positional | kwargs
+        key = (
+            *[named[name] for name in self.keys if name in named and name in state.names],
+            *[str(v.dtype) for n, v in named.items() if hasattr(v, "dtype") and n in state.names],
+        )
+        ordinal = (_drivers._active or _drivers.active).get_current_device()
+        if (choice := state.choice(key, self.cache.get(key), ordinal)) is None:
+            return _first_call(self, key, ordinal, args, kwargs)
+        if choice.rivals and (facts := _call_facts(named)) not in choice.covered:
+            answers.cover(AutotunerCall(self, positional, kwargs, choice.rivals))
+            choice.covered.add(facts)
+        config = self.__dict__["best_config"] = choice.config
+        state.rivals, meta = len(choice.rivals), config.all_kwargs()
+        if config.pre_hook is not None:
+            config.pre_hook(named | meta)
+        return self.fn.run(*args, **kwargs, **meta)
 
     def prune_configs(self: Any, kwargs: dict[str, Any]) -> list[Any]:
+        positional, state = self.nargs, _state(self)
         allowed = list(stock_prune(self, kwargs))
-        if len(allowed) > 1 and "grid" in kwargs:
-            call = _Call(self, kwargs, allowed)
-            if captured(self):
-                allowed = [allowed[config] for config in answers.narrow(call)]
-            elif is_dry_run():
-                allowed = [allowed[config] for config in call.first_that_runs()]
-            if len(allowed) == 1 and "warmup" in kwargs:
-                call.finish(call.allowed.index(allowed[0]))
-        self._kbundle_alone = len(allowed) == 1
+        if len(allowed) > 1 and "grid" in kwargs and (captured(state) or is_dry_run()):
+            call = AutotunerCall(self, positional, kwargs, allowed)
+            entrants, rivals = answers.narrow(call) if captured(state) else call.first_that_runs()
+            if "_kbundle_rivals" in vars(self):
+                self._kbundle_rivals = [allowed[config] for config in rivals]
+            elif rivals and "warmup" in kwargs:
+                # A subclass with a `run` of its own, whose later calls are out of sight.
+                answers.note_dependence(call.key.kernel, len(rivals))
+            if len(entrants) == 1 and "warmup" in kwargs:
+                call.finish(entrants[0])
+            allowed = [allowed[config] for config in entrants]
+        self._kbundle_alone = len(allowed) == 1 and (captured(state) or is_dry_run())
         return allowed
 
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -181,32 +127,58 @@ def install(answers: Answers) -> None:
 
     def check_disk_cache(self: Any, key: Any, configs: Any, benchmark: Any) -> bool:
         # Its key takes a hash of Triton's whole library, and a run of the assembler.
-        if not (captured(self) or is_dry_run()):
+        if not (captured(_state(self)) or is_dry_run()):
             return bool(stock_check_disk_cache(self, key, configs, benchmark))
         benchmark()
         return False
 
-    def do_compile(
-        self: Any, key: Any, signature: Any, device: int, *rest: Any, **named: Any
-    ) -> Any:
-        if getattr(_this_thread, "asking", None) == id(self):
-            constants, options, attrs = rest[:3]
-            src = self.ASTSource(self, signature, constants, attrs)
-            raise _Reached(Compilation(src, self.device_caches[device][2], vars(options)))
-        return stock_do_compile(self, key, signature, device, *rest, **named)
+    def best_config(self: Any) -> Any:
+        if "best_config" not in vars(self):
+            raise AttributeError("best_config")
+        if (state := _state(self)).kernel and state.rivals and "_kbundle_rivals" not in vars(self):
+            answers.note_dependence(state.kernel, state.rivals)
+        return vars(self)["best_config"]
 
-    patch(Autotuner, prune_configs=prune_configs, _bench=bench, check_disk_cache=check_disk_cache)
-    patch(JITFunction, _do_compile=do_compile)
-
-
-def _function(wrapper: Any) -> Any:
-    while not isinstance(wrapper, JITFunction) and hasattr(wrapper, "fn"):
-        wrapper = wrapper.fn
-    return wrapper
+    watched = property(best_config, lambda self, config: vars(self).update(best_config=config))
+    patch(Autotuner, ["best_config"], run=run, best_config=watched, prune_configs=prune_configs)
+    patch(Autotuner, _bench=bench, check_disk_cache=check_disk_cache)
 
 
-def spelled(value: Any) -> Value:
+def _state(autotuner: Any) -> _State:
+    own = autotuner.__dict__
+    state: _State = own.get("_kbundle") or own.setdefault("_kbundle", _State(autotuner))
+    return state
+
+
+def _first_call(autotuner: Any, key: Hashable, ordinal: int, args: Any, kwargs: Any) -> Any:
+    state, own = _state(autotuner), copy.copy(autotuner)
+    before = vars(own).copy()
+    own.cache, own._kbundle_rivals = {}, ()
     try:
-        return as_param(Constant(encode(value)))
-    except Uncapturable:
-        return type(value).__name__
+        return _stock_run(own, *args, **kwargs)
+    finally:
+        for name, value in vars(own).items():
+            if name not in _OWN_TO_A_CALL and before.get(name) is not value:
+                vars(autotuner)[name] = value
+        if config := own.cache.get(key):
+            choices = state.choices.get(key)
+            if choices is None or choices.shown is not autotuner.cache.get(key):
+                choices = state.choices[key] = _Choices(config)
+                autotuner.cache[key] = config
+            choices.by_gpu[ordinal] = _Choice(config, active_device().profile, own._kbundle_rivals)
+            state.rivals = len(own._kbundle_rivals)
+
+
+def _call_facts(named: dict[str, Any]) -> Hashable:
+    """Equal for two calls that neither Triton nor a heuristic would tell apart."""
+    return tuple((name, _facts(value)) for name, value in named.items() if name != "grid")
+
+
+def _facts(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return type(value), *map(_facts, value)
+    if value is None or isinstance(value, int | float | str | triton.language.dtype):
+        return repr(value)
+    if hasattr(value, "data_ptr") and hasattr(value, "stride"):
+        return str(value.dtype), tuple(value.shape), value.stride(), value.data_ptr() % 256
+    return id(value) if isinstance(value, JITFunction) else object()

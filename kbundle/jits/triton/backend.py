@@ -1,6 +1,7 @@
 """Compiles a captured kernel from its description, in a worker that never sees its program."""
 
-from collections import namedtuple
+import os
+from collections.abc import Mapping
 from typing import Any
 
 from kbundle.compiler.jobs import Outcome, Toolchain
@@ -8,9 +9,10 @@ from kbundle.compiler.python.loading import Rejected
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.triton.compiled import describe_compiled
 from kbundle.compiler.triton.invocation import compile_source, prepare
-from kbundle.jits.triton.front_end import PINNED_OPTIONS, module_digest
+from kbundle.jits.triton import renaming
+from kbundle.jits.triton.front_end import EVIDENCE, PINNED_OPTIONS, module_digest, source_of
 from kbundle.model.definitions import Definitions
-from kbundle.model.specializations import Argument, Constant, Group, Specialization
+from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import JitBackend
 
 _LOCAL_METADATA = ("hash", "target", "TRITON_DISABLE_LINE_INFO")
@@ -22,55 +24,66 @@ class CapturedTriton(JitBackend):
     def compile(self, wanted: Specialization, sandbox: Sandbox, tools: Toolchain) -> Outcome:
         variables = {name: str(value) for name, value in wanted.environment.items()}
         target = prepare(wanted.target, sandbox, variables)
-        from kbundle.jits.triton.rebuilding import Rebuilder  # It imports Triton.
+        # These import Triton.
+        from kbundle.jits.triton import questions
+        from kbundle.jits.triton.namespaces import namespaces_digest
+        from kbundle.jits.triton.rebuilding import Rebuilder
 
+        if absent := _use_files(wanted):
+            cause = f"it was compiled with {absent}, which this machine lacks or has another of."
+            return Outcome(tools, rejected={wanted.kernel: cause}, cacheable=False)
+        driver = questions.answer(target, wanted, self.texts(wanted.definitions).values())
         try:
             rebuilder = Rebuilder(wanted.definitions.payload)
-            source = _source(rebuilder, wanted)
+            source = source_of(
+                rebuilder.kernel(), wanted, lambda _, leaf: rebuilder.value(leaf.value)
+            )
+            if symbol := wanted.symbol:
+                source.fn._repr = lambda _: symbol
             options = {name: rebuilder.value(v) for name, v in wanted.options.items()}
             digests = _record_front_end(source)
             compiled = compile_source(source, target, PINNED_OPTIONS | options, rebuilder.locate)
         except Rejected as rejection:
-            return Outcome(tools, rejected={wanted.kernel: str(rejection)})
+            return Outcome(tools, rejected={wanted.kernel: str(rejection)}, asked=driver.asked)
         module, function = describe_compiled(compiled, source.signature)
-        found = {wanted.kernel: function}
-        return Outcome(tools, module, found, metadata=_metadata(compiled), front_end=digests[0])
+        evidence = [namespaces_digest(source.fn.is_gluon()), digests[0][:16]]
+        metadata, found = _metadata(compiled) | {EVIDENCE: evidence}, {wanted.kernel: function}
+        return Outcome(
+            tools, module, found, metadata=metadata, front_end=digests[0], asked=driver.asked
+        )
 
-    def texts(self, definitions: Definitions) -> frozenset[str]:
-        defined = definitions.payload["defined"].values()
-        if not (texts := frozenset(item["source"] for item in defined if "source" in item)):
+    def texts(self, definitions: Definitions) -> Mapping[str, str]:
+        defined = definitions.payload["defined"].items()
+        if not (texts := {name: item["source"] for name, item in defined if "source" in item}):
             raise ValueError("a kernel's source has no function")
         return texts
+
+    def anonymous(self, definitions: Definitions) -> tuple[str, list[str]] | None:
+        return renaming.anonymous(definitions)
+
+    def renamed(self, wanted: Specialization, modules: Mapping[str, str]) -> Specialization:
+        return renaming.renamed(wanted, modules)
 
 
 BACKEND = CapturedTriton()
 
 
-def _source(rebuilder: Any, specialization: Specialization) -> Any:
-    from triton.compiler import ASTSource
-    from triton.experimental.gluon._runtime import GluonASTSource
+def _use_files(wanted: Specialization) -> str | None:
+    """Point Triton at the tools that take the place of its own. Gives one that is not here."""
+    from triton.backends.nvidia import compiler
 
-    constants, attributes = {}, {}
-    for path, leaf in specialization.leaves():
-        if isinstance(leaf, Constant):
-            constants[path] = rebuilder.value(leaf.value)
-        elif leaf.is_one:
-            constants[path] = 1
-        elif leaf.multiple_of > 1:
-            attributes[path] = [["tt.divisibility", leaf.multiple_of]]
-    signature = {name: _type(argument) for name, argument in specialization.arguments.items()}
-    kernel = rebuilder.kernel()
-    if symbol := specialization.symbol:
-        kernel._repr = lambda _: symbol
-    source = GluonASTSource if kernel.is_gluon() else ASTSource
-    return source(kernel, signature, constants, attributes)
+    from kbundle.jits.triton.tools import LIBDEVICE, assembler_knob, content_of
 
-
-def _type(argument: Argument) -> Any:
-    if isinstance(argument, Group):
-        items, make = map(_type, argument.items), namedtuple
-        return make(argument.name, argument.fields)(*items) if argument.fields else tuple(items)
-    return "constexpr" if isinstance(argument, Constant) or argument.is_one else argument.type
+    assembler = assembler_knob(wanted.target.sm).key
+    contents = {LIBDEVICE: wanted.environment.get(LIBDEVICE), assembler: wanted.assembler}
+    for variable, content in contents.items():
+        if content:
+            os.environ[variable] = path = wanted.files.get(str(content), "")
+            if content_of(path) != content:
+                return path or variable
+    # It holds the PTX version of whichever assembler an earlier job had.
+    compiler.get_features.cache_clear()
+    return None
 
 
 def _record_front_end(source: Any) -> list[str]:

@@ -8,7 +8,6 @@ from triton import knobs
 from kbundle.jits.triton.classes import class_place, define_class
 from kbundle.jits.triton.functions import Watched, define_function, function_place
 from kbundle.jits.triton.naming import Uncapturable
-from kbundle.jits.triton.reads import Reads
 from kbundle.jits.triton.values import Encoder
 from kbundle.model.definitions import Definitions
 
@@ -19,7 +18,7 @@ _MAX_KEPT = 64
 class Gathered:
     definitions: Definitions
     watched: Watched
-    reads: Reads
+    encoder: Encoder
     roots: list[Any]
     """Held so that no other object takes an `id` of the key."""
 
@@ -29,7 +28,7 @@ def gather(kernel: Any, constants: list[Any]) -> Gathered:
     # On the function itself: a weak dictionary would hash it, which makes Triton read its source.
     kept: dict[object, Gathered] = vars(kernel).setdefault("_kbundle_gathered", {})
     key = knobs.compilation.allow_non_constexpr_globals, *map(id, constants)
-    if (found := kept.get(key)) is None or not found.reads.unchanged():
+    if (found := kept.get(key)) is None or not found.encoder.reads.unchanged():
         if len(kept) >= _MAX_KEPT:
             kept.clear()
         found = kept[key] = _gather(kernel, constants)
@@ -51,4 +50,4 @@ def _gather(kernel: Any, constants: list[Any]) -> Gathered:
             raise Uncapturable(f"{name}: {error}", *places[name]) from None
     places = {name: (file, 1) for name, file in encoder.modules.items()} | places
     definitions = Definitions.of({"kernel": entry, "defined": defined}, places)
-    return Gathered(definitions, watched, encoder.reads, constants)
+    return Gathered(definitions, watched, encoder, constants)

@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from kbundle.jits.triton.definitions import gather
 from kbundle.jits.triton.functions import Watched, function_place
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name, target_of
-from kbundle.jits.triton.settings import changed_options, environment
+from kbundle.jits.triton.settings import settings_of
 from kbundle.jits.triton.values import Encoder
 from kbundle.model.specializations import (
     Argument,
@@ -31,6 +31,7 @@ class Described:
     specialization: Specialization
     watched: Watched
     """The constant globals that it reads, for Triton's own check that they do not change."""
+    is_doubtful: bool
 
 
 class _ReprArgument(NamedTuple):
@@ -46,13 +47,16 @@ def describe(src: ASTSource, target: Any, options: dict[str, Any] | None) -> Des
     encoder.encode(function)
     try:
         arguments = _arguments(src, encoder)
-        changed = {name: encode(value) for name, value in changed_options(target, options).items()}
-        call = kernel_name(function), arguments, changed, environment(), _symbol(src)
+        changed, variables, assembler, files = settings_of(target, options)
+        encoded = {name: encode(value) for name, value in changed.items()}
+        call = kernel_name(function), arguments, encoded, variables, _symbol(src), assembler, files
     except Uncapturable as error:
         raise Uncapturable(f"{kernel_name(function)}: {error}", *function_place(function)) from None
     gathered = gather(function, [item for _, item in encoder.named])
     wanted = Specialization(NAME, target_of(int(target.arch)), gathered.definitions, *call)
-    return Described(wanted, dict(gathered.watched))
+    return Described(
+        wanted, dict(gathered.watched), encoder.has_doubts() or gathered.encoder.has_doubts()
+    )
 
 
 def encode(value: Any) -> Encoded:

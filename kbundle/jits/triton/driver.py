@@ -37,6 +37,11 @@ class Utils:
     def get_default_stream(self, ordinal: int) -> int:
         return 0
 
+    def set_printf_fifo_size(self, size: int) -> None:
+        if size < 0:
+            raise ValueError("fifo size must be non-negative")
+        active_device().set_printf_buffer(size)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -57,13 +62,22 @@ class Driver(CudaDriver):  # type: ignore[misc]
     """Follows torch's current device and stream, from whenever the program imports torch."""
 
     def __init__(self) -> None:
-        self.utils = Utils()
-        self.launcher_cls = CudaLauncher
+        self.utils, self._launcher = Utils(), CudaLauncher
         self.get_device_capability = self.utils.get_device_capability
         self.set_current_device = self.utils.set_current_device
         self.get_current_stream = self.utils.get_default_stream
         self.get_current_device = self._until_torch
         self.get_current_device()
+
+    @property
+    def launcher_cls(self) -> Any:
+        """A launcher of Triton 3.6 looks, as it is built, for a type that the module defines."""
+        _ = is_dry_run() or self.utils._stock
+        return self._launcher
+
+    @launcher_cls.setter
+    def launcher_cls(self, launcher: Any) -> None:
+        self._launcher = launcher
 
     def _until_torch(self) -> int:
         if not sys.modules.get("torch"):

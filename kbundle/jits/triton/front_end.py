@@ -1,13 +1,18 @@
-"""A digest of what Triton's front end makes of a kernel, to compare a live one with its copy."""
+"""What Triton's front end is given, and a digest of what it makes, to compare two kernels by."""
 
 import re
+from collections import namedtuple
+from collections.abc import Callable
 from typing import Any
 
 from kbundle.model.encoding import digest
+from kbundle.model.specializations import Argument, Constant, Group, Path, Specialization
 
 PINNED_OPTIONS = {"debug": False, "enable_fp_fusion": True, "ptx_options": None}
 """The options whose default Triton takes from the environment, as they are when none is set. A call
 records any other value, and a worker passes these for the rest, so neither environment matters."""
+EVIDENCE = "kbundle"
+"""The metadata's key for the worker's digests: of the namespaces, and of the front end."""
 _STRING = r'"(?:\\.|[^"\\])*"'
 _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")
 
@@ -33,3 +38,29 @@ def module_digest(module: Any) -> str:
         return f"@{numbers.setdefault(match[1], len(numbers))}" if match[1] else match[0]
 
     return digest(_STRING_OR_SYMBOL.sub(renamed, module.str_nodebug()))
+
+
+def source_of(
+    kernel: Any, specialization: Specialization, constant: Callable[[Path, Constant], Any]
+) -> Any:
+    from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    constants, attributes = {}, {}
+    for path, leaf in specialization.leaves():
+        if isinstance(leaf, Constant):
+            constants[path] = constant(path, leaf)
+        elif leaf.is_one:
+            constants[path] = 1
+        elif leaf.multiple_of > 1:
+            attributes[path] = [["tt.divisibility", leaf.multiple_of]]
+    signature = {name: _type(argument) for name, argument in specialization.arguments.items()}
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return source(kernel, signature, constants, attributes)
+
+
+def _type(argument: Argument) -> Any:
+    if isinstance(argument, Group):
+        items, make = map(_type, argument.items), namedtuple
+        return make(argument.name, argument.fields)(*items) if argument.fields else tuple(items)
+    return "constexpr" if isinstance(argument, Constant) or argument.is_one else argument.type

@@ -16,6 +16,7 @@ import triton.language as tl
 from triton import knobs
 from triton.runtime.jit import JITCallable, JITFunction
 
+from kbundle.jits.triton.doubts import lines_of
 from kbundle.jits.triton.imports import IMPURE_BUILTINS, has_importable_code, is_importable
 from kbundle.jits.triton.naming import GENERATED, Uncapturable, is_generated, module_name, module_of
 from kbundle.jits.triton.reads import ABSENT
@@ -33,8 +34,14 @@ def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[s
         if function.fn is not plain or function.__globals__ is not plain.__globals__:
             raise Uncapturable("a decorator under Triton's own cannot be described")
         source = reads.attribute(function, "_src")
-    else:
-        source = _source(plain)
+    if not isinstance(function, JITFunction):
+        lines, is_current = lines_of(plain)
+        lines = lines[reads.attribute(plain, "__code__").co_firstlineno - 1 :]
+        if isinstance(function, JITCallable):
+            is_current &= lines[: len(function.raw_src)] == function.raw_src
+        else:
+            source = _source(plain, lines)
+        encoder.is_doubtful |= not is_current
     if isinstance(function, JITFunction):
         names = _read_by_triton(source, plain)
         definition = {
@@ -54,7 +61,9 @@ def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[s
         "name": function.__qualname__,
         "source": source,
         "scope": scope,
-        "defaults": [encoder.encode(value) for value in plain.__defaults__ or ()],
+        "defaults": [
+            encoder.encode(value) for value in reads.attribute(plain, "__defaults__") or ()
+        ],
         "keywords": {k: encoder.encode(v) for k, v in (plain.__kwdefaults__ or {}).items()},
     }
 
@@ -97,11 +106,9 @@ def _python_kind(function: Any, encoder: Encoder) -> dict[str, Any]:
     return {"kind": "python", "attributes": marks}
 
 
-def _source(function: FunctionType) -> str:
-    """From `linecache`, where Triton left the file, and which `inspect` would refresh from disk."""
-    code = function.__code__
-    lines = linecache.getlines(code.co_filename, function.__globals__)[code.co_firstlineno - 1 :]
-    start = _def_index(lines)
+def _source(function: FunctionType, lines: list[str]) -> str:
+    """`lines` start with its first decorator."""
+    code, start = function.__code__, _def_index(lines)
     if not lines or not lines[start].lstrip().startswith(f"def {code.co_name}"):
         raise Uncapturable("only a function that has a `def` in a file can be described")
     return "".join(inspect.getblock(lines[start:]))

@@ -14,9 +14,11 @@ from triton.runtime.jit import JITFunction
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.describing import Described, describe
 from kbundle.jits.triton.driver import active_device, is_active_target
-from kbundle.jits.triton.front_end import front_end_digest
+from kbundle.jits.triton.front_end import EVIDENCE, front_end_digest, source_of
 from kbundle.jits.triton.kernels import Kernel
+from kbundle.jits.triton.namespaces import namespaces_digest
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
+from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Obstacle
@@ -49,6 +51,18 @@ class Compilation:
 
     def front_end(self) -> str:
         return front_end_digest(self.src, self.target, self.options)
+
+    def confirms(self, found: Variant) -> bool:
+        """Triton's front end is run only if there is a doubt, and a digest to settle it by."""
+        made, evidence = found.specialization, (found.metadata or {}).get(EVIDENCE)
+        if not (made and evidence):
+            return True
+        is_renamed = made.definitions.digest != self.wanted.definitions.digest
+        is_patched = namespaces_digest(self.src.fn.is_gluon()) != evidence[0]
+        if not (self.described.is_doubtful or is_renamed or is_patched):
+            return True
+        src = source_of(self.src.fn, made, lambda path, _: self.src.constants.get(path))
+        return front_end_digest(src, self.target, self.options).startswith(evidence[1])
 
     def stock(self) -> Any:
         return _stock_compile(self.src, target=self.target, options=self.options)

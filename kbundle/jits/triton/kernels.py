@@ -12,6 +12,7 @@ from triton.runtime.errors import OutOfResources
 
 from kbundle.jits.triton.arguments import flattener, packing_of, scratch_allocator
 from kbundle.jits.triton.driver import active_device
+from kbundle.jits.triton.front_end import EVIDENCE
 from kbundle.jits.triton.naming import target_of
 from kbundle.model.bounded import remember
 from kbundle.model.candidates import Candidate
@@ -19,7 +20,7 @@ from kbundle.model.captured import shortage
 from kbundle.model.code import Variant
 from kbundle.model.errors import DriverError
 from kbundle.providers.captured.answers import Code, Compilation, new_residency
-from kbundle.runtime.devices.geometry import ONE, Geometry
+from kbundle.runtime.devices.geometry import DEFAULT_SHARED, ONE, Geometry
 from kbundle.runtime.launch.launcher import Launcher
 from kbundle.runtime.launch.uses import listeners, note_use
 
@@ -40,6 +41,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         made = code.variant.specialization
         self.hash = (made.key if made else "") + code.variant.function.code
         fields = {**(code.variant.metadata or {}), "target": target, "hash": self.hash}
+        fields.pop(EVIDENCE, None)
         self.metadata = _metadata_type(tuple(sorted(fields)))(**fields)
         self.packed_metadata = make_backend(target).pack_metadata(self.metadata)
         self.name, self.kernel = self.metadata.name, bytes(code.module.image)
@@ -78,10 +80,12 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         self._tell(knobs.runtime.kernel_load_start_hook)
         resident = code.residency.acquire(device, code.variant)
         self._flatten = flattener(self.src, code, device)
-        self._scratch = scratch_allocator(code.variant.function, self.metadata)
+        self._scratch = scratch_allocator(code.variant.function, self.metadata, device)
         self._submit = Launcher(device, code.variant, packing_of(code.variant), resident).launch
         self.function = int(resident.function) if device.ordinal is not None else 0
-        self.module = int(resident.module.handle or 0)
+        if code.variant.function.dynamic_shared > DEFAULT_SHARED:
+            device.prefer_shared(resident.function)
+        self.module = device.module_handle(resident.module.handle)
         self._tell(knobs.runtime.kernel_load_end_hook)
 
     @property

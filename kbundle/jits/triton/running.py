@@ -4,6 +4,7 @@ Triton's own binder still decides which candidate a call is. Whatever else there
 compiling, calling a hook or raising, is left to its own `run`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -13,12 +14,17 @@ from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.kernels import Kernel
+from kbundle.jits.triton.naming import kernel_name
+from kbundle.providers.captured.answers import Answers
 
 _stock_run = JITFunction.run
 _drivers, _runtime, _compilation = triton.runtime.driver, knobs.runtime, knobs.compilation
+_skips: Callable[[str], bool]
 
 
-def install() -> None:
+def install(answers: Answers) -> None:
+    global _skips
+    _skips = answers.skips
     patch(JITFunction, run=_run)
     patch(Heuristics, run=_run_heuristics)
 
@@ -26,7 +32,8 @@ def install() -> None:
 def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     on_enter, on_exit = _runtime.launch_enter_hook, _runtime.launch_exit_hook
     hooked = getattr(on_enter, "calls", on_enter) or getattr(on_exit, "calls", on_exit)
-    if warmup or hooked or self.pre_run_hooks or _runtime.add_stages_inspection_hook:
+    hooked = hooked or self.pre_run_hooks or _runtime.add_stages_inspection_hook
+    if warmup or hooked or "_kbundle_skipped" in self.__dict__:
         return _stock_run(self, *args, grid=grid, warmup=warmup, **kwargs)
     driver = _drivers._active or _drivers.active
     device = driver.get_current_device()
@@ -46,6 +53,8 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         # Triton passes an option of that name to the binder, so the two would bind differently.
         if type(kernel) is Kernel and "debug" not in self.arg_names:
             keys[key] = next((k for k, known in list(kernels.items()) if known is kernel), None)
+        elif type(kernel) is not Kernel and _skips(kernel_name(self)):
+            self._kbundle_skipped = True
         return kernel
     if callable(grid):
         grid = grid(bound)

@@ -1,8 +1,9 @@
 """The options and variables that shape a compile, less all that follows from its target."""
 
+import os
 import re
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
@@ -10,6 +11,7 @@ from triton.compiler.compiler import make_backend
 
 from kbundle.jits.triton.front_end import PINNED_OPTIONS
 from kbundle.jits.triton.naming import Uncapturable
+from kbundle.jits.triton.tools import LIBDEVICE, OWN_LIBDEVICE, assembler_for, content_of
 from kbundle.model.candidates import Value
 
 _REFUSED_OPTIONS = ("arch", "extern_libs", "instrumentation_mode", "ir_override")
@@ -21,18 +23,32 @@ _IGNORED_VARIABLES = re.compile(
 )
 
 
-def changed_options(target: Any, options: dict[str, Any] | None) -> dict[str, Any]:
+class Settings(NamedTuple):
+    options: dict[str, Any]
+    variables: dict[str, Value]
+    assembler: str | None
+    files: dict[str, str]
+
+
+def settings_of(target: Any, options: dict[str, Any] | None) -> Settings:
     _refuse_hooks()
     backend, defaults = _defaults(target)
     effective = vars(backend.parse_options(dict(options or {})))
     changed = {name: value for name, value in effective.items() if value != defaults[name]}
+    variables, (assembler, files) = _environment(), assembler_for(int(target.arch))
+    if (libraries := dict(effective["extern_libs"])).keys() == {"libdevice"}:
+        changed.pop("extern_libs", None)
+        if (path := libraries["libdevice"]) != OWN_LIBDEVICE:
+            if (content := content_of(path)) is None:
+                raise Uncapturable(f"its libdevice, {path}, cannot be read")
+            variables[LIBDEVICE], files[content] = content, os.path.abspath(path)
     for name in _REFUSED_OPTIONS:
         if name in changed:
             raise Uncapturable(f"the option {name}={changed[name]!r} cannot be described")
-    return changed
+    return Settings(changed, variables, assembler, files)
 
 
-def environment() -> dict[str, Value]:
+def _environment() -> dict[str, Value]:
     variables = get_cache_invalidating_env_vars() | {
         # A program may set these as knobs, and leave the process's environment alone.
         "TRITON_F32_DEFAULT": knobs.language.fp32_default,
@@ -54,7 +70,6 @@ def _refuse_hooks() -> None:
     hooks = {
         "TRITON_OVERRIDE_ARCH": knobs.runtime.override_arch,
         "TRITON_KERNEL_OVERRIDE": knobs.compilation.override,
-        "TRITON_LIBDEVICE_PATH": knobs.nvidia.libdevice_path,
         "add_stages_inspection_hook": getattr(knobs.runtime, "add_stages_inspection_hook", None),
     }
     for name, value in hooks.items():

@@ -7,6 +7,7 @@ names its kind. The program's own functions and classes are only named here.
 import enum
 import functools
 import math
+import struct
 import sys
 from collections.abc import Iterable
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
@@ -15,6 +16,7 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
+from kbundle.jits.triton.doubts import has_undescribed_state
 from kbundle.jits.triton.imports import import_path, is_importable, is_impure
 from kbundle.jits.triton.naming import Uncapturable, kernel_name
 from kbundle.jits.triton.reads import ABSENT, Reads
@@ -39,6 +41,9 @@ class Encoder:
         """The functions and classes that need a definition, in the order that they were met."""
         self.modules: dict[str, str] = {}
         """The file of each module of the program's whose attributes were read."""
+        self.bearers: list[Any] = []
+        """The values that can be given attributes which no description has."""
+        self.is_doubtful = False
         self._names: dict[int, str] = {}
         self._depth = 0
 
@@ -46,14 +51,24 @@ class Encoder:
         if value is None or type(value) in (bool, int, str):
             return value
         if type(value) is float:
-            return value if math.isfinite(value) else {"text": repr(value), "float": repr(value)}
+            return value if math.isfinite(value) else self._not_finite(value)
         if self._depth > _MAX_DEPTH:
             raise Uncapturable("a value that contains itself cannot be described")
+        if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType | FunctionType):
+            self.bearers.append(value)
         self._depth += 1
         try:
             return self._container(value) or self._code(value) or self._object(value)
         finally:
             self._depth -= 1
+
+    def has_doubts(self) -> bool:
+        return self.is_doubtful or any(map(has_undescribed_state, self.bearers))
+
+    def _not_finite(self, value: float) -> Encoded:
+        text = "-nan" if math.isnan(value) and math.copysign(1, value) < 0 else repr(value)
+        self.is_doubtful |= struct.pack("d", float(text)) != struct.pack("d", value)
+        return {"text": text, "float": text}
 
     def _container(self, value: Any) -> Encoded:
         kind = type(value)

@@ -89,10 +89,13 @@ def parse_recipe(
 
 def _capture(table: Setting) -> CaptureSettings:
     table.table(("skip", "untuned", "generic"))
+    generic = table["generic"]
+    everything = isinstance(generic.value, str) and bool(generic.choice(["all"]))
     return CaptureSettings(
         skip=tuple(item.line() for item in table["skip"].items()),
         untuned=table["untuned"].choice(("all", "first")) if table["untuned"] else "all",
-        generic=table["generic"].flag(),
+        generic=everything or generic.flag(),
+        generic_pointers=everything,
     )
 
 

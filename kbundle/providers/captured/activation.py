@@ -17,21 +17,25 @@ from kbundle.system import frames
 from kbundle.system.locks import once
 
 _seen: set[tuple[str, bool]] = set()
+_tried: set[str] = set()
 _installed: set[str | None] = {None}
 
 
 def on_import(module: str, has_run: bool) -> None:
     """torch or a JIT's module is about to be imported, or has just been."""
     participant = _capturing()
-    if (module, has_run) in _seen or not (participant or inherited()):
+    if not (participant or inherited()):
         return
-    _seen.add((module, has_run))
-    if module == "torch" and participant:
+    if module == "torch" and participant and (module, has_run) not in _seen:
         from kbundle.dryrun import workload
 
+        _seen.add((module, has_run))
         (workload.after_torch if has_run else workload.before_torch)(participant)
     for name, jit in JITS.items():
-        if has_run and jit.module == module:
+        # A JIT whose kernels nobody serves is left alone, until a later `serve` wants it.
+        is_due = has_run and jit.module == module and name not in _tried
+        if is_due and _answers().may_serve(jit.prefix):
+            _tried.add(name)
             # What turns up in the cache that the command named was compiled out of capture's reach.
             cache = os.path.join(participant.session.folder, name) if participant else None
             try:
@@ -54,8 +58,8 @@ def install(name: str, answers: Answers, cache: str | None = None) -> None:
     _installed.add(name)
 
 
-def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None) -> Served:
-    options, answers = ServeOptions.of(bundle, on_miss, sha256), _answers()
+def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None, only: object) -> Served:
+    options, answers = ServeOptions.of(bundle, on_miss, sha256, only), _answers()
     if participant := _capturing():
         participant.pinned(sha256)
         return Served(answers.stats)

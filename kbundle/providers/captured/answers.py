@@ -6,7 +6,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Module, Variant
@@ -57,12 +57,15 @@ class Compilation(Protocol):
     def front_end(self) -> str:
         """A digest of what the JIT's front end makes of the live kernel. Raises its errors."""
 
+    def confirms(self, found: Variant) -> bool:
+        """False if something that no key covers would make other code than a bundle's."""
+
     def stock(self) -> Any:
         """Let the JIT compile it."""
 
 
 class TunedCall(Protocol):
-    """An autotuner's first call with a key. Configs are known by their place in `configs`."""
+    """A call of an autotuner. Configs are known by their place in `configs`."""
 
     jit: str
     """The row that compiles its configs."""
@@ -89,6 +92,13 @@ class TunedCall(Protocol):
         """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
 
 
+class Narrowed(NamedTuple):
+    entrants: Sequence[int]
+    """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
+    rivals: Sequence[int] = ()
+    """Where that one stands in for a race: all that could win it in production."""
+
+
 class Answers(Protocol):
     def skips(self, kernel: str) -> bool:
         """Whether a kernel is left to its JIT."""
@@ -99,8 +109,17 @@ class Answers(Protocol):
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
         """Unless this raises, the kernel is left to the JIT."""
 
-    def narrow(self, call: TunedCall) -> Sequence[int]:
-        """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
+    def narrow(self, call: TunedCall) -> Narrowed:
+        """For an autotuner's first call with a key."""
+
+    def cover(self, call: TunedCall) -> None:
+        """For each later call with a key that has `rivals`, which are then its `configs`."""
+
+    def note_dependence(self, kernel: str, rivals: int) -> None:
+        """What the program launches later may depend on which of so many rivals won."""
+
+    def may_serve(self, prefix: str) -> bool:
+        """Whether any kernel whose name starts so could be other than skipped."""
 
     def stats(self) -> Stats: ...
 
@@ -108,7 +127,8 @@ class Answers(Protocol):
 def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Choice:
     """A JIT sizes each launch itself, so the geometry says nothing."""
     family, made = Family(Rules(request.kernel, ()), captured=True), variant.specialization
-    exact = bool(made and request.specialization and made.key == request.specialization.key)
+    asked = request.specialization
+    exact = bool(made and asked and made.assumed == asked.assumed)
     return Choice(catalog, family, request, variant, (), Geometry(ONE, ONE), False, exact)
 
 

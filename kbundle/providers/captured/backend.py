@@ -3,7 +3,7 @@
 import inspect
 import json
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Mapping
 from pathlib import Path
 
 from kbundle.compiler.backend import Backend
@@ -42,8 +42,16 @@ class JitBackend(Backend):
         """
 
     @abstractmethod
-    def texts(self, definitions: Definitions) -> Hashable:
-        """What an edit changes, and another closure from the same factory does not.
+    def texts(self, definitions: Definitions) -> Mapping[str, str]:
+        """By name, what an edit changes and another closure from the same factory does not.
 
         Raises as decoding JSON does, if the payload is not one of this JIT's.
         """
+
+    def anonymous(self, definitions: Definitions) -> tuple[str, list[str]] | None:
+        """A digest that renaming modules does not change, and those modules in a fixed order."""
+        return None
+
+    def renamed(self, wanted: Specialization, modules: Mapping[str, str]) -> Specialization:
+        """As it would be if these modules had other names."""
+        return wanted

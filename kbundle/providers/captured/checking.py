@@ -6,11 +6,12 @@ from kbundle.model.candidates import describe
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
 from kbundle.model.winners import Winner
-from kbundle.providers.captured.answers import TunedCall
+from kbundle.providers.captured.answers import Narrowed, TunedCall
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Server
 from kbundle.providers.captured.winners import own_winner, position
+from kbundle.recording.journal import entry
 from kbundle.recording.session import Checker
 from kbundle.runtime.devices.current import current_device
 
@@ -23,13 +24,29 @@ class CheckedServer(Server):
         self._bundle.log = None
         super().__init__([self._bundle])
 
-    def narrow(self, call: TunedCall) -> Sequence[int]:
-        """One config, since nothing is timed."""
-        entrants, kernel = super().narrow(call), call.key.kernel
+    def skips(self, kernel: str) -> bool:
+        if skipped := super().skips(kernel):
+            self._checker.journal.add(entry("skipped", kernel=kernel))
+        return skipped
+
+    def narrow(self, call: TunedCall) -> Narrowed:
+        """Nothing is timed, so any that production would race may be its winner."""
+        entrants, kernel = self._entrants(call), call.key.kernel
         if difference := self._difference(call, entrants):
             how = f"The bundle's choice of config for {kernel} is not today's: {difference}."
             self._checker.changed(Request(kernel, call.device), how)
-        return [next((config for config in entrants if call.runs(config)), entrants[0])]
+        chosen = self._checker.pick(filter(call.runs, entrants), entrants[0])
+        return Narrowed([chosen], entrants if len(entrants) > 1 else ())
+
+    def cover(self, call: TunedCall) -> None:
+        for wanted in filter(None, map(call.wanted, range(len(call.configs)))):
+            if not (
+                any(self._finds(wanted, call.device)) or self._known_unusable(wanted, call.device)
+            ):
+                self._miss(wanted, call.device)
+
+    def note_dependence(self, kernel: str, rivals: int) -> None:
+        self._checker.ask_for_rounds(kernel, rivals)
 
     def _difference(self, call: TunedCall, entrants: Sequence[int]) -> str | None:
         shipped = next(self._bundle.winners(call), None)
@@ -43,7 +60,7 @@ class CheckedServer(Server):
             return None
         for config in range(len(call.configs) if shipped.config is None else entrants[0]):
             wanted = None if config in entrants else call.wanted(config)
-            if wanted and not self._bundle.known_unusable(wanted, call.device):
+            if wanted and not self._known_unusable(wanted, call.device):
                 return f"it lacks {describe(call.configs[config])}"
         return None
 

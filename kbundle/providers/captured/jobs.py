@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.languages import BACKENDS
@@ -11,13 +12,16 @@ from kbundle.compiler.runner import Runner
 from kbundle.compiler.source_files import SourceFiles
 from kbundle.compiler.sources import Sources
 from kbundle.hooks.table import JITS
+from kbundle.model.captured import answers_alike
+from kbundle.model.cards import attributes_of
 from kbundle.model.code import Variant
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import NewerError, compact, digest
 from kbundle.model.errors import CompileError
 from kbundle.model.recipe import Program
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import JitBackend
-from kbundle.system.progress import Progress
+from kbundle.system.progress import SILENT, Progress
 from kbundle.system.versions import installed_version, require_version
 
 _PLACE = re.compile(r"<captured ([^>]+)>\"?:(\d+)")
@@ -29,6 +33,11 @@ class Compiled:
     wanted: Specialization
     outcome: Outcome
     cached: bool
+
+    @property
+    def call(self) -> Specialization:
+        """As a call asks for it, not knowing what it asks of the device."""
+        return replace(self.wanted, asked={}) if self.wanted.asked else self.wanted
 
     def variant(self, ordinal: int = 0, module: int = 0) -> Variant | None:
         """None if it was rejected."""
@@ -47,6 +56,7 @@ class Compiled:
         return None if message is None else _PLACE.sub(located, message)
 
 
+@cache
 def backend_of(jit: str) -> JitBackend:
     """Raises NewerError for a JIT that a later release added."""
     if jit not in JITS or JITS[jit].compiles_with:
@@ -58,8 +68,29 @@ def backend_of(jit: str) -> JitBackend:
     return backend
 
 
+def compile_for(
+    calls: Sequence[tuple[Specialization, Profile]], workers: Workers, progress: Progress = SILENT
+) -> list[Compiled]:
+    """A kernel that asks about the device is compiled again, until it gets this one's answers."""
+    results, pending = {}, dict(enumerate(wanted for wanted, _ in calls))
+    while pending:
+        done, pending = (
+            zip(pending, compile_all([*pending.values()], workers, progress), strict=True),
+            {},
+        )
+        for number, result in done:
+            given, asked, device = result.wanted, result.outcome.asked, calls[number][1]
+            results[number] = (
+                replace(result, wanted=replace(given, asked=asked)) if asked else result
+            )
+            if not answers_alike(results[number].wanted, device):
+                answers = {name: attributes_of(device)[name] for name in (*given.asked, *asked)}
+                pending[number] = replace(given, asked=answers)
+    return list(results.values())
+
+
 def compile_all(
-    wanted: Sequence[Specialization], workers: Workers, progress: Progress | None = None
+    wanted: Sequence[Specialization], workers: Workers, progress: Progress = SILENT
 ) -> list[Compiled]:
     paths = {item: _path(item) for item in wanted}
     files = {path: compact([s.definitions.payload, s.to_json()]) for s, path in paths.items()}

@@ -9,19 +9,25 @@ from kbundle.bundle.writer import Contents
 from kbundle.hooks.table import JITS
 from kbundle.model.captured import shortage
 from kbundle.model.catalog import Exemptions, Family
-from kbundle.model.code import Module
+from kbundle.model.code import Module, Variant
 from kbundle.model.devices import Profile
 from kbundle.model.errors import listing
 from kbundle.model.rules import Rules
-from kbundle.model.specializations import Specialization
-from kbundle.providers.captured.jobs import Compiled
+from kbundle.providers.captured.jobs import Compiled, backend_of, compile_for
 from kbundle.providers.captured.needs import Needs
+from kbundle.providers.provider import Task
 
 
-def in_order(needs: Needs) -> list[Specialization]:
-    """Modules that resemble each other end up next to each other."""
-    by_call = sorted(needs.kept, key=lambda s: (str(s.candidate), s.key))
-    return sorted(by_call, key=lambda s: (s.kernel, s.target, s.definitions.digest))
+def compile_needs(needs: Needs, task: Task) -> list[Compiled]:
+    """Each once, or if it asks about the device, once for each set of answers."""
+    capabilities = {target.sm for target in task.targets}
+    wanted = (item for item in needs.kept if item.target.sm in capabilities or not capabilities)
+    calls = [(item, device) for item in wanted for device in needs.kept[item].devices]
+    results = {done.wanted: done for done in compile_for(calls, task.workers, task.progress)}
+    # Modules that resemble each other end up next to each other.
+    order = sorted(results, key=lambda s: (str(s.candidate), s.key))
+    order.sort(key=lambda s: (s.kernel, s.target, s.definitions.digest))
+    return [results[item] for item in order]
 
 
 def lay_out(
@@ -33,13 +39,13 @@ def lay_out(
     unusable: defaultdict[str, set[str]] = defaultdict(set)
     built: Counter[str] = Counter()
     for result in results:
-        wanted, module, need = result.wanted, result.outcome.module, needs.kept[result.wanted]
+        wanted, module, need = result.wanted, result.outcome.module, needs.kept[result.call]
         toolchain.update(result.outcome.toolchain)
         variant = result.variant(built[wanted.kernel])
         built[wanted.kernel] += variant is not None
         too_large = variant and all(shortage(variant, device) for device in need.devices)
         if not (variant and module) or (too_large and need.optional):
-            unusable[wanted.kernel].add(wanted.code_key)
+            unusable[wanted.kernel].add(result.call.code_key)
             continue
         if module not in numbers:
             numbers[module] = len(numbers)
@@ -59,8 +65,20 @@ def lay_out(
         for kernel, count in built.items()
     ]
     targets = frozenset(variant.target for variant in variants)
-    capture = Capture(**vars(needs.settings), targets=targets, devices=replayed)
+    capture = Capture(
+        **vars(needs.settings), targets=targets, devices=replayed, aliases=_aliases(variants)
+    )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
+
+
+def _aliases(variants: list[Variant]) -> dict[str, tuple[tuple[str, ...], ...]]:
+    made = {s.definitions.digest: s for variant in variants if (s := variant.specialization)}
+    found: defaultdict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for hint, modules in filter(
+        None, (backend_of(s.jit).anonymous(s.definitions) for s in made.values())
+    ):
+        found[hint].add(tuple(modules))
+    return {hint: tuple(sorted(modules)) for hint, modules in found.items()}
 
 
 def notes_on(needs: Needs, results: Sequence[Compiled]) -> Iterator[str]:

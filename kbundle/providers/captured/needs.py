@@ -2,12 +2,11 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kbundle.model.captured import CaptureSettings
-from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, reading_record
 from kbundle.model.errors import listing
@@ -37,29 +36,42 @@ class Needs:
         self.settings = settings
         self.kept: defaultdict[Specialization, Need] = defaultdict(Need)
         self.winners: dict[bytes, Winner] = {}
-        self._today: dict[tuple[str, str], dict[str, Definitions]] = {}
-        """By JIT and kernel, and then by digest."""
+        self.logged: dict[Specialization, str] = {}
+        """The place of the miss log's line that asked for each."""
+        self._today: defaultdict[tuple[str, str], dict[str, Specialization]] = defaultdict(dict)
+        """By JIT and kernel, a call with each of the definitions that are known to be current."""
         traces = selection.traces
-        edits = {path: _edited_files(trace, folder) for path, trace in traces.items()}
-        for paths in (traces.keys() - selection.brought, traces.keys() & selection.brought):
-            self._learn(
-                wanted
-                for path in sorted(paths)
-                for wanted, _ in _asked(traces[path])
-                if edits[path].isdisjoint(wanted.definitions.files)
-            )
+        states = {path: _file_states(trace, folder) for path, trace in traces.items()}
+        for path, trace in traces.items():
+            # A file that this machine lacks says nothing, so only its own traces get the benefit.
+            current = (True,) if path in selection.brought else (True, None)
+            for wanted, _ in _asked(trace):
+                if all(
+                    states[path].get(file, True) in current for file in wanted.definitions.files
+                ):
+                    self._today[wanted.jit, wanted.kernel][wanted.definitions.digest] = wanted
         for path, trace in traces.items():
             for wanted, raced in _asked(trace):
-                if (wanted.jit, wanted.kernel) not in self._today:
-                    files = listing(sorted(edits[path]), most=3)
-                    raise trace.stale(path, f"was made before {files} changed")
-                self._add(str(path), wanted, trace.device, trace.label, optional=raced)
+                edited = sorted(f for f in wanted.definitions.files if states[path].get(f) is False)
+                with reading_record(path, "trace", "Remove it."):
+                    todays = self._as_today(wanted)
+                if (
+                    edited
+                    and wanted.definitions.digest not in self._today[wanted.jit, wanted.kernel]
+                ):
+                    todays = [
+                        item for item in todays if item != wanted and _same_file(item, wanted)
+                    ]
+                if not todays:
+                    raise trace.stale(path, f"was made before {listing(edited, most=3)} changed")
+                self._add(todays, trace.device, trace.label, optional=raced)
             for winner in trace.capture.winners if trace.capture else ():
                 self.winners.setdefault(compact([vars(winner.key), trace.device.name]), winner)
         for place, request in selection.requests:
-            if request.specialization:
-                reason = f"miss log on {request.device.id}"
-                self._add(place, request.specialization, request.device, reason, optional=False)
+            if asked := request.specialization:
+                with selection.line(), reading_record(place, "request", "Remove that line."):
+                    self.logged |= dict.fromkeys(todays := self._as_today(asked), place)
+                    self._add(todays, request.device, f"miss log on {request.device.id}")
 
     def varying_constants(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each kernel and constant that took many values, where no autotuner chose them."""
@@ -73,24 +85,15 @@ class Needs:
             if len(seen) >= _MANY_VALUES and (kernel, name) not in tuned:
                 yield kernel, name, sorted(seen, key=lambda text: (len(text), text))
 
-    def _learn(self, current: Iterable[Specialization]) -> None:
-        """Today's definitions, of the kernels that are not yet known."""
-        found: defaultdict[tuple[str, str], dict[str, Definitions]] = defaultdict(dict)
-        for wanted in current:
-            found[wanted.jit, wanted.kernel][wanted.definitions.digest] = wanted.definitions
-        self._today = {**found, **self._today}
-
     def _add(
-        self, place: str, asked: Specialization, device: Profile, reason: str, *, optional: bool
+        self, calls: list[Specialization], device: Profile, reason: str, *, optional: bool = False
     ) -> None:
-        if self.settings.skips(asked.kernel):
-            return
-        with reading_record(place, "captured call", "Remove it."):
-            todays = self._as_today(asked)
-        for wanted in todays:
+        for wanted in (call for call in calls if not self.settings.skips(call.kernel)):
             reasons = {wanted: (reason, optional)}
             if self.settings.generic:
                 reasons.setdefault(wanted.generic(), ("generic = true", True))
+            if self.settings.generic_pointers:
+                reasons.setdefault(wanted.generic(pointers=True), ('generic = "all"', True))
             for item, (why, spare) in reasons.items():
                 need = self.kept[item]
                 need.reasons.add(why)
@@ -98,14 +101,22 @@ class Needs:
                 need.optional &= spare
 
     def _as_today(self, asked: Specialization) -> list[Specialization]:
-        """A call that was made before an edit is for the kernel as it is today."""
-        today, texts = self._today.get((asked.jit, asked.kernel), {}), backend_of(asked.jit).texts
+        """A call from before an edit is for the kernel as it is today.
+
+        It is also kept as it is, unless its text is known to be an earlier one of the same file:
+        it may be for another closure, another function constant, or a namesake.
+        """
+        today, texts = self._today[asked.jit, asked.kernel], backend_of(asked.jit).texts
         own = texts(asked.definitions)
-        if asked.definitions.digest in today or not today:
+        if asked.definitions.digest in today:
             return [asked]
-        # The same functions with other values around them are another closure, not an edit.
-        sibling = [asked] if own in map(texts, today.values()) else []
-        return [*(replace(asked, definitions=other) for other in today.values()), *sibling]
+        alike = [call for call in today.values() if _named(call) == _named(asked)]
+        current = (texts(call.definitions) for call in alike if _same_file(call, asked))
+        is_edited = [
+            any(own.get(name, text) != text for name, text in now.items()) for now in current
+        ]
+        kept = [] if is_edited and all(is_edited) else [asked]
+        return [*(replace(asked, definitions=call.definitions) for call in alike), *kept]
 
 
 def sha256_of(path: Path) -> str | None:
@@ -119,7 +130,21 @@ def _asked(trace: Trace) -> Iterator[tuple[Specialization, bool]]:
     return ((use.specialization, use.raced) for use in trace.uses if use.specialization)
 
 
-def _edited_files(trace: Trace, folder: Path) -> set[str]:
-    """A file that this machine lacks is not known to have changed."""
+def _file_states(trace: Trace, folder: Path) -> dict[str, bool | None]:
+    """Whether each file is as it was. None for one that this machine lacks."""
     files = trace.capture.files if trace.capture else {}
-    return {path for path, then in files.items() if sha256_of(folder / path) not in (None, then)}
+    found = {path: sha256_of(folder / path) for path in files}
+    return {path: None if now is None else now == files[path] for path, now in found.items()}
+
+
+def _named(call: Specialization) -> set[str]:
+    """The definitions that the call's constants bring in."""
+    constants = compact([leaf.value for _, leaf in call.leaves() if isinstance(leaf, Constant)])
+    return {name for name in call.definitions.places if compact(name) in constants}
+
+
+def _same_file(today: Specialization, asked: Specialization) -> bool:
+    """Another machine has the recipe's folder, and installed packages, in other places."""
+    own, other = (call.definitions.places.get(call.kernel, ("", 0))[0] for call in (today, asked))
+    own = own.rpartition("-packages/")[2]
+    return other == own or (other.startswith("/") and other.endswith(f"/{own}".replace("//", "/")))

@@ -2,19 +2,27 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import NamedTuple
 
 from kbundle.bundle.opening import check_pin, open_bundle
 from kbundle.bundle.reader import Bundle
+from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.errors import (
     BundleDamagedError,
     BundleError,
     BundleVersionError,
+    KernelMissingError,
     NotABundleError,
     UsageError,
 )
+from kbundle.system.versions import ABSENT, installed_version
 
 VARIABLE = "KBUNDLE_SERVE"
 
@@ -25,9 +33,12 @@ class ServeOptions(NamedTuple):
     path: str
     on_miss: str
     sha256: str | None
+    only: Sequence[str] | None = None
 
     @classmethod
-    def of(cls, bundle: object, on_miss: object, sha256: str | None) -> "ServeOptions":
+    def of(
+        cls, bundle: object, on_miss: object, sha256: str | None, only: object
+    ) -> "ServeOptions":
         check_pin(sha256)
         if on_miss not in ("compile", "error"):
             raise UsageError(f'on_miss={on_miss!r:.60} is neither "compile" nor "error".')
@@ -35,10 +46,25 @@ class ServeOptions(NamedTuple):
             raise UsageError(
                 f"serve takes a path, which children can open too, not {bundle!r:.60}."
             )
-        return cls(os.path.abspath(bundle), str(on_miss), sha256)
+        names = [*only] if isinstance(only, list | tuple) else []
+        if only is not None and not (names and all(isinstance(name, str) for name in names)):
+            cause = f"only={only!r:.60} is not a list of kernels' names."
+            raise UsageError(cause, 'Write one such as ["mylib.*"], or leave it out.')
+        return cls(os.path.abspath(bundle), str(on_miss), sha256, names or None)
 
-    def open(self) -> Bundle | BundleError:
-        """Damage is returned, if the JITs may compile instead."""
+    def covers(self, kernel: str) -> bool:
+        return self.only is None or any(fnmatchcase(kernel, pattern) for pattern in self.only)
+
+    def may_cover(self, prefix: str) -> bool:
+        """Whether it could cover some name that starts so."""
+        starts = (re.split(r"[*?[]", pattern)[0] for pattern in self.only or ["*"])
+        return any(start.startswith(prefix) or prefix.startswith(start) for start in starts)
+
+    def open(self, *, is_here: bool = True) -> Bundle | BundleError:
+        """Damage is returned, if the JITs may compile instead.
+
+        `is_here` says that the program has the packages that this process has.
+        """
         try:
             bundle = open_bundle(self.path, self.sha256)
             capture, _ = bundle.capture, bundle.origin
@@ -52,7 +78,26 @@ class ServeOptions(NamedTuple):
                 "Open it with `kbundle.load`, or add [capture] to its recipe and run `kbundle "
                 "ship`.",
             )
+        if self.on_miss == "error" and is_here and (problem := next(other_versions(bundle), None)):
+            raise problem
         return bundle
+
+
+def why_other_version(bundle: Bundle, jit: str) -> KernelMissingError | None:
+    title, found = JITS[jit].title, installed_version(*JITS[jit].distributions)
+    if (built := bundle.origin.toolchain.get(jit, found)) == found:
+        return None
+    return KernelMissingError(
+        f"{bundle.label} was compiled by {title} {built}, and this is {title} {found}.\n",
+        "Install that one, or run `kbundle ship` with this one.",
+    )
+
+
+def other_versions(bundle: Bundle) -> Iterator[KernelMissingError]:
+    """Of the JITs that are installed. A program need not use all that its bundle has."""
+    used = (name for name in JITS if name in bundle.origin.toolchain)
+    here = (name for name in used if installed_version(*JITS[name].distributions) != ABSENT)
+    return filter(None, (why_other_version(bundle, name) for name in here))
 
 
 def inherited() -> list[ServeOptions]:
@@ -68,10 +113,11 @@ def environment_with(options: ServeOptions) -> Mapping[str, str]:
     return reaching({**os.environ, VARIABLE: json.dumps([*others, options])})
 
 
-def prepare(bundle: object, on_miss: str, sha256: str | None) -> Mapping[str, str]:
+def prepare(options: ServeOptions, program: str) -> Mapping[str, str]:
     """The environment for a command, once it is known that the bundle will do."""
-    options = ServeOptions.of(bundle, on_miss, sha256)
     # Under `replay` and `check` the bundle need not exist yet, and is not what gets served.
     if "KBUNDLE_SESSION" not in os.environ:
-        options.open()
+        prefix = Path(shutil.which(program) or sys.executable).absolute().parent.parent
+        is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
+        options.open(is_here=not is_environment or prefix.samefile(sys.prefix))
     return environment_with(options)

@@ -10,6 +10,7 @@ from typing import Any
 
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
+from kbundle.hooks.table import JITS
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, digest
@@ -19,9 +20,9 @@ from kbundle.model.records import encoded
 from kbundle.model.requests import Request
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
-from kbundle.providers.captured.jobs import compile_all
-from kbundle.providers.captured.layout import in_order, lay_out, notes_on
+from kbundle.providers.captured.layout import compile_needs, lay_out, notes_on
 from kbundle.providers.captured.needs import Needs, sha256_of
+from kbundle.providers.captured.options import why_other_version
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
 from kbundle.providers.captured.winners import still_stands
 from kbundle.providers.provider import (
@@ -79,15 +80,13 @@ class Captured(Provider):
             with suppress(RecordError, StaleError):
                 self._needs(Selection({path: (trace := Trace.read(path))}))
                 usable[path] = trace
-        needs, capabilities = self._needs(Selection(usable)), {target.sm for target in task.targets}
-        wanted = [s for s in in_order(needs) if s.target.sm in capabilities or not capabilities]
-        results = compile_all(wanted, task.workers, task.progress)
+        results = compile_needs(needs := self._needs(Selection(usable)), task)
         failed = [
             Rejection.of(result.wanted.candidate, result.wanted.target, result.rejection)
             for result in results
             if result.rejection is not None
         ]
-        cached = sum(item.cached and item.wanted.code_key not in task.fresh for item in results)
+        cached = sum(item.cached and item.call.code_key not in task.fresh for item in results)
 
         contents = lay_out(self.recipe.name, needs, results)
         return Built(
@@ -111,7 +110,7 @@ class Captured(Provider):
     def trouble(self, scratch: Path) -> str | None:
         return (escaped := listing(surroundings.escaped(scratch), most=4)) and (
             f"compiled {escaped} in a process that capture did not reach. "
-            "Start Python there without -E, -I or -S, and keep its PYTHONPATH."
+            "Install kbundle for that Python, and start it without -S and with its environment."
         )
 
     def review(self, workload: str, entries: Entries) -> None:
@@ -134,9 +133,20 @@ class Captured(Provider):
         own = tuple(winner for winner in winners if winner.device == trace.device)
         return replace(trace, capture=CaptureDigest(self._digest(trace.device), files, own))
 
-    def unmatched(self, entries: Entries) -> Iterator[str]:
+    def notes(self, entries: Entries, *, is_whole: bool) -> Iterator[str]:
         skipped = {entry["kernel"] for entry in of_kind("skipped", entries)}
-        for pattern in self.settings.skip:
+        if names := listing(sorted(skipped), most=4):
+            yield (
+                f"`skip` leaves {names} to a JIT, so production still compiles, and needs its "
+                "compiler."
+            )
+        if rounds := {entry["kernel"]: entry["count"] for entry in of_kind("rounds", entries)}:
+            yield (
+                f"Later launches may depend on which config of {listing(sorted(rounds), most=4)} "
+                f"wins, so the program ran for each, up to {max(rounds.values())} times. Once it "
+                'is tuned, or with untuned = "first", it runs once.'
+            )
+        for pattern in self.settings.skip if is_whole else ():
             if not any(fnmatchcase(kernel, pattern) for kernel in skipped):
                 yield f"`skip` has {pattern!r}, which no kernel matches. Names start with a module."
 
@@ -152,7 +162,12 @@ class Captured(Provider):
             if not (trace.capture or path in selection.brought):
                 raise trace.stale(path, "was made before the recipe had [capture]")
         needs = self._needs(selection)
-        results = compile_all(in_order(needs), task.workers, task.progress)
+        results = compile_needs(needs, task)
+        for result in results:
+            if result.rejection is not None and (place := needs.logged.get(result.call)):
+                with selection.line():
+                    cause = f"{place}: {result.wanted.kernel} does not compile for that call:"
+                    raise RecordError(f"{cause} {result.rejection}\n", "Remove that line.")
         # Not a miss log's device: that has the calls which happened to miss, and no whole workload.
         replayed = frozenset(trace.device for trace in selection.traces.values() if trace.capture)
         contents = lay_out(self.recipe.name, needs, results, replayed)
@@ -165,6 +180,11 @@ class Captured(Provider):
         """They are judged together, since a program may launch others on each card."""
         problem = why_no_target("It has no captured kernels", bundle, device)
         return filter(None, [problem or why_not_replayed(bundle, device)] if bundle.capture else [])
+
+    @staticmethod
+    def lacks(bundle: Bundle) -> Iterable[Error]:
+        jits = {v.specialization.jit for v in bundle.variants() if v.specialization} & JITS.keys()
+        return filter(None, (why_other_version(bundle, jit) for jit in sorted(jits)))
 
     @property
     def _winners(self) -> list[Winner]:

@@ -1,13 +1,13 @@
 """Under `kbundle tune`, an autotuner's configs go to the tuner."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from kbundle.compiler.pool import usable_cores
 from kbundle.model.captured import shortage
 from kbundle.model.encoding import compact, digest
-from kbundle.providers.captured.answers import TunedCall
+from kbundle.providers.captured.answers import Narrowed, TunedCall
 from kbundle.providers.captured.recorder import Recorder
 from kbundle.providers.captured.winners import compiler_of, position, still_stands
 from kbundle.runtime.devices.current import current_device
@@ -20,12 +20,12 @@ from kbundle.tuning.tuner import Tuner, session_tuner
 class RacingRecorder(Recorder):
     workers = usable_cores()
 
-    def narrow(self, call: TunedCall) -> Sequence[int]:
+    def narrow(self, call: TunedCall) -> Narrowed:
         tuner = session_tuner(self._participant.session)
         result = tuner.settle(_ConfigRace(call, self, tuner))
         place = position(result.winner.tune, call.configs) if result else None
         # With every config out, the program meets its kernel's fault as it would without kbundle.
-        return super().narrow(call) if place is None else [place]
+        return super().narrow(call) if place is None else Narrowed([place])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,13 +56,11 @@ class _ConfigRace(TimedRace[_Config]):
     def _among(self, places: Iterable[int]) -> list[_Config]:
         """The configs that compile, and that the device can run."""
         wanted = {place: item for place in places if (item := self._call.wanted(place))}
+        results = self._recorder.compile([*wanted.values()], device := self._call.device)
         return [
             _Config(variant, self._call.configs[place], (), place)
-            for place, result in zip(
-                wanted, self._recorder.compile([*wanted.values()]), strict=True
-            )
-            if (variant := result.variant(place, place))
-            and not shortage(variant, self._call.device)
+            for place, result in zip(wanted, results, strict=True)
+            if (variant := result.variant(place, place)) and not shortage(variant, device)
         ]
 
     def _qualify(self, entrant: _Config) -> Measure:

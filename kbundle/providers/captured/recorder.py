@@ -13,6 +13,7 @@ from dataclasses import asdict, replace
 from kbundle.compiler.pool import Pool
 from kbundle.model.captured import CaptureSettings, shortage
 from kbundle.model.code import Module
+from kbundle.model.devices import Profile
 from kbundle.model.errors import WorkloadError
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
@@ -20,13 +21,14 @@ from kbundle.model.winners import Winner
 from kbundle.providers.captured.answers import (
     Code,
     Compilation,
+    Narrowed,
     Obstacle,
     TunedCall,
     choice_of,
     new_residency,
     stats_of,
 )
-from kbundle.providers.captured.jobs import Compiled, compile_all
+from kbundle.providers.captured.jobs import Compiled, compile_for
 from kbundle.providers.captured.winners import own_winner, position
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Participant
@@ -62,7 +64,7 @@ class Recorder:
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
         self._participant.note(Use.of(wanted), compilation.device)
-        (result,) = self.compile([wanted])
+        (result,) = self.compile([wanted], compilation.device)
         if (module := result.outcome.module) is None:
             # This raises what the program expects, unless the fault is in the kernel's description.
             compilation.stock()
@@ -85,43 +87,53 @@ class Recorder:
         if obstacle.final:
             raise WorkloadError(f"{obstacle.file}:{obstacle.line}: {obstacle.cause}")
 
-    def narrow(self, call: TunedCall) -> Sequence[int]:
-        winner, chosen = self._decide(call)
+    def narrow(self, call: TunedCall) -> Narrowed:
+        winner, narrowed = self._decide(call)
         self._journal.add(entry("winner", winner=winner.to_json()))
-        return [chosen]
+        return narrowed
 
-    def compile(self, wanted: Sequence[Specialization]) -> list[Compiled]:
+    def cover(self, call: TunedCall) -> None:
+        for wanted in filter(None, map(call.wanted, range(len(call.configs)))):
+            self._participant.note(Use.of(wanted, raced=True), call.device)
+
+    def note_dependence(self, kernel: str, rivals: int) -> None:
+        self._participant.ask_for_rounds(kernel, rivals)
+
+    def may_serve(self, prefix: str) -> bool:
+        return True
+
+    def compile(self, wanted: Sequence[Specialization], device: Profile) -> list[Compiled]:
         # A forked child must not speak to its parent's workers.
         with self._lock:
             if (pid := os.getpid()) not in self._pools:
                 self._pools[pid] = Pool(self.workers)
                 weakref.finalize(self, self._pools[pid].close)
-        results = compile_all(wanted, self._pools[pid])
+        results = compile_for([(item, device) for item in wanted], self._pools[pid])
         for result in results:
             if not result.cached:
                 self._compiles += 1
-                self._journal.add(entry("compiled", key=result.wanted.code_key))
+                self._journal.add(entry("compiled", key=result.call.code_key))
         return results
 
-    def _decide(self, call: TunedCall) -> tuple[Winner, int]:
-        """What production is to do with this key, and the config that stands for that here."""
+    def _decide(self, call: TunedCall) -> tuple[Winner, Narrowed]:
+        """What production is to do with this key, and what stands for that here."""
         everything, winner = range(len(call.configs)), own_winner(self._winners, call)
         place = position(winner.config, call.configs) if winner else None
         if winner and place is not None and self._runs(call, place):
             candidate = wanted.candidate.hash if (wanted := call.wanted(place)) else None
             here = replace(winner, device=call.device, target=call.target, candidate=candidate)
-            return here, place
-        first = next((config for config in everything if self._runs(call, config)), 0)
+            return here, Narrowed([place])
         untuned = Winner(call.key, call.device, call.target, None, jit=call.jit)
+        running = (config for config in everything if self._runs(call, config))
         if self._settings.untuned == "first":
-            return replace(untuned, config=call.configs[first]), first
-        for wanted in filter(None, map(call.wanted, everything)):
-            self._participant.note(Use.of(wanted, raced=True), call.device)
-        return untuned, first
+            first = next(running, 0)
+            return replace(untuned, config=call.configs[first]), Narrowed([first])
+        self.cover(call)
+        return untuned, Narrowed([self._participant.pick(running, 0)], everything)
 
     def _runs(self, call: TunedCall, config: int) -> bool:
         if (wanted := call.wanted(config)) is None:
             return call.runs(config)
         self._participant.note(Use.of(wanted, raced=True), call.device)
-        variant = self.compile([wanted])[0].variant()
+        variant = self.compile([wanted], call.device)[0].variant()
         return variant is not None and not shortage(variant, call.device)

@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kbundle.bundle.reader import Bundle
-from kbundle.hooks.table import JITS
-from kbundle.model.candidates import describe_only, differing
-from kbundle.model.captured import shortage
+from kbundle.model.candidates import describe, describe_only, differing
+from kbundle.model.captured import answers_alike
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
@@ -17,12 +16,12 @@ from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner
 from kbundle.providers.captured.answers import Code, TunedCall, choice_of, new_residency, stats_of
-from kbundle.providers.captured.options import ServeOptions
-from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
+from kbundle.providers.captured.options import ServeOptions, why_other_version
+from kbundle.providers.captured.other_cards import recipe_entry, why_no_target, why_not_replayed
+from kbundle.providers.captured.shipped import Shipped
 from kbundle.providers.captured.winners import nearest_first
 from kbundle.recording.misses import MissLog
 from kbundle.runtime.launch.library import Stats
-from kbundle.system.versions import installed_version
 
 
 class ServedBundle:
@@ -34,6 +33,9 @@ class ServedBundle:
         self.compiles = self.misses = 0
         self.flaws: set[str] = set()
         """The causes that it has given for serving nothing at all."""
+        self._kernels: dict[tuple[str, Target], Shipped] = {}
+        self._sources: dict[tuple[str, str], bool] = {}
+        self._anonymous: dict[str, tuple[str, list[str]]] = {}
         self._residency = new_residency(lambda number: self._bundle.module(number))
 
     def stats(self) -> Stats:
@@ -53,32 +55,36 @@ class ServedBundle:
         """Why the bundle can serve nothing at all of one JIT's on `device`."""
         if self.damage:
             return self.damage
-        label, title = self._bundle.label, JITS[jit].title
-        if problem := why_no_target(f"{label} has nothing", self._bundle, device):
-            return problem
-        found = installed_version(*JITS[jit].distributions)
-        if (built := self._bundle.origin.toolchain.get(jit, found)) != found:
-            return KernelMissingError(
-                f"{label} was compiled by {title} {built}, and this is {title} {found}.\n",
-                "Install that one, or run `kbundle ship` with this one.",
-            )
-        return None
+        problem = why_no_target(f"{self._bundle.label} has nothing", self._bundle, device)
+        return problem or why_other_version(self._bundle, jit)
+
+    def as_shipped(self, wanted: Specialization) -> Specialization:
+        """The call as this bundle would know it: its modules may have had other names."""
+        capture = None if self.damage else self._bundle.capture
+        if capture and capture.aliases is None:
+            return replace(wanted, assembler="") if wanted.assembler else wanted
+        digest = wanted.definitions.digest
+        with suppress(BundleError):
+            if capture and capture.aliases and not self._has_source(wanted):
+                from kbundle.providers.captured.jobs import backend_of
+
+                backend = backend_of(wanted.jit)
+                if digest not in self._anonymous:
+                    self._anonymous[digest] = backend.anonymous(wanted.definitions) or ("", [])
+                hint, own = self._anonymous[digest]
+                for modules in capture.aliases.get(hint, ()):
+                    other = backend.renamed(wanted, dict(zip(own, modules, strict=False)))
+                    if self._has_source(other):
+                        return other
+        return wanted
 
     def find(self, wanted: Specialization, device: Profile) -> Variant | None:
         """The exact candidate, or else the one that assumes the most and nothing false."""
         try:
             for target in self._targets(wanted.jit, device):
-                if exact := self._bundle.compiled_for(wanted, target):
-                    return exact
-                serving = {
-                    made: variant
-                    for made, variant in self._shipped(
-                        wanted.kernel, str(target), wanted.definitions.digest
-                    )
-                    if made.serves(wanted) and not shortage(variant, device)
-                }
-                if serving:
-                    return serving[max(serving, key=lambda made: made.assumptions)]
+                exact = self._bundle.compiled_for(wanted, target)
+                if found := exact or self._shipped(wanted.kernel, target).best(wanted, device):
+                    return found
         except BundleError as error:
             self.damage = error
         return None
@@ -98,18 +104,21 @@ class ServedBundle:
         return bool(family and keys & family.exemptions.unusable_candidates)
 
     def winners(self, call: TunedCall) -> Iterator[Winner]:
-        family, targets = self.family(call.key.kernel), self._targets(call.jit, call.device)
-        if not (family and targets):
+        key, targets = call.key, self._targets(call.jit, call.device)
+        if targets and not self.family(key.kernel) and (wanted := call.wanted(0)):
+            key = replace(key, kernel=self.as_shipped(wanted).kernel)
+        if not (targets and (family := self.family(key.kernel))):
             return iter(())
         tuned = [target for target in targets if any(w.target == target for w in family.winners)]
-        return nearest_first(family.winners, call.key, call.device, (tuned or targets)[0])
+        found = nearest_first(family.winners, key, call.device, (tuned or targets)[0])
+        return (replace(w, key=replace(w.key, kernel=call.key.kernel)) for w in found)
 
     def explain(self, wanted: Specialization, device: Profile) -> Error:
         """Names only what differs from the nearest candidate that is shipped."""
         if problem := self.why_unusable(wanted.jit, device):
             self.flaws.add(problem.cause)
             return problem
-        cause, fix = self._cause_and_fix(wanted, self._targets(wanted.jit, device))
+        cause, fix = self._cause_and_fix(wanted, device)
         # On another card the usual fix would not help: the workload launches it already.
         return KernelMissingError(f"{cause}\n", why_not_replayed(self._bundle, device) or fix)
 
@@ -122,34 +131,53 @@ class ServedBundle:
         capture = None if self.why_unusable(jit, device) else self._bundle.capture
         return fitting(capture.targets, device.sm) if capture else []
 
-    def _shipped(self, *under: str) -> Iterator[tuple[Specialization, Variant]]:
-        variants = self._bundle.variants(*under, tags=["specialization"])
-        return ((variant.specialization, variant) for variant in variants if variant.specialization)
+    def _shipped(self, kernel: str, target: Target) -> Shipped:
+        if (key := (kernel, target)) not in self._kernels:
+            variants = self._bundle.variants(kernel, str(target), tags=["specialization"])
+            self._kernels[key] = Shipped(variants)
+        return self._kernels[key]
 
-    def _cause_and_fix(self, wanted: Specialization, targets: list[Target]) -> tuple[str, str]:
+    def _has_source(self, wanted: Specialization) -> bool:
+        capture, kernel, digest = self._bundle.capture, wanted.kernel, wanted.definitions.digest
+        if (kernel, digest) not in self._sources:
+            places = (
+                ((kernel, str(target), digest) for target in capture.targets) if capture else ()
+            )
+            found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
+            self._sources[kernel, digest] = any(next(variants, None) for variants in found)
+        return self._sources[kernel, digest]
+
+    def _cause_and_fix(self, wanted: Specialization, device: Profile) -> tuple[str, str]:
         label, kernel, asked = self._bundle.label, wanted.kernel, wanted.candidate.params
-        shipped = [made for target in targets for made, _ in self._shipped(kernel, str(target))]
-        if not shipped:
+        targets = self._targets(wanted.jit, device)
+        found = (self._shipped(kernel, target).nearest(wanted) for target in targets)
+        if (nearest := next(filter(None, found), None)) is None:
             return (
                 f"{label} has no {kernel} for {targets[0]}.",
                 "Launch it in a workload or add it to `skip`, then run `kbundle ship`.",
             )
-        nearest = min(shipped, key=lambda made: _distance(made, wanted))
-        if not (names := differing(asked, nearest.candidate.params)):
+        names = [] if nearest.serves(wanted) else differing(asked, nearest.candidate.params)
+        if names:
             return (
-                f"{label} has {kernel} from other source: the kernel, a function that it calls or "
-                "a global that they read has changed.",
-                "Run `kbundle ship`.",
+                f"{label} has no {kernel} with {describe_only(asked, names)} for {nearest.target} "
+                f"(the nearest has {describe_only(nearest.candidate.params, names)}).",
+                "Launch it in a workload, or give the miss log to `kbundle prune --trace`.",
+            )
+        if nearest.definitions.digest == wanted.definitions.digest and not answers_alike(
+            nearest, device
+        ):
+            return (
+                f"{label} has {kernel} for a device with {describe(nearest.asked)}, which it asked "
+                "about as it compiled.",
+                f"Add {recipe_entry(device)} to `devices`, then run `kbundle ship`.",
+            )
+        if wanted.assembler not in (None, nearest.assembler):
+            return (
+                f"{label} has {kernel} from another assembler.",
+                "Run `kbundle ship` with this one.",
             )
         return (
-            f"{label} has no {kernel} with {describe_only(asked, names)} for {nearest.target} (the "
-            f"nearest has {describe_only(nearest.candidate.params, names)}).",
-            "Launch it in a workload, or give the miss log to `kbundle prune --trace`.",
+            f"{label} has {kernel} from other source: the kernel, a function that it calls or a "
+            "value that they read has changed.",
+            "Run `kbundle ship`.",
         )
-
-
-def _distance(made: Specialization, wanted: Specialization) -> tuple[int, bool]:
-    if made.serves(wanted):
-        return 0, False
-    names = differing(made.candidate.params, wanted.candidate.params)
-    return len(names), made.definitions.digest != wanted.definitions.digest

@@ -2,13 +2,16 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kbundle.hooks.table import JITS
 from kbundle.model.captured import shortage
+from kbundle.model.code import Variant
+from kbundle.model.devices import Profile
 from kbundle.model.errors import Error, KernelMissingError
 from kbundle.model.requests import Request
-from kbundle.providers.captured.answers import Code, Compilation, Obstacle, TunedCall
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.answers import Code, Compilation, Narrowed, Obstacle, TunedCall
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.winners import position
 from kbundle.runtime.launch.library import Stats
@@ -33,41 +36,46 @@ class Server:
 
     def __init__(self, bundles: list[ServedBundle]) -> None:
         self._bundles = bundles
+        self._skipped: dict[str, bool] = {}
         self._warned: set[object] = set()
 
     def add(self, bundle: ServedBundle) -> ServedBundle:
         if known := next((old for old in self._bundles if old.options == bundle.options), None):
             return known
         others = (old for old in self._bundles if old.options.path != bundle.options.path)
-        self._bundles = [*others, bundle]
+        self._bundles, self._skipped = [*others, bundle], {}
         return bundle
 
     def stats(self) -> Stats:
         return self._bundles[0].stats()
 
+    def may_serve(self, prefix: str) -> bool:
+        return any(bundle.options.may_cover(prefix) for bundle in self._bundles)
+
     def skips(self, kernel: str) -> bool:
-        skipping = (bundle.skips(kernel) for bundle in self._bundles)
-        return any(skipping) and not any(bundle.family(kernel) for bundle in self._bundles)
+        if (skipped := self._skipped.get(kernel)) is None:
+            bundles = self._covering(kernel)
+            skipping = not bundles or any(bundle.skips(kernel) for bundle in bundles)
+            skipped = self._skipped[kernel] = skipping and not any(
+                b.family(kernel) for b in bundles
+            )
+        return skipped
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted, device = compilation.wanted, compilation.device
         request = Request.of(wanted, device)
-        for bundle in self._bundles:
-            if (found := bundle.find(wanted, device)) and (code := bundle.code(request, found)):
+        for bundle, found in self._finds(wanted, device):
+            if compilation.confirms(found) and (code := bundle.code(request, found)):
                 assert code.choice is not None
                 if bundle.log:
                     bundle.log.chose(code.choice)
                 note_use(code.choice, 0)
                 return code
-        if any(bundle.known_unusable(wanted, device) for bundle in self._bundles):
+        if self._known_unusable(wanted, device):
             # The program expects the JIT's own error, which its front end gives with no assembler.
             compilation.front_end()
-            return None
-        bundle = self._bundle_to_blame(wanted.kernel)
-        error = bundle.explain(wanted, device)
-        if bundle.log:
-            bundle.log.missed(request, error)
-        self._missed(bundle, wanted.jit, wanted.kernel, error)
+        else:
+            self._miss(wanted, device)
         return None
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
@@ -78,10 +86,19 @@ class Server:
         )
         self._missed(self._bundle_to_blame(kernel), jit, kernel, error)
 
-    def narrow(self, call: TunedCall) -> Sequence[int]:
+    def narrow(self, call: TunedCall) -> Narrowed:
+        return Narrowed(self._entrants(call))
+
+    def cover(self, call: TunedCall) -> None:
+        """Production holds its races, so no key has rivals."""
+
+    def note_dependence(self, kernel: str, rivals: int) -> None:
+        pass
+
+    def _entrants(self, call: TunedCall) -> Sequence[int]:
         """The nearest key's choice that is allowed and shipped for this call."""
         everything = range(len(call.configs))
-        winners = [winner for bundle in self._bundles for winner in bundle.winners(call)]
+        winners = [w for bundle in self._covering(call.key.kernel) for w in bundle.winners(call)]
         places = (position(winner.config, call.configs) for winner in winners)
         if not winners or winners[0].config is None:
             return [config for config in everything if self._has(call, config)] or everything
@@ -94,14 +111,33 @@ class Server:
         return everything
 
     def _has(self, call: TunedCall, config: int) -> bool:
-        if wanted := call.wanted(config):
-            for bundle in self._bundles:
-                if found := bundle.find(wanted, call.device):
-                    return not shortage(found, call.device)
-        return False
+        finds = self._finds(wanted, call.device) if (wanted := call.wanted(config)) else ()
+        return next((not shortage(found, call.device) for _, found in finds), False)
+
+    def _covering(self, kernel: str) -> list[ServedBundle]:
+        return [bundle for bundle in self._bundles if bundle.options.covers(kernel)]
+
+    def _finds(
+        self, wanted: Specialization, device: Profile
+    ) -> Iterator[tuple[ServedBundle, Variant]]:
+        for bundle in self._covering(wanted.kernel):
+            if found := bundle.find(bundle.as_shipped(wanted), device):
+                yield bundle, found
+
+    def _known_unusable(self, wanted: Specialization, device: Profile) -> bool:
+        bundles = self._covering(wanted.kernel)
+        return any(bundle.known_unusable(bundle.as_shipped(wanted), device) for bundle in bundles)
+
+    def _miss(self, wanted: Specialization, device: Profile) -> None:
+        bundle = self._bundle_to_blame(wanted.kernel)
+        error = bundle.explain(bundle.as_shipped(wanted), device)
+        if bundle.log:
+            bundle.log.missed(Request.of(wanted, device), error)
+        self._missed(bundle, wanted.jit, wanted.kernel, error)
 
     def _bundle_to_blame(self, kernel: str) -> ServedBundle:
-        return next((one for one in self._bundles if one.family(kernel)), self._bundles[-1])
+        bundles = self._covering(kernel) or self._bundles
+        return next((bundle for bundle in bundles if bundle.family(kernel)), bundles[-1])
 
     def _missed(self, bundle: ServedBundle, jit: str, kernel: str, error: Error) -> None:
         """There is one warning for each kernel, or for a bundle that can serve none of a JIT's."""

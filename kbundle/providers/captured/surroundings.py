@@ -18,7 +18,7 @@ def surrounding(
 ) -> Iterator[dict[str, str]]:
     variables = filter(None, (jit.cache_variable for jit in JITS.values()))
     caches = {variable: str(scratch / _UNREACHED / variable) for variable in variables}
-    environment = reaching(environment) | caches
+    environment = reaching(environment) | caches | {"KBUNDLE_CAPTURE": "1"}
     if not device:
         yield environment
         return

@@ -140,7 +140,8 @@ class Declared(Provider):
             self._require_current(path, trace)
         for place, request in selection.requests:
             if self.owns(request.jit):
-                needs.add_request(place, request)
+                with selection.line():
+                    needs.add_request(place, request)
         needs.add_rules(recipe.kernels)
         contents, notes = make_alone(recipe, self.bundle, needs, builder)
         return Pruned(contents, notes, [*needs.untuned()], [*self._stale(contents.variants)])

@@ -97,12 +97,17 @@ class Device(Protocol):
     profile: Profile
     ordinal: int | None
     """None in a dry run."""
+    is_alone: bool
+    """Whether the process can have no memory on another GPU."""
 
     def objection(self, home: int | None, *, launching: bool) -> Objection | None:
         """Why a call here cannot take an array on GPU `home`, or a placeholder if that is None."""
 
     def locate(self, address: int) -> int:
         """The number of the GPU that owns another library's memory."""
+
+    def reach(self, address: int) -> int | None:
+        """Where a kernel here finds that memory. None if it cannot."""
 
     def wait(self, stream: int, producer: int) -> None:
         """Hold `stream` back until what is now queued on `producer` is done."""
@@ -121,6 +126,9 @@ class Device(Protocol):
     def unload(self, modules: Sequence[Any]) -> bool:
         """Wait for work in flight, then unload. False, with nothing done, during a capture."""
 
+    def module_handle(self, module: Any) -> int:
+        """The `CUmodule` of what `load` gave, in this device's context."""
+
     def variable(self, module: Any, symbol: str) -> int: ...
 
     def function(self, module: Any, function: Function) -> Any:
@@ -128,6 +136,11 @@ class Device(Protocol):
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
         """Opt in to whatever `geometry` needs beyond the defaults."""
+
+    def prefer_shared(self, handle: Any) -> None:
+        """Give a function shared memory sooner than L1 cache."""
+
+    def set_printf_buffer(self, size: int) -> None: ...
 
     def encode(self, described: TensorMap) -> bytes: ...
 

@@ -45,10 +45,10 @@ class _NoMemory:
 
 
 class DryDevice(Device):
-    ordinal = None
+    ordinal, is_alone = None, True
     memory = _NoMemory()
     wait = write = synchronize = load = permit = make_current = recover = _nothing
-    stream_capture_probe = _nothing
+    stream_capture_probe = prefer_shared = set_printf_buffer = _nothing
 
     def __init__(self, profile: Profile, *, zeros: bool = False) -> None:
         self.profile = profile
@@ -60,6 +60,12 @@ class DryDevice(Device):
         return None if home is None else _REAL_MEMORY
 
     def locate(self, address: int) -> int:
+        return 0
+
+    def reach(self, address: int) -> int:
+        return address
+
+    def module_handle(self, module: Any) -> int:
         return 0
 
     def read(self, address: int, size: int) -> Any:

@@ -139,10 +139,14 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 /* Triton links against these two, to size the buffer for printf. */
 CUresult cuCtxGetLimit(size_t *value, CUlimit limit) {
     ENTER_CONTEXT();
-    return CUDA_ERROR_UNSUPPORTED_LIMIT;
+    REQUIRE(limit == CU_LIMIT_PRINTF_FIFO_SIZE, CUDA_ERROR_UNSUPPORTED_LIMIT);
+    *value = context->printf_buffer ?: 1 << 20;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
     ENTER_CONTEXT();
-    return CUDA_ERROR_UNSUPPORTED_LIMIT;
+    REQUIRE(limit == CU_LIMIT_PRINTF_FIFO_SIZE, CUDA_ERROR_UNSUPPORTED_LIMIT);
+    context->printf_buffer = value;
+    return CUDA_SUCCESS;
 }

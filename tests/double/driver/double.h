@@ -173,7 +173,7 @@ struct Context {
     Stream *legacy;
     List streams;
     int retains;
-    size_t allocated;
+    size_t allocated, printf_buffer;
     double clock; /* When all its work so far ends. */
     bool faulted, hung;
 };

@@ -70,6 +70,7 @@ static Entry entries[] = {
     ENTRY(cuLibraryGetGlobal),
     ENTRY(cuLibraryGetKernel),
     ENTRY(cuLibraryGetManaged),
+    ENTRY(cuLibraryGetModule),
     ENTRY(cuLibraryLoadData),
     ENTRY(cuLibraryUnload),
     ENTRY(cuMemAlloc),

@@ -125,6 +125,22 @@ CUresult cuLibraryLoadData(CUlibrary *handle, const void *image, CUjit_option *j
     return CUDA_SUCCESS;
 }
 
+CUresult cuLibraryGetModule(CUmodule *module, CUlibrary handle) {
+    ENTER_CONTEXT();
+    Library *library = find(handle, LIBRARY);
+    REQUIRE(library, CUDA_ERROR_INVALID_HANDLE);
+    TRY(instantiate(library, context));
+    *module = library->instances[context->device]->handle;
+    return CUDA_SUCCESS;
+}
+
+/* A module of this context: one that was loaded as such, or a library's. */
+static Library *find_module(CUmodule handle, const Context *context) {
+    Object *found = find(handle, MODULE) ?: find(handle, INSTANCE);
+    if (!found || found->context != context) return NULL;
+    return (Library *)(found->kind == INSTANCE ? found->parent : found);
+}
+
 CUresult cuLibraryUnload(CUlibrary handle) {
     ENTER();
     Library *library = find(handle, LIBRARY);
@@ -198,8 +214,8 @@ CUresult cuModuleUnload(CUmodule handle) {
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *name) {
     ENTER_CONTEXT();
-    Library *module = find(handle, MODULE);
-    REQUIRE(module && module->object.context == context, CUDA_ERROR_INVALID_HANDLE);
+    Library *module = find_module(handle, context);
+    REQUIRE(module, CUDA_ERROR_INVALID_HANDLE);
     Kernel *kernel = kernel_named(module, name);
     REQUIRE(kernel, CUDA_ERROR_NOT_FOUND);
     return get_function(function, kernel, context);
@@ -207,7 +223,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule handle, const char *
 
 CUresult cuModuleGetGlobal(CUdeviceptr *address, size_t *size, CUmodule handle, const char *name) {
     ENTER_CONTEXT();
-    Library *module = find(handle, MODULE);
-    REQUIRE(module && module->object.context == context, CUDA_ERROR_INVALID_HANDLE);
+    Library *module = find_module(handle, context);
+    REQUIRE(module, CUDA_ERROR_INVALID_HANDLE);
     return get_global(address, size, module, name, context);
 }

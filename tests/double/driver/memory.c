@@ -185,7 +185,12 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
         *(CUdeviceptr *)value = address;
         return CUDA_SUCCESS;
     }
-    REQUIRE(find_allocation(address, 1), CUDA_ERROR_INVALID_VALUE);
+    const Allocation *known = find_allocation(address, 1);
+    REQUIRE(known, CUDA_ERROR_INVALID_VALUE);
+    if (attribute == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) { /* No GPU has access to a peer. */
+        REQUIRE(current_context(), CUDA_ERROR_INVALID_CONTEXT);
+        REQUIRE(current_context() == known->context, CUDA_ERROR_INVALID_VALUE);
+    }
     return get_attribute(value, attribute, address);
 }
 

@@ -5,13 +5,15 @@ import pickle
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tests import double
 from tests.project import ROOT, Project
 
-GPUS = {"h100": double.H100, "a100": double.A100, "l4": double.L4}
+PCIE = replace(double.H100, name="NVIDIA H100 PCIe", sm_count=114)
+GPUS = {"h100": double.H100, "h100-pcie": PCIE, "a100": double.A100, "l4": double.L4}
 NO_TOOLS = {
     "CC": "/nonexistent/cc",
     "PATH": "/nonexistent",
@@ -80,7 +82,12 @@ class Program(Project):
         done = subprocess.run(
             [*prefix, *watched, *map(str, words)],
             cwd=self.folder,
-            env={**os.environ, **double.environment([GPUS[device]]), **own, **env},
+            env={
+                **os.environ,
+                **double.environment([GPUS[name] for name in device.split()]),
+                **own,
+                **env,
+            },
             capture_output=True,
             text=True,
         )

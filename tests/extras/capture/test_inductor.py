@@ -113,7 +113,7 @@ TUNED = """
                 with race.trial(config) as launch:
                     launch()
             race.finish(1)
-            return [1]
+            return [1], ()
 
     install("triton", Tuner())
     install("inductor", Tuner())

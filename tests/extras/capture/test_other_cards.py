@@ -11,10 +11,9 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.devices import BUILT_IN
 from kbundle.providers.captured.other_cards import why_not_replayed
 from tests import double
-from tests.extras.capture.program import GPUS, Program, script
+from tests.extras.capture.program import PCIE, Program, script
 from tests.project import ROOT
 
-PCIE = replace(double.H100, name="NVIDIA H100 PCIe", sm_count=114)
 MAIN = script("""
     @triton.jit
     def fill(x, SMS: tl.constexpr):
@@ -54,8 +53,7 @@ def test_doctor_names_each_other_card_once(app):
     assert 'Add "h100-pcie" to `devices`' in " ".join("".join(process.communicate()).split())
 
 
-def test_a_miss_names_the_card(app, monkeypatch):
-    monkeypatch.setitem(GPUS, "h100-pcie", PCIE)
+def test_a_miss_names_the_card(app):
     message = app.served(device="h100-pcie", status=1).stderr
     assert "with SMS=114" in message
     assert 'Add "h100-pcie" to `devices`' in message

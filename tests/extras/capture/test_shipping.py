@@ -1,5 +1,7 @@
 """Replaying and shipping a program that never mentions kbundle."""
 
+import sys
+
 import pytest
 import torch
 
@@ -81,8 +83,8 @@ def test_a_kernel_compiled_out_of_reach_fails_the_replay(program):
         source = triton.compiler.ASTSource(fill, signature, {"BLOCK": 2})
         triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
     """)  # fmt: skip
-    main = "import subprocess, sys; subprocess.run([sys.executable, '-E', 'child.py'], check=True)"
-    program.capture({"main.py": main, "child.py": child})
+    main = "import subprocess, sys; subprocess.run([sys.executable, '-S', 'child.py'], check=True)"
+    program.capture({"main.py": main, "child.py": f"import sys\nsys.path += {sys.path}\n{child}"})
     assert "compiled fill in a process that capture did not reach" in program.fails("ship")
 
 

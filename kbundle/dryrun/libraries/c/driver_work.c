@@ -181,6 +181,10 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return cuModuleGetFunction((CUfunction *)kernel, (CUmodule)library, name);
 }
 
+CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
+    GIVE(module, (CUmodule)library);
+}
+
 CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
     GIVE(function, (CUfunction)kernel);
 }

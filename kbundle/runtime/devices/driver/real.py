@@ -44,7 +44,7 @@ class Gpu(Device):
 
     def __init__(self, ordinal: int, *, alone: bool) -> None:
         self.ordinal = ordinal
-        self._alone = alone
+        self.is_alone = alone
         self._device = call(cu.cuDeviceGet, ordinal)
         self.context = Context(self._device)
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
@@ -70,12 +70,20 @@ class Gpu(Device):
         )
 
     def locate(self, address: int) -> int:
-        if address and not self._alone:
+        if address and not self.is_alone:
             attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
             status, ordinal = cu.cuPointerGetAttribute(attribute, address)
             if not status:
                 return int(ordinal)
         return self.ordinal
+
+    def reach(self, address: int) -> int | None:
+        attribute = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        with self.context.current():
+            status, found = cu.cuPointerGetAttribute(attribute, address)
+        if status and status != cu.CUresult.CUDA_ERROR_INVALID_VALUE:
+            raise failure(status, "Asking where a pointer leads")
+        return None if status else int(found)
 
     def read(self, address: int, size: int) -> bytearray:
         self.synchronize()
@@ -143,6 +151,10 @@ class Gpu(Device):
                 call(cu.cuLibraryUnload, module)
         return True
 
+    def module_handle(self, module: Any) -> int:
+        with beside_stream_captures():
+            return int(self.context.do(cu.cuLibraryGetModule, module))
+
     def variable(self, module: Any, symbol: str) -> int:
         with self.context.current(), beside_stream_captures():
             status, address, _ = cu.cuLibraryGetGlobal(module, symbol.encode())
@@ -171,6 +183,16 @@ class Gpu(Device):
             attribute = attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
             self.context.do(cu.cuFuncSetAttribute, handle, attribute, 1)
 
+    def prefer_shared(self, handle: Any) -> None:
+        self.context.do(
+            cu.cuFuncSetCacheConfig, handle, cu.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED
+        )
+
+    def set_printf_buffer(self, size: int) -> None:
+        # Once a kernel has printed, the driver refuses even the size that it has.
+        if self.context.do(cu.cuCtxGetLimit, limit := cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE) != size:
+            self.context.do(cu.cuCtxSetLimit, limit, size)
+
     def encode(self, described: TensorMap) -> bytes:
         encoded = self.context.do(*encoding_of(described))
         data = bytearray(ctypes.string_at(encoded.getPtr(), SIZE))
@@ -188,7 +210,7 @@ class Gpu(Device):
         if attributes := attributes_of(node.geometry, dependent=self.profile.sm >= 90):
             config.attrs, config.numAttrs = attributes, len(attributes)
         submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
-        if not self._alone:
+        if not self.is_alone:
             submit = _in_context_only(submit, self.context.handle)
         return Binding(submit, grid_setter(config), partial(shaped, config))
 

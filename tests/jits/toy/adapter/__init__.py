@@ -33,12 +33,15 @@ class Compilation:
     def front_end(self):
         return ""
 
+    def confirms(self, found):
+        return True
+
 
 class Call:
     jit, stream = NAME, 0
 
-    def __init__(self, tuned, key, x, n):
-        self.kernel, self.configs, self.x, self.n = tuned.kernel, tuned.configs, x, n
+    def __init__(self, tuned, configs, key, x, n):
+        self.kernel, self.configs, self.x, self.n = tuned.kernel, configs, x, n
         self.multiple, self.device = 1 if n % 16 else 16, current_device().profile
         self.target = Target(self.device.sm)
         self.key = TuningKey(f"{NAME}.{self.kernel.name}", {}, ("key",), (key,))
@@ -57,7 +60,7 @@ class Call:
 
 
 def install(answers, cache):
-    stock_build = toy.Kernel.build
+    stock_build, stock_call = toy.Kernel.build, toy.Tuned.__call__
 
     def build(self, multiple, constants):
         compilation = Compilation(self, multiple, constants)
@@ -65,10 +68,17 @@ def install(answers, cache):
         return _launcher(code) if code else stock_build(self, multiple, constants)
 
     def entrants(self, key, x, n):
-        return [self.configs[config] for config in answers.narrow(Call(self, key, x, n))]
+        chosen, rivals = answers.narrow(Call(self, self.configs, key, x, n))
+        vars(self).setdefault("rivals", {})[key] = [self.configs[config] for config in rivals]
+        return [self.configs[config] for config in chosen]
+
+    def call(self, key, x, n):
+        if rivals := vars(self).get("rivals", {}).get(key):
+            answers.cover(Call(self, rivals, key, x, n))
+        stock_call(self, key, x, n)
 
     patch(toy.Kernel, build=build)
-    patch(toy.Tuned, entrants=entrants)
+    patch(toy.Tuned, entrants=entrants, __call__=call)
 
 
 def _launcher(code):

@@ -32,7 +32,7 @@ class Toy(JitBackend):
         return Outcome(tools, Module(image, cubin.cuda), {wanted.kernel: function})
 
     def texts(self, definitions):
-        return definitions.payload["text"]
+        return {"text": definitions.payload["text"]}
 
 
 BACKEND = Toy()
