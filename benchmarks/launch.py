@@ -23,6 +23,7 @@ from tests import double
 
 _CALLS = 20_000
 _SHAPES = 100_000
+_WARMED = 16_384
 _TUNE_BY = ("cdiv(rows, 256)", "pow2(cols)")
 _FIRST_LAUNCH = """
 import kbundle
@@ -124,6 +125,22 @@ def _steady(path: Path, scratch: Path) -> Iterator[Row]:
     yield _memory(partial(ours, cycle[: _SHAPES // 10]), partial(ours, cycle))
     buckets = [(256 * (101 + n // 4), 256 << n % 4) for n in range(10_000)]
     yield compare("A bucket never seen", [buckets[n : n + 1000] for n in range(0, 10_000, 1000)], 3)
+    yield from _warming(path, (x, w, y))
+
+
+def _warming(path: Path, arrays: tuple[Any, ...]) -> Iterator[Row]:
+    """Each round has a new library, to which every size is new."""
+
+    def sweep(method: str, arrays: tuple[Any, ...]) -> None:
+        call, (x, w, y) = getattr(kbundle.load(path)["rmsnorm"], method), arrays
+        for rows in range(1, _WARMED + 1):
+            call(x, w, y, rows, 1024, 1e-5)
+
+    placeholders = tuple(kbundle.meta(array.shape, "float16") for array in arrays)
+    sweeps = ("__call__", arrays), ("warm", arrays), ("warm", placeholders)
+    launched, *warmed = best_of(7, *(partial(sweep, *each) for each in sweeps))
+    yield at_most(f"`warm` for {_WARMED:,} sizes, against launching them", launched, warmed[0], 2)
+    yield at_most("The same with `kbundle.meta`", launched, warmed[1], 2)
 
 
 def _memory(few: Callable[[], None], many: Callable[[], None]) -> Row:

@@ -60,8 +60,9 @@ def goes_to(kind: Kind, device: Device) -> bool:
 class Readers:
     """One kernel's readers. Each passes arguments of other types than its own to the right one."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self, rules: Rules, *, launching: bool) -> None:
+        """`launching` is as for `Call.of`."""
+        self._rules, self._launching = rules, launching
         self._by_types: dict[tuple[type, ...], Reader] = {}
         self.read: Reader = self.by_type
         """The latest one used, since testing for its types is quicker than looking them up."""
@@ -80,11 +81,12 @@ class Readers:
         adopted = adopt(args, stream)
         if (types := tuple(map(type, adopted.args))) not in self._by_types:
             self._by_types[types] = self._generated(types)
-        adopted.order()
+        if self._launching:
+            adopted.order()
         return self._by_types[types](adopted.stream, adopted.args)
 
     def _generated(self, types: tuple[type, ...]) -> Reader:
-        return _generate(self._rules, types, self.by_type, self._adopting)
+        return _generate(self._rules, types, self.by_type, self._adopting, self._launching)
 
 
 def _is_tensor(kind: type) -> bool:
@@ -92,7 +94,9 @@ def _is_tensor(kind: type) -> bool:
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
-def _generate(rules: Rules, types: tuple[type, ...], other: Reader, adopting: Reader) -> Reader:
+def _generate(
+    rules: Rules, types: tuple[type, ...], other: Reader, adopting: Reader, launching: bool
+) -> Reader:
     names = [f"a{index}" for index in range(len(types))]
     arrays = {
         name: {what: text.format(a=name) for what, text in (_TENSOR if tensor else _ARRAY).items()}
@@ -112,7 +116,11 @@ def _generate(rules: Rules, types: tuple[type, ...], other: Reader, adopting: Re
             key.append(array["kind"])
             values.append(array["address"])
     # Arrays say which GPU they are on, and asking the driver would cost more than all of this.
-    key.append("current_device() if substitutes else None" if arrays else "current_device()")
+    # Placeholders do not say, and only a call that launches nothing takes those on a real GPU.
+    unplaced = "substitutes"
+    if not launching and not any(map(_is_tensor, types)):
+        unplaced += " or " + " and ".join(f"{name}.device is None" for name in arrays)
+    key.append(f"current_device() if {unplaced} else None" if arrays else "current_device()")
     facts = []
     for argument, _, what in (name.partition(".") for name in varying_facts(rules)):
         name = names[index := rules.args.index(argument)]

@@ -125,10 +125,27 @@ class Kernel(Uncopyable):
         **named: Any,
     ) -> None:
         """Do all that this call would, short of launching. Arrays may be `kbundle.meta`."""
-        call = self._call(args, named, stream, overrides(grid, block, shared), launching=False)
-        resolution = self._resolver.resolve(call)
-        resolution.load()
-        note_use(resolution.choice, 0)
+        sizes = NO_OVERRIDES
+        if grid is not None or block is not None or shared is not None:
+            sizes = overrides(grid, block, shared)
+        if named:
+            args = in_order(self._rules, args, named)
+        try:
+            kind, facts, values, _ = self._warmed.readers.read(stream, args)
+            memo = self._warmed.kinds[kind]
+            found = memo.answers.get(facts if sizes is NO_OVERRIDES else (facts, sizes))
+            if not found or (listeners and not found[2]):
+                found = memo.answer(facts, sizes, values)
+        except Exception:
+            found = None
+        if found:
+            launcher, _, choice = found
+            launcher.packing.pack(values)
+        else:
+            call = self._call(args, {}, stream, sizes, launching=False)
+            choice = self._warmed.resolve(call, args, stream, Resolution.launcher)[1].choice
+        if choice:
+            note_use(choice, 0)
 
     def prepare(
         self,
@@ -207,6 +224,11 @@ class Kernel(Uncopyable):
     def __repr__(self) -> str:
         fixed = f" with {describe(self._pinned)}" if self._pinned else ""
         return f"<kbundle.Kernel {self.name}({', '.join(self._rules.args)}){fixed}>"
+
+    @functools.cached_property
+    def _warmed(self) -> Memo[Launcher]:
+        """Apart from the launches' memo, which must not learn to take a placeholder."""
+        return Memo(self._resolver, self._rules, checked=True, launching=False)
 
     def _call(
         self, args: Any, named: Mapping[str, Any], stream: Any, sizes: Overrides, launching: bool

@@ -27,11 +27,13 @@ Answer = tuple[_T, Geometry, Choice | None]
 
 
 class Memo(Generic[_T]):
-    """`checked` is as for `Resolver.resolve`."""
+    """`checked` is as for `Resolver.resolve`, and `launching` as for `Call.of`."""
 
-    def __init__(self, resolver: Resolver, rules: Rules, *, checked: bool) -> None:
+    def __init__(
+        self, resolver: Resolver, rules: Rules, *, checked: bool, launching: bool = True
+    ) -> None:
         self._resolver, self._checked = resolver, checked
-        self.readers = Readers(rules)
+        self.readers = Readers(rules, launching=launching)
         self.kinds: dict[Kind, KindMemo[_T]] = {}
         for source in resolver.chain():
             source.memos.add(rules.name, self)
@@ -79,6 +81,9 @@ class KindMemo(Generic[_T]):
         if listeners or self._observers:
             choice = shortlists.as_choice(facts, sizes, *found)
             if any(observer.wants_call(choice) for observer in self._observers):
+                return None
+            # Observers hear of no call that is refused for its values.
+            if self._observers and not self._vet([found[0].function], values):
                 return None
             for observer in self._observers:
                 observer.chose(choice)
