@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+_LONGEST_ITEM, _LONGEST_LIST = 160, 500
+
 
 class Error(Exception):
     """The base of every kbundle error. Its message is its `cause`, and then its `fix`, if any."""
@@ -96,7 +98,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def listing(items: Iterable[str], most: int = 12) -> str:
-    """A comma-separated list that stays short however many items there are."""
+    """A comma-separated list that stays short however many items there are, and however long."""
     items = list(items)
-    rest = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(items[:most]) + rest
+    shown = list(map(shortened, items[:most]))
+    while len(text := ", ".join(shown)) > _LONGEST_LIST:
+        shown.pop()
+    return text + (f" and {len(items) - len(shown)} more" if len(items) > len(shown) else "")
+
+
+def shortened(name: str) -> str:
+    """A long path or symbol without its middle. The end says most, so more of that is kept."""
+    if len(name) <= _LONGEST_ITEM:
+        return name
+    head = _LONGEST_ITEM // 4
+    return f"{name[:head]}...{name[head + 3 - _LONGEST_ITEM :]}"
