@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kbundle.binaries.elf import Elf, Section
+from kbundle.binaries.elf import Elf, Section, Symbol
 from kbundle.model.code import Dim3, Function, Parameter
-from kbundle.model.errors import CompileError
+from kbundle.model.errors import CompileError, shortened
 from kbundle.model.targets import Target
 
 _OBJECT, _FUNCTION, _ENTRY = 1, 2, 0x10
@@ -46,11 +46,7 @@ class Cubin:
         try:
             self._elf = Elf(image)
             self._symbols = list(self._elf.symbols())
-            self._kernels = {
-                symbol.name: index
-                for index, symbol in enumerate(self._symbols)
-                if symbol.type == _FUNCTION and symbol.other & _ENTRY
-            }
+            self._kernels = _kernels(self._symbols)
             self._usage = {
                 (attribute, struct.unpack("<II", payload)[0]): struct.unpack("<II", payload)[1]
                 for attribute, payload in self._records(".nv.info")
@@ -119,6 +115,11 @@ class Cubin:
     def initial_values(self) -> bytes:
         return self._elf.data(_CONSTANTS) + self._elf.data(_INITIALIZED)
 
+    def helpers(self) -> list[bytes]:
+        """The code of the functions that are compiled apart from the kernels that call them."""
+        texts = (name for name in self._elf.sections if name.startswith(".text."))
+        return [self._elf.data(name) for name in texts if name[6:] not in self._kernels]
+
     def _origin(self) -> tuple[Target, int]:
         elf = self._elf
         if elf.abi < 8:
@@ -144,6 +145,16 @@ class Cubin:
 def as_tile_kernel(function: Function) -> Function:
     """The driver takes the threads and the cluster from the cubin. A launch counts tile blocks."""
     return replace(function, block=(1, 1, 1), cluster=None, counts_clusters=False)
+
+
+def _kernels(symbols: list[Symbol]) -> dict[str, int]:
+    """The place of each among the symbols."""
+    found: dict[str, int] = {}
+    for index, symbol in enumerate(symbols):
+        is_kernel = symbol.type == _FUNCTION and symbol.other & _ENTRY
+        if is_kernel and found.setdefault(symbol.name, index) != index:
+            raise ValueError(f"it has two kernels named {shortened(symbol.name)}")
+    return found
 
 
 def _decode(records: Iterator[tuple[int, bytes]]) -> tuple[list[ParameterSlot], dict[int, Dim3]]:

@@ -79,5 +79,14 @@ def require(size: int, *ends: int) -> None:
         raise ValueError(f"it is truncated: it has {size:,} bytes of {end:,}")
 
 
+def capability(image: bytes) -> int:
+    """What a cubin's header says that it is for, whatever is wrong with the rest. Or else 0."""
+    if len(image) < _HEADER.size or not image.startswith(MAGIC) or is_host_code(image):
+        return 0
+    header = _HEADER.unpack_from(image)
+    abi, flags = header[3], header[9]
+    return int(flags if abi < 8 else flags >> 8) & 0xFF
+
+
 def is_host_code(image: bytes) -> bool:
     return image.startswith(MAGIC) and image[18:20] not in (b"", _CUDA.to_bytes(2, "little"))

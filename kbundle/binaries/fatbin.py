@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import zstandard
 
@@ -11,12 +12,17 @@ from kbundle.system.files import MAX_INPUT
 
 MAGIC = struct.pack("<I", 0xBA55ED50)
 _HEADER = struct.Struct("<4s2xHQ")
-_MEMBER = struct.Struct("<H2xIQI20xQ8xQ")
+_MEMBER = struct.Struct("<H2xIQI8xI8xQ8xQ")
 _CUBIN, _LZ4, _ZSTD = 2, 0x2000, 0x8000
 
 
-def cubins(data: bytes) -> Iterator[Callable[[], bytes]]:
-    """A function that unpacks each. Both raise ValueError. `data` may be fatbins in a row."""
+class Member(NamedTuple):
+    sm: int
+    unpack: Callable[[], bytes]
+
+
+def cubins(data: bytes) -> Iterator[Member]:
+    """This and `unpack` raise ValueError. `data` may be fatbins in a row."""
     start = 0
     while start < len(data):
         require(len(data), start + _HEADER.size)
@@ -28,18 +34,18 @@ def cubins(data: bytes) -> Iterator[Callable[[], bytes]]:
         start = len(data) - len(data[end:].lstrip(b"\0"))
 
 
-def _members(data: bytes, start: int, end: int) -> Iterator[Callable[[], bytes]]:
+def _members(data: bytes, start: int, end: int) -> Iterator[Member]:
     while start < end:
         require(end, start + _MEMBER.size)
-        kind, header, padded, packed, flags, size = _MEMBER.unpack_from(data, start)
+        kind, header, padded, packed, sm, flags, size = _MEMBER.unpack_from(data, start)
         if header < _MEMBER.size or size > MAX_INPUT:
             raise ValueError(f"the member at byte {start:,} is malformed")
         payload, start = start + header, start + header + padded
         require(end, start)
         if kind == _CUBIN and flags & (_LZ4 | _ZSTD):
-            yield partial(_unpack, data[payload : payload + packed], flags, size)
+            yield Member(sm, partial(_unpack, data[payload : payload + packed], flags, size))
         elif kind == _CUBIN:
-            yield partial(bytes, memoryview(data)[payload:start])
+            yield Member(sm, partial(bytes, memoryview(data)[payload:start]))
 
 
 def _unpack(packed: bytes, flags: int, size: int) -> bytes:

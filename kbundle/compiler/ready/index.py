@@ -5,15 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.index import DescribedSources, Index, Run
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.ready.language import ReadyLanguage
 from kbundle.compiler.ready.names import Match, Names
-from kbundle.compiler.ready.pieces import Piece, read_pieces
+from kbundle.compiler.ready.pieces import Piece, outcome_of
+from kbundle.compiler.ready.sameness import contents
+from kbundle.compiler.ready.scanning import scan
 from kbundle.compiler.sources import Sources
 from kbundle.model.candidates import Value
 from kbundle.model.encoding import digest
-from kbundle.model.errors import RecipeError, listing
+from kbundle.model.errors import RecipeError, listing, shortened
 from kbundle.model.recipe import KernelSpec, KernelTable, ParsedRecipe, Program
 from kbundle.model.recipe.settings import Setting
 from kbundle.model.source_info import SourceInfo
@@ -24,9 +27,10 @@ class ReadyIndex(Index):
     def __init__(self, recipe: ParsedRecipe, sources: Sources, run: Run) -> None:
         super().__init__(recipe, sources, run)
         self._files = sources.ready
-        self._pieces: dict[tuple[str, str], list[Piece]] = {}
         self._names: dict[tuple[str, str], Names] = {}
         self._machine_code: dict[Unit, Outcome] = {}
+        self._outcomes: dict[tuple[str, int], Outcome] = {}
+        self._agreed: set[tuple[Match, ...]] = set()
 
     @staticmethod
     def takes(program: Program) -> bool:
@@ -55,12 +59,14 @@ class ReadyIndex(Index):
         sources: dict[str, Names] = {}
         covered = set()
         for kernel, program, listed in self._wanted(table):
-            names = sources[program.source] = self._names_in(table, program.source)
+            if (names := sources.get(program.source)) is None:
+                names = sources[program.source] = self._names_in(table, program.source)
+                _check_flaws(table, names.pieces)
             if not (matches := names.find(program.entry)):
                 raise _no_kernel(table.settings, program, names)
             usable = [match for match in matches if _gives(table, match.piece, [listed])]
-            if match := _best(table, program, usable, listed):
-                made = _language(table).made_for(match.piece.target, listed)
+            if match := self._best(table, program, usable, listed):
+                made = _language(table).made_for(_target(match.piece), listed)
                 found.setdefault(kernel, set()).update(filter(None, [made]))
                 covered.add(listed)
         self._check_targets(table, sources, notes)
@@ -84,14 +90,16 @@ class ReadyIndex(Index):
         table = self._tables[spec.table]
         program, _ = spec.language.bind(spec.program, params)
         matches = self._names_in(table, program.source).find(program.entry)
-        usable = [m for m in matches if _language(table).serves(m.piece.target, target)]
-        if not (match := _best(table, program, usable, target)):
+        usable = [m for m in matches if _language(table).serves(_target(m.piece), target)]
+        if not (match := self._best(table, program, usable, target)):
             return None
         piece = match.piece
         own = replace(program, source=piece.path, entry="", function=str(piece.member))
         unit = Unit(own, {}, target)
-        if piece.outcome:
-            self._machine_code[unit] = piece.outcome
+        if piece.size:
+            if (key := (piece.path, piece.member)) not in self._outcomes:
+                self._outcomes[key] = outcome_of(piece, partial(self._files.read, piece.path))
+            self._machine_code[unit] = self._outcomes[key]
         return unit, match.symbol
 
     def _wanted(self, table: KernelTable) -> Iterator[tuple[str, Program, Target]]:
@@ -114,23 +122,59 @@ class ReadyIndex(Index):
 
     def _names_in(self, table: KernelTable, source: str) -> Names:
         if (key := (table.language.name, source)) not in self._names:
-            if not (paths := self._files.paths(source)):
+            if not self._files.paths(source):
                 chosen = source != table.program.source
                 raise table.settings["source"].error(
-                    f"there is no file {source}. Paths start from the recipe's folder."
+                    f"there is no file {shortened(source)}. Paths start from the recipe's folder."
                     + (" If it is left out on purpose, rule it out with `where`." if chosen else "")
                 )
-            self._names[key] = Names(piece for path in paths for piece in self._read(table, path))
+            try:
+                self._names[key] = Names(scan(self._files, source, table.language.suffixes))
+            except ValueError as error:
+                raise table.settings["source"].error(str(error)) from None
         return self._names[key]
 
-    def _read(self, table: KernelTable, path: str) -> list[Piece]:
-        if (key := (table.language.name, path)) not in self._pieces:
-            read = partial(self._files.read, path)
-            try:
-                self._pieces[key] = read_pieces(path, read, table.language.suffixes)
-            except ValueError as error:
-                raise table.settings["source"].error(f"{path} {error}") from None
-        return self._pieces[key]
+    def _best(
+        self, table: KernelTable, program: Program, usable: Sequence[Match], target: Target
+    ) -> Match | None:
+        """The match that is for this very target, or else the nearest and most specific."""
+
+        def rank(match: Match) -> tuple[bool, int, int]:
+            own = _target(match.piece)
+            return own == target, own.sm, ["", "f", "a"].index(own.suffix)
+
+        if not usable:
+            return None
+        best = max(usable, key=rank)
+        rivals = tuple(match for match in usable if rank(match) == rank(best))
+        for piece, _ in rivals:
+            if piece.flaw:
+                raise _flawed(table, piece)
+        if len(rivals) > 1 and rivals not in self._agreed:
+            self._require_same(table, program, rivals)
+            self._agreed.add(rivals)
+        return best
+
+    def _require_same(self, table: KernelTable, program: Program, rivals: Sequence[Match]) -> None:
+        entry, target = shortened(program.entry), rivals[0].piece.target
+        if len({plain_name(symbol) for _, symbol in rivals}) > 1:
+            paths = listing(dict.fromkeys(piece.path for piece, _ in rivals), most=3)
+            symbols = listing(sorted({symbol for _, symbol in rivals}), most=4)
+            raise table.settings["entry"].error(
+                f"`{entry}` fits several kernels of {paths}: {symbols}.", "Name one by its symbol."
+            )
+        distinct = {contents(p, self._files.read(p.path), symbol): p.path for p, symbol in rivals}
+        if len(files := sorted({*distinct.values()})) > 1:
+            raise table.settings["source"].error(
+                f"{listing(files, most=3)} each have `{entry}` for {target}, and those differ.",
+                'Narrow the glob or `entry`, or tell them apart as in "gemm_{TILE}.cubin".',
+            )
+        if len(distinct) > 1:
+            raise table.settings["source"].error(
+                f"{shortened(files[0])} has {len(distinct)} different kernels named `{entry}` for "
+                f"{target}.",
+                "Take its cubins out with `cuobjdump -xelf all`, and name one.",
+            )
 
     def _check_targets(
         self, table: KernelTable, sources: Mapping[str, Names], notes: list[str]
@@ -140,10 +184,10 @@ class ReadyIndex(Index):
         for source, names in sources.items():
             good = {piece.path for piece in names.pieces if _gives(table, piece, table.targets)}
             if not good:
-                own = listing(map(str, sorted({piece.target for piece in names.pieces})))
+                own = listing(map(str, sorted({p.target for p in names.pieces if p.target})))
                 fix = "rule it out with `where`" if source != table.program.source else "remake it"
                 raise table.settings["source"].error(
-                    f"{source} is for {own}, and so for no listed target "
+                    f"{shortened(source)} is for {own}, and so for no listed target "
                     f"({listing(map(str, table.targets))}).",
                     f"Add that to `targets`, or {fix}.",
                 )
@@ -161,37 +205,31 @@ def _language(table: KernelTable) -> ReadyLanguage:
 
 
 def _gives(table: KernelTable, piece: Piece, listed: Iterable[Target]) -> bool:
-    return any(_language(table).made_for(piece.target, target) for target in listed)
+    own = piece.target
+    return own is not None and any(_language(table).made_for(own, target) for target in listed)
 
 
-def _best(
-    table: KernelTable, program: Program, usable: Sequence[Match], target: Target
-) -> Match | None:
-    """The match that is for this very target, or else the nearest and most specific."""
+def _target(piece: Piece) -> Target:
+    """Of a piece that has kernels."""
+    assert piece.target
+    return piece.target
 
-    def rank(match: Match) -> tuple[bool, int, int]:
-        own = match.piece.target
-        return own == target, own.sm, ["", "f", "a"].index(own.suffix)
 
-    if not usable:
-        return None
-    best = max(usable, key=rank)
-    rivals = [match for match in usable if rank(match) == rank(best)]
-    if len(paths := sorted({match.piece.path for match in rivals})) > 1:
-        raise table.settings["source"].error(
-            f"{listing(paths, most=3)} each have `{program.entry}` for {best.piece.target}.",
-            'Narrow the glob, or tell them apart by a parameter, as in "gemm_{TILE}.cubin".',
-        )
-    if len(symbols := sorted({match.symbol for match in rivals})) > 1:
-        raise table.settings["entry"].error(
-            f"`{program.entry}` fits several kernels of {paths[0]}: {listing(symbols, most=4)}.",
-            "Name one by its symbol.",
-        )
-    return best
+def _check_flaws(table: KernelTable, pieces: Sequence[Piece]) -> None:
+    """A piece whose kernels cannot be listed might have the best code for a listed target."""
+    for piece in pieces:
+        if piece.symbols is None and _gives(table, piece, table.targets):
+            raise _flawed(table, piece)
+    if all(piece.flaw for piece in pieces):
+        raise _flawed(table, pieces[0])
+
+
+def _flawed(table: KernelTable, piece: Piece) -> RecipeError:
+    return table.settings["source"].error(f"{shortened(piece.path)} {piece.flaw}")
 
 
 def _no_kernel(table: Setting, program: Program, names: Names) -> RecipeError:
     return table["entry"].error(
-        f"`{program.entry}` matches no kernel of {program.source}. "
+        f"`{program.entry}` matches no kernel of {shortened(program.source)}. "
         f"It has {listing(names.listed()) or 'none'}."
     )

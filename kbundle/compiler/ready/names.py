@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from kbundle.compiler.cuda.patterns import is_spellable
@@ -23,13 +24,8 @@ class Names:
         self.pieces = list(pieces)
         self._by_symbol: dict[str, list[Match]] = {}
         for piece in self.pieces:
-            for symbol in piece.symbols:
+            for symbol in piece.symbols or ():
                 self._by_symbol.setdefault(symbol, []).append(Match(piece, symbol))
-        plain = {s: re.sub(r"\[abi:\w+\]", "", entry_name(s)) for s in self._by_symbol}
-        self._by_name: dict[str, list[str]] = {}
-        for symbol, name in plain.items():
-            self._by_name.setdefault(_loosely(name), []).append(symbol)
-        self._plain = plain
 
     def listed(self, pattern: str = "*") -> list[str]:
         """An entry for each match. It is the symbol where a name would not single that out."""
@@ -45,6 +41,17 @@ class Names:
         if is_pattern(entry):
             return [match for name in self.listed(entry) for match in self.find(name)]
         return [m for s in self._by_name.get(_loosely(entry), ()) for m in self._by_symbol[s]]
+
+    @cached_property
+    def _plain(self) -> dict[str, str]:
+        return {s: re.sub(r"\[abi:\w+\]", "", entry_name(s)) for s in self._by_symbol}
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        by_name: dict[str, list[str]] = {}
+        for symbol, name in self._plain.items():
+            by_name.setdefault(_loosely(name), []).append(symbol)
+        return by_name
 
     def _singles_out(self, name: str) -> bool:
         alone = len(self._by_name[_loosely(name)]) == 1

@@ -1,12 +1,13 @@
-"""Reads what a file of ready code holds, and refuses one that is not what its name says."""
+"""Reads what a file of ready code holds, and what keeps any of that from being used."""
 
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 from kbundle.binaries import elf, fatbin
 from kbundle.binaries.cubin import Cubin, CubinError, as_tile_kernel
@@ -20,65 +21,66 @@ from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
 
 _PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
-_PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
+PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
 _FORMATS = {".cubin": "a cubin", ".fatbin": "a fatbin", ".ptx": "PTX"}
+_AGAIN = "Make or copy it again."
+_TAGS = ("cute::", "cutlass::")
+"""Their headers put empty constants, such as `cute::_`, into every module. Each takes a byte."""
 
 
-@dataclass(frozen=True, eq=False)
-class Piece:
+class Piece(NamedTuple):
     """A PTX file, a cubin, or one cubin of a fatbin."""
 
     path: str
     member: int
-    target: Target
-    symbols: Sequence[str]
-    image: StoredImage | None = None
-    """None for PTX."""
-
-    @cached_property
-    def outcome(self) -> Outcome | None:
-        """Its module and every function in it, if it is machine code."""
-        if self.image is None:
-            return None
-        cubin = Cubin(bytes(self.image))
-        functions, values = {}, cubin.initial_values()
-        for symbol in self.symbols:
-            functions[symbol] = function = function_of(cubin, symbol)
-            if (data := values + cubin.constants(symbol)) or function.static_shared:
-                facts = [function.code, function.static_shared, hashlib.sha256(data).hexdigest()]
-                functions[symbol] = replace(function, identity=digest(facts)[:16])
-        return Outcome({}, Module(self.image, cubin.cuda, variables_of(cubin)), functions)
+    target: Target | None
+    """None for a fatbin with no machine code."""
+    symbols: tuple[str, ...] | None
+    """None if they cannot be read."""
+    size: int = 0
+    """Of its cubin, so 0 for PTX."""
+    flaw: str = ""
+    """Why it cannot be used, and the fix, to follow its path."""
 
 
-def read_pieces(path: str, read: Callable[[], bytes], suffixes: Sequence[str]) -> list[Piece]:
-    """`suffixes` are those of the formats to accept. Raises ValueError, with the cause and fix."""
-    actual, named = _format(data := read()), os.path.splitext(path)[1]
+def read_pieces(path: str, data: bytes, suffixes: Sequence[str]) -> list[Piece]:
+    """`suffixes` are those of the formats to accept.
+
+    Raises ValueError, with the cause and fix, only if there is no telling what the file is for.
+    """
+    actual, named = _format(data), os.path.splitext(path)[1]
     expected = [named] if named in suffixes else suffixes
-    if actual not in expected:
-        wanted = " or ".join(_FORMATS[suffix] for suffix in expected)
-        if actual:
-            raise ValueError(f"is {_FORMATS[actual]}, not {wanted}. Rename it to end in {actual}.")
+    wanted = " or ".join(_FORMATS[suffix] for suffix in expected)
+    if not actual:
         if data.startswith(b"version https://git-lfs"):
             raise ValueError("is a Git LFS pointer. Run `git lfs pull`.")
-        raise ValueError(f"is {'not ' + wanted if data else 'empty'}. Make or copy it again.")
-    if actual == ".cubin" and elf.is_host_code(data):
+        raise ValueError(f"is {'not ' + wanted if data else 'empty'}. {_AGAIN}")
+    if elf.is_host_code(data):
         raise ValueError(f"is host code. {elf.EXTRACT}")
-    if actual == ".ptx":
-        return [_ptx_piece(path, data)]
-    pieces, relocatable = [], False
-    try:
-        for member, image in enumerate(unpack() for unpack in _cubins(data)):
-            cubin, stored = Cubin(image), StoredImage(len(image), partial(_image, read, member))
-            pieces.append(Piece(path, member, cubin.target, cubin.kernels, stored))
-            relocatable |= cubin.relocatable
-    except (CubinError, ValueError) as error:
-        cause = error.flaw if isinstance(error, CubinError) else error
-        raise ValueError(f"cannot be used: {cause}. Make or copy it again.") from None
-    if relocatable:
-        raise ValueError("is relocatable. Link it with `nvcc -dlink -cubin`, or drop -rdc.")
-    if not pieces:
-        raise ValueError("has no machine code. Name its PTX, which `cuobjdump -xptx all` extracts.")
-    return pieces
+    pieces = [_ptx_piece(path, data)] if actual == ".ptx" else _cubin_pieces(path, data)
+    if actual in expected:
+        return pieces
+    flaw = f"is {_FORMATS[actual]}, not {wanted}. Rename it to end in {actual}."
+    return [piece._replace(symbols=None, flaw=flaw) for piece in pieces]
+
+
+def outcome_of(piece: Piece, read: Callable[[], bytes]) -> Outcome:
+    """The module of a piece of machine code, and every function in it. `read` gives its file."""
+    image = StoredImage(piece.size, lambda: image_of(piece, read()))
+    cubin = Cubin(bytes(image))
+    functions, values = {}, cubin.initial_values()
+    for symbol in cubin.kernels:
+        functions[symbol] = function = function_of(cubin, symbol)
+        if (data := values + cubin.constants(symbol)) or function.static_shared:
+            facts = [function.code, function.static_shared, hashlib.sha256(data).hexdigest()]
+            functions[symbol] = replace(function, identity=digest(facts)[:16])
+    return Outcome({}, Module(image, cubin.cuda, variables_of(cubin)), functions)
+
+
+def image_of(piece: Piece, data: bytes) -> bytes:
+    if not data.startswith(fatbin.MAGIC):
+        return data
+    return next(itertools.islice(fatbin.cubins(data), piece.member, None)).unpack()
 
 
 def ptx_text(data: bytes) -> str:
@@ -97,7 +99,7 @@ def variables_of(cubin: Cubin) -> tuple[Variable, ...]:
     return tuple(
         Variable(plain_name(symbol), symbol, size, constant=constant, written=not constant)
         for symbol, size, constant in cubin.variables()
-        if not is_toolkits(symbol)
+        if not is_toolkits(symbol) and not (size == 1 and plain_name(symbol).startswith(_TAGS))
     )
 
 
@@ -110,14 +112,36 @@ def _format(data: bytes) -> str | None:
 def _ptx_piece(path: str, data: bytes) -> Piece:
     opening = _PTX_OPENING.match(text := ptx_text(data))
     assert opening
-    if (code := re.sub(r'"[^"\n]*"', "", text)).count("{") > code.count("}"):
-        raise ValueError("is truncated: it ends inside a function. Make or copy it again.")
-    return Piece(path, 0, Target(int(opening[1]), opening[2]), _PTX_KERNEL.findall(code))
+    target, code = Target(int(opening[1]), opening[2]), re.sub(r'"[^"\n]*"', "", text)
+    if code.count("{") > code.count("}"):
+        flaw = f"is truncated: it ends inside a function. {_AGAIN}"
+        return Piece(path, 0, target, None, flaw=flaw)
+    return Piece(path, 0, target, tuple(PTX_KERNEL.findall(code)))
 
 
-def _cubins(data: bytes) -> Iterator[Callable[[], bytes]]:
-    return fatbin.cubins(data) if data.startswith(fatbin.MAGIC) else iter([lambda: data])
+def _cubin_pieces(path: str, data: bytes) -> list[Piece]:
+    try:
+        if data.startswith(fatbin.MAGIC):
+            members = list(fatbin.cubins(data))
+        else:
+            members = [fatbin.Member(elf.capability(data), partial(bytes, data))]
+        pieces = [_cubin_piece(path, *numbered) for numbered in enumerate(members)]
+    except (CubinError, ValueError) as error:
+        raise ValueError(_unusable(error)) from None
+    flaw = "has no machine code. Name its PTX, which `cuobjdump -xptx all` extracts."
+    return pieces or [Piece(path, 0, None, None, flaw=flaw)]
 
 
-def _image(read: Callable[[], bytes], member: int) -> bytes:
-    return next(itertools.islice(_cubins(read()), member, None))()
+def _cubin_piece(path: str, number: int, member: fatbin.Member) -> Piece:
+    try:
+        cubin = Cubin(image := member.unpack())
+    except (CubinError, ValueError) as error:
+        if not member.sm:
+            raise
+        return Piece(path, number, Target(member.sm), None, flaw=_unusable(error))
+    flaw = "is relocatable. Link it with `nvcc -dlink -cubin`, or drop -rdc." * cubin.relocatable
+    return Piece(path, number, cubin.target, tuple(cubin.kernels), len(image), flaw)
+
+
+def _unusable(error: Exception) -> str:
+    return f"cannot be used: {error.flaw if isinstance(error, CubinError) else error}. {_AGAIN}"

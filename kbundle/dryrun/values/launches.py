@@ -92,4 +92,4 @@ def _cubins(image: bytes) -> Iterator[Cubin]:
     if image.startswith(elf.MAGIC):
         yield Cubin(image)
     elif image.startswith(fatbin.MAGIC):
-        yield from (Cubin(unpack()) for unpack in fatbin.cubins(image))
+        yield from (Cubin(unpack()) for _, unpack in fatbin.cubins(image))

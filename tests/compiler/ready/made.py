@@ -1,6 +1,7 @@
 """Ready code, made by nvcc during the test, and projects that use it."""
 
 import functools
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -59,6 +60,12 @@ def ptxas(text, target):
         tool = Path(toolkit.find_nvcc().prefix, "bin", "ptxas")
         subprocess.run([tool, f"-arch={target}", "k.ptx", "-o", "out"], cwd=folder, check=True)
         return Path(folder, "out").read_bytes()
+
+
+def fatbin(image, sm=90):
+    """Of one cubin, which need not be whole, as NVIDIA's tools would insist."""
+    member = struct.pack("<H2xIQI8xI32x", 2, 64, len(image), 0, sm) + image
+    return struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(member)) + member
 
 
 def write(project, files, table, *, targets='["sm_90"]', calls=None):

@@ -6,6 +6,8 @@ import pytest
 
 import kbundle
 from kbundle.binaries.cubin import Cubin
+from kbundle.binaries.fatbin import cubins
+from kbundle.compiler.ready.pieces import variables_of
 from tests import sample
 from tests.compiler.ready import made
 from tests.double import A100
@@ -77,6 +79,7 @@ def test_a_fatbin_ships_just_the_cubin_for_the_target(project, mode):
     packing = ["-Xfatbin=-compress-all", f"--compress-mode={mode}"] * (mode != "none")
     fatbin = made.nvcc("-fatbin", *codes, *packing)
     assert (made.cubin() in fatbin) == (mode == "none")
+    assert [member.sm for member in cubins(fatbin)] == [80, 90]
     table = 'source = "k.fatbin"\nentry = "spare"\nkeep = true'
     made.write(project, {"k.fatbin": fatbin}, table).run("ship")
     assert made.images(project) == [made.cubin()]
@@ -186,3 +189,108 @@ def test_jit_tunes_among_files_and_puts_back_what_they_wrote(project, double):
     kbundle.jit(project.folder, tune=True)["k"](x, grid=1, block=1)
     assert double.launches[-1].function == "put2"
     assert double.read(x.address, 1) == b"\1"
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_fatbin_may_have_one_name_twice_only_for_one_kernel(project, step):
+    fatbin = made.fatbin(made.one()) + made.fatbin(made.one(step=step))
+    made.write(project, {"k.fatbin": fatbin}, 'source = "k.fatbin"\nentry = "put"')
+    if step == 1:
+        assert project.json("build")["ready"] == 1
+    else:
+        error = project.fails("build", status=2)
+        assert "k.fatbin has 2 different kernels named `put` for sm_90" in error
+
+
+def test_a_cubin_with_one_symbol_twice_is_refused(project):
+    image = made.cubin().replace(b"spare", b"plain")
+    made.write(project, {"k.cubin": image}, 'source = "k.cubin"\nentry = "plain"')
+    assert "it has two kernels named plain" in project.fails("build", status=2)
+
+
+@pytest.mark.parametrize("suffix", ["cubin", "ptx"])
+@pytest.mark.parametrize(
+    ("variable", "values", "builds"),
+    [("const", (1, 1), True), ("const", (1, 2), False), ("global", (1, 1), False)],
+)
+def test_one_kernel_in_two_files_is_no_conflict_unless_its_data_is_another(
+    project, suffix, variable, values, builds
+):
+    def file(sibling, value):
+        text = f"""
+            .version 8.0
+            .target sm_90
+            .address_size 64
+            .visible .{variable} .align 4 .u32 data = {value};
+            .visible .entry {sibling}() {{ ret; }}
+            .visible .entry get(.param .u64 .ptr .global .align 4 out) {{
+                .reg .b64 %a; .reg .b32 %v;
+                ld.param.u64 %a, [out]; ld.{variable}.u32 %v, [data]; st.global.u32 [%a], %v;
+                ret;
+            }}
+        """.encode()
+        return text if suffix == "ptx" else made.ptxas(text, "sm_90")
+
+    files = {f"c/{name}.{suffix}": file(name, n) for name, n in zip("ab", values, strict=True)}
+    made.write(project, files, f'source = "c/*.{suffix}"\nentry = "*"')
+    if builds:
+        assert project.json("build")["candidates"] == 3
+    else:
+        assert "each have `get` for sm_90, and those differ" in project.fails("build", status=2)
+
+
+def test_files_for_no_listed_target_never_stop_a_glob(project):
+    other = made.one(target="sm_75")
+    files = {
+        "c/good.cubin": made.one(),
+        "c/copy.cubin": made.one(),
+        "c/relocatable.cubin": made.nvcc("-cubin", "-arch=sm_75", "-rdc=true"),
+        "c/short.cubin": other[:-1],
+        "c/misnamed.cubin": made.ptx("sm_100"),
+        "c/short.fatbin": made.fatbin(other[:200], sm=75),
+        "c/text.fatbin": made.nvcc("-fatbin", "-arch=compute_90"),
+    }
+    report = made.write(project, files, 'source = "c/*"\nentry = "*"\nlanguage = "cubin"').json(
+        "build"
+    )
+    assert report["ready"] == 1
+    assert report["notes"][0].endswith("c/relocatable.cubin, c/short.cubin and 2 more.")
+    for content, words in ((made.one("b")[:-1], "it is truncated"), (b"", "is empty")):
+        assert words in project.write({"c/b.cubin": content}).fails("build", status=2)
+
+
+def test_relocatable_code_is_refused_only_if_it_is_wanted(project):
+    files = {"c/a.cubin": made.one(), "c/b.cubin": made.nvcc("-cubin", "-arch=sm_90", "-rdc=true")}
+    made.write(project, files, 'source = "c/*.cubin"\nentry = "p*t"').run("build")
+    project.edit("kbundle.toml", "p*t", "p*")
+    assert "c/b.cubin is relocatable" in project.fails("build", status=2)
+
+
+def test_cutes_empty_constants_are_no_variables():
+    source = """
+        namespace cute { struct Tag {}; __device__ Tag _; __device__ int count; }
+        __device__ bool flag;
+        __global__ void k(void** x) { x[0] = &cute::_; cute::count = flag = true; }
+    """
+    cubin = Cubin(made.nvcc("-cubin", "-arch=sm_90", source=source))
+    assert len(cubin.variables()) == 3
+    assert {variable.name for variable in variables_of(cubin)} == {"cute::count", "flag"}
+
+
+def test_no_note_or_error_grows_with_a_folders_paths(project):
+    folder = "/".join(["d" * 200] * 8)
+    files = {f"{folder}/old{n}.cubin": made.one(target="sm_75") for n in range(20)}
+    two = made.cubin().replace(b"_ZN3ops", b"_ZN3o00")
+    for n in range(20):
+        renamed = two.replace(b"spare", b"spa%02d" % n).replace(b"plain", b"pla%02d" % n)
+        files[f"{folder}/{n}.cubin"] = renamed.replace(b"3o00", b"3o%02d" % n)
+    calls = "".join(PUT.format(f"spa{n:02}") for n in range(20))
+    report = made.write(project, files, 'source = "**/*.cubin"\nentry = "*"', calls=calls).json(
+        "ship"
+    )
+    messages = [*report["build"]["notes"], *report["prune"]["notes"]]
+    for content in (made.one("spa00"), b""):
+        messages.append(project.write({f"{folder}/x.cubin": content}).fails("build", status=2))
+    assert len(messages) == 5
+    assert max(map(len, messages)) < 700
+    assert "/x.cubin is empty" in messages[-1]
