@@ -15,6 +15,7 @@ from kbundle.bundle.format import (
     Origin,
     Part,
     family_from_record,
+    unshipped_from_record,
     variant_from_record,
 )
 from kbundle.model.catalog import Family
@@ -22,6 +23,7 @@ from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
+from kbundle.model.unshipped import Unshipped, claimant
 
 _VARIANT_TAGS = ("candidate", "specialization")
 _SHORT_SPAN = 128
@@ -55,6 +57,12 @@ class Bundle:
             record = self._table.get(["capture"])
             return None if record is None else Capture.from_json(record)
 
+    @cached_property
+    def patterns(self) -> list[Unshipped]:
+        """One for each pattern that matched kernels which have no record here."""
+        with self._table.decoding():
+            return [unshipped_from_record(*item) for item in self._table.scan(["unshipped"])]
+
     def kernels(self, tag: str = "kernel") -> list[str]:
         """The names of the declared kernels, or of those with another tag."""
         with self._table.decoding():
@@ -63,7 +71,7 @@ class Bundle:
     def families(self) -> list[Family]:
         """Of every kind."""
         each = (self.family(n, tag) for tag in ("kernel", "captured") for n in self.kernels(tag))
-        return list(filter(None, each))
+        return [*filter(None, each), *self.patterns]
 
     def family(self, kernel: str, tag: str = "kernel") -> Family | None:
         if (key := (tag, kernel)) not in self._families:
@@ -72,6 +80,10 @@ class Bundle:
                     return None
                 self._families[key] = family_from_record([*key], record)
         return self._families[key]
+
+    def unshipped(self, kernel: str) -> Family | None:
+        group = claimant(self.patterns, kernel)
+        return group.member(kernel) if group else None
 
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
         if span.stop - span.start > _SHORT_SPAN:

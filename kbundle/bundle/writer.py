@@ -28,6 +28,7 @@ from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
+from kbundle.model.unshipped import Unshipped
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -164,6 +165,8 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 def _version(contents: Contents) -> int:
     """The lowest format version that can hold this bundle."""
+    if any(isinstance(family, Unshipped) for family in contents.families):
+        return 3
     needed = (item.specialization.version for item in contents.variants if item.specialization)
     functions = (variant.function for variant in contents.variants)
     lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1

@@ -7,6 +7,7 @@ from kbundle.compiler.index import DescribedSources, Index
 from kbundle.compiler.jobs import CrashError, Job, Outcome, Unit
 from kbundle.compiler.pool import Workers
 from kbundle.compiler.ready.index import ReadyIndex
+from kbundle.compiler.ready_files import ReadyFiles
 from kbundle.compiler.runner import EntryResult as EntryResult
 from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
@@ -26,9 +27,15 @@ def index_of(program: Program) -> type[Index]:
 
 class Builder:
     def __init__(
-        self, recipe: ParsedRecipe, workers: Workers, progress: Progress | None = None
+        self,
+        recipe: ParsedRecipe,
+        workers: Workers,
+        progress: Progress | None = None,
+        ready: ReadyFiles | None = None,
     ) -> None:
+        """`ready` holds it to the files as they were when that saw them."""
         self._workers, self.sources = workers, Sources(recipe.folder)
+        self.sources.ready = ready or self.sources.ready
         self._runner = Runner(self.sources, workers, progress, _crash_error)
         self._translations = Translations(recipe, self._runner)
         self._indexes = {kind: kind(recipe, self.sources, self._run_unsplit) for kind in INDEXES}

@@ -156,6 +156,10 @@ class Provider(ABC):
     def build(self, task: Task) -> Built:
         """Compile all that could be launched."""
 
+    def confirm_build(self, task: Task) -> Built | None:
+        """If `build` would only repeat the last one, its result less the ready machine code."""
+        return None
+
     @abstractmethod
     def require_built(self) -> None:
         """Raise unless the workloads can be run."""

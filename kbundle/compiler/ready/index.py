@@ -113,7 +113,7 @@ class ReadyIndex(Index):
                 own = replace(program, entry=entry)
                 yield from ((entry, own, target) for target in table.targets)
             return
-        rules = table.complete(SourceInfo())[table.name].rules
+        rules = table.complete(SourceInfo()).rules
         for target in table.targets:
             for combination in range(rules.params.size):
                 for ordinal in rules.declared(combination, target):

@@ -48,6 +48,15 @@ class KernelSpec:
     generic: tuple[str, ...] = ()
     """The `params` for which whatever is shipped is also shipped with their least value."""
 
+    def match(self, entry: str, targets: tuple[Target, ...] | None = None) -> "KernelSpec":
+        """One kernel of this pattern, with its own `targets` if it has any."""
+        return replace(
+            self,
+            program=replace(self.program, entry=entry),
+            rules=replace(self.rules, name=entry, targets=targets or self.rules.targets),
+            own_targets=self.own_targets or bool(targets),
+        )
+
     def kept(self) -> Iterator[tuple[Target, int, Expression]]:
         """Each declared candidate that `keep` wants, once for each rule that it meets."""
         rules = self.rules
@@ -108,23 +117,8 @@ class KernelTable:
         params, tune = _space(self.settings["params"]), _space(self.settings["tune"])
         return {**params.values(0), **tune.values(0)}
 
-    def complete(self, info: SourceInfo) -> dict[str, KernelSpec]:
-        """The table's kernel, or one for each match of its pattern."""
-        spec = self._spec(self.program, info)
-        if not self.lists_kernels:
-            return {self.name: spec}
-        matches = {}
-        for entry in info.entries:
-            own = info.entry_targets.get(entry)
-            matches[entry] = replace(
-                spec,
-                program=replace(spec.program, entry=entry),
-                rules=replace(spec.rules, name=entry, targets=own or spec.rules.targets),
-                own_targets=spec.own_targets or bool(own),
-            )
-        return matches
-
-    def _spec(self, program: Program, info: SourceInfo) -> KernelSpec:
+    def complete(self, info: SourceInfo) -> KernelSpec:
+        """The table's kernel, or for a pattern, what `KernelSpec.match` makes each from."""
         table, language = self.settings, self.language
         params = _space(table["params"])
         tune = _space(table["tune"]) if table["tune"] else info.tune
@@ -144,7 +138,7 @@ class KernelTable:
         if not table["tune_by"]:
             inherited = replace(table["tune_by"], value=_source_tune_by(info, args, tune))
             lists["tune_by"] = tuple(map(expression, inherited.items()))
-        multiples = language.multiples(program, info)
+        multiples = language.multiples(self.program, info)
         rules = Rules(
             name=self.name,
             targets=info.targets or self.targets,
@@ -163,7 +157,7 @@ class KernelTable:
         )
         keep = tuple(map(expression, table["keep"].items()))
         _check_reads(table, rules, keep)
-        program = language.complete_program(table, program, rules, info)
+        program = language.complete_program(table, self.program, rules, info)
         tolerance = _tolerance(table["tolerance"])
         own_targets = bool(table["targets"] or info.targets)
         generic = tuple(n for n in rules.multiples if multiples[n] and table["generic"].flag())

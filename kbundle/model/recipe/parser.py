@@ -78,10 +78,9 @@ def parse_recipe(
         workloads={key: _workload(key, item) for key, item in root["workloads"].table().items()},
         capture=capture,
         self_contained={
-            kernel: spec
-            for table in tables.values()
+            key: table.complete(SourceInfo())
+            for key, table in tables.items()
             if not table.needs_source_info
-            for kernel, spec in table.complete(SourceInfo()).items()
         },
         source_dependent={key: table for key, table in tables.items() if table.needs_source_info},
     )

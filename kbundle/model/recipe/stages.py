@@ -1,12 +1,13 @@
 """A recipe in its two stages: as parsed, and as completed from its kernels' sources."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
+from kbundle.model.lazy import Lazy
 from kbundle.model.recipe.kernels import KernelSpec, KernelTable
 from kbundle.model.recipe.program import Program
 from kbundle.model.source_info import SourceInfo
@@ -72,10 +73,25 @@ class Recipe(RecipeBase):
     """A recipe whose kernels are all known in full."""
 
     kernels: Mapping[str, KernelSpec]
+    """A pattern may have tens of thousands, so each is made only when it is asked for."""
+    tables: Mapping[str, KernelSpec]
+    """Each table's kernel, or what the matches of its pattern have in common."""
+    matches: Mapping[str, Sequence[str]]
+    """For each table with a pattern, its kernels."""
 
     @property
     def programs(self) -> dict[str, Program]:
-        return {name: spec.program for name, spec in self.kernels.items()}
+        return {name: spec.program for name, spec in self.tables.items()}
+
+    def having(self, test: Callable[[KernelSpec], object]) -> dict[str, KernelSpec]:
+        """The kernels of the tables that pass a test."""
+        tables = (table for table, spec in self.tables.items() if test(spec))
+        return {name: self.kernels[name] for t in tables for name in self.matches.get(t, [t])}
+
+    @property
+    def named(self) -> list[str]:
+        """The kernels that have a table of their own."""
+        return [table for table in self.tables if table not in self.matches]
 
     def retargeted(self, targets: tuple[Target, ...]) -> "Recipe":
         """The recipe for these targets instead. A kernel that lists its own keeps to those."""
@@ -111,20 +127,34 @@ class ParsedRecipe(RecipeBase):
 
         A kernel's own table takes precedence over a pattern that matches it.
         """
-        kernels = dict(self.self_contained)
+        tables = dict(self.self_contained)
+        owners = {name: name for name in tables}
         matched_by: dict[str, str] = {}
+        patterns = []
         for name, table in self.source_dependent.items():
             if name not in source_info:
                 continue
-            for kernel, spec in table.complete(source_info[name]).items():
-                if not table.lists_kernels:
-                    kernels[kernel] = spec
-                elif matched_by.setdefault(kernel, name) != name:
-                    raise table.settings["entry"].error(
-                        f"kernels.{matched_by[kernel]} also matches a kernel named {kernel}.",
-                        "Narrow one of the patterns.",
-                    )
-                else:
-                    kernels.setdefault(kernel, spec)
+            tables[name] = table.complete(source_info[name])
+            if not table.lists_kernels:
+                owners[name] = name
+                continue
+            patterns.append(name)
+            found = dict.fromkeys(source_info[name].entries, name)
+            if kernel := min(matched_by.keys() & found.keys(), default=None):
+                raise table.settings["entry"].error(
+                    f"kernels.{matched_by[kernel]} also matches a kernel named {kernel}.",
+                    "Narrow one of the patterns.",
+                )
+            matched_by |= found
+            owners |= found
+        named = {name: name for name in tables if name not in patterns}
+        owners |= named
+        matches = {t: [k for k in source_info[t].entries if k not in named] for t in patterns}
+
+        def spec(kernel: str) -> KernelSpec:
+            if (owner := owners[kernel]) not in matches:
+                return tables[owner]
+            return tables[owner].match(kernel, source_info[owner].entry_targets.get(kernel))
+
         shared = {item.name: getattr(self, item.name) for item in fields(RecipeBase)}
-        return Recipe(**shared, kernels=kernels)
+        return Recipe(**shared, kernels=Lazy(owners, spec), tables=tables, matches=matches)

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from kbundle.bundle.format import Origin
+from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Outcome, Unit
@@ -32,12 +34,14 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
     outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())
     variants, modules = _variants(recipe, found)
-    inputs = fingerprint(whole, builder.sources, [*outcomes, *described.outcomes])
+    inputs = fingerprint(whole, described.info, builder.sources, [*outcomes, *described.outcomes])
     built = Counter(variant.candidate.kernel for variant in variants)
     families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
-    origin = Origin(toolchain_of(outcomes), described.info, inputs)
-    notes = {f"{unit.program.source}: {o.note}" for unit, o in outcomes if o.note}
-    notes.update(described.notes, _split_variables(outcomes), _absent_folders(recipe))
+    info = dict(described.info)
+    for table, names in recipe.matches.items():
+        info[table] = replace(info[table], built=sum(built[name] for name in names))
+    origin = Origin(toolchain_of(outcomes), info, inputs)
+    notes = {*described.notes, *_notes_on_sources(outcomes), *_absent_folders(recipe)}
     failed = [
         Rejection.of(planned.candidate, planned.unit.target, message)
         for planned, done in found
@@ -48,6 +52,28 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     contents = Contents(recipe.name, False, origin, families, variants, modules)
     counts = len(found) - cached, cached - ready, ready
     return Built(contents, notes, failed, *counts, _emptied(recipe, found))
+
+
+def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | None:
+    """All but the machine code, if `build` has just that.
+
+    Only the compilers can tell: a build's fingerprint leaves out them and the system's headers.
+    """
+    tables = {n: t for n, t in parsed.source_dependent.items() if t.program.language in BACKENDS}
+    part = build_all(replace(parsed, source_dependent=tables), task)
+    made = part.contents
+    if any(made.origin.source_info[name] != build.origin.source_info[name] for name in tables):
+        return None
+    if any(family != build.family(family.rules.name) for family in made.families):
+        return None
+    pairs = set()
+    for new in made.variants:
+        old = build.variant(new.candidate.kernel, new.target, new.ordinal)
+        if not old or old.function != new.function:
+            return None
+        pairs.add((old.module, new.module))
+    same = all(build.module(old) == made.modules[new] for old, new in pairs)
+    return part if same and made.origin.toolchain == build.origin.toolchain else None
 
 
 def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
@@ -62,7 +88,17 @@ def _absent_folders(recipe: Recipe) -> Iterator[str]:
             yield f"`include` lists {folder}, which is no folder, so nothing is found there."
 
 
-def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
+def _notes_on_sources(outcomes: list[tuple[Unit, Outcome]]) -> Iterator[str]:
+    """Each once, however many files of a folder it is true of."""
+    sources = defaultdict(set)
+    own = ((unit.program.source, outcome.note) for unit, outcome in outcomes if outcome.note)
+    compiled = (item for item in outcomes if item[0].program.language in BACKENDS)
+    for source, note in (*own, *_split_variables(compiled)):
+        sources[note].add(source)
+    return (f"{listing(sorted(paths), most=3)}: {note}" for note, paths in sources.items())
+
+
+def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[tuple[str, str]]:
     """Macros, options and compilers each make another module of a source, with its own state."""
     units: defaultdict[tuple[str, Target, str], set[Unit]] = defaultdict(set)
     written = set()
@@ -73,11 +109,12 @@ def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[str]:
                 written.add(key)
     for key in written:
         if (copies := len(units[key])) > 1:
-            yield (
-                f"{key[0]}: `{key[2]}` has {copies} copies, one for each set of macros and "
+            note = (
+                f"`{key[2]}` has {copies} copies, one for each set of macros and "
                 "options, and what a kernel writes to one is not seen in the others. Make those "
                 "parameters template arguments, or pass a pointer."
             )
+            yield key[0], note
 
 
 def _variants(recipe: Recipe, found: _Found) -> tuple[list[Variant], list[Module]]:

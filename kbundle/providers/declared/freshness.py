@@ -13,45 +13,57 @@ from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 from kbundle.model.recipe import KernelSpec, ParsedRecipe, Recipe
+from kbundle.model.source_info import SourceInfo
 
 _DIGITS = 12
 
 
 def fingerprint(
-    recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
+    recipe: Recipe,
+    info: Mapping[str, SourceInfo],
+    sources: Sources,
+    outcomes: Iterable[tuple[Unit, Outcome]],
 ) -> dict[str, Any]:
+    """For a bundle that lists the kernels in `info`."""
     paths = [program.source for program in recipe.programs.values()]
     for unit, outcome in outcomes:
         paths += index_of(unit.program).inputs(sources, unit, outcome)
-    return {"kernels": _kernels(recipe), "paths": _fingerprints(recipe, sources, paths)}
+    listed = {*recipe.named, *(name for table in recipe.matches for name in info[table].entries)}
+    names = filter(listed.__contains__, recipe.kernels)
+    inputs = {"kernels": _kernels(recipe, names), "paths": _fingerprints(recipe, sources, paths)}
+    return {**inputs, "patterns": _patterns(recipe)} if recipe.matches else inputs
 
 
-def change_since(parsed: ParsedRecipe, origin: Origin) -> str | None:
+def change_since(parsed: ParsedRecipe, origin: Origin, sources: Sources) -> str | None:
     """What has changed since a bundle's `fingerprint` was taken, in words, or None."""
     recipe, inputs = parsed.complete(origin.source_info), origin.inputs
     new_tables = parsed.source_dependent.keys() - origin.source_info.keys()
     if "paths" not in inputs:
         return "an earlier release made it"
-    then, now = inputs["kernels"], _kernels(recipe)
+    if "patterns" in inputs:
+        then = inputs["kernels"] | inputs["patterns"]
+        now = _kernels(recipe, recipe.named) | _patterns(recipe)
+    else:
+        then, now = inputs["kernels"], _kernels(recipe, recipe.kernels)
     changed = {name for name in {*then, *now} if then.get(name) != now.get(name)}
     if edited := sorted(changed | new_tables):
         return f"the recipe's {listing(f'kernels.{name}' for name in edited)} changed"
     paths = [
         path.removeprefix(installed.ROOT)
-        for path, new in _fingerprints(recipe, Sources(recipe.folder), inputs["paths"]).items()
+        for path, new in _fingerprints(recipe, sources, inputs["paths"]).items()
         # Git keeps no empty folder, and whatever was read in one has a line of its own.
         if new != (old := inputs["paths"][path]) and (new or (path[0] != "<" and old != FOLDER))
     ]
     return f"{listing(paths, most=4)} changed" if paths else None
 
 
-def why_unknown(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
+def why_unknown(recipe: Recipe, inputs: Mapping[str, Any], sources: Sources) -> str | None:
     """Why `change_since` has nothing to go by, if it has not."""
     if "paths" not in inputs:
         return "an earlier release made it, and kept no record of its sources"
     files = {program.source for program in recipe.programs.values()}
     files = {path for path in inputs["paths"] if path in files or path[0] == "<"}
-    now = _fingerprints(recipe, Sources(recipe.folder), sorted(files))
+    now = _fingerprints(recipe, sources, sorted(files))
     absent = [path for path, found in now.items() if inputs["paths"][path] and not found]
     names = listing((path.removeprefix(installed.ROOT) for path in absent), most=4)
     return f"this machine lacks {names}" if absent else None
@@ -59,7 +71,7 @@ def why_unknown(recipe: Recipe, inputs: Mapping[str, Any]) -> str | None:
 
 def _fingerprints(recipe: Recipe, sources: Sources, paths: Iterable[str]) -> dict[str, str]:
     named: dict[str, list[KernelSpec]] = {}
-    for _, spec in sorted({spec.table: spec for spec in recipe.kernels.values()}.items()):
+    for _, spec in sorted(recipe.tables.items()):
         named.setdefault(spec.program.source, []).append(spec)
 
     def of(path: str) -> str:
@@ -69,12 +81,20 @@ def _fingerprints(recipe: Recipe, sources: Sources, paths: Iterable[str]) -> dic
     return {path: of(path) for path in dict.fromkeys(paths)}
 
 
-def _kernels(recipe: Recipe) -> dict[str, str]:
+def _kernels(recipe: Recipe, names: Iterable[str]) -> dict[str, str]:
     """By table. The matches of a pattern differ only in their names and targets."""
     tables: dict[str, list[object]] = {}
-    for name, spec in recipe.kernels.items():
-        if spec.table not in tables:
-            listed = [str(target) for target in spec.listed_targets]
-            tables[spec.table] = [vars(spec.program), spec.rules.to_json(), listed]
+    for name in names:
+        if (spec := recipe.kernels[name]).table not in tables:
+            tables[spec.table] = _settings(spec)
         tables[spec.table].append([name, *map(str, spec.rules.targets)])
     return {table: digest(parts)[:_DIGITS] for table, parts in tables.items()}
+
+
+def _patterns(recipe: Recipe) -> dict[str, str]:
+    """These cover the pattern itself, and need none of its matches, which the sources decide."""
+    return {table: digest(_settings(recipe.tables[table]))[:_DIGITS] for table in recipe.matches}
+
+
+def _settings(spec: KernelSpec) -> list[object]:
+    return [vars(spec.program), spec.rules.to_json(), list(map(str, spec.listed_targets))]

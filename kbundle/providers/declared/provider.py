@@ -1,7 +1,7 @@
 """Declared kernels in the stages. Their candidates are all known before any workload runs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +11,20 @@ from kbundle.bundle.format import Origin, family_record
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.compiler.builder import Builder
+from kbundle.compiler.sources import Sources
 from kbundle.model.catalog import Exemptions, Family, candidate_key
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile, typical_device
 from kbundle.model.encoding import digest
 from kbundle.model.errors import BundleError, Error, StaleError, listing
+from kbundle.model.lazy import Lazy
 from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
+from kbundle.model.unshipped import claimant
 from kbundle.providers.declared import freshness
-from kbundle.providers.declared.building import build_all
+from kbundle.providers.declared.building import build_all, build_compiled
 from kbundle.providers.declared.results import judge, race_terms
 from kbundle.providers.provider import (
     BucketName,
@@ -59,7 +62,7 @@ class Declared(Provider):
             origin = (bundle := Bundle(path)).origin
         except BundleError as error:
             raise type(error)(error.cause, "Run `kbundle build` to make it again.") from None
-        if change := freshness.change_since(self.recipe, origin):
+        if change := freshness.change_since(self.recipe, origin, self._sources):
             raise StaleError(f"{path} is out of date: {change}.", "Run `kbundle build`.")
         return bundle
 
@@ -69,23 +72,18 @@ class Declared(Provider):
         return self.recipe.complete(info)
 
     @cached_property
-    def families(self) -> dict[str, Family]:
+    def families(self) -> Mapping[str, Family]:
         """Today's rules and winners. A build's rules have the targets that it was made for."""
-        families = {}
-        for name, spec in sorted(self.complete.kernels.items()):
-            stored, winners = self.bundle.family(name), tuple(self.tuning.winners.get(name, ()))
-            family = Family(spec.rules) if self.shipped or not stored else stored
-            # The bundle's own winners stand in for the file, where the rules number them alike.
-            if self.shipped and stored and not self.recipe.tuning_path.exists():
-                winners = stored.winners if _same_numbering(stored.rules, spec.rules) else ()
-            families[name] = replace(family, winners=winners)
-        return families
+        return Lazy(self.complete.kernels, self._family)
 
     def owns(self, jit: str | None) -> bool:
         return jit is None
 
     def judge(self, result: Result) -> Verdict:
-        spec = self.complete.kernels.get(result.kernel)
+        spec, name = self.complete.kernels.get(result.kernel), result.kernel
+        if not spec and self.shipped and (group := claimant(self.shipped.patterns, name)):
+            pattern = self.complete.tables.get(group.table)
+            spec = pattern.match(name) if pattern else None
         return judge(spec.rules if spec else None, result)
 
     def rules(self) -> dict[str, Rules]:
@@ -94,20 +92,32 @@ class Declared(Provider):
     def build(self, task: Task) -> Built:
         return build_all(self.recipe, task)
 
+    def confirm_build(self, task: Task) -> Built | None:
+        try:
+            return build_compiled(self.recipe, self.bundle, task)
+        except Error:
+            return None
+
     def require_built(self) -> None:
         _ = self._origin
 
     @property
     def devices(self) -> list[Profile]:
         """The recipe's devices and the tuned ones, if a target fits them."""
-        targets = {target for family in self.families.values() for target in family.rules.targets}
-        tuned = [winner.device for family in self.families.values() for winner in family.winners]
+        families = [self.families[name] for name in self._distinct]
+        families += self.shipped.patterns if self.shipped else ()
+        targets = {target for family in families for target in family.rules.targets}
+        tuned = [winner.device for family in families for winner in family.winners]
+        tuned += (winner.device for _, own in sorted(self.tuning.winners.items()) for winner in own)
         runnable = [one for one in (*self.recipe.devices, *tuned) if fitting(targets, one.sm)]
         return runnable or [typical_device(target.sm) for target in sorted(targets)]
 
     def describe(self) -> Any:
-        families = {name: family_record(family)[1] for name, family in self.families.items()}
-        return {"families": families, "races": race_terms(self.complete, self._origin.toolchain)}
+        """Any kernel that this leaves out goes by the bundle's own record."""
+        families = {name: family_record(self.families[name])[1] for name in self._distinct}
+        tolerant = replace(self.complete, kernels=self.complete.having(lambda spec: spec.tolerance))
+        races = race_terms(tolerant, self._origin.toolchain)
+        return {"families": families, "races": races, "patterns": bool(self.complete.matches)}
 
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
         launched = (use.candidate.kernel for use in trace.uses if not use.jit)
@@ -115,7 +125,7 @@ class Declared(Provider):
         for entry in of_kind("exempt", entries):
             if Profile.from_json(entry["device"]) == trace.device:
                 exempt[entry["kernel"]] |= Exemptions.from_json(entry["exemptions"])
-        names = exempt.keys() & self.families.keys()
+        names = [name for name in exempt if name in self.families]
         return replace(trace, kernels={n: self._digest(n, trace.device, exempt[n]) for n in names})
 
     def admit(self, place: str, request: Request) -> None:
@@ -123,18 +133,26 @@ class Declared(Provider):
             raise unservable(place, f"it has no kernel named {request.kernel!r}.")
 
     def prune(self, selection: Selection, task: Task) -> Pruned:
-        recipe, builder = self.complete, Builder(self.recipe, task.workers, task.progress)
+        recipe, builder = (
+            self.complete,
+            Builder(self.recipe, task.workers, task.progress, self._sources.ready),
+        )
         if not recipe.kernels:
             for path, trace in selection.traces.items():
                 self._require_current(path, trace)
-            origin = Origin(inputs=freshness.fingerprint(recipe, builder.sources, ()))
+            origin = Origin(inputs=freshness.fingerprint(recipe, {}, builder.sources, ()))
             return Pruned(Contents(recipe.name, True, origin), [], [], [])
         # Imported late: they bring in the runtime, which a build must not wait for.
         from kbundle.providers.declared.needs import Needs
         from kbundle.providers.declared.pruning import make_alone
 
         self._require_every_target()
-        needs = Needs(self.bundle, self.families)
+        names = {*recipe.named, *recipe.having(lambda spec: spec.keep)}
+        names.update(request.kernel for _, request in selection.requests)
+        for trace in selection.traces.values():
+            names.update(trace.kernels, (use.candidate.kernel for use in trace.uses))
+        wanted = sorted(filter(self.families.__contains__, names))
+        needs = Needs(self.bundle, {name: self.families[name] for name in wanted})
         for path, trace in selection.traces.items():
             needs.add_trace(path, trace)
             self._require_current(path, trace)
@@ -142,14 +160,14 @@ class Declared(Provider):
             if self.owns(request.jit):
                 with selection.line():
                     needs.add_request(place, request)
-        needs.add_rules(recipe.kernels)
-        contents, notes = make_alone(recipe, self.bundle, needs, builder)
+        needs.add_rules({name: recipe.kernels[name] for name in wanted})
+        contents, notes = make_alone(recipe, self.bundle, needs, builder, self.families)
         return Pruned(contents, notes, [*needs.untuned()], [*self._stale(contents.variants)])
 
     def shortcomings(self, shipped: Bundle) -> Iterator[str]:
         lacking, bundle = {}, self.recipe.output.name
-        for name, spec in self.complete.kernels.items():
-            family = shipped.family(name) if spec.keep else None
+        for name, spec in self.complete.having(lambda spec: spec.keep).items():
+            family = shipped.family(name)
             variants = shipped.variants(name) if family else iter(())
             present = {candidate_key(variant.candidate, variant.target) for variant in variants}
             present |= family.exemptions.unusable_candidates if family else set()
@@ -157,13 +175,17 @@ class Declared(Provider):
                 candidate = spec.rules.candidate(ordinal)
                 if (key := candidate_key(candidate, target)) not in present:
                     lacking[key] = f"{candidate} for {target}"
+        for group in shipped.patterns:
+            pattern = self.complete.tables.get(group.table)
+            if pattern and any(pattern.match(group.table, group.rules.targets).kept()):
+                lacking[group.table] = f"other kernels of kernels.{group.table}"
         if names := listing(lacking.values(), most=4):
             yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
     def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
         """A gate that has only the bundle and the workloads is no cause for a note."""
         origin, name = shipped.origin, self.recipe.output.name
-        if cause := freshness.why_unknown(self.complete, origin.inputs):
+        if cause := freshness.why_unknown(self.complete, origin.inputs, self._sources):
             if insist:
                 yield (
                     f"--fresh cannot tell whether {name} is out of date: {cause}. "
@@ -172,7 +194,7 @@ class Declared(Provider):
             if "paths" not in origin.inputs:
                 return
             origin = replace(origin, inputs={**origin.inputs, "paths": {}})
-        if change := freshness.change_since(self.recipe, origin):
+        if change := freshness.change_since(self.recipe, origin, self._sources):
             yield f"{name} is out of date: {change}. Run `kbundle ship`."
 
     @staticmethod
@@ -186,6 +208,31 @@ class Declared(Provider):
     @property
     def _origin(self) -> Origin:
         return self.bundle.origin if self.recipe.declares_kernels else Origin()
+
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self.recipe.folder)
+
+    @cached_property
+    def _distinct(self) -> list[str]:
+        """The kernels, less those of a build that only repeat another match of their pattern."""
+        recipe = self.complete
+        if self.shipped:
+            return sorted(recipe.kernels)
+        names = {*recipe.named, *self.tuning.winners}
+        for table, matches in recipe.matches.items():
+            own = self._origin.source_info[table].entry_targets
+            names.update({own.get(name): name for name in reversed(matches)}.values())
+        return sorted(names)
+
+    def _family(self, name: str) -> Family:
+        rules, stored = self.complete.kernels[name].rules, self.bundle.family(name)
+        winners = tuple(self.tuning.winners.get(name, ()))
+        family = Family(rules) if self.shipped or not stored else stored
+        # The bundle's own winners stand in for the file, where the rules number them alike.
+        if self.shipped and stored and not self.recipe.tuning_path.exists():
+            winners = stored.winners if _same_numbering(stored.rules, rules) else ()
+        return replace(family, winners=winners)
 
     def _digest(self, kernel: str, device: Profile, exemptions: Exemptions) -> DispatchDigest:
         """What a kernel's choices on `device` rest on today."""
@@ -209,7 +256,8 @@ class Declared(Provider):
                 raise trace.stale(path, f"passed over candidates of {name} that have changed since")
 
     def _require_every_target(self) -> None:
-        for name, spec in self.complete.kernels.items():
+        for name in self._distinct:
+            spec = self.complete.kernels[name]
             if (built := self.families[name].rules.targets) != spec.rules.targets:
                 raise StaleError(
                     f"{self.recipe.build_path} has {name} for [{listing(map(str, built))}] and the "

@@ -15,12 +15,14 @@ from kbundle.compiler.batching import can_split
 from kbundle.compiler.builder import Builder
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.planning import Place, fitted
+from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import CompileError, StaleError, listing
 from kbundle.model.recipe import Recipe
 from kbundle.providers.declared.building import toolchain_of
 from kbundle.providers.declared.freshness import fingerprint
 from kbundle.providers.declared.needs import Needs
+from kbundle.providers.declared.unshipped import folded
 
 MAX_MODULE_ENTRIES = 32
 """Larger modules compress better, and smaller ones make the first call quicker."""
@@ -31,9 +33,9 @@ _Groups = list[tuple[Unit, _Members]]
 
 
 def make_alone(
-    recipe: Recipe, build: Bundle, needs: Needs, builder: Builder
+    recipe: Recipe, build: Bundle, needs: Needs, builder: Builder, families: Mapping[str, Family]
 ) -> tuple[Contents, list[str]]:
-    """The contents, and notes on them."""
+    """The contents, and notes on them. `families` has those of every kernel."""
     groups = _groups(recipe, build, needs, builder.place)
     outcomes = builder.compile_alone([(unit, _symbols(members)) for unit, members in groups])
     made = list(zip((unit for unit, _ in groups), outcomes, strict=True))
@@ -59,9 +61,11 @@ def make_alone(
         if number == len(modules):
             modules.append(outcome.module)
             kinds.append(recipe.kernels[variants[-1].candidate.kernel].program.source)
-    origin = Origin(toolchain, build.origin.source_info, fingerprint(recipe, builder.sources, made))
-    contents = Contents(recipe.name, True, origin, needs.families(), variants, modules, kinds)
-    return contents, [*_unshipped(recipe, needs), *_unlaunched(groups, outcomes)]
+    shipped = {name for name, _, _ in needs.kept}
+    listed, info = folded(recipe, build.origin.source_info, families, needs.families(), shipped)
+    origin = Origin(toolchain, info, fingerprint(recipe, info, builder.sources, made))
+    contents = Contents(recipe.name, True, origin, listed, variants, modules, kinds)
+    return contents, [*_unshipped(recipe, shipped), *_unlaunched(groups, outcomes)]
 
 
 def _groups(recipe: Recipe, build: Bundle, needs: Needs, place: Place) -> _Groups:
@@ -109,8 +113,7 @@ def _unlaunched(groups: _Groups, outcomes: list[Outcome]) -> list[str]:
     return [f"{note}: {listing(files)}."] if files else []
 
 
-def _unshipped(recipe: Recipe, needs: Needs) -> Iterator[str]:
-    shipped = {name for name, _, _ in needs.kept}
+def _unshipped(recipe: Recipe, shipped: set[str]) -> Iterator[str]:
     if unused := sorted(recipe.kernels.keys() - shipped):
         yield f"No workload launches {listing(unused)}, so none of that is shipped."
     if dynamic := [name for name in sorted(shipped) if recipe.kernels[name].rules.shape_dependent]:

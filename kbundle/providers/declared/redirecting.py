@@ -27,7 +27,11 @@ def is_own_bundle(session: Session, source: Any) -> bool:
     if bundle.name == session.name != DEFAULT_NAME:
         return True
     is_namesake = same_file_name or bundle.name == session.name
-    return is_namesake and not session.providers["declared"]["families"].keys().isdisjoint(kernels)
+    own = session.providers["declared"]
+    if not (is_namesake and own["patterns"]):
+        return is_namesake and not own["families"].keys().isdisjoint(kernels)
+    served = open_bundle(session.bundle, None)
+    return any(k in own["families"] or served.family(k) or served.unshipped(k) for k in kernels)
 
 
 def is_own_recipe(session: Session, path: Path, name: str) -> bool:

@@ -31,15 +31,14 @@ class _Today(Observer):
         self._participant, self._families = participant, dict[str, Family]()
 
     def family(self, kernel: str, stored: Family | None) -> Family | None:
-        return self._today(kernel)
+        return self._today(kernel) or stored
 
     def missed(self, request: Request, error: KernelMissingError) -> Resolver | None:
         self._exempt(request, Exemptions(known_misses=frozenset([digest(request.to_json())])))
         return None
 
     def review(self, choice: Choice) -> str | None:
-        family = self._today(choice.request.kernel)
-        assert family is not None
+        family = self._today(choice.request.kernel) or choice.family
         if unusable := passed_over(family, choice):
             self._exempt(choice.request, Exemptions(frozenset(unusable)))
         return None
