@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from kbundle.bundle.writer import write_bundle
 from kbundle.compiler.pool import Workers, usable_cores
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.targets import Target
+from kbundle.pipeline.last_build import LastBuild
 from kbundle.pipeline.project import Project
 from kbundle.providers.provider import Built, Provider, Rejection, Task
 from kbundle.system.files import replacing
@@ -41,11 +42,40 @@ class Build:
     task: Task
     strict: bool
     _parts: list[Built] = field(default_factory=list)
+    _confirmed: tuple[Provider, BuildReport] | None = None
+    """The only provider so far, if the last build was left as it is."""
 
     def add(self, providers: Iterable[Provider]) -> BuildReport:
         """Write the bundle of all that has been added, and report on that."""
-        added = [provider.build(self.task) for provider in providers]
+        new = list(providers)
+        if len(new) == 1 and not (self._parts or self._confirmed):
+            self._confirmed = self._confirm(new[0])
+            new = [] if self._confirmed else new
+        if self._confirmed:
+            if not new:
+                return self._confirmed[1]
+            new, self._confirmed = [self._confirmed[0], *new], None
+        added = [provider.build(self.task) for provider in new]
         self._parts = parts = [*self._parts, *added]
+        report = self._report(parts)
+        if added and not report.error:
+            with replacing(self.recipe.build_path) as file:
+                contents = reduce(operator.or_, (part.contents for part in parts))
+                write_bundle(file, contents, usable_cores())
+            if report.ready and len(parts) == 1 and not self.task.targets:
+                last = LastBuild(report.ready, report.cubin_bytes, tuple(report.notes))
+                last.save(self.recipe.build_path)
+        return report
+
+    def _confirm(self, provider: Provider) -> tuple[Provider, BuildReport] | None:
+        if self.task.targets or not (last := LastBuild.of(self.recipe.build_path)):
+            return None
+        if not (part := provider.confirm_build(self.task)):
+            return None
+        report = self._report([replace(part, ready=last.ready, notes={*last.notes, *part.notes})])
+        return provider, replace(report, cubin_bytes=last.cubin_bytes)
+
+    def _report(self, parts: list[Built]) -> BuildReport:
         failed = [rejection for part in parts for rejection in part.failed]
         error = next((part.error for part in parts if part.error), None)
         if failed and self.strict:
@@ -53,10 +83,6 @@ class Build:
                 f"The compiler rejected {len(failed)} of the candidates, which --strict forbids.\n"
                 "Fix the source, or rule them out with `where`."
             )
-        if added and not error:
-            with replacing(self.recipe.build_path) as file:
-                contents = reduce(operator.or_, (part.contents for part in parts))
-                write_bundle(file, contents, usable_cores())
         return BuildReport(
             candidates=sum(part.compiled + part.cached + part.ready for part in parts),
             compiled=sum(part.compiled for part in parts),
