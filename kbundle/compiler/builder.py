@@ -13,7 +13,7 @@ from kbundle.compiler.runner import Runner
 from kbundle.compiler.sources import Sources
 from kbundle.compiler.translations import Translations
 from kbundle.model.candidates import Value, describe
-from kbundle.model.errors import CompileError
+from kbundle.model.errors import CompileError, shortened
 from kbundle.model.recipe import KernelSpec, ParsedRecipe, Program
 from kbundle.model.targets import Target
 from kbundle.system.progress import Progress
@@ -112,7 +112,7 @@ def _crash_error(job: Job, crash: CrashError) -> CompileError:
     what = job.entries[0] if len(job.entries) == 1 else f"{len(job.entries) or 'its'} kernels"
     macros = f" with {describe(unit.constants)}" if unit.constants else ""
     return CompileError(
-        f"{unit.program.source}: the compiler crashed twice on {what}{macros} for {unit.target}: "
-        f"{crash}.\n",
+        f"{shortened(unit.program.source)}: the compiler crashed twice on {what}{macros} for "
+        f"{unit.target}: {crash}.\n",
         "If memory ran out, lower -j. Otherwise exclude that candidate with `where`.",
     )

@@ -17,7 +17,7 @@ from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.planning import Place, fitted
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
-from kbundle.model.errors import CompileError, StaleError, listing
+from kbundle.model.errors import CompileError, StaleError, listing, shortened
 from kbundle.model.recipe import Recipe
 from kbundle.providers.declared.building import toolchain_of
 from kbundle.providers.declared.freshness import fingerprint
@@ -51,7 +51,8 @@ def make_alone(
     numbers: dict[int, int] = {}
     for (unit, members), outcome in zip(groups, outcomes, strict=True):
         for entry, message in outcome.rejected.items():
-            raise CompileError(f"{unit.program.source}: {entry} no longer compiles:\n{message}")
+            source = shortened(unit.program.source)
+            raise CompileError(f"{source}: {entry} no longer compiles:\n{message}")
         assert outcome.module is not None
         number = numbers.setdefault(id(outcome.module), len(modules))
         for entry, candidates in members.items():
