@@ -7,12 +7,12 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.report import measure
 
 GROUPS = ("build", "bundle", "capture", "inductor", "launch", "nvcc", "race", "ready", "scale")
-ON_CUDA_BUILD = ("dry_run",)
-"""These need the CUDA build of torch, and run only when they are named."""
+WHEN_NAMED = ("dry_run", "flashinfer")
+"""These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 
 
 def main() -> None:
-    if unknown := set(sys.argv[1:]) - {*GROUPS, *ON_CUDA_BUILD}:
+    if unknown := set(sys.argv[1:]) - {*GROUPS, *WHEN_NAMED}:
         sys.exit(f"There is no benchmark {min(unknown)!r}. Choose from {', '.join(GROUPS)}.")
     print("| What | Baseline | kbundle | Result | Target |\n| --- | --- | --- | --- | --- |")
     # A process each, since one loads the driver double and another measures memory.

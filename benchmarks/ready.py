@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks.plain_nvrtc import compile_one
-from benchmarks.report import Row, duration
+from benchmarks.report import Row, at_most, duration
 from benchmarks.workspace import Cost, workspace
 
 NAME = "gemm_bfloat16_tile128x128x64_stages4_cluster2x1_persistent_number_{:05}"
@@ -29,7 +29,7 @@ for number in range(0, 1000, 50):
 
 
 def run() -> Iterator[Row]:
-    (small, _), (large, size) = _ship(1000), _ship(10_000)
+    (small, _, _), (large, again, size) = _ship(1000), _ship(10_000)
     ratio = large.seconds / small.seconds
     yield Row(
         f"`ship` of 10,000 cubins ({size / 1e9:.1f} GB), against 1,000",
@@ -38,10 +38,16 @@ def run() -> Iterator[Row]:
         target="at most 10x, under 1 GB",
         met=ratio <= 10 and large.peak_bytes < 1e9,
     )
+    yield unchanged("10,000 cubins", large, again)
 
 
-def _ship(count: int) -> tuple[Cost, int]:
-    """The cubins are one real cubin under many names. Returns the folder's size too."""
+def unchanged(what: str, cold: Cost, again: Cost) -> Row:
+    subject = f"CPU time: `ship` of {what} with nothing changed, against cold"
+    return at_most(subject, cold.cpu_seconds, again.cpu_seconds, 0.1)
+
+
+def _ship(count: int) -> tuple[Cost, Cost, int]:
+    """The cubins are one real cubin under many names. Ships twice, and gives the folder's size."""
     with workspace() as space:
         (source := space.folder / "one.cu").write_text(SOURCE)
         image = compile_one(source, NAME.format(0), "sm_90", [])
@@ -51,4 +57,4 @@ def _ship(count: int) -> tuple[Cost, int]:
             (space.folder / "cubins" / f"{name}.cubin").write_bytes(renamed)
         (space.folder / "main.py").write_text(WORKLOAD)
         space.recipe(TABLES)
-        return space.kbundle("ship"), count * len(image)
+        return space.kbundle("ship"), space.kbundle("ship"), count * len(image)

@@ -31,6 +31,7 @@ block = ["THREADS"]
 class Cost:
     seconds: float
     peak_bytes: int
+    cpu_seconds: float
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Workspace:
             if process.returncode:
                 log.seek(0)
                 raise RuntimeError(f"{' '.join(words)} failed:\n{log.read()}")
-        return Cost(elapsed, usage.ru_maxrss * 1024)
+        return Cost(elapsed, usage.ru_maxrss * 1024, usage.ru_utime + usage.ru_stime)
 
 
 @contextmanager
