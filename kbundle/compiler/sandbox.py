@@ -7,7 +7,7 @@ paths under /proc/self/cwd, so the real folder reaches neither `__FILE__` nor li
 import os
 import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kbundle.compiler.source_files import NOTHING, Snapshot, SourceFiles, tidied
@@ -49,6 +49,7 @@ class Sandbox:
         os.makedirs(PRIVATE, exist_ok=True)
         os.symlink(root, ROOT)
         self._renamed: dict[str, str] = {}
+        self._substitutes: dict[str, bytes] = {}
         self.forget_reads()
 
     def path(self, path: str) -> str:
@@ -69,6 +70,23 @@ class Sandbox:
         """Another path to a folder of the real tree, for a compiler that chokes on its own."""
         self._renamed[link := self.mount(name, self.path(folder))] = self.path(folder)
         return link
+
+    def substitute(self, contents: Mapping[str, bytes]) -> None:
+        """Show compilers these bytes at these real paths, and the real bytes at all others."""
+        for path in sorted({*self._substitutes, *contents}, key=lambda path: path in contents):
+            real = self.snapshot.found[path].data or b""
+            if (data := contents.get(path, real)) != self._substitutes.get(path, real):
+                before = (copy := Path(self._root + path)).stat()
+                copy.write_bytes(data)
+                os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+        self._substitutes = dict(contents)
+
+    def holds(self, path: str) -> bool:
+        """Whether a compiler's path leads into the copy, and not to what kbundle has mounted."""
+        return any(
+            os.path.isfile(each) and os.path.realpath(each).startswith(f"{self._root}/")
+            for each in (path, ROOT + path)
+        )
 
     def read(self, path: str) -> bytes | None:
         """A file of the real tree, which the outcome then depends on."""

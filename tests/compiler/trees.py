@@ -12,6 +12,11 @@ INCLUDE = ["inc", "../site", "lib/.."]
 NAMES = ["a.h", "b.h", "config.h", "é+x.inl"]
 LINKS = {"app/lib": ["../common/inc", "sub dir/deep"], "site/lib": ["../common", "../app/inc"]}
 PREFIXES = ["", "", "", "../", "lib/", "lib/../", "sub dir/", "./", "../common/"]
+CONDITIONS = [
+    *("__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__", "BYTE_ORDER == LITTLE_ENDIAN", "defined(M_PI)"),
+    *("INT_MAX > 40000", "defined __linux__", "__GNUC__ >= 5", "defined(__NVCC__)", "LONG_BIT"),
+    *("defined(__USE_FAST_MATH__)", "__SIZEOF_POINTER__ == 8", "defined(EOF)", "CHAR_MIN < 0"),
+]
 RECIPE = """
     targets = ["sm_90"]
     [kernels.k]
@@ -33,7 +38,7 @@ class Tree:
             self._relink(link)
         for _ in range(12):
             self._write()
-        includes = "".join(self._include() for _ in range(7))
+        includes = "".join(self._include() for _ in range(11))
         (self.root / "app/k.cu").write_text(
             "#define HAS(x) __has_include(x)\n#define STR(x) #x\n#define NAME(x) STR(x.h)\n"
             f"constexpr unsigned VAL = 1u\n{includes};\n"
@@ -79,10 +84,14 @@ class Tree:
         path = self.rng.choice([*PREFIXES, f"{self.root}/common/"]) + self.rng.choice(NAMES)
         name = self.rng.choice([f'"{path}"', f'"{path}"', f"<{path}>"])
         macro, mark = f"M{self.serial}", f"+ {self.rng.randrange(10**6)}u"
+        condition = self.rng.choice(CONDITIONS)
         return self.rng.choice([
             f"#if __has_include({name})\n#include {name}\n#endif\n",
             f'#define {macro} "{path}"\n#if __has_include({macro})\n#include {macro}\n#endif\n',
             f'#if HAS("{path}")\n{mark}\n#endif\n',
             "#if __has_include(NAME(config))\n#include NAME(config)\n#endif\n",
+            f"#if {condition}\n{mark}\n#else\n+ 1u\n#endif\n",
+            f"#define {macro} ({condition})\n#if {macro}\n{mark}\n#endif\n",
+            f"#undef {self.rng.choice(['M_PI', '__linux__', 'INT_MAX', 'EOF'])}\n",
             f"#ifdef NEVER\n#include {macro}\n#endif\n",
         ])  # fmt: skip

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from kbundle.model.errors import RecipeError
@@ -57,6 +59,57 @@ def test_host_flags_that_reach_device_code_are_followed_or_refused():
         parse("-Xcompiler=-Wall,-funsigned-char")
 
 
+def test_host_flags_come_first_as_under_nvcc():
+    flags = parse("-Ia", "-DX=2", "-DY", "-Xcompiler=-Ib,-DX=1,-UY,-Wp,-DZ")
+    assert (flags.include, flags.defines) == (["b", "a"], {"X": "2", "Y": "1", "Z": "1"})
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "-fPIC,-O3,-g,-Wall,-Wno-psabi,-Werror=return-type",
+        '"-fno-strict-aliasing -fvisibility=hidden -mtune=native"',
+        "-Wl,-rpath,/opt/lib,-fPIC",
+        "-std=c++17,-rdynamic,-fdiagnostics-color=always,",
+    ],
+)
+def test_harmless_host_flags_are_dropped(flags):
+    assert parse("-Xcompiler=-w", f"--compiler-options={flags}") == Flags()
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("-imacros", "-iquote", "-iquotea", "-idirafter", "-nostdinc", "-undef", "--sysroot=/a"),
+        *("-ffast-math", "-Ofast", "-march=native", "-mavx2", "-m32", "-fno-exceptions", "@flags"),
+        *(
+            "-std=c++20",
+            "-fexec-charset=latin1",
+            "-fmacro-prefix-map=a=b",
+            "-fa-flag-of-the-future",
+        ),
+    ],
+)
+@pytest.mark.parametrize("before", ["-fPIC", "-Wp", "-Xpreprocessor"])
+def test_any_other_host_flag_is_refused_by_name(flag, before):
+    with pytest.raises(RecipeError, match=re.escape(f"-Xcompiler {flag} is not supported")):
+        parse(f"-Xcompiler={before},{flag},a")
+
+
+@pytest.mark.parametrize(
+    ("words", "defines"),
+    [
+        ("-Xcompiler=-fopenmp", {"_OPENMP": "201511", "_REENTRANT": "1"}),
+        ("-pthread", {"_REENTRANT": "1"}),
+        ("-Xcompiler=-Wl,-z,now,-DX", {"X": "1"}),
+        ("--default-stream per-thread", {"CUDA_API_PER_THREAD_DEFAULT_STREAM": "1"}),
+        ("--default-stream legacy", {}),
+    ],
+)
+def test_a_flag_for_the_host_still_defines_its_macros(words, defines):
+    assert parse(words) == Flags(defines=defines)
+
+
 def test_undefining_takes_back_an_earlier_definition():
     assert parse("-DA -DB -UA") == Flags(defines={"B": "1"})
 
@@ -71,6 +124,7 @@ def test_undefining_takes_back_an_earlier_definition():
         ("--ptx", "kbundle chooses the output itself"),
         ("-include config.h", "put an #include at the top"),
         ("--options-file=flags.txt", "list that file's flags here"),
+        ("-Xcudafe --unsigned_chars", "-Xcudafe --unsigned_chars is not supported"),
         ("kernel.cu", "'kernel.cu' is not a flag"),
         ("-I", "-I needs a value"),
         ("--std=", "Write --std=VALUE"),

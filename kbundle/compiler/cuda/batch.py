@@ -7,6 +7,7 @@ from typing import Protocol
 
 from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
+from kbundle.compiler.cuda.doubts import Doubt
 from kbundle.compiler.cuda.identity import identified
 from kbundle.compiler.cuda.ptx import Ptx
 from kbundle.compiler.cuda.variables import annotated_names, variables
@@ -62,6 +63,9 @@ class Compiler(Protocol):
 
     def diagnose(self, epilogue: str) -> str:
         """The front end's log for the source followed by `epilogue`."""
+
+    def doubts(self) -> list[Doubt]:
+        """About the branches that its compiles have taken."""
 
 
 def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:

@@ -9,6 +9,8 @@ from dataclasses import replace
 
 from kbundle.compiler.cuda import libraries, toolkit, translation, wrapper
 from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch
+from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.library_stand_ins import StandIns
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
 from kbundle.compiler.cuda.patterns import match_pattern
@@ -16,11 +18,12 @@ from kbundle.compiler.jobs import Job, Outcome, Toolchain, Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import CompileError, Error
-from kbundle.system.versions import release
+from kbundle.system.versions import ABSENT, release
 
 _CONSTRUCTS = {
     r"kernel launch": "the `<<<>>>` launch",
     r"explicitly marked as a __host__": "the `__host__` function",
+    r"#error directive: pop_macro": "`#pragma pop_macro`",
     r"<cub/cub\.cuh>": "the umbrella header cub/cub.cuh",
     r'open source file "(.*?)"': "the header {}",
     r'identifier "(cuda[A-Z]\w+)" is undefined': "the host API's {}",
@@ -36,38 +39,81 @@ def run(job: Job, sandbox: Sandbox, first: Toolchain) -> Outcome:
     if job.translated:
         return _finish(job, job.translated, sandbox)
     with_nvcc = "nvcc" in first
-    result = _with_or_without_libraries(job, sandbox, with_nvcc=with_nvcc)
-    if isinstance(result, Outcome):
-        return result
-    if with_nvcc:
-        return Outcome(first, rejected=dict.fromkeys(job.entries, _report(result, first)))
-    return _fall_back(job, sandbox, first, result)
+    result, doubts = _with_or_without_libraries(job, sandbox, with_nvcc=with_nvcc)
+    if isinstance(result, SourceError):
+        if with_nvcc:
+            return Outcome(first, rejected=dict.fromkeys(job.entries, _report(result, first)))
+        return _fall_back(job, sandbox, first, result)
+    if doubts and not with_nvcc and _may_use_nvcc(job):
+        return _settle(job, sandbox, result, doubts)
+    return _noted(result, doubts)
+
+
+def _may_use_nvcc(job: Job) -> bool:
+    program = job.unit.program
+    return program.compiler == "auto" and ABSENT not in toolkit.nvcc_tools(program).values()
+
+
+def _settle(job: Job, sandbox: Sandbox, outcome: Outcome, doubts: list[Doubt]) -> Outcome:
+    """Give nvcc a source that NVRTC has compiled, if nvcc would know better."""
+    try:
+        nvcc = Nvcc(job.unit, sandbox)
+        better = [doubt for doubt in doubts if not doubt.headers or nvcc.finds(doubt.headers)]
+        if not better:
+            return _noted(outcome, [doubt for doubt in doubts if doubt.stands])
+        sandbox.reads.discard(tidied(job.unit.program.source))
+        result, left = _with_or_without_libraries(job, sandbox, with_nvcc=True)
+    except Error:
+        return replace(_noted(outcome, doubts), cacheable=False)
+    if isinstance(result, SourceError):
+        message = _report(result, nvcc.toolchain)
+        tools = {**outcome.toolchain, **nvcc.toolchain}
+        return Outcome(tools, rejected=dict.fromkeys(job.entries, message))
+    return _noted(result, left, f"compiled with nvcc, since under NVRTC {better[0].cause}.")
+
+
+def _noted(outcome: Outcome, doubts: Sequence[Doubt], *notes: str) -> Outcome:
+    return replace(outcome, note=" ".join([*notes, *(doubt.warning for doubt in doubts)]))
 
 
 def _with_or_without_libraries(
     job: Job, sandbox: Sandbox, *, with_nvcc: bool
-) -> Outcome | SourceError:
+) -> tuple[Outcome | SourceError, list[Doubt]]:
     """If the source fails with a host library's header, it may never have needed that."""
 
-    def attempt(stand_ins: bool) -> Outcome | SourceError:
+    def attempt(stand_ins: StandIns) -> tuple[Outcome | SourceError, Compiler]:
         if with_nvcc:
-            return _attempt(Nvcc(job.unit, sandbox, stand_ins=stand_ins), job, sandbox)
-        result = _attempt(nvrtc := Nvrtc(job.unit, sandbox, stand_ins=stand_ins), job, sandbox)
+            return _attempt(nvcc := Nvcc(job.unit, sandbox, stand_ins), job, sandbox), nvcc
+        result = _attempt(nvrtc := Nvrtc(job.unit, sandbox, stand_ins), job, sandbox)
         if nvrtc.hoisted_too_much:
-            nvrtc = Nvrtc(job.unit, sandbox, hoist=False, stand_ins=stand_ins)
-            return _attempt(nvrtc, job, sandbox)
-        return result
+            nvrtc = Nvrtc(job.unit, sandbox, stand_ins, hoist=False)
+            result = _attempt(nvrtc, job, sandbox)
+        return result, nvrtc
 
-    real = attempt(stand_ins=False)
-    if isinstance(real, Outcome) or not libraries.host_headers(sandbox.tried):
-        return real
-    without, headers = attempt(stand_ins=True), libraries.host_headers(sandbox.tried)
-    macros = wrapper.opening(job.unit, sandbox) + wrapper.closing(job.unit, sandbox)
-    if libraries.is_asked_about(headers, [macros.encode(errors="replace"), *sandbox.texts()]):
-        return real
-    if isinstance(without, SourceError) and libraries.is_used(headers, without.errors):
-        return real
-    return without
+    result, compiler = attempt(stand_ins := StandIns())
+    needed = [*result.errors] if isinstance(result, SourceError) else []
+    while isinstance(result, SourceError):
+        # Only a header that has stopped a compile is made up, so `__has_include` finds no other.
+        absent = stand_ins.absent | (libraries.HOST.keys() & libraries.missing(result.errors))
+        tried = libraries.host_headers(sandbox.tried)
+        reduced = compiler.installed(tried) if isinstance(compiler, Nvrtc) else frozenset()
+        if StandIns(absent, reduced) == stand_ins:
+            break
+        result, compiler = attempt(stand_ins := StandIns(absent, reduced))
+        if isinstance(result, SourceError) and {*libraries.missing(result.errors)} & {
+            *libraries.HOST
+        }:
+            needed += result.errors
+    doubts = compiler.doubts()
+    if not stand_ins:
+        return result, doubts
+    if asked := [doubt for doubt in doubts if libraries.is_named(stand_ins.absent, doubt.names)]:
+        return SourceError([*needed, f"{asked[0].cause}."]), []
+    if isinstance(result, Outcome):
+        return result, doubts
+    if libraries.is_used(stand_ins.absent | stand_ins.reduced, result.errors):
+        return SourceError(needed), []
+    return SourceError([*result.errors, *(doubt.warning for doubt in doubts)]), []
 
 
 def _finish(job: Job, made: Outcome, sandbox: Sandbox) -> Outcome:
@@ -112,13 +158,13 @@ def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError)
     # What NVRTC tried still counts, but shows nothing of whether nvcc can be watched.
     sandbox.reads.discard(tidied(job.unit.program.source))
     try:
-        outcome = _with_or_without_libraries(job, sandbox, with_nvcc=True)
+        outcome, doubts = _with_or_without_libraries(job, sandbox, with_nvcc=True)
     except Error as unusable:
         message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
         return replace(refuse(tools, message), cacheable=False)
     if isinstance(outcome, SourceError):
         return refuse(tools, _report(outcome, tools))
-    return replace(outcome, note=sandbox.shorten_paths(_note(error.errors)))
+    return _noted(outcome, doubts, sandbox.shorten_paths(_note(error.errors)))
 
 
 def _nvcc_only_construct(errors: Sequence[str]) -> str | None:

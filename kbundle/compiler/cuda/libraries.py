@@ -1,17 +1,8 @@
-"""NVIDIA's libraries: which package has each header, and stand-ins for those of host libraries.
-
-Kernel files often include a host library that they never use. A source that compiles with next to
-nothing in that header's place does not use it, unless it asks the preprocessor about it.
-"""
+"""NVIDIA's libraries: which package has each header, and which headers are for the host."""
 
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
-from pathlib import Path
 from typing import NamedTuple
-
-from kbundle.compiler.cuda.ptx import COMMENTS
-from kbundle.compiler.sandbox import Sandbox
 
 
 class Library(NamedTuple):
@@ -31,7 +22,7 @@ _LIBRARIES = (
     Library("cufftdx|cublasdx|curanddx|cusolverdx", "nvidia-mathdx"),
     Library("cufft", "nvidia-cufft", "cufft.h cufftXt.h", "cuComplex.h"),
     Library("cufile", "nvidia-cufile", "cufile.h"),
-    Library("cupti", "nvidia-cuda-cupti", "cupti.h"),
+    Library("cupti", "nvidia-cuda-cupti", "cupti.h", "cuda.h stdint.h"),
     Library("curand", "nvidia-curand", "curand.h"),
     Library("cusolver", "nvidia-cusolver", "cusolverDn.h cusolverSp.h cusolverRf.h", _HALVES),
     Library("cusparse", "nvidia-cusparse", "cusparse.h cusparse_v2.h", "cuComplex.h cuda_fp16.h"),
@@ -45,10 +36,8 @@ _LIBRARIES = (
     Library("nvshmem", "nvidia-nvshmem-cu13"),
     Library("nvtx|nvToolsExt", "nvidia-nvtx", "nvToolsExt.h nvtx3/nvToolsExt.h nvtx3/nvtx3.hpp"),
 )
-_HOST = {header: library for library in _LIBRARIES for header in library.host_headers.split()}
+HOST = {header: library for library in _LIBRARIES for header in library.host_headers.split()}
 _MISSING = re.compile(r'open source file "(.*?)"|error: (\S+): No such file')
-_CONDITION = re.compile(r"^[ \t]*#[ \t]*(?:el)?if(?:n?def)?(.*)", re.MULTILINE)
-_DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
 
 
 def owner(header: str) -> Library | None:
@@ -60,54 +49,31 @@ def owner(header: str) -> Library | None:
 def host_headers(tried: Iterable[str]) -> list[str]:
     """Those among the paths that a compiler tried."""
     paths = [f"/{path}" for path in tried]
-    return [name for name in _HOST if any(path.endswith(f"/{name}") for path in paths)]
+    return [name for name in HOST if any(path.endswith(f"/{name}") for path in paths)]
 
 
-def mount_stand_ins(sandbox: Sandbox) -> str:
-    return sandbox.mount("unused", _stand_ins(sandbox.scratch))
+def missing(errors: Iterable[str]) -> list[str]:
+    """The headers that these errors miss."""
+    return [one or other for error in errors for one, other in _MISSING.findall(error)]
 
 
-def is_asked_about(headers: Iterable[str], sources: Iterable[bytes]) -> bool:
-    """Whether a source's `#if` tests these libraries, itself or through its own macros."""
-    text = b"\n".join(sources).decode(errors="replace")
-    text = COMMENTS.sub(lambda match: match[1] or " ", re.sub(r"\\\r?\n", "", text))
-    definitions = _DEFINITION.findall(text)
-    # An include guard such as CUBLAS_UTILS_H is the source's own.
-    own = {name for name, body in definitions if not body.strip()}
-    prefixes = "|".join(_HOST[header].prefix.upper() for header in headers)
-    pending, seen = _CONDITION.findall(text), set[str]()
-    for line in pending:
-        names = set(re.findall(r"\w+", line)) - seen
-        seen |= names
-        if any(re.match(f"_*(?:{prefixes})", name) for name in names - own):
-            return True
-        if any(header in line for header in _HOST):
-            return True
-        pending += [body for name, body in definitions if name in names]
-    return False
+def is_named(headers: Iterable[str], names: Iterable[str]) -> bool:
+    """Whether any of the names is plainly one of these libraries'."""
+    prefixes = [HOST[header].prefix for header in headers]
+    return any(re.match(f"(?i)_*(?:{prefix})", name) for name in names for prefix in prefixes)
 
 
 def is_used(headers: Iterable[str], errors: Iterable[str]) -> bool:
     """Whether the errors of a compile with stand-ins are for want of these libraries."""
-    prefixes = "|".join(_HOST[header].prefix for header in headers)
-    return any(re.search(f'(?i)"(?:{prefixes})', error.partition("\n")[0]) for error in errors)
+    headlines = "\n".join(error.partition("\n")[0] for error in errors)
+    return is_named(headers, re.findall(r'"(\w+)', headlines))
 
 
 def advice(errors: Iterable[str], cuda: int) -> Iterator[str]:
     """The package of each header that these errors miss."""
-    names = (one or other for error in errors for one, other in _MISSING.findall(error))
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(missing(errors)):
         if library := owner(name):
             package = library.package
             if cuda != 13 and package != "nvidia-mathdx":
                 package = f"{package.removesuffix('-cu13')}-cu{cuda}"
             yield f"{name} comes with the package {package}. Run `pip install {package}`."
-
-
-@cache
-def _stand_ins(scratch: Path) -> str:
-    for header, library in _HOST.items():
-        (path := scratch / "unused" / header).parent.mkdir(parents=True, exist_ok=True)
-        names = ("cuda_runtime.h", *library.brings.split())
-        path.write_text("".join(f"#include <{name}>\n" for name in names))
-    return str(scratch / "unused")

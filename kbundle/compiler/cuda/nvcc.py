@@ -11,8 +11,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kbundle.compiler.cuda import libraries, nvcc_lookups, signatures, toolkit, wheels, wrapper
+from kbundle.compiler.cuda import (
+    directives,
+    library_stand_ins,
+    nvcc_lookups,
+    signatures,
+    toolkit,
+    user_files,
+    wheels,
+    wrapper,
+)
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
+from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.library_stand_ins import StandIns
 from kbundle.compiler.cuda.ptx import kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
 from kbundle.compiler.sandbox import HERE, Sandbox
@@ -22,6 +33,7 @@ from kbundle.system.processes import describe_exit
 from kbundle.system.versions import release
 
 _NVRTC_ONLY = ("--device-int128", "--device-float128", "--minimal", "--compiler-bindir")
+_FOUND = "__kbundle_found"
 _TABLE = re.compile(
     r"^[.\w ]+ __kbundle_entry_(\d+)\[2\] = \{(?:generic\()?([\w$]+)\)?, generic\(([\w$]+)\)\};\n",
     re.MULTILINE,
@@ -36,7 +48,7 @@ _CRASH = re.compile(
 
 
 class Nvcc:
-    def __init__(self, unit: Unit, sandbox: Sandbox, *, stand_ins: bool = False) -> None:
+    def __init__(self, unit: Unit, sandbox: Sandbox, stand_ins: StandIns | None = None) -> None:
         host_tool = toolkit.host_tool(unit.program)
         nvcc, host = toolkit.find_nvcc(), toolkit.find_host(host_tool)
         assert nvcc is not None
@@ -47,6 +59,14 @@ class Nvcc:
         self._source = wrapper.opening(unit, sandbox) + wrapper.closing(unit, sandbox)
         self._translated: dict[tuple[str, ...], CompileAttempt] = {}
         self._wheels = wheels.mount(sandbox, self.cuda)
+        self._log, self._reports = "", bool(stand_ins)
+        left_out: tuple[str, ...] = _NVRTC_ONLY
+        reporting = []
+        if stand_ins:
+            self._source = directives.reporting(self._source)
+            left_out += ("--disable-warnings", "--Werror")
+            folder = library_stand_ins.mount(sandbox, stand_ins.texts())
+            reporting = [f"-I{folder}", "--compiler-options=-Wundef"]
         self._command = [
             nvcc.path,
             f"--compiler-bindir={host.path}",
@@ -55,12 +75,12 @@ class Nvcc:
             # NVRTC always allows this, and a source must still compile after falling back.
             "--expt-relaxed-constexpr",
             *(f"-I{self._include(folder)}" for folder in unit.program.include),
-            *([f"-I{libraries.mount_stand_ins(sandbox)}"] if stand_ins else []),
+            *reporting,
             f"--compiler-options=-idirafter,{self._wheels}",
             *(
                 option.replace("--Xcudafe", "-Xcudafe", 1)
                 for option in unit.program.options
-                if not option.startswith(_NVRTC_ONLY)
+                if not option.startswith(left_out)
             ),
         ]
 
@@ -91,6 +111,15 @@ class Nvcc:
     def diagnose(self, epilogue: str) -> str:
         return self._to_ptx(epilogue)[1]
 
+    def doubts(self) -> list[Doubt]:
+        return library_stand_ins.doubts(self._log, self._sandbox)
+
+    def finds(self, headers: Sequence[str]) -> bool:
+        """Whether it has any of these headers."""
+        tests = "".join(f"#if __has_include(<{name}>)\n{_FOUND}\n#endif\n" for name in headers)
+        output, _ = self._run(self._write(wrapper.NAME, tests), ["-E"])
+        return output is None or _FOUND.encode() in output
+
     def _translate(self, entries: Sequence[str]) -> CompileAttempt:
         table = "".join(
             f'{wrapper.line_of(index)}\nextern "C" {{ __device__ void* __kbundle_entry_{index}[] = '
@@ -109,7 +138,11 @@ class Nvcc:
     def _to_ptx(self, epilogue: str) -> tuple[bytes | None, str]:
         # nvcc hashes its input's real path into internal names, and this one is the same anywhere.
         generated = self._write(wrapper.NAME, self._source + epilogue)
-        return self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={generated}"])
+        own = user_files.texts(self._sandbox) if self._reports else {}
+        user_files.rewrite(self._sandbox, own, directives.reporting)
+        output, log = self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={generated}"])
+        self._log = log
+        return output, directives.as_written(log)
 
     def _include(self, folder: str) -> str:
         # nvcc splits a path at commas, and hands it to a shell.

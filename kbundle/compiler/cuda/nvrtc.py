@@ -2,18 +2,28 @@
 
 import os
 import re
-from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import nvrtc
 
-from kbundle.compiler.cuda import libraries, nvrtc_lookups, precompiled, signatures, wheels, wrapper
+from kbundle.compiler.cuda import (
+    directives,
+    libraries,
+    nvrtc_lookups,
+    precompiled,
+    signatures,
+    wheels,
+    wrapper,
+)
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
+from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.library_stand_ins import StandIns, find
+from kbundle.compiler.cuda.nvrtc_source import NvrtcSource
 from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
 from kbundle.compiler.jobs import CrashError, Unit
-from kbundle.compiler.sandbox import ROOT, Sandbox
+from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import RecipeError
 
@@ -23,6 +33,8 @@ _NVCC_ONLY = (
     "--Xcudafe",
     "--Werror",
     "--compiler-bindir",
+    # Nobody is shown its warnings, and `doubts` reads them.
+    "--disable-warnings",
 )
 _IMPLICIT = {
     r'identifier "(u?int\w+_t|u_?(short|int|long)|u_char|ssize_t|offsetof|INFINITY|NAN|HUGE_VALF?'
@@ -36,16 +48,18 @@ _IMPLICIT = {
 }
 """The header for each name that nvcc declares implicitly, by NVRTC's error for it. A header is
 added only after that error, since a source may declare the name itself."""
+_UNDEFINED = re.compile(r'error[^:]*: identifier "(\w+)" is undefined')
 _UNANNOTATED = "--device-as-default-execution-space"
 """Added only after an error asks for it, since it makes CUB leave 50% more unused variables in a
 cubin. A macro sweep always has it, or each candidate would need two precompiled headers."""
 _SYNTAX_ONLY = "--fdevice-syntax-only"
+_WARN_OF_UNDEFINED = "--diag-warn=193"
 _Result = nvrtc.nvrtcResult
 
 
 class Nvrtc:
     def __init__(
-        self, unit: Unit, sandbox: Sandbox, *, hoist: bool = True, stand_ins: bool = False
+        self, unit: Unit, sandbox: Sandbox, stand_ins: StandIns | None = None, *, hoist: bool = True
     ) -> None:
         toolkit = find_nvrtc()
         assert toolkit is not None
@@ -56,14 +70,13 @@ class Nvrtc:
                 f"targets: NVRTC {self.toolchain['nvrtc']} cannot compile for {unit.target}. "
                 f"It knows {', '.join(f'sm_{sm}' for sm in supported)}."
             )
-        _drop_byte_order_marks(sandbox)
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
-        folders = [*map(sandbox.path, unit.program.include), sandbox.mount("std", STAND_INS)]
-        folders += [libraries.mount_stand_ins(sandbox)] if stand_ins else []
         self._mounted = [*mounted, wheels.mount(sandbox, self.cuda)]
+        self._source = source = NvrtcSource(unit, sandbox, self._mounted, stand_ins or StandIns())
+        wheels.note(sandbox, self.cuda, source.reduced)
         self._toolkit = (STAND_INS, *toolkit.include)
         hoisted = precompiled.hoistable(unit, sandbox.read, self._toolkit) if hoist else []
-        self._opening = wrapper.opening(unit, sandbox)
+        self._opening = source.opening
         if hoisted:
             self._opening += _includes(hoisted) + "#pragma nv_hdrstop\n"
         self._precompiled: precompiled.PrecompiledHeader | None = None
@@ -72,9 +85,9 @@ class Nvrtc:
                 sandbox, lambda: self.hoisted_too_much
             )
         self._implicit: list[str] = []
-        self._closing = wrapper.closing(unit, sandbox)
+        self._log = ""
         self._options = [
-            *(f"-I{folder}" for folder in (*folders, *self._mounted)),
+            *(f"-I{folder}" for folder in source.folders),
             *([_UNANNOTATED] if hoisted else []),
             "--device-int128",
             # Otherwise internal names may hold the time and the process id.
@@ -82,6 +95,7 @@ class Nvrtc:
             # NVRTC's own cache would start the driver, and kbundle has a cache already.
             "--no-cache",
             *_nvrtc_options(unit.program.options),
+            *([_WARN_OF_UNDEFINED] if source.reports else []),
         ]
 
     @property
@@ -110,6 +124,12 @@ class Nvrtc:
     def diagnose(self, epilogue: str) -> str:
         return self._compile(epilogue, [], [self._virtual, _SYNTAX_ONLY]).log
 
+    def doubts(self) -> list[Doubt]:
+        return self._source.doubts(self._log)
+
+    def installed(self, headers: Iterable[str]) -> frozenset[str]:
+        return frozenset(name for name in headers if find(name, self._mounted))
+
     def _real(self, only: Sequence[str] | None) -> list[str]:
         options = [f"--gpu-architecture={self._unit.target}"]
         if only:
@@ -128,13 +148,14 @@ class Nvrtc:
         header: precompiled.PrecompiledHeader | None = None,
     ) -> CompileAttempt:
         def attempt(implicit: list[str]) -> CompileAttempt:
-            source = self._opening + _includes(implicit) + self._closing + epilogue
+            source = self._opening + self._source.closing(implicit, epilogue)
             result = self._run(source, entries, [*options, *self._options], header)
             if _UNANNOTATED in self._options or "-default-device" not in result.log:
                 return result
             self._options.append(_UNANNOTATED)
             return attempt(implicit)
 
+        self._source.show()
         result = attempt(self._implicit)
         while missed := [
             name for name in _missing_headers(result.log) if name not in self._implicit
@@ -144,6 +165,8 @@ class Nvrtc:
                 break
             result = retried
             self._implicit += missed
+        while self._source.macros.supply(_UNDEFINED.findall(result.log)):
+            result = attempt(self._implicit)
         return result
 
     def _run(
@@ -153,6 +176,9 @@ class Nvrtc:
         options: list[str],
         header: precompiled.PrecompiledHeader | None,
     ) -> CompileAttempt:
+        def spelled(expression: str) -> bytes:
+            return self._source.macros.rename(expression).encode()
+
         if header:
             options = [*options, *header.options([self._opening, *options])]
         handle = _call(
@@ -161,20 +187,21 @@ class Nvrtc:
         try:
             probes = {entry: f"&{signatures.probe(entry)}" for entry in entries}
             for expression in (*entries, *probes.values()):
-                _call(nvrtc.nvrtcAddNameExpression, handle, expression.encode())
+                _call(nvrtc.nvrtcAddNameExpression, handle, spelled(expression))
             words = [os.fsencode(option) for option in options]
             with nvrtc_lookups.watching(self._library) as tried:
                 (status,) = nvrtc.nvrtcCompileProgram(handle, len(words), words)
             self._note(tried)
             if header:
                 header.finish(handle)
-            log = _text(_fetch(handle, "ProgramLog"))
+            self._log = _text(_fetch(handle, "ProgramLog"))
+            log = directives.as_written(self._log)
             self._check(status, log)
             if status != _Result.NVRTC_SUCCESS:
                 return CompileAttempt(False, log)
 
             def lowered(expression: str) -> str:
-                return _text(_call(nvrtc.nvrtcGetLoweredName, handle, expression.encode()))
+                return _text(_call(nvrtc.nvrtcGetLoweredName, handle, spelled(expression)))
 
             return CompileAttempt(
                 succeeded=True,
@@ -211,15 +238,6 @@ class Nvrtc:
             raise CrashError(f"{status.name} {log.strip()}")
         if status and re.search("(?i)internal (compiler )?error|out of memory", own):
             raise CrashError(log.strip())
-
-
-def _drop_byte_order_marks(sandbox: Sandbox) -> None:
-    """NVRTC takes one for a stray token."""
-    for path, found in sandbox.snapshot.found.items():
-        if found.data and found.data.startswith(BOM_UTF8):
-            before = (copy := Path(ROOT + path)).stat()
-            copy.write_bytes(found.data.removeprefix(BOM_UTF8))
-            os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def _nvrtc_options(options: Sequence[str]) -> Iterator[str]:

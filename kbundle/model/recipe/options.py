@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kbundle.model.recipe.settings import Setting, tidy_path
 
@@ -55,16 +56,32 @@ _NEXT_MACRO = re.compile(r",(?=[A-Za-z_]\w*(?:=|,|$))(?![^(<{]*[)>}])")
 """nvcc splits at every comma. This leaves alone one inside brackets, or before a number."""
 _PREPROCESSOR = re.compile(r"-(?:[DUI]|isystem|include)(.*)")
 _CHANGES_TYPES = re.compile(r"-f(?:(?:no-)?(?:un)?signed-char|short-(?:enums|wchar)|pack-struct)")
+_FOR_LINKER = re.compile(r"-W[al]\\?,(?:(?!,-(?:[DUIfim]|Wp|std|pthread))\S)*")
+"""With its arguments, which end at a space or at what looks like the compiler's next flag."""
+_HOST_MACROS = {"-fopenmp": ["-D_OPENMP=201511", "-D_REENTRANT"], "-pthread": ["-D_REENTRANT"]}
+_HARMLESS_TO_HOST = re.compile(
+    r"-(?:W(?!p$).*|w|pedantic(?:-errors)?|O[0-3gsz]?|g(?:gdb|dwarf-?)?\d?|[lL].+|m64|mtune=.+|pipe"
+    r"|mcmodel=.+|m(?:no-)?omit-leaf-frame-pointer|shared|rdynamic|static(?:-lib.+)?|(?:no-)?pie|pg"
+    r"|-coverage|f(?:no-)?(?:pic|PIC|pie|PIE|plt|common|lto(?:=.+)?|fat-lto-objects|use-ld=.+"
+    r"|visibility[=-].+|semantic-interposition|gnu-unique|strict-aliasing|omit-frame-pointer"
+    r"|(?:function|data)-sections|(?:asynchronous-)?unwind-tables|stack-(?:protector|clash).*"
+    r"|unroll-loops|tree-vectorize|inline(?:-functions)?|openmp-simd|fp-contract=.+|permissive"
+    r"|diagnostics-.+|color-diagnostics|message-length=.+|max-errors=.+|debug-prefix-map=.+"
+    r"|profile-arcs|test-coverage)|fexceptions|frtti)"
+)
+"""They shape the host's code or messages, and no macro but those that tell of that code."""
+_HARMLESS_TO_FRONT_END = re.compile(r"--(?:diag_\w+|display_error_number|no_warnings)(?:=.*)?|\w+")
 _JOINED = ("-D", "-U", "-I", "-L", "-O", "-l")
 _UNCHANGED = {"use_fast_math", "restrict", "extra-device-vectorization", "expt-relaxed-constexpr"}
 _NO_EFFECT = {
     *("optimize", "debug", "linker-options", "Xfatbin", "threads", "cudart"),
-    *("library", "library-path", "c", "compile", "shared", "m64", "default-stream"),
+    *("library", "library-path", "c", "compile", "shared", "m64"),
     *("Wno-deprecated-gpu-targets", "forward-unknown-to-host-compiler", "machine", "x", "verbose"),
-    *("fPIC", "fopenmp", "pthread", "Wall", "Wextra", "res-usage", "resource-usage"),
+    *("fPIC", "Wall", "Wextra", "res-usage", "resource-usage"),
     *("device-as-default-execution-space", "use-local-env", "forward-unknown-to-host-linker"),
 }
 """They affect only host code or nvcc's messages, or ask for what kbundle does anyway."""
+_NOT_RELOCATABLE = ("relocatable-device-code", "false")
 _REFUSED = {
     "list the architectures in `targets` instead": "gpu-architecture gpu-code generate-code",
     "a module must be complete without linking, so #include what the kernels call instead": (
@@ -88,58 +105,115 @@ class Flags:
     defines: dict[str, str] = field(default_factory=dict)
 
 
+class _Flag(NamedTuple):
+    word: str
+    name: str
+    value: str | None
+    origin: Setting
+
+
 def parse_options(setting: Setting) -> Flags:
     """Sort `options` into flags, include folders and macros, and drop what only the host uses."""
     flags = Flags()
-    _sort(_words(setting), flags)
+    own = [*_paired(_words(setting))]
+    dialect = [value for _, name, value, _ in own if name == "std"][-1:] or ["c++17"]
+    # nvcc puts the host compiler's flags before its own, wherever they are written.
+    host = (word for flag in own for word in _for_device_too(flag, f"-std={dialect[0]}"))
+    for flag in (*_paired(host), *own):
+        _sort(flag, flags)
     flags.include = [folder for folder in flags.include if folder not in flags.system]
     flags.include += flags.system
     return flags
 
 
-def _sort(words: Iterator[tuple[str, Setting]], flags: Flags) -> None:
+def _paired(words: Iterator[tuple[str, Setting]]) -> Iterator[_Flag]:
     for word, origin in words:
         name, value = _split(word, origin)
         if name in _TAKES_VALUE and value is None:
             value, _ = next(words, (None, None))
         if name in _TAKES_VALUE and not value:
             raise origin.error(f"{word} needs a value.", f"Write {word.rstrip('=')}=VALUE.")
-        if name in _NO_EFFECT or (name, value) == ("relocatable-device-code", "false"):
-            continue
         for fix, names in _REFUSED.items():
-            if name in names.split():
+            if name in names.split() and (name, value) != _NOT_RELOCATABLE:
                 raise origin.error(f"{word} is not supported: {fix}.")
-        if name == "include-path" and value:
-            flags.include.append(tidy_path(value))
-        elif name == "system-include" and value:
-            flags.system.append(tidy_path(value))
-        elif name == "compiler-options" and value:
-            _sort(_for_device_too(value, origin), flags)
-        elif name == "define-macro" and value:
-            for macro, equals, text in (one.partition("=") for one in _NEXT_MACRO.split(value)):
-                if not _MACRO.fullmatch(macro):
-                    raise origin.error(f"{macro!r} is not a macro's name.", "Write -DNAME=VALUE.")
-                flags.defines[macro] = text if equals else "1"
-        elif name == "undefine-macro" and value in flags.defines:
-            del flags.defines[value]
-        elif name in _TAKES_VALUE or name in _UNCHANGED or name in _LONG_NAMES.values():
-            flags.options.append(f"--{name}" if value is None else f"--{name}={value}")
-        else:
-            flags.options.append(word)
+        yield _Flag(word, name, value, origin)
 
 
-def _for_device_too(host_flags: str, origin: Setting) -> Iterator[tuple[str, Setting]]:
-    """nvcc preprocesses device code with the host compiler, so some of its flags count."""
-    words = iter(re.split(r"[, ]+", host_flags.strip("\"'")))
+def _sort(flag: _Flag, flags: Flags) -> None:
+    word, name, value, origin = flag
+    if name in _NO_EFFECT or (name, value) == _NOT_RELOCATABLE:
+        return
+    if name == "compiler-options" or word in _HOST_MACROS:
+        return
+    if name == "Xcudafe" and value:
+        _check_front_end(value, origin)
+    if name == "include-path" and value:
+        flags.include.append(tidy_path(value))
+    elif name == "system-include" and value:
+        flags.system.append(tidy_path(value))
+    elif name == "default-stream":
+        flags.defines |= (
+            {"CUDA_API_PER_THREAD_DEFAULT_STREAM": "1"} if value == "per-thread" else {}
+        )
+    elif name == "define-macro" and value:
+        for macro, equals, text in (one.partition("=") for one in _NEXT_MACRO.split(value)):
+            if not _MACRO.fullmatch(macro):
+                raise origin.error(f"{macro!r} is not a macro's name.", "Write -DNAME=VALUE.")
+            flags.defines[macro] = text if equals else "1"
+    elif name == "undefine-macro" and value in flags.defines:
+        del flags.defines[value]
+    elif name in _TAKES_VALUE or name in _UNCHANGED or name in _LONG_NAMES.values():
+        flags.options.append(f"--{name}" if value is None else f"--{name}={value}")
+    else:
+        flags.options.append(word)
+
+
+def _for_device_too(flag: _Flag, dialect: str) -> Iterator[tuple[str, Setting]]:
+    """nvcc preprocesses device code with the host compiler, so that compiler's flags count."""
+    origin = flag.origin
+    if flag.name == "compiler-options":
+        words = iter(_parts(_FOR_LINKER.sub("", flag.value or "")))
+    else:
+        words = iter([flag.word] if flag.word in _HOST_MACROS else [])
     for word in words:
-        if _CHANGES_TYPES.match(word):
-            raise origin.error(
-                f"{word} is not supported: it changes types in device code too. Spell those types "
-                "out in the source, and remove it."
-            )
         if match := _PREPROCESSOR.fullmatch(word):
-            flag = word.removesuffix(match[1])
-            yield from ((flag, origin), (match[1] or next(words, ""), origin))
+            name = word.removesuffix(match[1])
+            yield from ((name, origin), (match[1] or next(words, ""), origin))
+        elif word in _HOST_MACROS:
+            yield from ((macro, origin) for macro in _HOST_MACROS[word])
+        elif word not in (dialect, "-Wp", "-Xpreprocessor") and not _HARMLESS_TO_HOST.fullmatch(
+            word
+        ):
+            raise origin.error(f"-Xcompiler {word} is not supported: {_host_refusal(word)}.")
+
+
+def _host_refusal(word: str) -> str:
+    if _CHANGES_TYPES.match(word):
+        return "it changes types in device code too. Spell them out in the source, and remove it"
+    if word.startswith("-imacros"):
+        return "put an #include at the top of the source instead"
+    if word.startswith(("-iquote", "-idirafter")):
+        return "name that folder with -I or -isystem instead"
+    if word.startswith("-std="):
+        return "give -std to nvcc itself instead"
+    return (
+        "it may change how device code is preprocessed. No host code is built, so remove it, and "
+        "give any macro that the kernels need with -D"
+    )
+
+
+def _check_front_end(value: str, origin: Setting) -> None:
+    """NVRTC has no way to take these."""
+    for word in _parts(value):
+        if not _HARMLESS_TO_FRONT_END.fullmatch(word):
+            raise origin.error(
+                f"-Xcudafe {word} is not supported: it may change device code.",
+                "Keep only the flags for messages, such as --diag_suppress.",
+            )
+
+
+def _parts(value: str) -> list[str]:
+    return re.findall(r"[^, ]+", value.strip("\"'"))
 
 
 def _words(setting: Setting) -> Iterator[tuple[str, Setting]]:

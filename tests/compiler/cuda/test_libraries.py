@@ -1,12 +1,14 @@
 import json
 import os
 import sys
+from contextlib import closing
 
 import pytest
 
 from kbundle.bundle.reader import Bundle
-from kbundle.compiler.cuda import libraries
-from tests.compiler.cuda.bench import both_compilers
+from kbundle.compiler.cuda import libraries, wheels
+from tests.compiler.cuda.bench import Bench, both_compilers, needs_nvcc
+from tests.project import Project
 
 UNUSED = """
     #include <cublas_v2.h>
@@ -84,16 +86,113 @@ def test_installing_or_upgrading_a_wheel_recompiles(project, tmp_path, compiler)
     assert str(tmp_path) not in json.dumps(inputs)
 
 
-@pytest.mark.parametrize(
-    ("source", "asks"),
-    [
-        ("#define NEW (OLD >= 12)\n#define OLD \\\n CUBLAS_VER_MAJOR\n#if NEW", True),
-        ("#define HAS __has_include(<cublas_v2.h>)\n#if 0\n#elif HAS", True),
-        ("#ifndef CUBLAS_VERSION\n#define CUBLAS_VERSION 0", True),
-        ("#ifndef CUBLAS_UTILS_H\n#define CUBLAS_UTILS_H\n#define OK CUBLAS_STATUS_SUCCESS", False),
-        ("// see kernels/*\n#if CUBLAS_VERSION\n/* new */", True),
-        ("#ifdef USE_CUBLAS", False),
-    ],
-)
-def test_a_question_about_a_library_is_seen_through_macros(source, asks):
-    assert libraries.is_asked_about(["cublas_v2.h"], [source.encode()]) == asks
+BRANCH = """
+    #define VALUE 2
+    #else
+    #define VALUE 1
+    #endif
+    __global__ void k(int (*p)[VALUE]) {}
+"""
+INSTALLED = {
+    "cudss.h": '#pragma once\n#include "cudss_api.h"\n#define cudssSolve cudssSolve_v2\n',
+    "cudss_api.h": """
+        #include <cuda.h>
+        #include <cuda_fp8.h>
+        /* #define COMMENTED 1 */
+        #ifdef __linux__
+        #define SOLVER_LEVEL \\
+            3
+        #endif
+        inline __host__ int cudssSolve_v2() { return 0; }
+    """,
+}
+
+
+def branch(outcome):
+    assert outcome.rejected == {}
+    return "[2]" in outcome.functions["k"].parameters[0].type
+
+
+@pytest.fixture
+def with_wheel(tmp_path_factory):
+    """A bench whose worker has a wheel with a header that NVRTC cannot parse."""
+    site = tmp_path_factory.mktemp("site")
+    Project(site / "nvidia/cudss/include").write(INSTALLED)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(site), *sys.path]))
+        patch.syspath_prepend(site)
+        wheels._tops.cache_clear()
+        with closing(Bench(tmp_path_factory.mktemp("bench"))) as bench:
+            yield bench
+    wheels._tops.cache_clear()
+
+
+@both_compilers
+def test_an_installed_header_gives_its_macros_and_those_of_its_includes(with_wheel, compiler):
+    source = """
+        #include <cudss.h>
+        #define JOIN(a, b) a##b
+        #if defined(cudssSolve) && JOIN(SOLVER_, LEVEL) == 3 && CUDA_VERSION >= 12000 \\
+            && defined __CUDA_FP8_TYPES_EXIST__ && !defined COMMENTED
+    """
+    outcome = with_wheel(source + BRANCH, "k", compiler=compiler)
+    assert (branch(outcome), outcome.note) == (True, "")
+
+
+@both_compilers
+def test_an_absent_header_leaves_the_installed_ones_as_they_are(with_wheel, compiler):
+    source = """
+        #include <cutensor.h>
+        #include <cudss.h>
+        #if defined(cudssSolve) && !__has_include(<cufile.h>)
+    """
+    assert branch(with_wheel(source + BRANCH, "k", compiler=compiler))
+
+
+@both_compilers
+def test_each_undefined_macro_tested_after_an_absent_header_is_named(bench, compiler):
+    source = """
+        #ifdef BEFORE
+        #endif
+        #include <cutensor.h>
+        #include "guarded.h"
+        #define JOIN(a, b) a##b
+        #define HAS(x) defined(HAS_##x)
+        #define OUTER INNER
+        #if 0
+        #if SKIPPED
+        #endif
+        #elif OUTER || JOIN(PAS, TED) || HAS(IT) || !defined OUTER || !__linux__
+        #endif
+        #ifdef __CUDA_FP8_TYPES_EXIST__ /* a
+        b */
+    """
+    guarded = "#ifndef GUARD_H\n#define GUARD_H\n#ifndef API\n#define API\n#endif\n#endif\n"
+    options = ("--disable-warnings",)
+    outcome = bench(
+        source + BRANCH, "k", headers={"guarded.h": guarded}, compiler=compiler, options=options
+    )
+    assert not branch(outcome)
+    assert outcome.note.startswith(
+        "`#if` took API, INNER, PASTED, HAS_IT, __CUDA_FP8_TYPES_EXIST__ as undefined, without the "
+        "header cutensor.h."
+    )
+
+
+def test_a_test_of_an_absent_librarys_own_macro_is_refused_by_name(bench):
+    source = "#include <cudnn.h>\n#include <cutensor.h>\n#if defined(cutensorCreate) || OTHER"
+    message = bench(source + BRANCH, "k").rejected["k"]
+    assert "took cutensorCreate, OTHER as undefined" in message
+    assert "pip install cutensor-cu1" in message
+
+
+@needs_nvcc
+@pytest.mark.parametrize(("header", "moves"), [("cufile.h", True), ("cutensor.h", False)])
+def test_a_doubt_goes_to_nvcc_only_if_that_has_the_header(bench, project, header, moves):
+    script = f'#!/bin/sh\nexec g++ -isystem {project.folder} "$@"\n'
+    (project.write({"bin/g++": script, "cufile.h": "#define LEVEL 3"}) / "bin/g++").chmod(0o755)
+    options = (f"--compiler-bindir={project / 'bin/g++'}",)
+    source = f"#include <{header}>\n#if LEVEL == 3{BRANCH}"
+    outcome = bench(source, "k", compiler="auto", options=options)
+    assert (branch(outcome), "nvcc" in outcome.toolchain) == (moves, moves)
+    assert "took LEVEL as undefined" in outcome.note

@@ -1,0 +1,34 @@
+"""Which of a sandbox's files are the user's own, and their text as a compiler is to see it."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+
+from kbundle.compiler.sandbox import Sandbox
+
+BYTE_ORDER_MARK = "\xef\xbb\xbf"
+_CCCL = re.compile(r"/(?:cuda/(?:std/|__)|(?:cub|thrust|nv)/)")
+
+
+def texts(sandbox: Sandbox, toolkit: Sequence[str] = ()) -> dict[str, str]:
+    """By real path, a character for each byte. A copy of a `toolkit` header is not the user's."""
+    found = sandbox.snapshot.found.items()
+    # NVRTC takes a byte order mark for a stray token.
+    every = {p: f.data.decode("latin-1").removeprefix(BYTE_ORDER_MARK) for p, f in found if f.data}
+    return {path: text for path, text in every.items() if not _is_copy(path, text, toolkit)}
+
+
+def rewrite(sandbox: Sandbox, own: dict[str, str], change: Callable[[str], str]) -> None:
+    sandbox.substitute({path: change(text).encode("latin-1") for path, text in own.items()})
+
+
+def _is_copy(path: str, text: str, toolkit: Sequence[str]) -> bool:
+    """The toolkit's own folder may be in `include`, or CCCL vendored."""
+    if not toolkit or not re.search("NVIDIA|LLVM", text[:1000]):
+        return False
+    if _CCCL.search(path):
+        return True
+    tails = ("/".join(path.split("/")[-count:]) for count in (1, 2, 3))
+    paths = (os.path.join(folder, tail) for tail in tails for folder in toolkit)
+    # CUTLASS has an mma.h too, under an open licence.
+    return "BSD-3" not in text[:1000] and any(map(os.path.isfile, paths))
