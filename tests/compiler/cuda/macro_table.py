@@ -1,6 +1,6 @@
-"""Asks nvcc for its macros, and derives `kbundle/compiler/cuda/host_macros.txt` from them.
+"""Derives `kbundle/compiler/cuda/macros.txt` from the installed nvcc, in about a minute.
 
-Run `python -m tests.compiler.cuda.macro_table` on the host that `host_macros.HOST` names.
+Run `python -m tests.compiler.cuda.macro_table` on x86-64 Linux.
 """
 
 import re
@@ -16,21 +16,22 @@ from kbundle.compiler.cuda import toolkit
 DIALECTS = ("default", "c++14", "c++17", "c++20")
 STAND_INS = Path(toolkit.STAND_INS)
 HEADERS = [
-    *sorted(path.name for path in STAND_INS.iterdir() if path.is_file()),
-    *("sys/types.h", "cuda.h", "cuda_fp16.h", "cuda_bf16.h"),
+    *sorted(p.name for p in STAND_INS.iterdir() if p.is_file()),
+    *("sys/types.h", "cuda.h", "cuda_runtime_api.h", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h"),
+    *("cuComplex.h", "mma.h", "math_constants.h", "device_launch_parameters.h"),
 ]
-_TYPE_WORDS = {"char", "short", "int", "long", "signed", "unsigned", "float", "double"}
-_LITERAL = r"""L?'(?:\\.|[^'])+'|"[^"]*"|(?<!\w)\.?\d(?:[eEpP][-+]|[\w.])*"""
+_WORDS = "char short int long signed unsigned float double void const constexpr noexcept inline"
+_WORDS += " true false __inline __attribute__ __always_inline__ __restrict"
+_LOOKS_FOR_TBB = "_GLIBCXX_USE_TBB_PAR_BACKEND"
+_LITERAL = r"""L?'(?:\\.|[^'])+'|"[^"]*"|\.?\d(?:[eEpP][-+]|[\w.])*"""
 
 
 def preprocess(source, *options):
-    """What nvcc's device pass makes of a source."""
+    """What nvcc's device pass makes of a source, even if some macro objects to being expanded."""
     command = [toolkit.find_nvcc().path, "-E", "-x=cu", "--expt-relaxed-constexpr", *options, "-"]
-    return subprocess.run(command, input=source, capture_output=True, text=True).stdout
-
-
-def listed(source, *options):
-    return re.findall(r"^#define (\w+)", preprocess(source, "-Xcompiler=-dM", *options), re.M)
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    return done.stdout
 
 
 def expansions(source, names, *options):
@@ -39,49 +40,48 @@ def expansions(source, names, *options):
     return {n: " ".join(value.split()) for n, value in zip(parts[::2], parts[1::2], strict=True)}
 
 
-def _origins(source, options):
-    """Whether each macro comes from the "compiler", the "system"'s headers or the "toolkit"'s."""
-    found, origin = {}, ""
+def _defined(source, options):
+    """For each macro, whether a header of the toolkit's defines it."""
+    found, path = {}, ""
     for line in preprocess(source, "-Xcompiler=-dD", *options).splitlines():
         if match := re.match(r'# \d+ "(.*)"', line):
-            system = re.match("/usr/(include|lib)/", match[1])
-            origin = "system" if system else "toolkit" if match[1][0] == "/" else "compiler"
+            path = match[1]
         elif match := re.match(r"#define (\w+)", line):
-            found[match[1]] = origin
+            found[match[1]] = path.startswith("/") and not re.match("/usr/(include|lib)/", path)
         elif match := re.match(r"#undef (\w+)", line):
             found.pop(match[1], None)
     return found
 
 
-def _built_into_nvrtc(names, dialect):
+def _built_into_nvrtc(names):
     source = "".join(f"#ifdef {name}\n#warning @{name}\n#endif\n" for name in names)
-    options = [b"--no-cache", b"-arch=compute_90", f"-std={dialect}".encode()]
-    options = options[:2] if dialect == "default" else options
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"k.cu", 0, [], [])
-    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    nvrtc.nvrtcCompileProgram(program, 2, [b"--no-cache", b"--gpu-architecture=compute_90"])
     nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
     return set(re.findall(r"@(\w+)", log.decode()))
 
 
 def _is_plain(value):
-    return set(re.findall(r"\w+", re.sub(_LITERAL, "", value))) <= _TYPE_WORDS
+    return set(re.findall(r"\w+", re.sub(_LITERAL, "", value))) <= {*_WORDS.split()}
 
 
 def _rows(dialect):
-    """Each macro's name, what brings it, and its value."""
+    """Each macro's name, the headers that bring it, and its value."""
     options = ["-arch=sm_90", *([f"-std={dialect}"] if dialect != "default" else [])]
-    origins, brought = _origins("", options), defaultdict(list)
+    always, brought = _defined("", options), defaultdict(list)
     for header in HEADERS:
-        for name, origin in _origins(f"#include <{header}>\n", options).items():
-            if name not in origins and origin == "system":
+        for name, is_toolkits in _defined(f"#include <{header}>\n", options).items():
+            if name not in always and not is_toolkits:
                 brought[name].append(header)
     everything = "".join(f"#include <{header}>\n" for header in HEADERS)
-    values = expansions(everything, brought, *options) | expansions("", origins, *options)
-    built_in = _built_into_nvrtc(values, dialect)
-    for name, value in values.items():
-        if name != "__NVCC__" and (name not in built_in or name.startswith("__cpp_")):
-            unasked = "compiler" if origins.get(name) == "compiler" else "runtime"
-            yield name, " ".join(brought.get(name, [unasked])), value if _is_plain(value) else "?"
+    names = [name for name in (*always, *brought) if name != "__CUDACC_VER__"]
+    values = expansions(everything, names, *options)
+    built_in = _built_into_nvrtc(names)
+    for name in names:
+        value = values[name] if _is_plain(values[name]) and name != _LOOKS_FOR_TBB else "?"
+        is_cudas = always.get(name) or name.startswith(("__CUDA", "__cplusplus"))
+        if name not in built_in or not (is_cudas or value == "?"):
+            yield name, " ".join(brought.get(name, ())), value
 
 
 def table():
@@ -89,15 +89,15 @@ def table():
     for dialect in DIALECTS:
         for row in _rows(dialect):
             dialects[row].append(dialect)
-    for (name, origin, value), some in sorted(dialects.items()):
-        sections[origin, " ".join(some)][value].append(name)
-    lines = ["# Written by tests/compiler/cuda/macro_table.py."]
-    for (origin, some), values in sorted(sections.items()):
-        lines.append(f"[{some}] {origin}")
+    for (name, headers, value), some in sorted(dialects.items()):
+        sections[headers, " ".join(some)][value].append(name)
+    lines = [f"[{' '.join(DIALECTS)}] {' '.join(HEADERS)}"]
+    for (headers, some), values in sorted(sections.items()):
+        lines.append(f"[{some}] {headers}".rstrip())
         for value, names in values.items():
             lines += (f"{part} = {value}".rstrip() for part in textwrap.wrap(" ".join(names), 90))
     return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":
-    STAND_INS.with_name("host_macros.txt").write_text(table())
+    STAND_INS.with_name("macros.txt").write_text(table())
