@@ -24,8 +24,11 @@ _DIRECTIVE = re.compile(
     rf'"(?:\\.|[^"\\\n])*"|[^\n])*+)|{_COMMENT}|{_LITERAL}',
     re.DOTALL | re.MULTILINE,
 )
-_GAP = re.compile(rf'("[^"\n]*")|{_COMMENT}', re.DOTALL)
-_DEFINED = re.compile(r"\bdefined\b\s*(\()?\s*(\w+(?:\s*##\s*\w+)*)(?(1)\s*\))")
+_GAP = re.compile(rf"({_LITERAL})|{_COMMENT}", re.DOTALL)
+_DEFINED = re.compile(
+    rf"{_LITERAL}|(?<![\w.])(?<!->|::)defined\b\s*(?P<open>\()?\s*"
+    r"(?P<name>\w+(?:\s*##\s*\w+)*)(?(open)\s*\))"
+)
 _GUARD = re.compile(r"[^\n]*\s*#[ \t]*define[ \t]+(\w+)[ \t\r]*(?://[^\n]*)?\n(?!\s*#\s*endif)")
 _CONDITIONS = ("if", "elif", "ifdef", "ifndef", "elifdef", "elifndef")
 _UNDEFINED = re.compile(
@@ -85,8 +88,12 @@ def _spelled(names: Iterable[str], words: Collection[str]) -> set[str]:
 
 
 def renamed(text: str, names: Collection[str]) -> str:
-    if not any(name in names for name in _words(text)):
-        return text
+    present = _words(text).intersection(names)
+    return _renamed(text, present) if present else text
+
+
+@lru_cache(maxsize=4096)
+def _renamed(text: str, names: frozenset[str]) -> str:
     return _TOKEN.sub(lambda token: RENAMED + token[0] if token[0] in names else token[0], text)
 
 
@@ -99,6 +106,7 @@ def reserved_names(texts: Iterable[str]) -> set[str]:
     return {word for text in texts for word in _words(text) if word[0] == "_"}
 
 
+@lru_cache(maxsize=4096)
 def reporting(text: str) -> str:
     """Compilers can warn of an undefined name in `#if X`. This extends that to `defined X`."""
 
@@ -112,9 +120,10 @@ def reporting(text: str) -> str:
                 return match[0]
             rest = f"{'!' * name.endswith('ndef')}defined {macro[0]}"
             name = name.removesuffix("def").removesuffix("n")
-        join = "##" * (name == "define")
-        new, count = _DEFINED.subn(rf"(defined(\2) ? 1 : {_TESTED}{join}\2)", rest)
-        return f"#{name} {new}" + "\n" * match[0].count("\n") if count else match[0]
+        tested = _TESTED + "##" * (name == "define")
+        warning = rf"(defined(\g<name>) ? 1 : {tested}\g<name>)"
+        new = _DEFINED.sub(lambda test: test.expand(warning) if test["name"] else test[0], rest)
+        return f"#{name} {new}" + "\n" * match[0].count("\n") if new != rest else match[0]
 
     return _DIRECTIVE.sub(rewritten, text)
 

@@ -22,6 +22,15 @@ _NVRTC_ONLY = re.compile(
     r"|__CHAR16_T_AND_CHAR32_T"
 )
 """What NVRTC may define, and nvcc does only if the table says so."""
+_WITH_ARGUMENTS = {
+    "__GNUC_PREREQ": "(a, b) ({__GNUC__} * 1000 + {__GNUC_MINOR__} >= (a) * 1000 + (b))",
+    "__GLIBC_PREREQ": "(a, b) ({__GLIBC__} * 1000 + {__GLIBC_MINOR__} >= (a) * 1000 + (b))",
+    **dict.fromkeys(("INT8_C", "INT16_C", "INT32_C", "UINT8_C", "UINT16_C"), "(n) n"),
+    **dict.fromkeys(("INT64_C", "INTMAX_C"), "(n) n##LL"),
+    **dict.fromkeys(("UINT64_C", "UINTMAX_C"), "(n) n##ULL"),
+    "UINT32_C": "(n) n##U",
+}
+"""Those that conditions use. The table has no bodies."""
 _INSIDE = "__KB_INSIDE"
 
 
@@ -101,6 +110,11 @@ class HostMacros:
         value = self._table[name].value
         if name in self._kept:
             return f"#undef {name}\n#define {name} {value}\n" if value != UNKNOWN else ""
+        if body := _WITH_ARGUMENTS.get(name):
+            body = re.sub(
+                r"{(\w+)}", lambda part: macro_table.macros("default")[part[1]].value, body
+            )
+            return f"#define {RENAMED}{name}{body}\n"
         # NVRTC or a stand-in may have one that is unknown. If not, its use is an error.
         return f"#define {RENAMED}{name} {name if value == UNKNOWN else value}\n"
 

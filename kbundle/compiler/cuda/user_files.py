@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from kbundle.compiler.sandbox import Sandbox
 
 BYTE_ORDER_MARK = "\xef\xbb\xbf"
-_CCCL = re.compile(r"/(?:cuda/(?:std/|__)|(?:cub|thrust|nv)/)")
+_CCCL = re.compile(r"/(?:cuda/(?:std/|__)|cub/|thrust/)(?!.*\.cu$)")
+_NOTICE = re.compile(r"NOTICE TO (?:LICENSEE|USER)|NVIDIA_COPYRIGHT|LLVM|(?i:proprietary)")
 
 
 def texts(sandbox: Sandbox, toolkit: Sequence[str] = ()) -> dict[str, str]:
@@ -24,11 +25,11 @@ def rewrite(sandbox: Sandbox, own: dict[str, str], change: Callable[[str], str])
 
 def _is_copy(path: str, text: str, toolkit: Sequence[str]) -> bool:
     """The toolkit's own folder may be in `include`, or CCCL vendored."""
-    if not toolkit or not re.search("NVIDIA|LLVM", text[:1000]):
+    if not toolkit:
         return False
-    if _CCCL.search(path):
+    if _CCCL.search(path) and re.search("NVIDIA|LLVM", text[:1000]):
         return True
-    tails = ("/".join(path.split("/")[-count:]) for count in (1, 2, 3))
+    tails = ("/".join(path.split("/")[-count:]) for count in range(1, 5))
     paths = (os.path.join(folder, tail) for tail in tails for folder in toolkit)
-    # CUTLASS has an mma.h too, under an open licence.
-    return "BSD-3" not in text[:1000] and any(map(os.path.isfile, paths))
+    # A name is not enough: many a project has an mma.h of its own.
+    return bool(_NOTICE.search(text[:1000])) and any(map(os.path.isfile, paths))

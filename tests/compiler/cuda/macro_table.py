@@ -23,6 +23,8 @@ HEADERS = [
 _WORDS = "char short int long signed unsigned float double void const constexpr noexcept inline"
 _WORDS += " true false __inline __attribute__ __always_inline__ __restrict"
 _LOOKS_FOR_TBB = "_GLIBCXX_USE_TBB_PAR_BACKEND"
+_WORDS += " __ushort_as_half __ushort_as_bfloat16"
+_NOT_READ_BY_NVRTC = re.compile(r"/usr/(include|lib)/|.*/cuda_(fp|bf)16\.hpp")
 _LITERAL = r"""L?'(?:\\.|[^'])+'|"[^"]*"|\.?\d(?:[eEpP][-+]|[\w.])*"""
 
 
@@ -41,13 +43,13 @@ def expansions(source, names, *options):
 
 
 def _defined(source, options):
-    """For each macro, whether a header of the toolkit's defines it."""
+    """For each macro, whether it comes from a header that NVRTC has too."""
     found, path = {}, ""
     for line in preprocess(source, "-Xcompiler=-dD", *options).splitlines():
         if match := re.match(r'# \d+ "(.*)"', line):
             path = match[1]
         elif match := re.match(r"#define (\w+)", line):
-            found[match[1]] = path.startswith("/") and not re.match("/usr/(include|lib)/", path)
+            found[match[1]] = path.startswith("/") and not _NOT_READ_BY_NVRTC.match(path)
         elif match := re.match(r"#undef (\w+)", line):
             found.pop(match[1], None)
     return found

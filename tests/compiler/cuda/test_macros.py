@@ -12,6 +12,8 @@ from tests.compiler.cuda.macro_table import expansions, preprocess
 
 KERNEL = "\n__global__ void k() {}\n"
 VERSIONS = re.compile(r"__CUDACC_VER_\w+|__CUDA_API_VER_\w+|(__CUDART_API|CUDART|CUDA)_VERSION")
+OF_A_RELEASE = re.compile(r"_?NV_\w+|RESOURCE_ABI_\w+|__PTR")
+"""What the toolkit's headers happen to leave defined."""
 INTEGER = re.compile(r"(?:[-+*/|&<>()~ ]|\b(?:0x[\da-f]+|\d+)[ul]*\b)+", re.IGNORECASE)
 HOST = ("__GNUC__", "__GNUC_MINOR__", "__GLIBC_MINOR__", "__x86_64__")
 
@@ -62,6 +64,7 @@ def test_every_macro_is_nvccs(bench, headers, target, options):
     source += "".join(
         f'#if !({test})\nextern "C" __global__ void differs_{name}() {{}}\n#endif\n'
         for name, test in tests.items()
+        if not OF_A_RELEASE.fullmatch(name)
     )
     outcome = bench(source + KERNEL, "*", describe=True, target=target, options=options)
     assert outcome.rejected == {}
@@ -93,6 +96,8 @@ def test_macros_are_found_through_other_macros_and_in_code(bench, compiler):
 def test_a_header_brings_its_macros_where_it_is_included(bench, compiler):
     source = "#include <cuda_runtime.h>\n" + holds("!defined INT32_MAX && !defined FLT_MAX")
     source += "#define H <cstdint>\n#include H\n" + holds("INT_FAST16_MAX > INT32_MAX && !FLT_DIG")
+    source += holds("UINT64_C(1) << 40 && UINT32_C(0) - 1 > 0 && __GNUC_PREREQ(4, 99)")
+    source += '#define TEXT "not defined here"\nstatic_assert(sizeof TEXT == 17);\n'
     source += "#undef INT32_MAX\n#include <stdint.h>\n" + holds("!defined INT32_MAX")
     outcome = bench(source + KERNEL, "k", compiler=compiler)
     assert (outcome.rejected, outcome.note) == ({}, "")
