@@ -121,6 +121,15 @@ class Sandbox:
             found = self._outside.look(location)
             self.seen_outside[name] = found.fingerprint if found else NOTHING
 
+    def ask_for(self, path: str) -> None:
+        """A compiler tried an absolute path, and must get the copy's file, if there is a real one.
+
+        To have seen nothing there brings it into the next snapshot.
+        """
+        self.reads.add(path)
+        if not os.path.exists(ROOT + path):
+            self.seen_outside[path] = NOTHING
+
     def forget_reads(self) -> None:
         self.tried: set[str] = set()
         """Every path, as the compiler spelled it."""

@@ -92,6 +92,21 @@ def test_dots_after_a_link_lead_where_the_system_says(tmp_path, built, compiler)
 
 
 @both_compilers
+def test_dots_after_a_link_never_make_two_headers_one(tmp_path, built, compiler):
+    files = {
+        "a.h": "#pragma once\nconstexpr int A = __LINE__;\n",
+        "b.h": "#ifndef B_H\n#define B_H\n#endif\n",
+        "../common/a.h": "constexpr int B = 10;\n",
+        "../common/b.h": "#define VAL (A + B)\n",
+        "../common/inc/other.h": "",
+    }
+    names = ("a.h", "b.h", "lib/../a.h", "lib/../b.h", "lib/../../app/a.h")
+    project = app(tmp_path, compiler, "".join(f'#include "{name}"\n' for name in names), files)
+    (project / "lib").symlink_to("../common/inc")
+    assert built(project.folder)[0] == 12
+
+
+@both_compilers
 def test_a_header_that_a_macro_names_by_absolute_path_is_tracked(tmp_path, built, compiler):
     (header := tmp_path / "cfg.h").write_text("#define VAL 1\n")
     project = app(

@@ -1,4 +1,4 @@
-"""Reads and rewrites the preprocessor's directives in a text. Rewriting moves no line.
+"""Reads and rewrites the preprocessor's directives in a text. Rewriting renumbers no line.
 
 Reading finds what a text might test, and errs toward too much. What it does test is for the
 preprocessor to say, in the warnings that `reporting` provokes.
@@ -126,6 +126,19 @@ def reporting(text: str) -> str:
         return f"#{name} {new}" + "\n" * match[0].count("\n") if new != rest else match[0]
 
     return _DIRECTIVE.sub(rewritten, text)
+
+
+def always_opened(text: str, identity: str) -> str:
+    """With neither `#pragma once` nor a guard by which a compiler could skip the file unread."""
+    once = f"{RENAMED}once_{identity}"
+
+    def rewritten(match: re.Match[str]) -> str:
+        if match["name"] != "pragma" or _directive(match).rest != "once":
+            return match[0]
+        return f"#define {once}" + "\n" * match[0].count("\n")
+
+    body = _DIRECTIVE.sub(rewritten, text)
+    return f"#ifndef {once}\n#line 1\n{body}\n\n#endif\n#undef {RENAMED}\n"
 
 
 def undefined_tests(log: str) -> Iterator[tuple[str, str]]:

@@ -139,9 +139,12 @@ class Nvcc:
         # nvcc hashes its input's real path into internal names, and this one is the same anywhere.
         generated = self._write(wrapper.NAME, self._source + epilogue)
         own = user_files.texts(self._sandbox) if self._reports else {}
-        user_files.rewrite(self._sandbox, own, directives.reporting)
+        user_files.show(self._sandbox, {path: directives.reporting(own[path]) for path in own})
         output, log = self._run(os.devnull, ["-ptx", "--x=cu", f"--pre-include={generated}"])
         self._log = log
+        for path in sorted(self._sandbox.reads) if self._reports else ():
+            if path.startswith("/"):
+                self._sandbox.ask_for(path)
         return output, directives.as_written(log)
 
     def _include(self, folder: str) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,8 @@ class Nvrtc:
         wheels.note(sandbox, self.cuda, source.reduced)
         self._toolkit = (STAND_INS, *toolkit.include)
         hoisted = precompiled.hoistable(unit, sandbox.read, self._toolkit) if hoist else []
+        # A stand-in's mark would be missing from the log of a compile that only loads it.
+        hoisted = [*takewhile(lambda name: name not in source.reduced, hoisted)]
         self._opening = source.opening
         if hoisted:
             self._opening += _includes(hoisted) + "#pragma nv_hdrstop\n"
@@ -224,7 +227,7 @@ class Nvrtc:
         own = ("/proc/", "/dev/", "/sys/", os.path.realpath(self._sandbox.scratch))
         for path in map(tidied, tried):
             if path.startswith("/") and not path.startswith((*own, str(self._sandbox.scratch))):
-                self._sandbox.note_outside(path, path, system=False)
+                self._sandbox.ask_for(path)
 
     def _check(self, status: Any, log: str) -> None:
         own = wrapper.tool_lines(log)

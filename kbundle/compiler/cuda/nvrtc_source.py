@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from kbundle.compiler.cuda import (
     directives,
@@ -17,6 +18,7 @@ from kbundle.compiler.cuda.macros import HostMacros
 from kbundle.compiler.cuda.toolkit import STAND_INS
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.sandbox import Sandbox
+from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 
 _POP_MACRO = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+(?=pop_macro\b)", re.MULTILINE)
@@ -42,6 +44,11 @@ class NvrtcSource:
         self._wrapper = [opening, self._closing]
         texts = [*self._wrapper, *self._own.values(), *made_up.values()]
         self.macros = HostMacros(unit.program.options, texts)
+        # To skip a header that it has read, NVRTC takes `link/../a.h` for `a.h`.
+        lines = (each.rest for text in texts for each in directives.directives(text))
+        self._may_confuse_files = bool(sandbox.snapshot.links) and any(
+            re.search(r"\.\./|/\.\.", line) for line in chain(unit.program.include, lines)
+        )
         self.reports = bool(stand_ins) or self.macros.depends_on_headers
         """Whether `doubts` needs a warning for each undefined name that is tested."""
         self.opening = self.macros.opening() + self._rewrite(opening)
@@ -59,7 +66,12 @@ class NvrtcSource:
 
     def show(self) -> None:
         """Put the user's files in the sandbox as they are to be compiled."""
-        user_files.rewrite(self._sandbox, self._own, self._rewrite)
+        texts = {path: self._rewrite(text) for path, text in self._own.items()}
+        if self._may_confuse_files:
+            for path, text in texts.items():
+                identity = digest(repr(self._sandbox.snapshot.found[path].inode))[:12]
+                texts[path] = directives.always_opened(text, identity)
+        user_files.show(self._sandbox, texts)
 
     def doubts(self, log: str) -> list[Doubt]:
         return [*library_stand_ins.doubts(log, self._sandbox), *self._doubts(log)]

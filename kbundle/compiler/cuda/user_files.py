@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from kbundle.compiler.sandbox import Sandbox
 
@@ -19,15 +19,15 @@ def texts(sandbox: Sandbox, toolkit: Sequence[str] = ()) -> dict[str, str]:
     return {path: text for path, text in every.items() if not _is_copy(path, text, toolkit)}
 
 
-def rewrite(sandbox: Sandbox, own: dict[str, str], change: Callable[[str], str]) -> None:
-    sandbox.substitute({path: change(text).encode("latin-1") for path, text in own.items()})
+def show(sandbox: Sandbox, changed: Mapping[str, str]) -> None:
+    sandbox.substitute({path: text.encode("latin-1") for path, text in changed.items()})
 
 
 def _is_copy(path: str, text: str, toolkit: Sequence[str]) -> bool:
     """The toolkit's own folder may be in `include`, or CCCL vendored."""
     if not toolkit:
         return False
-    if _CCCL.search(path) and re.search("NVIDIA|LLVM", text[:1000]):
+    if _CCCL.search(path) and re.search("NVIDIA|LLVM|generated|_CCCL_", text[:2000]):
         return True
     tails = ("/".join(path.split("/")[-count:]) for count in range(1, 5))
     paths = (os.path.join(folder, tail) for tail in tails for folder in toolkit)

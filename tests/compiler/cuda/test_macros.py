@@ -103,6 +103,15 @@ def test_a_header_brings_its_macros_where_it_is_included(bench, compiler):
     assert (outcome.rejected, outcome.note) == ({}, "")
 
 
+@both_compilers
+def test_a_header_that_a_macro_names_by_absolute_path_is_like_any_other(bench, tmp_path, compiler):
+    (header := tmp_path / "far.h").write_text(holds("defined __linux__ && !defined OTHER"))
+    source = f'#include <cutensor.h>\n#define FAR "{header}"\n#include FAR' + KERNEL
+    outcome = bench(source, "k", compiler=compiler)
+    assert outcome.rejected == {}
+    assert "took OTHER as undefined" in outcome.note
+
+
 def test_errors_spell_macros_as_the_source_does(bench):
     message = bench(holds("INT_MAX") + "int x = INT_MAX + typo;" + KERNEL, "k").rejected["k"]
     assert "k.cu(4)" in message
