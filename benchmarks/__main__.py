@@ -6,7 +6,18 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.report import measure
 
-GROUPS = ("build", "bundle", "capture", "inductor", "launch", "nvcc", "race", "ready", "scale")
+GROUPS = (
+    "build",
+    "bundle",
+    "candidates",
+    "capture",
+    "inductor",
+    "launch",
+    "nvcc",
+    "race",
+    "ready",
+    "scale",
+)
 WHEN_NAMED = ("dry_run", "flashinfer")
 """These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 

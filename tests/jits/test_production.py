@@ -107,3 +107,22 @@ def test_skip_unservable_names_the_lines_that_it_passes_over(app):
     report = app.json("prune", "--trace", log, "--skip-unservable")
     assert report["candidates"] == 2
     assert all(f"misses.jsonl:{line}" in " ".join(report["notes"]) for line in (1, 3))
+
+
+def test_a_jit_that_a_fork_has_brought_works_and_is_a_release_of_its_own(app, site):
+    fork = {"METADATA": "Name: fbtoy\nVersion: 1.0\n", "top_level.txt": "toy\n"}
+    app.write({f"fbtoy-1.0.dist-info/{name}": text for name, text in fork.items()})
+    app.write({"toy-1.0.dist-info/METADATA": "Name: toy\nVersion: 1.0\n"})
+    version = "from kbundle.system.versions import *; print(installed_version('toy'))"
+    assert app.python("-c", version).stdout == "1.0\n"
+    shutil.rmtree(app / "toy-1.0.dist-info")
+    assert app.python("-c", version).stdout == "1.0 (fbtoy)\n"
+
+
+@pytest.mark.parametrize(
+    "launcher", ["", "import subprocess; subprocess.run([sys.executable, 'fail.py'], check=True)"]
+)
+def test_a_failed_workload_is_reported_by_its_exception(app, launcher):
+    app.program(launcher or "import fail")
+    app.write({"fail.py": "raise OSError('the cause\\n\\nAdvice.')"})
+    assert app.json("replay", status=1)["error"].endswith("status 1: OSError: the cause")

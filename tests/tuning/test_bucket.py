@@ -371,12 +371,14 @@ def test_threads_that_meet_in_a_bucket_share_one_race(app, tuned, double):
     assert app.winners() == [(64, 3)]
 
 
-@pytest.mark.parametrize(
-    ("name", "old", "new"),
-    [("kernels.cu", "2 * x", "3 * x"), ("kbundle.toml", "[1, 2, 3, 4]", "[1, 2, 3]")],
-)
-def test_bucket_is_raced_again_once_its_code_or_its_field_changes(app, tuned, name, old, new):
+def test_only_new_candidates_race_the_winner_until_its_code_changes(app, tuned):
+    app.edit("kbundle.toml", "[1, 2, 3, 4]", "[1, 2, 3]")
     tuned([40, 30, 10, 20])(*arrays(64))
-    app.edit(name, old, new)
+    app.edit("kbundle.toml", "[1, 2, 3]", "[1, 2, 3, 4]")
+    tuned([1, 1, 10, 5])(*arrays(64))
+    (result,) = app.results()
+    times = [result[name]["time_us"] for name in ("winner", "runner_up", "default")]
+    assert (app.winners(), times) == ([(64, 4)], [5, 10, 40])
+    app.edit("kernels.cu", "2 * x", "3 * x")
     tuned([40, 5, 10, 20])(*arrays(64))
     assert app.winners() == [(64, 2)]

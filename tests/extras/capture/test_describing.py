@@ -1,4 +1,5 @@
 import collections
+import importlib
 import json
 import runpy
 import sys
@@ -13,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITCallable
 
 from kbundle.jits.triton.describing import Uncapturable, describe, encode, kernel_name
+from kbundle.jits.triton.namespaces import namespaces_digest
 from kbundle.jits.triton.rebuilding import Rebuilder
 from kbundle.model.specializations import Constant, Group, Passed
 from tests.extras.capture.calls import call, load
@@ -285,3 +287,12 @@ def test_a_constant_survives_json(value):
 
 def test_no_two_constants_are_spelt_alike():
     assert len({str(Constant(encode(value))) for value in VALUES}) == len(VALUES)
+
+
+def test_libraries_leave_nothing_in_doubt(tmp_path):
+    """A doubt costs a run of the front end for each kernel that is served."""
+    before = namespaces_digest(False)
+    for name in ("torch._inductor.runtime.triton_helpers", "fla.ops.gla", "liger_kernel.ops"):
+        importlib.import_module(name)
+    assert namespaces_digest(False) == before
+    assert not describe(*call(sample(tmp_path).kernel, X, 3)).is_doubtful

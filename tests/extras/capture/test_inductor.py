@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import triton
 
 from tests.extras.capture.program import Program
 from tests.project import ROOT
@@ -18,8 +17,6 @@ STOCK = {
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
     # As kbundle has it, so that both look for the same graphs in torch's cache.
     "TORCHINDUCTOR_SHAPE_PADDING": "0",
-    # Inductor would take the one in torch's CUDA build, and a bundle is made by Triton's.
-    "TRITON_PTXAS_PATH": str(Path(triton.__file__).parent / "backends/nvidia/bin/ptxas"),
 }
 
 
@@ -97,6 +94,8 @@ def test_an_untuned_reduction_races_shipped_code_and_takes_torchs_artifacts(prog
     assert "KernelMissingError: app.kbundle has no inductor.triton_poi_fused_cos" in "".join(
         line.replace(f"{program.folder}/", "") for line in missed
     )
+    (miss,) = program.json("check", "--", "python", "main.py", "other", status=1)["misses"]
+    assert (miss["file"], miss["line"]) == ("main.py", 12)
 
 
 TUNED = """

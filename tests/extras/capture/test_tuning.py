@@ -103,7 +103,7 @@ def test_a_new_config_keeps_the_winners_until_the_next_race_and_an_edit_makes_th
     shutil.copy(app / "app.kbundle", app / "old.kbundle")
     assert tune(app)["kept"] == 2
     app.edit("main.py", "(16, 32, 64)", "(16, 32, 64, 128)")
-    app.write({"times.json": json.dumps(TIMES | {4096: TIMES[4096] | {128: 5}})})
+    app.write({"times.json": json.dumps(TIMES | {4096: {64: 10, 128: 5}})})
     assert app.json("ship", "--require-tuned")["build"]["compiled"] == 0
     assert (tune(app)["kept"], winners(app)) == (1, [(48, 32), (4096, 128)])
     assert "tuning.json has BLOCK=128" in app.json("check", status=1)["changed"][0]["message"]
@@ -114,6 +114,7 @@ def test_a_new_config_keeps_the_winners_until_the_next_race_and_an_edit_makes_th
     app.edit("main.py", "+ n)", "+ n)  # The same code.")
     app.json("ship", "--require-tuned")
     app.edit("main.py", "+ n)", "- n)")
+    app.write({"times.json": json.dumps(TIMES | {4096: TIMES[4096] | {128: 5}})})
     assert "2 stale" in app.fails("ship", "--require-tuned")
     assert tune(app)["kept"] == 0
 
