@@ -95,7 +95,7 @@ def test_an_untuned_reduction_races_shipped_code_and_takes_torchs_artifacts(prog
         line.replace(f"{program.folder}/", "") for line in missed
     )
     (miss,) = program.json("check", "--", "python", "main.py", "other", status=1)["misses"]
-    assert (miss["file"], miss["line"]) == ("main.py", 12)
+    assert (miss["file"], miss["line"]) == ("main.py", 11)
 
 
 TUNED = """

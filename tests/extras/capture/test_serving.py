@@ -88,9 +88,9 @@ def test_a_miss_names_only_what_differs_and_its_log_adds_the_candidate_elsewhere
 
 
 def test_another_triton_is_a_miss(app):
-    app.write({"other/triton-3.9.99.dist-info/METADATA": "Name: triton\nVersion: 3.9.99\n"})
-    app.edit("main.py", "import sys", "import sys; sys.path.insert(0, 'other')")
+    app.write({"triton-3.9.99.dist-info/METADATA": "Name: triton\nVersion: 3.9.99\n"})
     assert "and this is Triton 3.9.99" in app.served(status=1).stderr
+    assert "and this is Triton 3.9.99" in app.served(on_miss="compile").stderr
 
 
 @pytest.mark.parametrize("place", [30, 100])

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.extras.capture.test_inductor import STOCK
 from tests.extras.cuda_build import machine
 
 PROGRAMS = Path(__file__).with_name("programs")
@@ -13,7 +12,6 @@ TWO_RANKS = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-p
 ORACLE = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_SHAPE_PADDING": "0",
-    "TRITON_PTXAS_PATH": STOCK["TRITON_PTXAS_PATH"],
     "TRITON_DISABLE_LINE_INFO": "1",
 }
 """The settings that kbundle has too. The static launcher and all else are stock."""
