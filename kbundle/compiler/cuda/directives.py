@@ -6,7 +6,7 @@ preprocessor to say, in the warnings that `reporting` provokes.
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 RENAMED = "__kb_"
@@ -30,6 +30,8 @@ _DEFINED = re.compile(
     r"(?P<name>\w+(?:\s*##\s*\w+)*)(?(open)\s*\))"
 )
 _GUARD = re.compile(r"[^\n]*\s*#[ \t]*define[ \t]+(\w+)[ \t\r]*(?://[^\n]*)?\n(?!\s*#\s*endif)")
+_GUARD_NAME = re.compile(r"(?i).*_(?:cuh|h|hh|hpp|hxx|inl|included)_*")
+_SILENCING = re.compile(r"\bsystem_header\b|ignored\s*\"-Wundef\"|diag_suppress\b.*\b193\b")
 _CONDITIONS = ("if", "elif", "ifdef", "ifndef", "elifdef", "elifndef")
 _UNDEFINED = re.compile(
     r"^(\S.*?)(?:\(\d+\)|:\d+:\d+): warning[^:]*: "
@@ -78,13 +80,14 @@ def governing_names(texts: Iterable[str], known: Collection[str]) -> tuple[set[s
 
 
 def _spelled(names: Iterable[str], words: Collection[str]) -> set[str]:
-    """The names that two or three of these words spell."""
+    """The names that two or more of these words spell."""
 
-    def splits(name: str, most: int) -> bool:
+    @cache
+    def splits(name: str) -> bool:
         rests = (name[at:] for at in range(1, len(name)) if name[:at] in words)
-        return any(rest in words or (most > 2 and splits(rest, most - 1)) for rest in rests)
+        return any(rest in words or splits(rest) for rest in rests)
 
-    return {name for name in names if splits(name, 3)}
+    return {*filter(splits, names)}
 
 
 def renamed(text: str, names: Collection[str]) -> str:
@@ -111,12 +114,13 @@ def reporting(text: str) -> str:
     """Compilers can warn of an undefined name in `#if X`. This extends that to `defined X`."""
 
     def rewritten(match: re.Match[str]) -> str:
+        if match["name"] == "pragma" and _SILENCING.search(_directive(match).rest):
+            return "\n" * match[0].count("\n")
         if match["name"] not in (*_CONDITIONS, "define"):
             return match[0]
         name, rest = _directive(match)
         if name.endswith("def"):
-            guard = _GUARD.match(text, match.end())
-            if (guard and guard[1] == rest) or not (macro := re.match(r"\w+", rest)):
+            if _is_guard(text, match) or not (macro := re.match(r"\w+", rest)):
                 return match[0]
             rest = f"{'!' * name.endswith('ndef')}defined {macro[0]}"
             name = name.removesuffix("def").removesuffix("n")
@@ -126,6 +130,14 @@ def reporting(text: str) -> str:
         return f"#{name} {new}" + "\n" * match[0].count("\n") if new != rest else match[0]
 
     return _DIRECTIVE.sub(rewritten, text)
+
+
+def _is_guard(text: str, match: re.Match[str]) -> bool:
+    """Further down a file, the same two lines may be a default for a library's macro."""
+    test, defined = _directive(match), _GUARD.match(text, match.end())
+    if not defined or defined[1] != test.rest:
+        return False
+    return test == directives(text)[0] or bool(_GUARD_NAME.fullmatch(test.rest))
 
 
 def always_opened(text: str, identity: str) -> str:

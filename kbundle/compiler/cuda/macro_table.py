@@ -3,6 +3,7 @@
 `macros.txt` is what `python -m tests.compiler.cuda.macro_table` derives from `nvcc -E`. A line in
 brackets lists dialects, and then the headers that bring the macros below it: none, if nvcc has them
 unasked. The first lists all of both. Any other line is names, and the value that each expands to.
+Those under `<libraries>` come only with CUB and its kin, so they are doubted and never defined.
 """
 
 from functools import cache

@@ -19,7 +19,10 @@ HEADERS = [
     *sorted(p.name for p in STAND_INS.iterdir() if p.is_file()),
     *("sys/types.h", "cuda.h", "cuda_runtime_api.h", "cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h"),
     *("cuComplex.h", "mma.h", "math_constants.h", "device_launch_parameters.h"),
+    *("cuda/std/cfloat", "cuda/std/cstdint"),
 ]
+LIBRARIES = ("cub/cub.cuh", "cooperative_groups.h", "cuda/std/cmath", "cuda/barrier")
+"""What these bring varies with their release, so the table has only the names."""
 _WORDS = "char short int long signed unsigned float double void const constexpr noexcept inline"
 _WORDS += " true false __inline __attribute__ __always_inline__ __restrict"
 _LOOKS_FOR_TBB = "_GLIBCXX_USE_TBB_PAR_BACKEND"
@@ -84,6 +87,11 @@ def _rows(dialect):
         is_cudas = always.get(name) or name.startswith(("__CUDA", "__cplusplus"))
         if name not in built_in or not (is_cudas or value == "?"):
             yield name, " ".join(brought.get(name, ())), value
+    for name, is_toolkits in _defined(
+        "".join(f"#include <{h}>\n" for h in LIBRARIES), options
+    ).items():
+        if not is_toolkits and name not in always and name not in brought:
+            yield name, "<libraries>", "?"
 
 
 def table():

@@ -196,3 +196,18 @@ def test_a_doubt_goes_to_nvcc_only_if_that_has_the_header(bench, project, header
     outcome = bench(source, "k", compiler="auto", options=options)
     assert (branch(outcome), "nvcc" in outcome.toolchain) == (moves, moves)
     assert "took LEVEL as undefined" in outcome.note
+
+
+@both_compilers
+@pytest.mark.parametrize(
+    "test",
+    [
+        "#pragma GCC system_header\n#ifdef WIDE",
+        '#pragma GCC diagnostic ignored "-Wundef"\n#pragma nv_diag_suppress 193\n#if WIDE',
+        "#ifndef WIDE\n#define WIDE\ntypedef int wide;",
+    ],
+    ids=["system header", "warning off", "like a guard"],
+)
+def test_no_pragma_or_default_hides_a_tested_macro(bench, compiler, test):
+    source = f"#include <cudss.h>\n{test}\n#endif\n__global__ void k() {{}}"
+    assert "took WIDE as undefined" in bench(source, "k", compiler=compiler).note

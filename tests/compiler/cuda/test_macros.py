@@ -75,6 +75,7 @@ def test_every_macro_is_nvccs(bench, headers, target, options):
 def test_macros_are_found_through_other_macros_and_in_code(bench, compiler):
     source = "#define JOIN(a, b) a##b\n#define IS(x) defined(__##x##__)\n#define BIG LONG_MAX\n"
     source += holds("__BYTE_ORDER__ != __ORDER_BIG_ENDIAN__ && defined(M_PI) && INT_MAX > 40000")
+    source += "#define JOIN4(a, b, c, d) a##b##c##d\n" + holds("JOIN4(U, CHAR, _, MAX) == 255")
     source += holds("JOIN(SHRT, _MAX) == 32767 && IS(unix) && BIG > INT_MAX && GIVEN == 8")
     source += """
         static_assert(__SIZEOF_LONG__ == 8 && PATH_MAX == 4096 && sizeof("INT_MAX") == 8);
@@ -112,6 +113,14 @@ def test_a_header_that_a_macro_names_by_absolute_path_is_like_any_other(bench, t
     assert "took OTHER as undefined" in outcome.note
 
 
+@both_compilers
+def test_libcuxx_brings_the_macros_of_the_c_headers_that_it_wraps(bench, compiler):
+    source = "#include <cuda/std/cstdint>\n#include <cuda/std/cfloat>\n"
+    source += holds("INT32_MAX > 40000 && defined SIZE_MAX && FLT_DIG == 6")
+    outcome = bench(source + KERNEL, "k", compiler=compiler)
+    assert (outcome.rejected, outcome.note) == ({}, "")
+
+
 def test_errors_spell_macros_as_the_source_does(bench):
     message = bench(holds("INT_MAX") + "int x = INT_MAX + typo;" + KERNEL, "k").rejected["k"]
     assert "k.cu(4)" in message
@@ -132,7 +141,7 @@ def test_the_toolkit_never_sees_the_hosts_macros_even_in_a_sweep(bench, copied):
 DOUBTFUL = pytest.mark.parametrize(
     ("source", "doubt"),
     [
-        ("#include <cuda/std/cfloat>\n#ifdef FLT_MAX", "took FLT_MAX as undefined"),
+        ("#include <cuda/std/bit>\n#ifdef EDOM", "took EDOM as undefined"),
         ("#if __has_include(<vector>)", "did not find vector"),
     ],
 )
