@@ -1,6 +1,7 @@
 """Ships three kernels out of flashinfer-cubin 0.6.13, which must be on Python's path."""
 
 import importlib.metadata
+import sys
 from collections.abc import Iterator
 
 from benchmarks.ready import unchanged
@@ -30,7 +31,8 @@ for name in (
 def run() -> Iterator[Row]:
     package = next(iter(importlib.metadata.distributions(name="flashinfer-cubin")), None)
     if package is None or package.version != VERSION:
-        raise SystemExit(f"Put flashinfer-cubin {VERSION} on PYTHONPATH.")
+        print(f"flashinfer is skipped: it needs flashinfer-cubin {VERSION}.", file=sys.stderr)
+        return
     with workspace() as space:
         (space.folder / "cubins").symlink_to(str(package.locate_file("flashinfer_cubin/cubins")))
         (space.folder / "main.py").write_text(WORKLOAD)

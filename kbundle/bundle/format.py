@@ -20,7 +20,6 @@ from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
-from kbundle.model.unshipped import NameFilter, Unshipped
 from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
@@ -87,9 +86,6 @@ def family_record(family: Family) -> tuple[Key, dict[str, Any]]:
     if family.captured:
         record = {"built": family.built, "decisions": winners, "unusable": exempt}
         return ["captured", family.rules.name], record
-    if isinstance(family, Unshipped):
-        record = {"built": family.built, "names": family.names.to_json()}
-        return ["unshipped", family.table], {**record, "rules": family.rules.to_json()}
     recorded = None
     if family.recorded is not None:
         recorded = sorted(family.recorded, key=lambda item: (item[0], bucket_order(item[1])))
@@ -108,12 +104,6 @@ def family_from_record(key: Key, data: Any) -> Family:
     rules = Rules.read(name, data["rules"])
     winners = tuple(Winner.from_json(item, rules) for item in data["winners"])
     return Family(rules, winners, recorded, Exemptions.from_json(data["excused"]), built)
-
-
-def unshipped_from_record(key: Key, data: Any) -> Unshipped:
-    table, names = typed(key[1], str), NameFilter.from_json(data["names"])
-    rules = Rules.read(Unshipped.label(table), data["rules"])
-    return Unshipped(rules, built=typed(data["built"], int), table=table, names=names)
 
 
 def variant_record(variant: Variant) -> tuple[Key, dict[str, Any]]:

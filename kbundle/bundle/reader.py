@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,15 +16,14 @@ from kbundle.bundle.format import (
     Origin,
     Part,
     family_from_record,
-    unshipped_from_record,
     variant_from_record,
 )
+from kbundle.bundle.groups import Group, with_members
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
-from kbundle.model.unshipped import Unshipped, claimant
 
 _VARIANT_TAGS = ("candidate", "specialization")
 _SHORT_SPAN = 128
@@ -48,7 +48,14 @@ class Bundle:
     @cached_property
     def origin(self) -> Origin:
         with self._table.decoding():
-            return Origin.from_json(self._table.get(["origin"]))
+            origin = Origin.from_json(self._table.get(["origin"]))
+            return replace(origin, source_info=with_members(origin.source_info, self.groups))
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        with self._table.decoding():
+            records = self._table.scan(["group"])
+            return [Group.read(typed(key[1], str), record) for key, record in records]
 
     @cached_property
     def capture(self) -> Capture | None:
@@ -57,33 +64,30 @@ class Bundle:
             record = self._table.get(["capture"])
             return None if record is None else Capture.from_json(record)
 
-    @cached_property
-    def patterns(self) -> list[Unshipped]:
-        """One for each pattern that matched kernels which have no record here."""
-        with self._table.decoding():
-            return [unshipped_from_record(*item) for item in self._table.scan(["unshipped"])]
-
     def kernels(self, tag: str = "kernel") -> list[str]:
         """The names of the declared kernels, or of those with another tag."""
+        return sorted([*self.ungrouped(tag), *(self._members if tag == "kernel" else ())])
+
+    def ungrouped(self, tag: str = "kernel") -> list[str]:
+        """Those of them that have records of their own."""
         with self._table.decoding():
             return [typed(key[1], str) for key, _ in self._table.scan([tag])]
 
     def families(self) -> list[Family]:
         """Of every kind."""
         each = (self.family(n, tag) for tag in ("kernel", "captured") for n in self.kernels(tag))
-        return [*filter(None, each), *self.patterns]
+        return list(filter(None, each))
 
     def family(self, kernel: str, tag: str = "kernel") -> Family | None:
         if (key := (tag, kernel)) not in self._families:
             with self._table.decoding():
-                if (record := self._table.get([*key])) is None:
+                if (record := self._table.get([*key])) is not None:
+                    self._families[key] = family_from_record([*key], record)
+                elif tag == "kernel" and (group := self._members.get(kernel)):
+                    self._families[key] = group.member(kernel)
+                else:
                     return None
-                self._families[key] = family_from_record([*key], record)
         return self._families[key]
-
-    def unshipped(self, kernel: str) -> Family | None:
-        group = claimant(self.patterns, kernel)
-        return group.member(kernel) if group else None
 
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
         if span.stop - span.start > _SHORT_SPAN:
@@ -154,12 +158,19 @@ class Bundle:
             self._table.check_layout(list(parts.values()))
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
-        _ = self.origin, self.capture, self.families()
+        _ = self.origin, self.capture
+        for tag in ("kernel", "captured"):
+            for name in self.ungrouped(tag):
+                self.family(name, tag)
         for number in parts:
             self.module(number)
         for variant in self.variants():
             if variant.module not in parts:
                 raise self._table.damaged(f"the module of {variant.candidate} is missing")
+
+    @cached_property
+    def _members(self) -> dict[str, Group]:
+        return {name: group for group in self.groups for name in group.names}
 
     def _scan(self, kernel: str, target: Target, span: range) -> Iterator[int]:
         under = ["candidate", kernel, str(target)]

@@ -24,11 +24,11 @@ from kbundle.bundle.format import (
     family_record,
     variant_record,
 )
+from kbundle.bundle.groups import Group, without_members
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
-from kbundle.model.unshipped import Unshipped
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -47,6 +47,14 @@ class Contents:
     kinds: Sequence[str] = ()
     """For each module, a label that it shares with the neighbours which resemble it."""
     capture: Capture | None = None
+    groups: Sequence[Group] = ()
+    """Their kernels are not among the `families`."""
+
+    @property
+    def built(self) -> int:
+        """How many candidates the build had."""
+        grouped = sum(group.family.built * len(group.names) for group in self.groups)
+        return grouped + sum(family.built for family in self.families)
 
     def __or__(self, other: "Contents") -> "Contents":
         """The other's modules are numbered after these."""
@@ -60,6 +68,7 @@ class Contents:
             modules=[*self.modules, *other.modules],
             kinds=[*self.kinds, *other.kinds],
             capture=self.capture or other.capture,
+            groups=[*self.groups, *other.groups],
         )
 
 
@@ -109,7 +118,10 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
 
 def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
-    yield ["origin"], contents.origin.to_json()
+    source_info = without_members(contents.origin.source_info, contents.groups)
+    yield ["origin"], replace(contents.origin, source_info=source_info).to_json()
+    for number, group in enumerate(contents.groups):
+        yield ["group", group.table, number], group.to_json()
     yield from map(family_record, contents.families)
     yield from map(variant_record, contents.variants)
     if contents.capture:
@@ -165,7 +177,7 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 def _version(contents: Contents) -> int:
     """The lowest format version that can hold this bundle."""
-    if any(isinstance(family, Unshipped) for family in contents.families):
+    if contents.groups:
         return 3
     needed = (item.specialization.version for item in contents.variants if item.specialization)
     functions = (variant.function for variant in contents.variants)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import click
 
 from kbundle.cli.text import printable
-from kbundle.model.errors import Error
+from kbundle.model.errors import Error, in_full, short_lines
 from kbundle.model.records import encoded
 from kbundle.system.progress import Progress
 
@@ -83,7 +83,8 @@ def show_error(error: object, *, as_json: bool) -> None:
         error = f"{error.filename or 'the system refused'}: {error.strerror}."
     if as_json:
         try:
-            click.echo(json.dumps({"error": str(error)}))
+            click.echo(json.dumps({"error": in_full(error)}))
         except OSError:
             _give_up_on_stdout()
-    click.echo(click.style("error: ", fg="red", bold=True) + printable(error), err=True)
+    text = short_lines(printable(error))
+    click.echo(click.style("error: ", fg="red", bold=True) + text, err=True)

@@ -53,6 +53,9 @@ class Builder:
         """A candidate's unit and its entry there. None if it has no code for that target."""
         return self._index(spec.program).place(spec, params, target)
 
+    def needs_compiler(self, unit: Unit) -> bool:
+        return not self._index(unit.program).finished(unit)
+
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
         """Compile entries in whatever batches are quickest. A module may hold others too."""
         results = {unit: self._at_hand(unit, entries) for unit, entries in wanted.items()}

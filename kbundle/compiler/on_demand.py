@@ -45,9 +45,6 @@ class OnDemand:
             self._families[kernel] = Family(spec.rules, self.winners.get(kernel, ()))
         return self._families.get(kernel)
 
-    def unshipped(self, kernel: str) -> None:
-        return None
-
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterator[int]:
         rules = self.recipe.kernels[kernel].rules
         for first in span[:: rules.tune.size]:

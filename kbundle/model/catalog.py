@@ -86,9 +86,6 @@ class Catalog(Protocol):
 
     def family(self, kernel: str) -> Family | None: ...
 
-    def unshipped(self, kernel: str) -> Family | None:
-        """For a name that `family` does not know, the rules of a pattern that may have had it."""
-
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
         """The candidates in `span` that `variant` may have, in order. Costs no compilation."""
 

@@ -1,9 +1,11 @@
 """Every error that kbundle raises. A message names the place, the cause and the fix."""
 
+import bisect
 import difflib
 from collections.abc import Iterable
 
-_LONGEST_ITEM, _LONGEST_LIST = 160, 500
+_LONGEST_ITEM, _LONGEST_LIST, _LONGEST_LINE = 160, 500, 1000
+_MOST_COMPARED = 200
 
 
 class Error(Exception):
@@ -12,7 +14,8 @@ class Error(Exception):
     def __init__(self, cause: object = "", fix: str = "") -> None:
         """A `cause` that ends its line puts the fix on the next."""
         text = str(cause)
-        super().__init__(text + fix if text.endswith("\n") or not fix else f"{text} {fix}")
+        self._whole = text + fix if text.endswith("\n") or not fix else f"{text} {fix}"
+        super().__init__(short_lines(self._whole))
         self.cause, self.fix = text.rstrip("\n"), fix
 
 
@@ -92,9 +95,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest known name, or else the choices."""
     names = sorted(known)
     folded = {name.lower(): name for name in names}
-    if close := difflib.get_close_matches(word.lower(), folded, n=1):
-        return f"Did you mean {folded[close[0]]!r}?"
+    if close := difflib.get_close_matches(word.lower(), _nearby(word.lower(), [*folded]), n=1):
+        return f"Did you mean {shortened(folded[close[0]])!r}?"
     return f"Choose from {listing(names)}." if names else "There are none."
+
+
+def _nearby(word: str, names: list[str]) -> list[str]:
+    """Comparing with all of a library's names takes minutes. A slip leaves one end as it was."""
+    if len(names) <= _MOST_COMPARED:
+        return names
+    near = []
+    for step in (1, -1):
+        spelled = sorted(name[::step] for name in names)
+        start = max(bisect.bisect(spelled, word[::step]) - _MOST_COMPARED // 4, 0)
+        near += [name[::step] for name in spelled[start : start + _MOST_COMPARED // 2]]
+    return near
 
 
 def listing(items: Iterable[str], most: int = 12) -> str:
@@ -104,6 +119,18 @@ def listing(items: Iterable[str], most: int = 12) -> str:
     while len(text := ", ".join(shown)) > _LONGEST_LIST:
         shown.pop()
     return text + (f" and {len(items) - len(shown)} more" if len(items) > len(shown) else "")
+
+
+def short_lines(text: str) -> str:
+    """Without the middle of any line that is too long to read, so the place and the fix stay."""
+    half = (_LONGEST_LINE - 5) // 2
+    lines = text.split("\n")
+    return "\n".join(s if len(s) <= _LONGEST_LINE else f"{s[:half]} ... {s[-half:]}" for s in lines)
+
+
+def in_full(error: object) -> str:
+    """Its message with no line cut, for JSON."""
+    return error._whole if isinstance(error, Error) else str(error)
 
 
 def shortened(name: str) -> str:

@@ -1,6 +1,6 @@
 """What a compiler finds in a kernel's source, before any candidate is built."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from kbundle.model.candidates import Space
@@ -27,13 +27,6 @@ class SourceInfo(Record):
     """The targets of each entry that the source defines for some targets only."""
     targets: tuple[Target, ...] = field(default=(), metadata=stored(sparse=True))
     """For code that is compiled already, the targets of every other entry."""
-    built: int = field(default=0, metadata=stored(sparse=True))
-    """In a build, how many candidates a pattern's matches have in all."""
-
-    def narrowed(self, entries: Sequence[str]) -> "SourceInfo":
-        """As if the pattern had matched only these."""
-        own = {e: self.entry_targets[e] for e in entries if e in self.entry_targets}
-        return replace(self, entries=tuple(entries), entry_targets=own, built=0)
 
     @classmethod
     def merge(cls, by_target: Mapping[Target, "SourceInfo"]) -> "SourceInfo":

@@ -10,7 +10,7 @@ from kbundle.bundle.writer import write_bundle
 from kbundle.compiler.pool import Workers, usable_cores
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.targets import Target
-from kbundle.pipeline.last_build import LastBuild
+from kbundle.pipeline.last_build import LastBuild, contents_digest
 from kbundle.pipeline.project import Project
 from kbundle.providers.provider import Built, Provider, Rejection, Task
 from kbundle.system.files import replacing
@@ -41,39 +41,51 @@ class Build:
     recipe: ParsedRecipe
     task: Task
     strict: bool
-    _parts: list[Built] = field(default_factory=list)
-    _confirmed: tuple[Provider, BuildReport] | None = None
-    """The only provider so far, if the last build was left as it is."""
+    _parts: dict[Provider, Built] = field(default_factory=dict)
+    _confirmed: tuple[Provider, LastBuild] | None = None
+    """The provider whose part is the last build's, and so lacks the machine code."""
 
     def add(self, providers: Iterable[Provider]) -> BuildReport:
         """Write the bundle of all that has been added, and report on that."""
-        new = list(providers)
-        if len(new) == 1 and not (self._parts or self._confirmed):
-            self._confirmed = self._confirm(new[0])
-            new = [] if self._confirmed else new
+        added = {p: self._confirm(p) or p.build(self.task) for p in providers}
+        self._parts |= added
         if self._confirmed:
-            if not new:
-                return self._confirmed[1]
-            new, self._confirmed = [self._confirmed[0], *new], None
-        added = [provider.build(self.task) for provider in new]
-        self._parts = parts = [*self._parts, *added]
-        report = self._report(parts)
+            owner, last = self._confirmed
+            part = self._parts[owner]
+            if self._digests_without(owner) <= last.others:
+                report = self._report([*self._parts.values()])
+                unread = last.cubin_bytes - _cubin_bytes(part)
+                return replace(report, cubin_bytes=report.cubin_bytes + unread)
+            # What confirming compiled is in the cache by now, and was still compiled by this build.
+            whole = owner.build(self.task)
+            self._parts[owner] = replace(whole, compiled=part.compiled, cached=part.cached)
+            self._confirmed = None
+        report = self._report([*self._parts.values()])
         if added and not report.error:
-            with replacing(self.recipe.build_path) as file:
-                contents = reduce(operator.or_, (part.contents for part in parts))
-                write_bundle(file, contents, usable_cores())
-            if report.ready and len(parts) == 1 and not self.task.targets:
-                last = LastBuild(report.ready, report.cubin_bytes, tuple(report.notes))
-                last.save(self.recipe.build_path)
+            self._write()
         return report
 
-    def _confirm(self, provider: Provider) -> tuple[Provider, BuildReport] | None:
-        if self.task.targets or not (last := LastBuild.of(self.recipe.build_path)):
+    def _confirm(self, provider: Provider) -> Built | None:
+        last = LastBuild.of(self.recipe, self.task.targets)
+        if not (last and (part := provider.confirm_build(self.task))):
             return None
-        if not (part := provider.confirm_build(self.task)):
-            return None
-        report = self._report([replace(part, ready=last.ready, notes={*last.notes, *part.notes})])
-        return provider, replace(report, cubin_bytes=last.cubin_bytes)
+        self._confirmed = provider, last
+        failed = {(item.hash, item.target): item for item in (*last.failed, *part.failed)}
+        notes = {*last.notes, *part.notes}
+        return replace(part, ready=last.ready, notes=notes, failed=[*failed.values()])
+
+    def _digests_without(self, owner: Provider) -> frozenset[str]:
+        others = (part for provider, part in self._parts.items() if provider is not owner)
+        return frozenset(contents_digest(part.contents) for part in others)
+
+    def _write(self) -> None:
+        with replacing(self.recipe.build_path) as file:
+            contents = reduce(operator.or_, (part.contents for part in self._parts.values()))
+            write_bundle(file, contents, usable_cores())
+        for owner, part in self._parts.items():
+            if part.ready:
+                own = part.ready, _cubin_bytes(part), frozenset(part.notes), tuple(part.failed)
+                LastBuild(*own, self._digests_without(owner)).save(self.recipe, self.task.targets)
 
     def _report(self, parts: list[Built]) -> BuildReport:
         failed = [rejection for part in parts for rejection in part.failed]
@@ -89,12 +101,16 @@ class Build:
             cached=sum(part.cached for part in parts),
             failed=failed,
             targets=list(self.task.targets or self.recipe.targets),
-            cubin_bytes=sum(len(m.image) for part in parts for m in part.contents.modules),
+            cubin_bytes=sum(map(_cubin_bytes, parts)),
             bundle=self.recipe.build_path if parts and not error else None,
             notes=sorted(note for part in parts for note in part.notes),
             error=error,
             ready=sum(part.ready for part in parts),
         )
+
+
+def _cubin_bytes(part: Built) -> int:
+    return sum(len(module.image) for module in part.contents.modules)
 
 
 def build(

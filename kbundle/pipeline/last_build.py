@@ -4,41 +4,59 @@ The entry is for one file, by its status and its checksum, and for this kbundle'
 not say whether the build is up to date: its provider does.
 """
 
+import hashlib
+import io
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import kbundle
 from kbundle.bundle.format import HEADER_SIZE
+from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.revision import revision
 from kbundle.model.encoding import compact, digest
+from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.records import Record
+from kbundle.model.targets import Target
+from kbundle.providers.provider import Rejection
 
 _WRITERS = [Path(kbundle.__file__).parent / name for name in ("bundle", "pipeline", "providers")]
 
 
 @dataclass(frozen=True)
 class LastBuild(Record):
+    """All but `others` is of the provider that has the machine code."""
+
     ready: int
     cubin_bytes: int
-    notes: tuple[str, ...]
+    notes: frozenset[str]
+    failed: tuple[Rejection, ...]
+    others: frozenset[str]
+    """The `contents_digest` of each other provider's part. `ship` adds some after its replay."""
 
     @classmethod
-    def of(cls, build: Path) -> "LastBuild | None":
-        data = (key := _key(build)) and Cache.default().get(key, key)
+    def of(cls, recipe: ParsedRecipe, targets: Sequence[Target]) -> "LastBuild | None":
+        data = (key := _key(recipe, targets)) and Cache.default().get(key, key)
         return cls.from_json(json.loads(data)) if data else None
 
-    def save(self, build: Path) -> None:
-        if key := _key(build):
+    def save(self, recipe: ParsedRecipe, targets: Sequence[Target]) -> None:
+        if key := _key(recipe, targets):
             Cache.default().put(key, key, compact(self.to_json()))
 
 
-def _key(build: Path) -> str:
+def contents_digest(contents: Contents) -> str:
+    write_bundle(file := io.BytesIO(), contents)
+    return hashlib.sha256(file.getvalue()).hexdigest()
+
+
+def _key(recipe: ParsedRecipe, targets: Sequence[Target]) -> str:
     try:
-        with build.open("rb") as file:
-            header, found = file.read(HEADER_SIZE), build.stat()
+        with recipe.build_path.open("rb") as file:
+            header, found = file.read(HEADER_SIZE), recipe.build_path.stat()
     except OSError:
         return ""
     status = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-    return digest(["build", revision(*_WRITERS), header.hex(), status])
+    request = recipe.name, recipe.capture is not None, list(map(str, targets))
+    return digest(["build", revision(*_WRITERS), header.hex(), status, request])

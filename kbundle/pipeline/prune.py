@@ -72,7 +72,7 @@ def prune(
     return PruneReport(
         bundle=output,
         candidates=len(contents.variants),
-        built=sum(family.built for family in contents.families),
+        built=contents.built,
         modules=len(contents.modules),
         bytes=size,
         cubin_bytes=sum(len(module.image) for module in contents.modules),

@@ -8,7 +8,6 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Value
 from kbundle.model.errors import UsageError, suggestion
 from kbundle.model.targets import Target
-from kbundle.model.unshipped import claimant
 from kbundle.pipeline.inspection import Won, winners_of
 
 
@@ -26,8 +25,6 @@ class WhyReport:
     kernel: str
     built: int
     candidates: list[Kept]
-    pattern: str | None = None
-    """The table whose pattern it fits, if the bundle has no record of it. `built` is then 0."""
 
 
 def why(path: Path, kernel: str) -> WhyReport:
@@ -37,8 +34,6 @@ def why(path: Path, kernel: str) -> WhyReport:
     names = {family.rules.name: family for family in bundle.families()}
     if kernel not in names and len(own := [n for n in names if n.endswith(f".{kernel}")]) == 1:
         (kernel,) = own
-    if kernel not in names and (group := claimant(bundle.patterns, kernel)):
-        return WhyReport(kernel, 0, [], group.table)
     if (known := names.get(kernel)) is None:
         raise UsageError(f"{path} has no kernel named {kernel!r}.", suggestion(kernel, names))
     wins: dict[tuple[str, Target], list[Won]] = {}

@@ -15,6 +15,7 @@ from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.devices import Profile
 from kbundle.model.errors import Error, RecordError
 from kbundle.model.recipe import ParsedRecipe, Workload
+from kbundle.model.records import Record
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
@@ -65,7 +66,7 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Rejection:
+class Rejection(Record):
     kernel: str
     params: Mapping[str, Value]
     hash: str

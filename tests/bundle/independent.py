@@ -32,11 +32,22 @@ def read(data):
     return records, modules
 
 
+def kernels(records):
+    """The record of each declared kernel, by its name."""
+    found = {key[1]: record for key, record in records.items() if key[0] == "kernel"}
+    for record in (record for key, record in records.items() if key[0] == "group"):
+        name = ""
+        for dropped, added in zip(record["names"][::2], record["names"][1::2], strict=True):
+            found[name := name[: len(name) - dropped] + added] = record
+    return found
+
+
 def candidates(records):
     """The stable hash, target and module of each, whatever its kind."""
+    declared = kernels(records)
     for (tag, *key), record in records.items():
         if tag == "candidate":
-            params = _numbered(records["kernel", key[0]]["rules"], key[2])
+            params = _numbered(declared[key[0]]["rules"], key[2])
         elif tag == "specialization":
             params = {name: _spelled(argument) for name, argument in record["arguments"]}
             for name, value in record["options"].items():

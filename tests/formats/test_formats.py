@@ -91,3 +91,11 @@ def test_a_version_3_trace_miss_log_and_tuning_file_open_and_name_their_jit():
     assert {(type(record).__name__, record.jit) for record in records} == {
         (kind, "toy") for kind in ("Specialization", "Use", "Request", "Result")
     }
+
+
+def test_a_version_3_bundle_with_a_group_knows_every_kernel_and_passes_its_gate(project):
+    shutil.copytree(V3 / "grouped", project.folder, dirs_exist_ok=True)
+    path, names = project / "kernels.kbundle", [f"put{number:03}" for number in range(300)]
+    assert sorted(independent.kernels(independent.read(path.read_bytes())[0])) == names
+    assert project.json("inspect", path)["built"] == dict.fromkeys(names, 1)
+    assert project.json("check")["launches"] == 1

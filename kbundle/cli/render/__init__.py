@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from kbundle.cli.text import printable
+from kbundle.model.errors import short_lines
 
 _WIDE = 10_000
 
@@ -21,11 +22,11 @@ def say(text: object = "", *, label: str = "", color: str | None = None) -> None
 
 def note(*texts: str) -> None:
     for text in texts:
-        say(text, label="Note", color="yellow")
+        say(short_lines(text), label="Note", color="yellow")
 
 
 def quote(text: str) -> None:
-    for line in text.splitlines():
+    for line in short_lines(text).splitlines():
         say(f"    {line}")
 
 

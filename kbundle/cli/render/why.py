@@ -5,10 +5,6 @@ from kbundle.pipeline.why import WhyReport
 
 
 def render(report: WhyReport) -> None:
-    if report.pattern:
-        cause = f"no workload launches it and no rule of kernels.{report.pattern} keeps it"
-        say(f"no candidate of {report.kernel}: {cause}", label="Shipped")
-        return
     varying = what_varies(Candidate(report.kernel, item.params) for item in report.candidates)
     for item in report.candidates:
         say(f"{brief(report.kernel, item.params, varying)} for {item.target}")

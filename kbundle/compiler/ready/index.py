@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from kbundle.compiler.cuda.signatures import plain_name
 from kbundle.compiler.index import DescribedSources, Index, Run
@@ -23,6 +24,12 @@ from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
 
+class _Choice(NamedTuple):
+    match: Match
+    refusal: RecipeError | None
+    """Why it cannot be used, if the rest of its table can do without it."""
+
+
 class ReadyIndex(Index):
     def __init__(self, recipe: ParsedRecipe, sources: Sources, run: Run) -> None:
         super().__init__(recipe, sources, run)
@@ -30,7 +37,7 @@ class ReadyIndex(Index):
         self._names: dict[tuple[str, str], Names] = {}
         self._machine_code: dict[Unit, Outcome] = {}
         self._outcomes: dict[tuple[str, int], Outcome] = {}
-        self._agreed: set[tuple[Match, ...]] = set()
+        self._conflicts: dict[tuple[Match, ...], RecipeError | None] = {}
 
     @staticmethod
     def takes(program: Program) -> bool:
@@ -57,7 +64,7 @@ class ReadyIndex(Index):
         """The table's kernels, and the targets that its files give each."""
         found: dict[str, set[Target]] = {}
         sources: dict[str, Names] = {}
-        covered = set()
+        covered, refusals = set(), []
         for kernel, program, listed in self._wanted(table):
             if (names := sources.get(program.source)) is None:
                 names = sources[program.source] = self._names_in(table, program.source)
@@ -65,8 +72,9 @@ class ReadyIndex(Index):
             if not (matches := names.find(program.entry)):
                 raise _no_kernel(table.settings, program, names)
             usable = [match for match in matches if _gives(table, match.piece, [listed])]
-            if match := self._best(table, program, usable, listed):
-                made = _language(table).made_for(_target(match.piece), listed)
+            if choice := self._best(table, program, usable, listed):
+                refusals.append(choice.refusal)
+                made = _language(table).made_for(_target(choice.match.piece), listed)
                 found.setdefault(kernel, set()).update(filter(None, [made]))
                 covered.add(listed)
         self._check_targets(table, sources, notes)
@@ -75,6 +83,8 @@ class ReadyIndex(Index):
                 f"no kernel that this names has code for {listing(map(str, table.targets))}.",
                 "Correct `entry`, `where` or `targets`.",
             )
+        if refusals[0] and all(refusals):
+            raise refusals[0]
         if bare := [str(target) for target in table.targets if target not in covered]:
             notes.append(f"kernels.{table.name} has no code for {listing(bare)}.")
         targets = {kernel: tuple(sorted(own)) for kernel, own in found.items()}
@@ -91,16 +101,22 @@ class ReadyIndex(Index):
         program, _ = spec.language.bind(spec.program, params)
         matches = self._names_in(table, program.source).find(program.entry)
         usable = [m for m in matches if _language(table).serves(_target(m.piece), target)]
-        if not (match := self._best(table, program, usable, target)):
+        if not (choice := self._best(table, program, usable, target)):
             return None
-        piece = match.piece
+        piece, symbol = choice.match
         own = replace(program, source=piece.path, entry="", function=str(piece.member))
+        if choice.refusal:
+            # A unit of its own, since the other kernels of its file are as good as ever.
+            unit = Unit(replace(own, function=f"{piece.member}:{symbol}"), {}, target)
+            reason = str(choice.refusal).removeprefix(f"{table.settings.file}: ")
+            self._machine_code[unit] = Outcome({}, rejected={symbol: reason})
+            return unit, symbol
         unit = Unit(own, {}, target)
         if piece.size:
             if (key := (piece.path, piece.member)) not in self._outcomes:
                 self._outcomes[key] = outcome_of(piece, partial(self._files.read, piece.path))
             self._machine_code[unit] = self._outcomes[key]
-        return unit, match.symbol
+        return unit, symbol
 
     def _wanted(self, table: KernelTable) -> Iterator[tuple[str, Program, Target]]:
         """Each kernel's name, the programs of its candidates, and the listed targets of each."""
@@ -136,8 +152,12 @@ class ReadyIndex(Index):
 
     def _best(
         self, table: KernelTable, program: Program, usable: Sequence[Match], target: Target
-    ) -> Match | None:
-        """The match that is for this very target, or else the nearest and most specific."""
+    ) -> _Choice | None:
+        """The match that is for this very target, or else the nearest and most specific.
+
+        Among a library's thousands of kernels, some are unusable. A pattern over several files
+        goes on without those, as a build does without what a compiler rejects.
+        """
 
         def rank(match: Match) -> tuple[bool, int, int]:
             own = _target(match.piece)
@@ -147,15 +167,19 @@ class ReadyIndex(Index):
             return None
         best = max(usable, key=rank)
         rivals = tuple(match for match in usable if rank(match) == rank(best))
-        for piece, _ in rivals:
-            if piece.flaw:
-                raise _flawed(table, piece)
-        if len(rivals) > 1 and rivals not in self._agreed:
-            self._require_same(table, program, rivals)
-            self._agreed.add(rivals)
-        return best
+        error = next((_flawed(table, piece) for piece, _ in rivals if piece.flaw), None)
+        if len(rivals) > 1 and not error:
+            if rivals not in self._conflicts:
+                self._conflicts[rivals] = self._conflict(table, program, rivals)
+            error = self._conflicts[rivals]
+        if error and not (table.lists_kernels and len(self._files.paths(program.source)) > 1):
+            raise error
+        return _Choice(best, error)
 
-    def _require_same(self, table: KernelTable, program: Program, rivals: Sequence[Match]) -> None:
+    def _conflict(
+        self, table: KernelTable, program: Program, rivals: Sequence[Match]
+    ) -> RecipeError | None:
+        """If files disagree. Raises for what no choice among files would mend."""
         entry, target = shortened(program.entry), rivals[0].piece.target
         if len({plain_name(symbol) for _, symbol in rivals}) > 1:
             paths = listing(dict.fromkeys(piece.path for piece, _ in rivals), most=3)
@@ -165,9 +189,9 @@ class ReadyIndex(Index):
             )
         distinct = {contents(p, self._files.read(p.path), symbol): p.path for p, symbol in rivals}
         if len(files := sorted({*distinct.values()})) > 1:
-            raise table.settings["source"].error(
+            return table.settings["source"].error(
                 f"{listing(files, most=3)} each have `{entry}` for {target}, and those differ.",
-                'Narrow the glob or `entry`, or tell them apart as in "gemm_{TILE}.cubin".',
+                'Name one of them as `source`, or tell them apart as in "gemm_{TILE}.cubin".',
             )
         if len(distinct) > 1:
             raise table.settings["source"].error(
@@ -175,6 +199,7 @@ class ReadyIndex(Index):
                 f"{target}.",
                 "Take its cubins out with `cuobjdump -xelf all`, and name one.",
             )
+        return None
 
     def _check_targets(
         self, table: KernelTable, sources: Mapping[str, Names], notes: list[str]

@@ -18,6 +18,7 @@ from kbundle.model.errors import listing
 from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import Target
 from kbundle.providers.declared.freshness import fingerprint
+from kbundle.providers.declared.grouping import built_groups
 from kbundle.providers.provider import Built, Rejection, Task
 from kbundle.system.versions import ABSENT
 
@@ -34,13 +35,13 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     found = [(planned, results[planned.unit][planned.entry]) for planned in plan.candidates]
     outcomes = list({id(done.outcome): (p.unit, done.outcome) for p, done in found}.values())
     variants, modules = _variants(recipe, found)
-    inputs = fingerprint(whole, described.info, builder.sources, [*outcomes, *described.outcomes])
     built = Counter(variant.candidate.kernel for variant in variants)
-    families = [Family(spec.rules, built=built[name]) for name, spec in recipe.kernels.items()]
-    info = dict(described.info)
-    for table, names in recipe.matches.items():
-        info[table] = replace(info[table], built=sum(built[name] for name in names))
-    origin = Origin(toolchain_of(outcomes), info, inputs)
+    groups = list(built_groups(recipe, described.info, built))
+    grouped = {name for group in groups for name in group.names}
+    apart = (name for name in recipe.kernels if name not in grouped)
+    families = [Family(recipe.kernels[name].rules, built=built[name]) for name in apart]
+    inputs = fingerprint(whole, builder.sources, [*outcomes, *described.outcomes], groups)
+    origin = Origin(toolchain_of(outcomes), described.info, inputs)
     notes = {*described.notes, *_notes_on_sources(outcomes), *_absent_folders(recipe)}
     failed = [
         Rejection.of(planned.candidate, planned.unit.target, message)
@@ -49,9 +50,10 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     ]
     cached = sum(done.cached for _, done in found)
     ready = sum(planned.unit.program.language not in BACKENDS for planned in plan.candidates)
-    contents = Contents(recipe.name, False, origin, families, variants, modules)
+    contents = Contents(recipe.name, False, origin, families, variants, modules, groups=groups)
     counts = len(found) - cached, cached - ready, ready
-    return Built(contents, notes, failed, *counts, _emptied(recipe, found))
+    compiled = [item for item in found if builder.needs_compiler(item[0].unit)]
+    return Built(contents, notes, failed, *counts, _emptied(recipe, compiled))
 
 
 def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | None:
@@ -64,7 +66,8 @@ def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | N
     made = part.contents
     if any(made.origin.source_info[name] != build.origin.source_info[name] for name in tables):
         return None
-    if any(family != build.family(family.rules.name) for family in made.families):
+    families = [*made.families, *(g.member(name) for g in made.groups for name in g.names)]
+    if any(family != build.family(family.rules.name) for family in families):
         return None
     pairs = set()
     for new in made.variants:
@@ -73,7 +76,9 @@ def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | N
             return None
         pairs.add((old.module, new.module))
     same = all(build.module(old) == made.modules[new] for old, new in pairs)
-    return part if same and made.origin.toolchain == build.origin.toolchain else None
+    return (
+        part if same and made.origin.toolchain.items() <= build.origin.toolchain.items() else None
+    )
 
 
 def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kbundle.bundle.format import Origin
+from kbundle.bundle.groups import Group
 from kbundle.compiler.builder import index_of
 from kbundle.compiler.index import Index
 from kbundle.compiler.jobs import Outcome, Unit
@@ -13,23 +14,22 @@ from kbundle.compiler.sources import Sources
 from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 from kbundle.model.recipe import KernelSpec, ParsedRecipe, Recipe
-from kbundle.model.source_info import SourceInfo
 
 _DIGITS = 12
 
 
 def fingerprint(
     recipe: Recipe,
-    info: Mapping[str, SourceInfo],
     sources: Sources,
     outcomes: Iterable[tuple[Unit, Outcome]],
+    groups: Iterable[Group] = (),
 ) -> dict[str, Any]:
-    """For a bundle that lists the kernels in `info`."""
     paths = [program.source for program in recipe.programs.values()]
     for unit, outcome in outcomes:
         paths += index_of(unit.program).inputs(sources, unit, outcome)
-    listed = {*recipe.named, *(name for table in recipe.matches for name in info[table].entries)}
-    names = filter(listed.__contains__, recipe.kernels)
+    # Only a reader that knows no `patterns` needs a digest of every match, and it knows no groups.
+    grouped = {group.table for group in groups}
+    names = recipe.having(lambda spec: spec.table not in grouped)
     inputs = {"kernels": _kernels(recipe, names), "paths": _fingerprints(recipe, sources, paths)}
     return {**inputs, "patterns": _patterns(recipe)} if recipe.matches else inputs
 

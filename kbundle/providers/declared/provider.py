@@ -22,7 +22,6 @@ from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
-from kbundle.model.unshipped import claimant
 from kbundle.providers.declared import freshness
 from kbundle.providers.declared.building import build_all, build_compiled
 from kbundle.providers.declared.results import judge, race_terms
@@ -80,10 +79,7 @@ class Declared(Provider):
         return jit is None
 
     def judge(self, result: Result) -> Verdict:
-        spec, name = self.complete.kernels.get(result.kernel), result.kernel
-        if not spec and self.shipped and (group := claimant(self.shipped.patterns, name)):
-            pattern = self.complete.tables.get(group.table)
-            spec = pattern.match(name) if pattern else None
+        spec = self.complete.kernels.get(result.kernel)
         return judge(spec.rules if spec else None, result)
 
     def rules(self) -> dict[str, Rules]:
@@ -105,10 +101,8 @@ class Declared(Provider):
     def devices(self) -> list[Profile]:
         """The recipe's devices and the tuned ones, if a target fits them."""
         families = [self.families[name] for name in self._distinct]
-        families += self.shipped.patterns if self.shipped else ()
         targets = {target for family in families for target in family.rules.targets}
         tuned = [winner.device for family in families for winner in family.winners]
-        tuned += (winner.device for _, own in sorted(self.tuning.winners.items()) for winner in own)
         runnable = [one for one in (*self.recipe.devices, *tuned) if fitting(targets, one.sm)]
         return runnable or [typical_device(target.sm) for target in sorted(targets)]
 
@@ -133,21 +127,19 @@ class Declared(Provider):
             raise unservable(place, f"it has no kernel named {request.kernel!r}.")
 
     def prune(self, selection: Selection, task: Task) -> Pruned:
-        recipe, builder = (
-            self.complete,
-            Builder(self.recipe, task.workers, task.progress, self._sources.ready),
-        )
+        recipe = self.complete
+        builder = Builder(self.recipe, task.workers, task.progress, self._sources.ready)
         if not recipe.kernels:
             for path, trace in selection.traces.items():
                 self._require_current(path, trace)
-            origin = Origin(inputs=freshness.fingerprint(recipe, {}, builder.sources, ()))
+            origin = Origin(inputs=freshness.fingerprint(recipe, builder.sources, ()))
             return Pruned(Contents(recipe.name, True, origin), [], [], [])
         # Imported late: they bring in the runtime, which a build must not wait for.
         from kbundle.providers.declared.needs import Needs
         from kbundle.providers.declared.pruning import make_alone
 
         self._require_every_target()
-        names = {*recipe.named, *recipe.having(lambda spec: spec.keep)}
+        names = {*self._ungrouped, *self.tuning.winners, *recipe.having(lambda spec: spec.keep)}
         names.update(request.kernel for _, request in selection.requests)
         for trace in selection.traces.values():
             names.update(trace.kernels, (use.candidate.kernel for use in trace.uses))
@@ -161,7 +153,7 @@ class Declared(Provider):
                 with selection.line():
                     needs.add_request(place, request)
         needs.add_rules({name: recipe.kernels[name] for name in wanted})
-        contents, notes = make_alone(recipe, self.bundle, needs, builder, self.families)
+        contents, notes = make_alone(recipe, self.bundle, needs, builder)
         return Pruned(contents, notes, [*needs.untuned()], [*self._stale(contents.variants)])
 
     def shortcomings(self, shipped: Bundle) -> Iterator[str]:
@@ -175,10 +167,6 @@ class Declared(Provider):
                 candidate = spec.rules.candidate(ordinal)
                 if (key := candidate_key(candidate, target)) not in present:
                     lacking[key] = f"{candidate} for {target}"
-        for group in shipped.patterns:
-            pattern = self.complete.tables.get(group.table)
-            if pattern and any(pattern.match(group.table, group.rules.targets).kept()):
-                lacking[group.table] = f"other kernels of kernels.{group.table}"
         if names := listing(lacking.values(), most=4):
             yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
@@ -214,16 +202,17 @@ class Declared(Provider):
         return Sources(self.recipe.folder)
 
     @cached_property
+    def _ungrouped(self) -> set[str]:
+        groups = self.bundle.groups if self.recipe.declares_kernels else []
+        return set(self.complete.kernels).difference(*(group.names for group in groups))
+
+    @cached_property
     def _distinct(self) -> list[str]:
-        """The kernels, less those of a build that only repeat another match of their pattern."""
-        recipe = self.complete
-        if self.shipped:
-            return sorted(recipe.kernels)
-        names = {*recipe.named, *self.tuning.winners}
-        for table, matches in recipe.matches.items():
-            own = self._origin.source_info[table].entry_targets
-            names.update({own.get(name): name for name in reversed(matches)}.values())
-        return sorted(names)
+        """The kernels, less those that only repeat another of their group."""
+        names, kernels = {*self._ungrouped, *self.tuning.winners}, self.complete.kernels
+        if self.recipe.declares_kernels:
+            names.update(self.recipe.programs, (group.names[0] for group in self.bundle.groups))
+        return sorted(filter(kernels.__contains__, names))
 
     def _family(self, name: str) -> Family:
         rules, stored = self.complete.kernels[name].rules, self.bundle.family(name)

@@ -15,14 +15,13 @@ from kbundle.compiler.batching import can_split
 from kbundle.compiler.builder import Builder
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.planning import Place, fitted
-from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import CompileError, StaleError, listing, shortened
 from kbundle.model.recipe import Recipe
 from kbundle.providers.declared.building import toolchain_of
 from kbundle.providers.declared.freshness import fingerprint
+from kbundle.providers.declared.grouping import shipped_groups
 from kbundle.providers.declared.needs import Needs
-from kbundle.providers.declared.unshipped import folded
 
 MAX_MODULE_ENTRIES = 32
 """Larger modules compress better, and smaller ones make the first call quicker."""
@@ -33,9 +32,9 @@ _Groups = list[tuple[Unit, _Members]]
 
 
 def make_alone(
-    recipe: Recipe, build: Bundle, needs: Needs, builder: Builder, families: Mapping[str, Family]
+    recipe: Recipe, build: Bundle, needs: Needs, builder: Builder
 ) -> tuple[Contents, list[str]]:
-    """The contents, and notes on them. `families` has those of every kernel."""
+    """The contents, and notes on them."""
     groups = _groups(recipe, build, needs, builder.place)
     outcomes = builder.compile_alone([(unit, _symbols(members)) for unit, members in groups])
     made = list(zip((unit for unit, _ in groups), outcomes, strict=True))
@@ -52,7 +51,7 @@ def make_alone(
     for (unit, members), outcome in zip(groups, outcomes, strict=True):
         for entry, message in outcome.rejected.items():
             source = shortened(unit.program.source)
-            raise CompileError(f"{source}: {entry} no longer compiles:\n{message}")
+            raise CompileError(f"{source}: {shortened(entry)} no longer compiles:\n{message}")
         assert outcome.module is not None
         number = numbers.setdefault(id(outcome.module), len(modules))
         for entry, candidates in members.items():
@@ -62,10 +61,11 @@ def make_alone(
         if number == len(modules):
             modules.append(outcome.module)
             kinds.append(recipe.kernels[variants[-1].candidate.kernel].program.source)
-    shipped = {name for name, _, _ in needs.kept}
-    listed, info = folded(recipe, build.origin.source_info, families, needs.families(), shipped)
-    origin = Origin(toolchain, info, fingerprint(recipe, info, builder.sources, made))
-    contents = Contents(recipe.name, True, origin, listed, variants, modules, kinds)
+    shipped, families = {name for name, _, _ in needs.kept}, needs.families()
+    rest = list(shipped_groups(build.groups, {family.rules.name for family in families}))
+    inputs = fingerprint(recipe, builder.sources, made, rest)
+    origin = Origin(toolchain, build.origin.source_info, inputs)
+    contents = Contents(recipe.name, True, origin, families, variants, modules, kinds, groups=rest)
     return contents, [*_unshipped(recipe, shipped), *_unlaunched(groups, outcomes)]
 
 

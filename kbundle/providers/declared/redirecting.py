@@ -31,7 +31,7 @@ def is_own_bundle(session: Session, source: Any) -> bool:
     if not (is_namesake and own["patterns"]):
         return is_namesake and not own["families"].keys().isdisjoint(kernels)
     served = open_bundle(session.bundle, None)
-    return any(k in own["families"] or served.family(k) or served.unshipped(k) for k in kernels)
+    return any(k in own["families"] or served.family(k) for k in kernels)
 
 
 def is_own_recipe(session: Session, path: Path, name: str) -> bool:

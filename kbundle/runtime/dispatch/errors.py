@@ -48,6 +48,8 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
         for name, value in preferences.pinned.items()
     )
     fix = _SHIP if declared else f"Add that value to kernels.{rules.name}. {_SHIP}"
+    if not shipped and declared and preferences.family.recorded is None:
+        fix = "Run `kbundle build`, which shows what it rejects and why."
     if not present:
         has = listing(_grouped(abridged(item, varying)) for item in shipped)
         return KernelMissingError(f"{subject} (it has {has or 'none'}).\n", fix)

@@ -88,9 +88,13 @@ class Resolver:
             yield from self.fallback.chain()
 
     def family(self, kernel: str) -> Family | None:
-        """A kernel's own rules come before a pattern's, which may claim another's name."""
-        guesses = (resolver.catalog.unshipped(kernel) for resolver in self.chain())
-        return self._own_family(kernel) or next(filter(None, guesses), None)
+        """A kernel that only the fallback has gets its rules and no targets, so calls miss."""
+        family = self.catalog.family(kernel)
+        for observer in self.observers:
+            family = observer.family(kernel, family)
+        if family is None and self.fallback and (other := self.fallback.family(kernel)):
+            return Family(replace(other.rules, targets=()))
+        return family
 
     def announce(self, call: Call, operation: Operation | None = None) -> None:
         """Let the observers act on a call that is to be launched, before it is resolved."""
@@ -138,15 +142,6 @@ class Resolver:
 
     def known_packing(self, rules: Rules, types: object, function: Function) -> Packing | None:
         return self._packings.get((rules.name, types, id(function)), (None, None))[1]
-
-    def _own_family(self, kernel: str) -> Family | None:
-        """A kernel that only the fallback has gets its rules and no targets, so calls miss."""
-        family = self.catalog.family(kernel)
-        for observer in self.observers:
-            family = observer.family(kernel, family)
-        if family is None and self.fallback and (other := self.fallback._own_family(kernel)):
-            return Family(replace(other.rules, targets=()))
-        return family
 
 
 def _reads_the_same(one: Rules, other: Rules) -> bool:

@@ -192,11 +192,14 @@ def test_jit_tunes_among_files_and_puts_back_what_they_wrote(project, double):
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_a_fatbin_may_have_one_name_twice_only_for_one_kernel(project, step):
+@pytest.mark.parametrize("table", ['"k.fatbin"\nentry = "put"', '"*.fatbin"\nentry = "*"'])
+def test_a_fatbin_may_have_one_name_twice_only_for_one_kernel(project, step, table):
     fatbin = made.fatbin(made.one()) + made.fatbin(made.one(step=step))
-    made.write(project, {"k.fatbin": fatbin}, 'source = "k.fatbin"\nentry = "put"')
+    files = {"k.fatbin": fatbin, "other.fatbin": made.fatbin(made.one("a"))}
+    made.write(project, files, f"source = {table}")
     if step == 1:
-        assert project.json("build")["ready"] == 1
+        project.run("build")
+        assert made.one() in made.images(project, BUILD)
     else:
         error = project.fails("build", status=2)
         assert "k.fatbin has 2 different kernels named `put` for sm_90" in error
@@ -233,10 +236,34 @@ def test_one_kernel_in_two_files_is_no_conflict_unless_its_data_is_another(
 
     files = {f"c/{name}.{suffix}": file(name, n) for name, n in zip("ab", values, strict=True)}
     made.write(project, files, f'source = "c/*.{suffix}"\nentry = "*"')
-    if builds:
-        assert project.json("build")["candidates"] == 3
-    else:
+    report = project.json("build")
+    assert report["candidates"] == 3
+    assert [item["kernel"] for item in report["failed"]] == ([] if builds else ["get"])
+    if not builds:
+        project.edit("kbundle.toml", 'entry = "*"', 'entry = "g*"')
         assert "each have `get` for sm_90, and those differ" in project.fails("build", status=2)
+
+
+def test_a_glob_builds_without_the_kernels_that_it_cannot_use_and_never_picks_one(project, double):
+    files = {f"c/put{n}.cubin": made.one(step=n) for n in (1, 2)} | {"c/a.cubin": made.one("a")}
+    files["c/rdc.cubin"] = made.nvcc("-cubin", "-arch=sm_90", "-rdc=true")
+    made.write(project, files, 'source = "c/*.cubin"\nentry = "[ap]*"', calls=PUT.format("put"))
+    report = project.json("build")
+    why = {item["kernel"]: item["message"] for item in report["failed"]}
+    assert "c/put1.cubin, c/put2.cubin each have `put`" in why.pop("put")
+    assert "c/rdc.cubin is relocatable" in why.pop("plain")
+    assert (why, sample.shipped(project, BUILD)) == ({}, {("a", "sm_90")})
+    assert project.json("build") == report
+    assert "--strict forbids" in project.fails("build", "--strict")
+    assert (
+        "Run `kbundle build`, which shows what it rejects" in project.run("ship", status=1).output
+    )
+    with pytest.raises(kbundle.KernelMissingError, match="those differ"):
+        kbundle.jit(project.folder)["put"](None, grid=1, block=1)
+    with (project / "kbundle.toml").open("a") as recipe:
+        recipe.write('[kernels.put]\nsource = "c/put2.cubin"\nentry = "put"')
+    project.run("ship")
+    assert made.images(project) == [files["c/put2.cubin"]]
 
 
 def test_files_for_no_listed_target_never_stop_a_glob(project):
@@ -262,7 +289,7 @@ def test_files_for_no_listed_target_never_stop_a_glob(project):
 def test_relocatable_code_is_refused_only_if_it_is_wanted(project):
     files = {"c/a.cubin": made.one(), "c/b.cubin": made.nvcc("-cubin", "-arch=sm_90", "-rdc=true")}
     made.write(project, files, 'source = "c/*.cubin"\nentry = "p*t"').run("build")
-    project.edit("kbundle.toml", "p*t", "p*")
+    project.edit("kbundle.toml", "p*t", "plain")
     assert "c/b.cubin is relocatable" in project.fails("build", status=2)
 
 
@@ -289,8 +316,24 @@ def test_no_note_or_error_grows_with_a_folders_paths(project):
         "ship"
     )
     messages = [*report["build"]["notes"], *report["prune"]["notes"]]
-    for content in (made.one("spa00"), b""):
+    for content in (made.fatbin(made.one())[:-1], b""):
         messages.append(project.write({f"{folder}/x.cubin": content}).fails("build", status=2))
     assert len(messages) == 5
     assert max(map(len, messages)) < 700
     assert "/x.cubin is empty" in messages[-1]
+
+
+def test_a_name_of_thousands_of_characters_is_cut_but_not_in_json(project, double):
+    name = "k" + "x" * 3000
+    table = 'source = "c/*.cubin"\nentry = "*"\nargs = ["x", "y"]'
+    made.write(project, {"c/a.cubin": made.one(name), "c/b.cubin": made.one("z")}, table)
+    error = project.fails("build", status=2)
+    assert len(error) < 1100
+    assert "kbundle.toml: kernels.k.args" in error
+    assert "Name each one" in error
+    assert name in project.json("build", status=2)["error"]
+    project.edit("kbundle.toml", ', "y"', "")
+    project.run("build")
+    with pytest.raises(kbundle.ArgumentError, match="takes 1 arg") as raised:
+        kbundle.load(project / BUILD)[name]()
+    assert len(str(raised.value)) <= 1000

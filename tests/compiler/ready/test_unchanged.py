@@ -44,6 +44,11 @@ def test_a_second_ship_reads_only_what_ships_and_reports_the_same(project, run):
     assert before == ((project / BUILD).stat().st_ino, (project / "kernels.kbundle").read_bytes())
 
 
+def test_a_build_for_some_targets_is_left_alone_too(run):
+    first, _ = run("build", "--target", "sm_90")
+    assert run("build", "--target", "sm_90") == (first | {"compiled": 0, "cached": 1}, set())
+
+
 def test_an_edit_that_keeps_the_size_and_the_date_is_seen(project, run):
     run("build")
     was = (path := project / "c/b.cubin").stat()

@@ -1,4 +1,4 @@
-"""A pattern's kernels that do not ship have no record, and all goes on as if they had."""
+"""A pattern's kernels that do not ship share a record, and all goes on as if each had its own."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ from tests.compiler.ready import made
 from tests.project import Project
 
 pytestmark = made.needs_tools
-BUNDLE = "kernels.kbundle"
+BUNDLE, BUILD = "kernels.kbundle", "kbundle-out/kernels.all.kbundle"
 TABLE = """
     source = "c/*.cubin"
     entry = "put*"
@@ -24,6 +24,7 @@ TABLE = """
     grid = ["x.size"]
     block = [1]
 """
+NAMES = [f"put{n:03}" for n in range(300)]
 CALL = 'k["{}"](kbundle.empty(4, "int32"))\n'
 
 
@@ -32,7 +33,7 @@ def cubins(names, folder="c"):
 
 
 def ship(project, count):
-    files = cubins(f"put{n:03}" for n in range(count))
+    files = cubins(NAMES[:count])
     return made.write(project, files, TABLE, calls=CALL.format("put001")).json("ship")
 
 
@@ -49,15 +50,23 @@ def shipped(original, project):
     return project
 
 
-def test_they_are_named_nowhere_and_the_bundle_is_of_version_3(original):
+def test_they_cost_a_few_bytes_in_all_and_the_bundle_is_of_version_3(original):
     data = (original / BUNDLE).read_bytes()
     records, _ = independent.read(data)
     assert data[8] == 3
     assert "put002" not in json.dumps([*records.items()])
     assert len(data) < 2500
-    assert original.json("inspect", BUNDLE)["built"] == {"put001": 1, "k (unshipped)": 299}
-    assert "no workload launches it" in original.run("why", BUNDLE, "put002").output
-    assert "no kernel named 'get'" in original.fails("why", BUNDLE, "get", status=2)
+    assert sorted(independent.kernels(records)) == NAMES
+
+
+def test_reports_and_the_library_still_know_each_by_name(original):
+    assert original.json("inspect", BUNDLE)["built"] == dict.fromkeys(NAMES, 1)
+    assert original.json("why", BUNDLE, "put002")["built"] == 1
+    kernels = kbundle.load(original / BUNDLE)
+    assert kernels.names == tuple(NAMES)
+    for slip in ("put299x", "xput299"):
+        with pytest.raises(kbundle.KernelMissingError, match="Did you mean 'put299'"):
+            kernels[slip]
 
 
 def test_a_call_misses_and_its_line_in_the_log_ships_it(shipped, double, monkeypatch):
@@ -75,7 +84,7 @@ def test_a_fallback_serves_them_and_keeps_its_own_rules(original, project, doubl
     table = 'source = "c/*.cubin"\nentry = "*"\nargs = ["y"]\ngrid = [7]\nblock = [1]'
     made.write(project, cubins(["put002", "put_it"]), table)
     kernels = kbundle.load(original / BUNDLE, fallback=kbundle.jit(project.folder))
-    kernels["put002"](y=None)
+    kernels["put002"](kbundle.empty(4, "int32"))
     kernels["put_it"](y=None)
     assert [launch.grid for launch in double.launches] == [(7, 1, 1)] * 2
 
@@ -93,7 +102,7 @@ def test_the_gates_need_only_the_bundle(shipped):
     shipped.edit("main.py", "put001", "put002")
     report = shipped.json("check", status=1)
     assert [miss["kernel"] for miss in report["misses"]] == ["put002"]
-    assert "lacks what `keep` asks for: other kernels of kernels.k" in report["error"]
+    assert "lacks what `keep` asks for: put000" in report["error"]
 
 
 def test_a_replay_knows_a_copy_of_its_bundle_by_them(shipped):
@@ -105,20 +114,29 @@ def test_a_replay_knows_a_copy_of_its_bundle_by_them(shipped):
     assert sample.shipped(shipped, BUNDLE) == {("put002", "sm_90")}
 
 
-def test_among_a_few_a_misspelt_name_is_still_refused_at_once(project):
-    made.write(project, cubins(["put000", "put001"]), TABLE + "keep = true").run("ship")
-    assert (project / BUNDLE).read_bytes()[8] == 1
+def test_a_bundle_of_a_few_stays_in_the_first_format(project):
     ship(project, 3)
-    assert kbundle.load(project / BUNDLE)["put002"].name == "put002"
-    with pytest.raises(kbundle.KernelMissingError, match="no kernel named 'put003'"):
-        kbundle.load(project / BUNDLE)["put003"]
+    assert (project / BUNDLE).read_bytes()[8] == 1
 
 
-def test_each_kernel_of_overlapping_patterns_has_its_own_rules(project, monkeypatch):
-    monkeypatch.setattr("kbundle.model.unshipped._MOST_DIGESTS", 1)
-    files = cubins(["put000", "put002", "put004"]) | cubins(["put001", "put003"], "d")
+def test_groups_lose_nothing(project, monkeypatch):
+    files = cubins(["put000", "put002", "put004", "put006"]) | cubins(["put001", "put003"], "d")
+    files["c/old.cubin"] = made.one("put_old", target="sm_80")
     other = '[kernels.other]\nsource = "d/*.cubin"\nentry = "put*"\nargs = ["y"]'
-    made.write(project, files, TABLE + other, calls=CALL.format("put000")).run("ship")
-    kernels = kbundle.load(project / BUNDLE)
-    assert [kernels[f"put00{n}"].args[0] for n in range(5)] == [*"xyxyx"]
-    assert sum(family.built for family in Bundle(project / BUNDLE).families()) == 5
+    made.write(project, files, TABLE + other, targets="[80, 90]")
+    with (project / "kbundle.toml").open("a") as recipe:
+        recipe.write('[kernels.put004]\nsource = "c/put000.cubin"\nentry = "put000"\nkeep = true')
+
+    def shipped_as():
+        (project / BUILD).unlink(missing_ok=True)
+        report = project.json("ship")["prune"]
+        bundles = [Bundle(project / path) for path in (BUILD, BUNDLE)]
+        seen = [(bundle.families(), bundle.origin.source_info) for bundle in bundles]
+        return len(bundles[1].groups), report["built"], report["notes"], seen
+
+    apart = shipped_as()
+    monkeypatch.setattr("kbundle.providers.declared.grouping.MOST_UNGROUPED", 1)
+    monkeypatch.setattr("kbundle.providers.declared.grouping.MOST_MEMBERS", 2)
+    assert (apart[0], shipped_as()) == (0, (4, *apart[1:]))
+    project.run("build", "--target", "sm_90")
+    assert "without --target" in project.fails("prune")

@@ -1,0 +1,89 @@
+"""One record for the many kernels of a pattern that differ in nothing but their names.
+
+Nothing is lost: the reader gives each of them the family and the source information that it had.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from kbundle.bundle.format import MAX_MODULE, family_from_record, family_record
+from kbundle.model.catalog import Family
+from kbundle.model.encoding import typed
+from kbundle.model.records import decoded, encoded
+from kbundle.model.source_info import SourceInfo
+from kbundle.model.targets import Target
+
+_Sources = Mapping[str, SourceInfo]
+
+
+@dataclass(frozen=True)
+class Group:
+    table: str
+    names: Sequence[str]
+    """Sorted, and at least one."""
+    family: Family
+    """Of any of them."""
+    entry_targets: tuple[Target, ...] | None
+    """What the table's `SourceInfo` has for each."""
+
+    def to_json(self) -> dict[str, Any]:
+        own = {"names": list(_differences(self.names)), "only": encoded(self.entry_targets)}
+        return family_record(self.family)[1] | own
+
+    @classmethod
+    def read(cls, table: str, data: Any) -> "Group":
+        names = list(_names(typed(data["names"], list)))
+        only = decoded(tuple[Target, ...] | None, data["only"])
+        return cls(table, names, family_from_record(["kernel", names[0]], data), only)
+
+    def member(self, name: str) -> Family:
+        # Read again, since each expression knows its kernel's name for its errors.
+        return family_from_record(["kernel", name], family_record(self.family)[1])
+
+
+def without_members(sources: _Sources, groups: Iterable[Group]) -> _Sources:
+    left = dict(sources)
+    for group in groups:
+        info, names = left[group.table], set(group.names)
+        only = {name: own for name, own in info.entry_targets.items() if name not in names}
+        entries = tuple(name for name in info.entries if name not in names)
+        left[group.table] = replace(info, entries=entries, entry_targets=only)
+    return left
+
+
+def with_members(sources: _Sources, groups: Iterable[Group]) -> _Sources:
+    whole = dict(sources)
+    for group in groups:
+        info, own = whole[group.table], group.entry_targets
+        only = {**info.entry_targets, **({} if own is None else dict.fromkeys(group.names, own))}
+        entries = tuple(sorted([*info.entries, *group.names]))
+        whole[group.table] = replace(info, entries=entries, entry_targets=only)
+    return whole
+
+
+def _differences(names: Iterable[str]) -> Iterator[int | str]:
+    """How many characters to drop from the end of the name before, and then what to add.
+
+    Generated names differ from their neighbours in the same few ways, which compress to nothing.
+    """
+    previous = ""
+    for name in names:
+        shared, most = 0, min(len(previous), len(name))
+        while shared < most:
+            middle = (shared + most + 1) // 2
+            shared, most = (
+                (middle, most) if name[:middle] == previous[:middle] else (shared, middle - 1)
+            )
+        yield from (len(previous) - shared, name[shared:])
+        previous = name
+
+
+def _names(differences: list[Any]) -> Iterator[str]:
+    name, total = "", 0
+    for dropped, added in zip(differences[::2], differences[1::2], strict=True):
+        if not 0 <= dropped <= len(name) or total > MAX_MODULE:
+            raise ValueError("a group's names are malformed")
+        name = name[: len(name) - dropped] + added
+        total += len(name)
+        yield name
