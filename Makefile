@@ -59,7 +59,7 @@ bench: .venv-extras/ready
 	$(EXTRAS)/python -m benchmarks $(ONLY)
 
 bench-torch: .venv-torch-$(TORCH)/ready
-	.venv-torch-$(TORCH)/bin/python -m benchmarks dry_run
+	.venv-torch-$(TORCH)/bin/python -m benchmarks $(or $(ONLY),compiled dry_run)
 
 # Ships and serves programs on real packages. ONLY may name some of them.
 gallery: .venv-gallery/ready
@@ -83,7 +83,7 @@ clean:
 # By uv, which shares the gigabytes that these have in common.
 .venv-torch-%/ready: .venv/ready
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --system-certs --python $(@D) -e '.[dev]' torch==$* \
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[dev]' torch==$* \
 		transformers liger-kernel fla-core
 	touch $@
 

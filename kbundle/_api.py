@@ -91,15 +91,18 @@ def serve(
     on_miss: Literal["compile", "error"] = "compile",
     sha256: str | None = None,
     only: Sequence[str] | None = None,
+    host_code: bool = False,
 ) -> "Served":
     """Have the JITs take their kernels from a bundle, in this process and its children from now on.
 
     With `on_miss="compile"`, they compile what the bundle lacks, as they always did.
     `only` has patterns for the names of the kernels to serve. All others are left untouched.
+    `host_code` lets the bundle run code in this process, so trust it as you would a package.
     """
     from kbundle.providers.captured import activation
+    from kbundle.providers.captured.options import ServeOptions
 
-    return activation.serve(bundle, on_miss, sha256, only)
+    return activation.serve(ServeOptions.of(bundle, on_miss, sha256, only, host_code))
 
 
 def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None = None) -> Library:

@@ -76,9 +76,11 @@ class Capture(CaptureSettings):
     targets: frozenset[Target] = frozenset()
     devices: frozenset[Profile] = frozenset()
     """Those that the workloads were replayed for. Empty if the bundle does not say."""
-    aliases: Mapping[str, tuple[tuple[str, ...], ...]] | None = None
-    """By a digest of definitions that names no module, the modules of each such that is shipped.
-    None in a bundle from before these, which did not tell assemblers apart either."""
+    aliases: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
+    """By a digest of definitions that names no module, the modules of each such that is shipped."""
+    decided: str | None = None
+    """A digest of its decisions, or empty. None if it is from when the JITs were kept from taking
+    any, and assemblers were not told apart."""
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:

@@ -19,6 +19,7 @@ from kbundle.bundle.format import (
     variant_from_record,
 )
 from kbundle.bundle.groups import Group, with_members
+from kbundle.bundle.host_parts import MAX_HOST_PART, HostPart
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
@@ -143,6 +144,15 @@ class Bundle:
             records = self._table.scan(["module"])
             return {typed(key[1], int): Part.from_json(record["part"]) for key, record in records}
 
+    @cached_property
+    def host_parts(self) -> list[HostPart]:
+        with self._table.decoding():
+            return [HostPart.read(*record) for record in self._table.scan(["host"])]
+
+    def host_bytes(self, found: HostPart) -> bytes:
+        with self._table.decoding():
+            return self._table.unpack(found.part, MAX_HOST_PART)
+
     def variables(self, name: str) -> list[Variable]:
         with self._table.decoding():
             return [Variable.from_json(item) for _, item in self._table.scan(["variable", name])]
@@ -155,7 +165,7 @@ class Bundle:
                 f"it unpacks to {total:,} bytes and the limit is {MAX_TOTAL:,}"
             )
         with self._table.decoding():
-            self._table.check_layout(list(parts.values()))
+            self._table.check_layout([*parts.values(), *(each.part for each in self.host_parts)])
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
         _ = self.origin, self.capture
@@ -164,6 +174,8 @@ class Bundle:
                 self.family(name, tag)
         for number in parts:
             self.module(number)
+        for each in self.host_parts:
+            self.host_bytes(each)
         for variant in self.variants():
             if variant.module not in parts:
                 raise self._table.damaged(f"the module of {variant.candidate} is missing")

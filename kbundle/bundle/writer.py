@@ -25,10 +25,12 @@ from kbundle.bundle.format import (
     variant_record,
 )
 from kbundle.bundle.groups import Group, without_members
+from kbundle.bundle.host_parts import MAX_HOST_PART, host_records
 from kbundle.model.catalog import Family
 from kbundle.model.code import Function, Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
+from kbundle.model.host_code import HostCode
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -49,6 +51,7 @@ class Contents:
     capture: Capture | None = None
     groups: Sequence[Group] = ()
     """Their kernels are not among the `families`."""
+    host_code: Sequence[HostCode] = ()
 
     @property
     def built(self) -> int:
@@ -68,6 +71,7 @@ class Contents:
             modules=[*self.modules, *other.modules],
             kinds=[*self.kinds, *other.kinds],
             capture=self.capture or other.capture,
+            host_code=[*self.host_code, *other.host_code],
             groups=[*self.groups, *other.groups],
         )
 
@@ -101,6 +105,10 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
                 "variables": [variable.to_json() for variable in module.variables],
             }
             records.append((["module", number], record))
+
+    for key, entries, data in host_records(contents.host_code):
+        part = append(_compress(data, MAX_HOST_PART, level), len(data))
+        records.append((key, {"part": part, "entries": entries}))
 
     records.sort(key=lambda record: record[0])
     pages = []
@@ -177,12 +185,13 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
 
 def _version(contents: Contents) -> int:
     """The lowest format version that can hold this bundle."""
-    if contents.groups:
+    if contents.groups or contents.host_code:
         return 3
     needed = (item.specialization.version for item in contents.variants if item.specialization)
     functions = (variant.function for variant in contents.variants)
     lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1
-    return max([lowest, *needed])
+    decided = (winner.version for family in contents.families for winner in family.winners)
+    return max([lowest, *needed, *decided])
 
 
 def _misread_by_version_1(function: Function) -> bool:

@@ -52,6 +52,11 @@ strict = click.option("--strict", is_flag=True, help="Fail if the compiler rejec
 workloads = click.option(
     "--workload", "names", multiple=True, metavar="NAME", help="Only this workload. Repeatable."
 )
+host_code = click.option(
+    "--host-code",
+    is_flag=True,
+    help="Also run the code for the host that the bundle has. Trust it first.",
+)
 on_device = click.option("--on-device", is_flag=True, help="Run on the real GPU, not as a dry run.")
 require_tuned = click.option(
     "--require-tuned", is_flag=True, help="Fail if a bucket is untuned or its winner is stale."

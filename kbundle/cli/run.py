@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -25,9 +25,8 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 )
 @click.option("--sha256", metavar="HEX", help="Serve only the bundle that has this digest.")
 @click.option("--only", multiple=True, metavar="NAME", help="Serve just such kernels. Repeatable.")
-def run(
-    bundle: Path, on_miss: str, sha256: str | None, only: tuple[str, ...], command: tuple[str, ...]
-) -> None:
+@options.host_code
+def run(bundle: Path, only: tuple[str, ...], command: tuple[str, ...], **rest: Any) -> None:
     """Run a program on a bundle's captured kernels.
 
     This becomes CMD, so signals and the exit status are the program's own.
@@ -37,7 +36,7 @@ def run(
     if not command:
         raise click.UsageError("Give the command to run after `--`.")
     try:
-        environment = prepare(ServeOptions.of(bundle, on_miss, sha256, only or None), command[0])
+        environment = prepare(ServeOptions.of(bundle, only=only or None, **rest), command[0])
     except Error as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)
     # Python ignores these, and a program would inherit that.

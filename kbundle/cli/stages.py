@@ -94,6 +94,7 @@ def prune(recipe: Path, **rest: Any) -> object:
 @options.workloads
 @options.on_device
 @click.option("--fresh", is_flag=True, help="Also fail on an edited source, recipe or wrong pin.")
+@options.host_code
 @options.reporting
 def check(recipe: Path, **rest: Any) -> object:
     """Replay against the shipped bundle, and list every miss.

@@ -29,15 +29,16 @@ def after_torch(participant: Participant) -> None:
     with suppress(UnsupportedError):
         if note := require_supported(JITS["inductor"]):
             journal("note", note)
+    # A cached graph would hide its decisions, and a dry run's must not reach a real run.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
     if not participant.session.device:
         return
-    # Graphs that a dry run traced must not reach a real run through torch's cache.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
     dry_run, device = _dry_run(participant), current_device()
     assert isinstance(device, DryDevice)
     device.on_pointer = dry_run.after_torch()
     errors.listeners.append(lambda error: journal("refused", error))
     errors.zero_listeners.append(lambda line: journal("zeros", line))
+    errors.imitates = bool(dry_run.imitates_since)
     if dry_run.imitates_since:
         journal(
             "note",

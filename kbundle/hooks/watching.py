@@ -78,10 +78,19 @@ def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None
 
 def after_import(name: str, action: Callable[[], None]) -> None:
     """Call `action` once the module has run, which may be now."""
-    if name in sys.modules:
-        action()
-    else:
+    if name not in sys.modules:
         sys.meta_path.insert(0, _Watcher((name,), lambda _, has_run: action() if has_run else None))
+    elif getattr(spec := sys.modules[name].__spec__, "_initializing", False):
+        # It is what imports the JIT, and is half run. Python clears that flag when it is done.
+        def __setattr__(self: Any, attribute: str, value: Any) -> None:
+            before.__setattr__(self, attribute, value)
+            if attribute == "_initializing" and not value and name in sys.modules:
+                action()
+
+        before: Any = type(spec)
+        spec.__class__ = type(before.__name__, (before,), {"__setattr__": __setattr__})
+    else:
+        action()
 
 
 def awaited() -> list[str]:

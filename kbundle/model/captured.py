@@ -19,6 +19,7 @@ class CaptureSettings(Record):
     generic: bool = False
     generic_pointers: bool = field(default=False, metadata=stored(sparse=True))
     """Whether `generic` is "all"."""
+    host_code: bool = field(default=False, metadata=stored(sparse=True))
 
     def skips(self, kernel: str) -> bool:
         return any(fnmatchcase(kernel, pattern) for pattern in self.skip)

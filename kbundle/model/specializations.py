@@ -142,10 +142,13 @@ class Specialization:
         """How many arguments the code assumes something of."""
         return sum(leaf.is_one or leaf.multiple_of > 1 for leaf in self.assumed)
 
-    def generic(self, *, pointers: bool = False) -> "Specialization":
-        """The variant that assumes nothing of its integers, nor if so asked of its pointers."""
-        kept = () if pointers else ("*",)
-        return self._mapped(lambda leaf: leaf if leaf.type.startswith(kept) else Passed(leaf.type))
+    def generic(self, *, integers: bool = True, pointers: bool = False) -> "Specialization":
+        """The variant that assumes nothing of those arguments."""
+
+        def relaxed(leaf: Passed) -> Passed:
+            return Passed(leaf.type) if (pointers if leaf.type[0] == "*" else integers) else leaf
+
+        return self._mapped(relaxed)
 
     def to_json(self) -> dict[str, Any]:
         return {

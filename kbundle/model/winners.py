@@ -1,7 +1,7 @@
 """The tuned winners that a bundle carries, and which of them a device follows."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kbundle.model.candidates import Bucket, Params, Value
@@ -9,7 +9,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, typed
 from kbundle.model.records import Record, decoded
 from kbundle.model.rules import Rules
-from kbundle.model.tags import tag_from_json, tag_to_json
+from kbundle.model.tags import UNNAMED_JIT, tag_from_json, tag_to_json
 from kbundle.model.targets import Target
 
 Config = Mapping[str, Value]
@@ -43,6 +43,15 @@ class TuningKey(Record):
 
 
 @dataclass(frozen=True)
+class Decision:
+    """A choice that a JIT makes by its own timings, and that changes which kernels there are."""
+
+    config: Config
+    timings: Mapping[str, float] = field(default_factory=dict)
+    """In microseconds, by the name of what was timed. Empty for a default."""
+
+
+@dataclass(frozen=True)
 class Winner:
     """The config that one key gets on one device."""
 
@@ -59,6 +68,8 @@ class Winner:
     ordinal: int = -1
     """A declared candidate's."""
     jit: str | None = None
+    timings: Mapping[str, float] | None = None
+    """Only a `Decision` has these."""
 
     @classmethod
     def numbered(
@@ -74,12 +85,18 @@ class Winner:
         key = TuningKey(rules.name, params, rules.bucket_names, bucket)
         return cls(key, device, target, config, *times, candidate, ordinal)
 
+    @property
+    def version(self) -> int:
+        """The lowest format version that can hold it."""
+        return 1 if not self.jit else 2 if self.jit == UNNAMED_JIT else 3
+
     def to_json(self) -> dict[str, Any]:
         """Given its kernel's rules, a declared winner needs only its ordinal."""
         own = {"target": str(self.target), "bucket": self.key.bucket, "ordinal": self.ordinal}
         if self.jit:
             own = {"config": self.config, "candidate": self.candidate, **vars(self.key)}
         times = {"time_us": self.time_us, "default_us": self.default_us}
+        own |= {} if self.timings is None else {"timings": self.timings}
         return {"device": self.device.to_json()} | own | times | tag_to_json(self.jit, self.target)
 
     @classmethod
@@ -90,7 +107,8 @@ class Winner:
             jit, target = tag_from_json(data, device.sm)
             config = None if data["config"] is None else decoded(Params, data["config"])
             key, candidate = TuningKey.from_json(data), typed(data["candidate"], str, type(None))
-            return cls(key, device, target, config, time, default, candidate, jit=jit)
+            timings = decoded(Mapping[str, float] | None, data.get("timings"))
+            return cls(key, device, target, config, time, default, candidate, -1, jit, timings)
         ordinal, bucket = typed(data["ordinal"], int), decoded(Bucket, data["bucket"])
         if not 0 <= ordinal < rules.space.size:
             raise ValueError(f"a winner of {rules.name} does not fit its rules")

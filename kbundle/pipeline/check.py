@@ -39,6 +39,8 @@ class CheckReport:
     approximate: list[Finding] = field(default_factory=list)
     """Calls that get code which assumes less than it could."""
     notes: list[str] = field(default_factory=list)
+    traced: list[Finding] = field(default_factory=list)
+    """What production would make host code for, although the recipe ships that."""
 
 
 def check(
@@ -48,14 +50,16 @@ def check(
     command: Sequence[str] = (),
     on_device: bool = False,
     fresh: bool = False,
+    host_code: bool = False,
     progress: Progress = SILENT,
 ) -> CheckReport:
+    """`host_code` is the consent to run the bundle's."""
     chosen = workloads.select(recipe, names, command, "check")
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
     project = Project.built(recipe, bundle)
-    runs = list(workloads.run_all(project, chosen, "check", on_device, progress))
+    runs = list(workloads.run_all(project, chosen, "check", on_device, progress, host_code))
     problems = [str(run.failure) for run in runs if run.failure]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:
@@ -71,7 +75,8 @@ def check(
     error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
     entries = [entry for run in runs for entry in run.entries]
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
-    return CheckReport(recipe.output, len(runs), launches, misses, changed, error, inexact, notes)
+    found = misses, changed, error, inexact, notes, _findings("traced", runs)
+    return CheckReport(recipe.output, len(runs), launches, *found)
 
 
 def _findings(kind: str, runs: list[workloads.Run]) -> list[Finding]:

@@ -52,6 +52,14 @@ class RuleChange:
 
 
 @dataclass(frozen=True)
+class HostCodeChange:
+    name: str
+    old: int | None
+    new: int | None
+    """Its bytes, or None where a bundle lacks it."""
+
+
+@dataclass(frozen=True)
 class DiffReport:
     name: str
     bytes: Change
@@ -65,6 +73,7 @@ class DiffReport:
     """The old and new version of each tool that changed."""
     varying: dict[str, list[str]]
     """For each kernel, the parameters that tell its candidates apart."""
+    host_code: list[HostCodeChange]
 
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
@@ -88,6 +97,7 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
         rules=_rules(Bundle(old_path), Bundle(new_path)),
         toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
         varying=what_varies([*old.candidates, *new.candidates]),
+        host_code=_host_code(old, new),
     )
 
 
@@ -120,6 +130,16 @@ def _rules(old: Bundle, new: Bundle) -> list[RuleChange]:
             then, now = spelled(earlier.rules), spelled(family.rules)
             changes += [RuleChange(name, k, then[k], now[k]) for k in now if then[k] != now[k]]
     return changes
+
+
+def _host_code(old: InspectReport, new: InspectReport) -> list[HostCodeChange]:
+    before, after = ({item.name: item for item in report.host_code} for report in (old, new))
+    pairs = {name: (before.get(name), after.get(name)) for name in sorted({*before, *after})}
+    return [
+        HostCodeChange(name, *(item.bytes if item else None for item in (then, now)))
+        for name, (then, now) in pairs.items()
+        if not (then and now and then.keys == now.keys)
+    ]
 
 
 def _winners(old: InspectReport, new: InspectReport) -> list[WinnerChange]:

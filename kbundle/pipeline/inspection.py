@@ -6,10 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kbundle.bundle.host_parts import HostPart
 from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
+from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
 from kbundle.pipeline.sizes import KernelSize, by_kernel, weigh
 from kbundle.system.files import write_file
@@ -99,6 +101,26 @@ class Won:
 
 
 @dataclass(frozen=True)
+class ListedHostCode:
+    jit: str
+    name: str
+    entries: int
+    devices: list[str]
+    bytes: int
+    keys: str
+    """A digest of what it was made from. Its bytes differ from one `ship` to the next."""
+
+    @classmethod
+    def of(cls, found: HostPart) -> "ListedHostCode":
+        entries = [entry for entry, _ in found.spans]
+        devices, keys = (
+            sorted({e.device.id for e in entries}),
+            digest([e.identity for e in entries]),
+        )
+        return cls(found.jit, found.name, len(entries), devices, found.part.stored, keys[:16])
+
+
+@dataclass(frozen=True)
 class InspectReport:
     name: str
     pruned: bool
@@ -111,6 +133,7 @@ class InspectReport:
     sizes: list[KernelSize]
     candidates: list[Listed]
     winners: list[Won]
+    host_code: list[ListedHostCode]
 
 
 @dataclass(frozen=True)
@@ -119,6 +142,7 @@ class VerifyReport:
     bytes: int
     sha256: str
     modules: int
+    host_code_bytes: int
 
 
 @dataclass(frozen=True)
@@ -140,16 +164,17 @@ def inspect(path: Path) -> InspectReport:
         sizes=list(by_kernel(weighed).values()),
         candidates=[Listed.of(variant, size) for variant, size in weighed],
         winners=[won for family in families for won in winners_of(family)],
+        host_code=[*map(ListedHostCode.of, bundle.host_parts)],
     )
 
 
 def winners_of(family: Family) -> Iterator[Won]:
-    """Those that won a race."""
+    """Those that won a race, and the decisions that were taken. These have no hash."""
     for winner in family.winners:
-        if winner.config is not None and winner.candidate:
+        if winner.config is not None and (winner.candidate or winner.timings):
             key, times = winner.key, (winner.time_us, winner.default_us)
             about = key.kernel, winner.device.id, winner.target, key.params, key.values
-            yield Won(*about, winner.config, winner.candidate, *times)
+            yield Won(*about, winner.config, winner.candidate or "", *times)
 
 
 def verify(path: Path) -> VerifyReport:
@@ -157,7 +182,8 @@ def verify(path: Path) -> VerifyReport:
     bundle.verify()
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    return VerifyReport(path, bundle.size, sha256, len(bundle.parts()))
+    host = sum(found.part.stored for found in bundle.host_parts)
+    return VerifyReport(path, bundle.size, sha256, len(bundle.parts()), host)
 
 
 def extract(path: Path, folder: Path) -> ExtractReport:

@@ -29,7 +29,7 @@ def select(project: Project, extra: Sequence[Path], *, skip_unservable: bool) ->
     for path in given.values():
         # Read once, since it may be a pipe.
         with reading_record(path, "trace or miss log", "Name a file that kbundle wrote."):
-            text = read_text(path)
+            text = read_text(path, errors="replace")
         if is_miss_log(text):
             _add_requests(project, selection, text, path)
         else:
@@ -76,7 +76,7 @@ def _add_requests(project: Project, selection: Selection, text: str, path: Path)
             'Leave it out, or correct its "bundle" fields after a rename.',
         )
     skipped = f", and skipped {len(lines) - len(own)} made of {others}" if others else ""
-    selection.notes.add(f"Took {len(own)} request{'s' * (len(own) != 1)} from {path}{skipped}.")
+    selection.notes.add(f"Read {len(own)} request{'s' * (len(own) != 1)} from {path}{skipped}.")
     for place, request in own:
         with selection.line():
             project.owner(request.jit).admit(place, request)

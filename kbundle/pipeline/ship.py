@@ -66,6 +66,7 @@ def ship(
         )
         report.error = report.prune.error
     if recipe.workloads and not report.error:
-        report.check = check(recipe, on_device=on_device, progress=progress)
+        # Any host code in it is what the workloads have just made.
+        report.check = check(recipe, on_device=on_device, host_code=True, progress=progress)
         report.error = report.check.error
     return report

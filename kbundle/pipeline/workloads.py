@@ -63,7 +63,12 @@ def select(
 
 
 def run_all(
-    project: Project, chosen: list[Workload], mode: Mode, on_device: bool, progress: Progress
+    project: Project,
+    chosen: list[Workload],
+    mode: Mode,
+    on_device: bool,
+    progress: Progress,
+    host_code: bool = False,
 ) -> Iterator[Run]:
     """Each as a dry run for every device, or else once on the real GPUs, which must be there."""
     if on_device:
@@ -74,7 +79,9 @@ def run_all(
     progress.begin(f"{mode.capitalize()}ing", len(chosen) * len(devices))
     for workload, device in itertools.product(chosen, devices):
         progress.status(workload.name + (f" on {device.id}" if device else ""))
-        yield _in_rounds(partial(run, project, workload, mode, device, progress))
+        yield _in_rounds(
+            partial(run, project, workload, mode, device, progress, host_code=host_code)
+        )
         progress.advance()
 
 
@@ -95,6 +102,7 @@ def run(
     progress: Progress,
     *,
     round: int = 0,
+    host_code: bool = False,
     tuning: dict[str, Any] | None = None,
     supervise: Callable[[Path], float | None] = lambda _: 0,
 ) -> Run:
@@ -117,6 +125,7 @@ def run(
             zeros=workload.zeros,
             gpus=workload.gpus,
             round=round,
+            host_code=host_code,
             tuning=tuning,
         )
         path = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"

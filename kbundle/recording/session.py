@@ -8,7 +8,7 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -55,6 +55,8 @@ class Session:
     gpus: int = 1
     round: int = 0
     """Which of its rivals wins each race that is not held."""
+    host_code: bool = False
+    """Whether the bundle's may be run."""
     tuning: dict[str, Any] | None = None
 
     def publish(self) -> dict[str, str]:
@@ -109,6 +111,8 @@ class Participant(Observer):
 
     def note(self, use: Use, device: Profile) -> bytes:
         """Journal that a candidate is needed, and give the line that counts its launches."""
+        if self.session.round and use.specialization:
+            use = replace(use, raced=True)
         found = use.specialization.definitions if use.specialization else None
         if found and found.digest not in self._journalled:
             places = {name: self._shortened(*at) for name, at in found.places.items()}
@@ -142,6 +146,9 @@ class Checker(Participant):
 
     def missed(self, request: Request, error: Error) -> None:
         self._report("miss", request, error)
+
+    def traced(self, request: Request, why: str) -> None:
+        self._report("traced", request, Error(why))
 
     def changed(self, request: Request, how: str) -> None:
         self._report("changed", request, Error(how))

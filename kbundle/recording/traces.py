@@ -12,6 +12,7 @@ from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.errors import StaleError
+from kbundle.model.host_code import HostCode
 from kbundle.model.records import Record, stored
 from kbundle.model.rules import Rules
 from kbundle.model.tags import NEWEST_VERSION
@@ -60,6 +61,9 @@ class CaptureDigest(Record):
     files: Mapping[str, str]
     """The SHA-256 of each file that the definitions came from."""
     winners: tuple[Winner, ...] = field(metadata=stored("decisions"))
+    decides: bool = field(default=False, metadata=stored(sparse=True))
+    """False in a trace from when the JITs were kept from choosing by their own timings."""
+    host_code: tuple[HostCode, ...] = field(default=(), metadata=stored(sparse=True))
 
 
 @dataclass(frozen=True)
@@ -101,7 +105,8 @@ class Trace(Record):
             part["launches"] = [use.to_json() for use in uses if use.jit]
             part["sources"] = {item.digest: item.to_json() for item in definitions}
         needed = (use.specialization.version for use in uses if use.specialization)
-        version = max([2 if self.capture else 1, *needed])
+        decided = (winner.version for winner in self.capture.winners) if self.capture else ()
+        version = max([2 if self.capture else 1, *needed, *decided])
         write_record(path, FORMAT, version, fields)
 
     @classmethod

@@ -68,7 +68,7 @@ def read_bytes(path: Path) -> bytes:
     return b"".join(pieces)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
     """Read text as editors and shells save it: UTF-8 or, with a byte-order mark, UTF-16."""
     data = read_bytes(path)
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors)

@@ -67,6 +67,8 @@ class Result(Record):
     jit: str | None = field(default=None, metadata=stored(sparse=True))
     beaten: str = field(default="", metadata=stored(sparse=True))
     """A short digest of each candidate that lost, with spaces between. It need not race again."""
+    timings: Mapping[str, float] | None = field(default=None, metadata=stored(sparse=True))
+    """For a decision, all that its JIT measured."""
 
     @property
     def key(self) -> str:

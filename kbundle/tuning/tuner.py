@@ -4,14 +4,16 @@ import json
 import os
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kbundle.model.candidates import describe_bucket
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact
 from kbundle.model.recipe import RecipeBase
 from kbundle.model.records import Record
+from kbundle.model.winners import TuningKey
 from kbundle.recording.session import Session
 from kbundle.runtime.devices import driver
 from kbundle.runtime.launch import uses
@@ -142,12 +144,27 @@ class Tuner:
             jit=made.jit if made else None,
             beaten=" ".join(sorted(e.digest for e in (*beaten, *others, *barred))),
         )
-        update_results(self._path, folder, lambda old: [*old, result])
-        self._learn([result])
-        self.tell("won", "", result=result.to_json())
+        self.save(result)
         for doubt in race.doubts(len(ranking)):
             self.tell("note", doubt)
         return result
+
+    def decided(self, key: TuningKey, device: Profile) -> Result | None:
+        """The result of a decision that need not be taken again."""
+        with self._lock:
+            if (name := result_key(key, device)) not in self.results:
+                self._learn(read_results(self._path))
+            if name in self.settings.redo or name not in self.results:
+                self._subject = describe_bucket(key.kernel, key.params, key.values)
+                self.tell("begun", "timed by its JIT")
+                return None
+            return self.results[name]
+
+    def save(self, result: Result) -> None:
+        update_results(self._path, Path(self.settings.work_folder), lambda old: [*old, result])
+        self.settings = replace(self.settings, redo=tuple({*self.settings.redo} - {result.key}))
+        self._learn([result])
+        self.tell("won", "", result=result.to_json())
 
     def status(self, text: str) -> None:
         self.tell("status", text)

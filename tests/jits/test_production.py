@@ -94,6 +94,8 @@ def test_only_leaves_every_other_kernel_and_jit_untouched(app):
     assert app.python("library.py", "all", **strict).stdout.split() == ["1", "0"]
     serve = "run", "app.kbundle", "--on-miss", "error", "--only", "toy.f*", "--", sys.executable
     assert (app.run(*serve, "main.py", "all", **strict).stderr, log.exists()) == ("", False)
+    misspelt = app.run("run", "app.kbundle", "--only", "fill", "--", "true").stderr
+    assert "`only` has 'fill', which no kernel" in misspelt
     assert "not a list" in app.python("library.py", status=1).stderr
 
 
@@ -102,11 +104,11 @@ def test_skip_unservable_names_the_lines_that_it_passes_over(app):
     log = app / "misses.jsonl"
     for block in (2000, 64):
         app.served(block, status=1, KBUNDLE_MISS_LOG=str(log))
-    log.write_text(log.read_text() + "{not JSON\n")
+    log.write_bytes(b"\xc3(\0\n" + log.read_bytes())
     assert "--skip-unservable" in app.fails("prune", "--trace", log)
     report = app.json("prune", "--trace", log, "--skip-unservable")
     assert report["candidates"] == 2
-    assert all(f"misses.jsonl:{line}" in " ".join(report["notes"]) for line in (1, 3))
+    assert all(f"misses.jsonl:{line}" in " ".join(report["notes"]) for line in (1, 2))
 
 
 def test_a_jit_that_a_fork_has_brought_works_and_is_a_release_of_its_own(app, site):

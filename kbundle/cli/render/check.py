@@ -6,6 +6,7 @@ def render(report: CheckReport) -> None:
     _list("Miss", report.misses)
     _list("Changed", report.changed)
     _list("Inexact", report.approximate, "yellow")
+    _list("Traced", report.traced, "yellow")
     note(*report.notes)
     if not report.error:
         say(

@@ -70,12 +70,17 @@ def _sections(report: DiffReport) -> Iterator[_Section]:
     tools = [
         [tool, *(v or "none" for v in versions)] for tool, versions in report.toolchain.items()
     ]
+    hosted = [
+        [h.name, *("none" if found is None else size(found) for found in (h.old, h.new))]
+        for h in report.host_code
+    ]
     sections: list[_Section] = [
         ("Added", [*columns, ">Size"], added),
         ("Dropped", [*columns, ">Size"], dropped),
         ("Recompiled", [*columns, ">Spilled bytes", ">Code bytes"], recompiled),
         ("Winners", ["Bucket", "Device", "Old", "New"], winners),
         ("Rules", ["Kernel", "Key", "Old", "New"], [astuple(rule) for rule in report.rules]),
+        ("Host code", ["Name", ">Old", ">New"], hosted),
         ("Toolchain", ["Tool", "Old", "New"], tools),
     ]
     return (section for section in sections if section[2])

@@ -1,9 +1,12 @@
+from itertools import islice
+
 from kbundle.cli.render import counted, say, short_path, size, table
 from kbundle.model.candidates import brief, what_varies
 from kbundle.pipeline.inspection import ExtractReport, InspectReport, VerifyReport
 
 _ROWS = 200
 _BAR = 28
+_CONSENT = "which runs only under --host-code"
 
 
 def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
@@ -11,6 +14,8 @@ def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
         case VerifyReport():
             say(f"{short_path(report.bundle)}, {size(report.bytes)}, is whole", label="Verified")
             say(report.sha256, label="SHA-256")
+            if report.host_code_bytes:
+                say(f"{size(report.host_code_bytes)}, {_CONSENT}", label="Host code")
         case ExtractReport():
             for file in report.files:
                 say(file)
@@ -45,6 +50,13 @@ def _inspect(report: InspectReport) -> None:
         ),
     )
     _more(len(report.candidates))
+    if hosted := report.host_code:
+        say()
+        rows = ([h.name, h.jit, ", ".join(h.devices), h.entries, size(h.bytes)] for h in hosted)
+        table(
+            [f"Host code, {_CONSENT}", "JIT", "Devices", ">Entries", ">Size"], islice(rows, _ROWS)
+        )
+        _more(len(hosted))
     if spilling := [item for item in report.candidates if item.local]:
         say()
         for item in spilling[:_ROWS]:

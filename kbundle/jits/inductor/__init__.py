@@ -6,8 +6,10 @@ A release that is newer than the tested ones is tried, as long as it has every n
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 
 from kbundle.hooks.patching import all_or_none, patch, require
 from kbundle.hooks.table import JITS
@@ -29,14 +31,40 @@ _NEEDED = (
     "torch._inductor.triton_bundler:TritonBundler",
 )
 """What is read or called. `patch` checks the rest."""
+_LATER = {
+    "_inductor.async_compile": "pool:install",
+    "_inductor.compile_fx": "graphs:install",
+    "_dynamo.backends.distributed": "pieces:install",
+}
+_DECISIONS = {
+    "_inductor.fx_passes.pad_mm": "decisions:install_padding",
+    "_inductor.select_algorithm": "decisions:install_templates",
+    "_inductor.codegen.triton": "decisions:install_fusion",
+}
+_waiting: list[Callable[[], None]] = []
 
 
 def install(answers: Answers, cache: str | None) -> None:
     after_import("torch._dynamo.trace_rules", _hide_from_dynamo)
-    after_import("torch._inductor.config", _set_defaults)
-    after_import(_RUNTIME, partial(_install_runtime, answers))
+    if answers.decided("inductor") is None:
+        after_import("torch._inductor.config", _turn_padding_off)
+    after_import(_RUNTIME, partial(_in_turn, _install_runtime, answers))
+    decides = answers.decided("inductor") is not None
+    for module, hook in (_LATER | _DECISIONS if decides else _LATER).items():
+        after_import(f"torch.{module}", partial(_in_turn, _install_later, answers, hook))
     if is_dry_run():
         after_import("torch._inductor.compile_fx", _refuse_timing)
+
+
+def _in_turn(hook: Callable[..., None], *args: object) -> None:
+    """One hook's imports may set off another, which imports the same half-run module of ours."""
+    _waiting.append(partial(hook, *args))
+    is_outermost = len(_waiting) == 1
+    while is_outermost and _waiting:
+        try:
+            _waiting[0]()
+        finally:
+            del _waiting[0]
 
 
 def _hide_from_dynamo() -> None:
@@ -47,10 +75,10 @@ def _hide_from_dynamo() -> None:
         rules._recompile_re()
 
 
-def _set_defaults() -> None:
+def _turn_padding_off() -> None:
     with suppress(UnsupportedError):
         require_supported(JITS["inductor"])
-        settings.set_defaults()
+        settings.turn_padding_off()
 
 
 def _refuse_timing() -> None:
@@ -64,12 +92,26 @@ def _install_runtime(answers: Answers) -> None:
         with all_or_none():
             require_supported(JITS["inductor"])
             require(*_NEEDED)
-            from kbundle.jits.inductor import autotuning
+            from kbundle.jits.inductor import autotuning, launching, sources
 
             settings.close_other_routes()
             autotuning.install(answers)
+            launching.install()
+            sources.install()
     except UnsupportedError as error:
         _refuse(answers, f"for torch.compile, {error}")
+
+
+def _install_later(answers: Answers, hook: str) -> None:
+    """One of those that need more of Inductor than its runtime."""
+    module, _, function = hook.partition(":")
+    with suppress(UnsupportedError):
+        require_supported(JITS["inductor"])
+        try:
+            with all_or_none():
+                getattr(import_module(f"{__name__}.{module}"), function)(answers)
+        except UnsupportedError as error:
+            after_import(_RUNTIME, partial(_refuse, answers, f"for torch.compile, {error}"))
 
 
 def _refuse(answers: Answers, cause: str) -> None:

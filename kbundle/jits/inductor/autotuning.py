@@ -6,7 +6,7 @@ miss reaches the program as it is. Later launches run no code of this file.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,9 +16,11 @@ from torch._inductor.runtime.hints import HeuristicType
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.inductor.configs import configs_of, stop_adding_configs
+from kbundle.jits.inductor.configs import Search
+from kbundle.jits.inductor.questions import is_timing
+from kbundle.jits.triton.driver import active_device, stands_aside
 from kbundle.jits.triton.interception import Compilation, intercept
-from kbundle.jits.triton.naming import kernel_name
+from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
 from kbundle.jits.triton.tuned_calls import TritonCall
 from kbundle.model.winners import TuningKey
 from kbundle.providers.captured.answers import Answers
@@ -27,7 +29,7 @@ from kbundle.runtime.devices.current import is_dry_run
 
 class _Call(TritonCall):
     def __init__(self, autotuner: Any, args: Any, kwargs: dict[str, Any], stream: int) -> None:
-        super().__init__(autotuner, autotuner.configs)
+        super().__init__(autotuner, autotuner.configs or ())
         self.args, self.kwargs, self.stream = args, kwargs, stream
         self._launchers: dict[int, Any] = {}
 
@@ -71,42 +73,83 @@ class _Call(TritonCall):
 
 def install(answers: Answers) -> None:
     stock_init, stock_precompile = CachingAutotuner.__init__, CachingAutotuner.precompile
+    stock_precompile_config = CachingAutotuner._precompile_config
 
-    def captured(autotuner: Any) -> bool:
-        return not answers.skips(kernel_name(autotuner.fn))
+    def skips(autotuner: Any) -> bool:
+        return answers.skips(kernel_name(autotuner.fn))
+
+    def is_left_to_triton(autotuner: Any) -> bool:
+        name = kernel_name(autotuner.fn)
+        return answers.skips(name) or answers.lacks(NAME, name, active_device().profile)
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
-        if self.device_props.type == "cuda" and (captured(self) or is_dry_run()):
-            self.configs = configs_of(self)
-            stop_adding_configs(self)
+        if self.device_props.type != "cuda" or stands_aside.is_set():
+            return
+        if is_dry_run() or not is_left_to_triton(self):
+            self._kbundle_search = Search(self)
             # Inductor reads a template's registers before it launches it.
             if self.heuristic_type != HeuristicType.TEMPLATE:
                 self.run = partial(first_run, self, threading.Lock())
 
     def precompile(self: Any, *args: Any, **kwargs: Any) -> None:
-        if "run" not in vars(self):
+        if "run" not in vars(self) or is_timing():
             stock_precompile(self, *args, **kwargs)
+        elif self.configs and not (skips(self) or self._kbundle_search.is_on):
+            answers.expect(_Call(self, (), {}, 0))
+
+    def precompile_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_timing() and not stands_aside.is_set() and is_left_to_triton(self):
+            self.fn._kbundle_only_timed = True
+        return stock_precompile_config(self, *args, **kwargs)
 
     def first_run(self: Any, lock: Any, *args: Any, stream: int, **kwargs: Any) -> Any:
         with lock:
             if "run" in vars(self):
                 named = {name: value for name, value in kwargs.items() if name != "benchmark_run"}
-                if len(self.configs or ()) > 1:
-                    narrow(_Call(self, args, named, stream))
+                if is_timing():
+                    self._kbundle_search.restore()
+                else:
+                    choose(_Call(self, args, named, stream))
                 stock_precompile(self)
                 del self.run
         return self.run(*args, stream=stream, **kwargs)
 
-    def narrow(call: _Call) -> None:
-        # Its later calls all take the code of the first, so there is nothing to cover.
-        entrants, _ = answers.narrow(call) if captured(call.autotuner) else call.first_that_runs()
-        call.autotuner.configs = [call.allowed[config] for config in entrants]
-        if len(entrants) == 1:
-            # The program may count on what the benchmarking would have zeroed.
-            call.finish(entrants[0])
+    def choose(call: _Call) -> None:
+        autotuner, search = call.autotuner, call.autotuner._kbundle_search
+        if search.is_on and not skips(autotuner) and answers.decided("inductor") is not None:
+            precompile = partial(stock_precompile, autotuner)
+            if found := search.decide(answers, call.key, precompile, call.args, call.kwargs):
+                autotuner.configs = [found]
+                call.finish(0)
+                return
+        if len(call.allowed) > 1:
+            # Its later calls all take the code of the first, so there is nothing to cover.
+            entrants, _ = call.first_that_runs() if skips(autotuner) else answers.narrow(call)
+            autotuner.configs = [call.allowed[config] for config in entrants]
+            if len(entrants) == 1:
+                # The program may count on what the benchmarking would have zeroed.
+                call.finish(entrants[0])
 
     patch(CachingAutotuner, __init__=__init__, precompile=precompile)
+    patch(CachingAutotuner, _precompile_config=precompile_config)
+
+
+def is_narrowed(autotuner: Any) -> bool:
+    """If not, it is all as Inductor made it."""
+    return hasattr(autotuner, "_kbundle_search")
+
+
+def report_miss(answers: Answers, autotuner: Any) -> None:
+    """For a kernel that another process is about to compile."""
+    configs, name = getattr(autotuner, "configs", None), kernel_name(autotuner.fn)
+    if configs and not (
+        is_timing() or answers.skips(name) or hasattr(autotuner, "_kbundle_missed")
+    ):
+        autotuner._kbundle_missed = True
+        for config in configs:
+            with suppress(Uncapturable):
+                answers.code(intercept(partial(autotuner._precompile_config, config)))
 
 
 def _allocate(size: int, alignment: int, stream: int | None) -> Any:

@@ -2,16 +2,90 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 from torch._inductor.runtime.hints import HeuristicType
 
+from kbundle.jits.inductor.questions import asking, microseconds, timing
+from kbundle.model.winners import Decision, TuningKey
+from kbundle.providers.captured.answers import Answers
+
+_SWITCHED_OFF = {
+    "dynamic_scale_rblock": False,
+    "coordinate_descent_tuning": False,
+    "combo_tuning_groups": None,
+}
 _SMALLEST_HALVED = 128
 _MOST_REGISTERS = 255
 
 
-def configs_of(autotuner: Any) -> list[Any]:
-    """Inductor's own, and then those with half the reduction block that it might add.
+class Search:
+    """Takes over from the searches, which go wherever their timings lead."""
+
+    def __init__(self, autotuner: Any) -> None:
+        meta = autotuner.inductor_meta
+        self._autotuner, self._configs = autotuner, autotuner.configs
+        self._switches = {name: meta[name] for name in _SWITCHED_OFF if name in meta}
+        is_fixed = autotuner.heuristic_type.name in ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
+        descends = meta.get("coordinate_descent_tuning") and not is_fixed
+        self.is_on = bool(descends or meta.get("combo_tuning_groups"))
+        autotuner.configs = _with_halves(autotuner)
+        meta.update(_SWITCHED_OFF)
+
+    def restore(self) -> None:
+        """As Inductor made it."""
+        autotuner = self._autotuner
+        autotuner.configs = None if autotuner.compile_results else self._configs
+        for name in _SWITCHED_OFF:
+            autotuner.inductor_meta.pop(name)
+        autotuner.inductor_meta.update(self._switches)
+
+    def decide(
+        self,
+        answers: Answers,
+        key: TuningKey,
+        precompile: Callable[[], None],
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        """The config at which Inductor's search ends. None until it is tuned."""
+        question = asking("search", key.kernel, [vars(key)], {"searched": False})
+        if (decision := answers.decision(question)) is None:
+            with timing():
+                answers.note_decision(question, decision := self._run(precompile, args, kwargs))
+        if not decision.timings:
+            return None
+        found = copy.deepcopy(self._configs[0])
+        found.kwargs = {name: v for name, v in decision.config.items() if not hasattr(found, name)}
+        vars(found).update({n: v for n, v in decision.config.items() if n not in found.kwargs})
+        return found
+
+    def _run(self, precompile: Callable[[], None], args: Any, kwargs: Any) -> Decision:
+        """The steps of the autotuner's own `run`, up to its launch."""
+        autotuner, meta = self._autotuner, self._autotuner.inductor_meta
+        self.restore()
+        precompile()
+        if len(autotuner.launchers) > 1:
+            autotuner.autotune_to_one_config(*args, **kwargs)
+        (launcher,) = autotuner.launchers
+        start = launcher.config
+        if meta.get("combo_tuning_groups"):
+            launcher = autotuner._combo_sequential_autotune(launcher, *args, **kwargs)
+        if meta.get("coordinate_descent_tuning"):
+            launcher = autotuner.coordinate_descent_tuning(launcher, *args, **kwargs)
+        known = autotuner.coordesc_tuner.lookup_in_cache
+        best = known(launcher.config) or autotuner.bench(launcher, *args, **kwargs)
+        meta.update(_SWITCHED_OFF)
+        autotuner.launchers, autotuner.compile_results = [], []
+        config = {n: v for n, v in launcher.config.all_kwargs().items() if v is not None}
+        return Decision(
+            config, microseconds({"best": best, "default": known(start)}) or {"best": 0}
+        )
+
+
+def _with_halves(autotuner: Any) -> list[Any]:
+    """Inductor's own configs, and then those with half the reduction block that it might add.
 
     It adds one after reading a config's register count, from code that a bundle need not have.
     """
@@ -21,13 +95,6 @@ def configs_of(autotuner: Any) -> list[Any]:
             if all(halved.all_kwargs() != config.all_kwargs() for config in configs):
                 configs.append(halved)
     return configs
-
-
-def stop_adding_configs(autotuner: Any) -> None:
-    """The searches go wherever their timings lead, so no bundle could hold what they try."""
-    autotuner.inductor_meta.update(
-        dynamic_scale_rblock=False, coordinate_descent_tuning=False, combo_tuning_groups=None
-    )
 
 
 def _may_scale(autotuner: Any) -> bool:

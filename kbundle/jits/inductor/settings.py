@@ -1,23 +1,15 @@
-"""Leaves Inductor one way to get machine code: `triton.compile`, in this process."""
+"""Leaves Inductor no way to a captured kernel's machine code but `triton.compile`."""
 
 import sys
 from typing import Any
 
 from kbundle.hooks.patching import patch
-from kbundle.hooks.watching import after_import
-
-_DEFAULTS = {
-    "compile_threads": 1,
-    # Inductor pads a matrix product if that timed faster, and padding changes the kernels.
-    "shape_padding": False,
-}
 
 
-def set_defaults() -> None:
+def turn_padding_off() -> None:
+    """For a bundle with no decisions, which was shipped that way."""
     # An assignment would hold on this thread only.
-    entries = sys.modules["torch._inductor.config"]._config
-    for name, value in _DEFAULTS.items():
-        entries[name].default = value
+    sys.modules["torch._inductor.config"]._config["shape_padding"].default = False
 
 
 def close_other_routes() -> None:
@@ -27,16 +19,10 @@ def close_other_routes() -> None:
     from torch.utils import _triton
 
     patch(TritonBundler, is_enabled=staticmethod(lambda: False))
-    patch(triton_heuristics.StaticTritonCompileResult, can_statically_launch=staticmethod(_never))
-    patch(triton_heuristics, check_autotune_cache=lambda configs, *_, **__: (configs, None, {}))
+    patch(triton_heuristics, check_autotune_cache=_nothing_cached)
     # It keys the autotune caches, at the price of a run of the assembler.
     patch(_triton, triton_hash_with_backend=lambda: "KBUNDLE")
-    after_import("torch._inductor.async_compile", _compile_in_process)
 
 
-def _compile_in_process() -> None:
-    patch(sys.modules["torch._inductor.async_compile"], get_compile_threads=lambda: 1)
-
-
-def _never(*args: Any, **kwargs: Any) -> None:
-    return None
+def _nothing_cached(configs: Any, *args: Any, **kwargs: Any) -> tuple[Any, None, dict[str, Any]]:
+    return configs, None, {}

@@ -1,4 +1,4 @@
-"""In a dry run, Inductor is refused whatever it must time. A made-up time decides nothing."""
+"""In a dry run, Inductor is refused what it must time and cannot be told. No time is made up."""
 
 from collections.abc import Callable
 from functools import reduce, wraps
@@ -12,9 +12,6 @@ from kbundle.hooks.patching import patch
 
 _TIMES = "which chooses kernels by timing them"
 _REFUSED = {
-    "max_autotune": _TIMES,
-    "max_autotune_gemm": _TIMES,
-    "benchmark_fusion": _TIMES,
     "benchmark_combo_kernel": _TIMES,
     "triton.multi_kernel": _TIMES,
     "freezing": "which computes with the weights as it compiles",

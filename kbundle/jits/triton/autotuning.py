@@ -107,6 +107,8 @@ def install(answers: Answers) -> None:
             elif rivals and "warmup" in kwargs:
                 # A subclass with a `run` of its own, whose later calls are out of sight.
                 answers.note_dependence(call.key.kernel, len(rivals))
+            if "warmup" in kwargs and (self.user_defined_pre_hook or self.user_defined_post_hook):
+                call.rehearse(rivals)
             if len(entrants) == 1 and "warmup" in kwargs:
                 call.finish(entrants[0])
             allowed = [allowed[config] for config in entrants]

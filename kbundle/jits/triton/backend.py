@@ -26,7 +26,7 @@ class CapturedTriton(JitBackend):
         target = prepare(wanted.target, sandbox, variables)
         # These import Triton.
         from kbundle.jits.triton import questions
-        from kbundle.jits.triton.namespaces import namespaces_digest
+        from kbundle.jits.triton.namespaces import back_end_digest, language_digest
         from kbundle.jits.triton.rebuilding import Rebuilder
 
         if absent := _use_files(wanted):
@@ -46,7 +46,9 @@ class CapturedTriton(JitBackend):
         except Rejected as rejection:
             return Outcome(tools, rejected={wanted.kernel: str(rejection)}, asked=driver.asked)
         module, function = describe_compiled(compiled, source.signature)
-        evidence = [namespaces_digest(source.fn.is_gluon()), digests[0][:16]]
+        # What asks for a GPU by its number may get another's answers, so it is always in doubt.
+        language = "" if driver.was_numbered else language_digest(source.fn.is_gluon())
+        evidence = [language, digests[0][:16], back_end_digest()]
         metadata, found = _metadata(compiled) | {EVIDENCE: evidence}, {wanted.kernel: function}
         return Outcome(
             tools, module, found, metadata=metadata, front_end=digests[0], asked=driver.asked

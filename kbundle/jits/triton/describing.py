@@ -12,7 +12,7 @@ from triton.compiler import ASTSource
 
 from kbundle.jits.triton.definitions import gather
 from kbundle.jits.triton.functions import Watched, function_place
-from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name, target_of
+from kbundle.jits.triton.naming import NAME, Uncapturable, is_generated, kernel_name, target_of
 from kbundle.jits.triton.settings import settings_of
 from kbundle.jits.triton.values import Encoder
 from kbundle.model.specializations import (
@@ -47,7 +47,9 @@ def describe(src: ASTSource, target: Any, options: dict[str, Any] | None) -> Des
     encoder.encode(function)
     try:
         arguments = _arguments(src, encoder)
-        changed, variables, assembler, files = settings_of(target, options)
+        changed, variables, assembler, files = settings_of(
+            target, options, is_generated=is_generated(function)
+        )
         encoded = {name: encode(value) for name, value in changed.items()}
         call = kernel_name(function), arguments, encoded, variables, _symbol(src), assembler, files
     except Uncapturable as error:

@@ -6,6 +6,7 @@ to launch a kernel itself.
 
 import importlib
 import sys
+import threading
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,9 @@ from kbundle.model.errors import DriverError, DryRunError
 from kbundle.runtime.devices.current import current_device, is_dry_run
 from kbundle.runtime.devices.device import Device
 from kbundle.system.frames import calling_line
+
+stands_aside = threading.Event()
+"""Set in a process whose kernels are all left to Triton, and that must not start CUDA."""
 
 
 class Utils:
@@ -95,7 +99,7 @@ def install() -> None:
     stock_create, stock_is_active = module._create_driver, CudaDriver.is_active
 
     def create() -> Any:
-        return Driver() if CudaDriver.is_active() else stock_create()
+        return Driver() if CudaDriver.is_active() and not stands_aside.is_set() else stock_create()
 
     def is_active() -> bool:
         return bool(is_dry_run() or _torch_with_cuda() or _has_gpu() or stock_is_active())

@@ -1,6 +1,7 @@
 """What Triton's front end is given, and a digest of what it makes, to compare two kernels by."""
 
 import re
+import sys
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,8 @@ PINNED_OPTIONS = {"debug": False, "enable_fp_fusion": True, "ptx_options": None}
 """The options whose default Triton takes from the environment, as they are when none is set. A call
 records any other value, and a worker passes these for the rest, so neither environment matters."""
 EVIDENCE = "kbundle"
-"""The metadata's key for the worker's digests: of the namespaces, and of the front end."""
+"""The metadata's key for the worker's digests: of the language, the IR and the back end."""
+_GLUON = "triton.experimental.gluon._runtime"
 _STRING = r'"(?:\\.|[^"\\])*"'
 _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")
 
@@ -44,7 +46,6 @@ def source_of(
     kernel: Any, specialization: Specialization, constant: Callable[[Path, Constant], Any]
 ) -> Any:
     from triton.compiler import ASTSource
-    from triton.experimental.gluon._runtime import GluonASTSource
 
     constants, attributes = {}, {}
     for path, leaf in specialization.leaves():
@@ -55,7 +56,7 @@ def source_of(
         elif leaf.multiple_of > 1:
             attributes[path] = [["tt.divisibility", leaf.multiple_of]]
     signature = {name: _type(argument) for name, argument in specialization.arguments.items()}
-    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    source = sys.modules[_GLUON].GluonASTSource if kernel.is_gluon() else ASTSource
     return source(kernel, signature, constants, attributes)
 
 

@@ -13,10 +13,10 @@ from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.describing import Described, describe
-from kbundle.jits.triton.driver import active_device, is_active_target
+from kbundle.jits.triton.driver import active_device, is_active_target, stands_aside
 from kbundle.jits.triton.front_end import EVIDENCE, front_end_digest, source_of
 from kbundle.jits.triton.kernels import Kernel
-from kbundle.jits.triton.namespaces import namespaces_digest
+from kbundle.jits.triton.namespaces import back_end_digest, language_digest
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
@@ -57,12 +57,15 @@ class Compilation:
         made, evidence = found.specialization, (found.metadata or {}).get(EVIDENCE)
         if not (made and evidence):
             return True
+        language, ir, back_end = evidence
+        if back_end != back_end_digest():
+            return False
         is_renamed = made.definitions.digest != self.wanted.definitions.digest
-        is_patched = namespaces_digest(self.src.fn.is_gluon()) != evidence[0]
+        is_patched = not language.startswith(language_digest(self.src.fn.is_gluon()))
         if not (self.described.is_doubtful or is_renamed or is_patched):
             return True
         src = source_of(self.src.fn, made, lambda path, _: self.src.constants.get(path))
-        return front_end_digest(src, self.target, self.options).startswith(evidence[1])
+        return front_end_digest(src, self.target, self.options).startswith(ir)
 
     def stock(self) -> Any:
         return _stock_compile(self.src, target=self.target, options=self.options)
@@ -91,7 +94,7 @@ def install(answers: Answers) -> None:
         compilation = Compilation(src, target, options)
         if getattr(_this_thread, "intercepting", False):
             raise _Intercepted(compilation)
-        if not is_active_target(target):
+        if stands_aside.is_set() or not is_active_target(target):
             return compilation.stock()
         if kernel := _answered(answers, compilation):
             return kernel
@@ -108,7 +111,7 @@ def install(answers: Answers) -> None:
 def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:
     src = compilation.src
     name = kernel_name(src.fn) if isinstance(src, ASTSource) else str(src)
-    if answers.skips(name):
+    if answers.skips(name) or hasattr(getattr(src, "fn", None), "_kbundle_only_timed"):
         return None
     try:
         if not isinstance(src, ASTSource):

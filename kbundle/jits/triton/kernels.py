@@ -82,6 +82,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         self._flatten = flattener(self.src, code, device)
         self._scratch = scratch_allocator(code.variant.function, self.metadata, device)
         self._submit = Launcher(device, code.variant, packing_of(code.variant), resident).launch
+        self._handle = resident.function
         self.function = int(resident.function) if device.ordinal is not None else 0
         if code.variant.function.dynamic_shared > DEFAULT_SHARED:
             device.prefer_shared(resident.function)
@@ -102,7 +103,17 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             del buffers
         else:
             self._submit(geometry, self._flatten(*args), stream)
-        if listeners and self._code.choice:
+        if listeners:
+            self.note_launch()
+
+    def handle_for_others(self) -> int | None:
+        """The function, fit to be launched by a launcher that is not kbundle's."""
+        self._init_handles()
+        active_device().permit(self._handle, self._code.variant.function, self._geometry((1,)))
+        return self.function
+
+    def note_launch(self) -> None:
+        if self._code.choice:
             note_use(self._code.choice, 1)
 
     def _run(self, x: Any, y: Any, z: Any, stream: int, *rest: Any) -> None:

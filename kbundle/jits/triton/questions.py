@@ -35,13 +35,16 @@ class _Properties(Mapping[str, int]):
 class Driver:
     def __init__(self, target: Any, wanted: Specialization) -> None:
         self.utils, self.asked = self, dict[str, int]()
+        self.was_numbered = False
         self._answers = attributes_of(typical_device(target.arch)) | dict(wanted.asked)
         self._target, self._runs_on_one_capability = target, wanted.target.suffix == "a"
 
     def get_current_device(self) -> int:
+        self.was_numbered = True
         return 0
 
     def get_device_properties(self, ordinal: int) -> Mapping[str, int]:
+        self.was_numbered = True
         return _Properties(self._ask)
 
     def get_device_capability(self, ordinal: int | None = None) -> tuple[int, int]:

@@ -30,12 +30,15 @@ class Settings(NamedTuple):
     files: dict[str, str]
 
 
-def settings_of(target: Any, options: dict[str, Any] | None) -> Settings:
+def settings_of(target: Any, options: dict[str, Any] | None, *, is_generated: bool) -> Settings:
     _refuse_hooks()
     backend, defaults = _defaults(target)
     effective = vars(backend.parse_options(dict(options or {})))
     changed = {name: value for name, value in effective.items() if value != defaults[name]}
-    variables, (assembler, files) = _environment(), assembler_for(int(target.arch))
+    variables, (assembler, files) = (
+        _environment(),
+        assembler_for(int(target.arch), is_generated=is_generated),
+    )
     if (libraries := dict(effective["extern_libs"])).keys() == {"libdevice"}:
         changed.pop("extern_libs", None)
         if (path := libraries["libdevice"]) != OWN_LIBDEVICE:

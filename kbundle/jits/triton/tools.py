@@ -15,10 +15,13 @@ LIBDEVICE = "TRITON_LIBDEVICE_PATH"
 OWN_LIBDEVICE = str(Path(compiler.__file__).parent / "lib" / "libdevice.10.bc")
 
 
-def assembler_for(sm: int) -> tuple[str | None, dict[str, str]]:
+def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str, str]]:
     """A specialization's `assembler` and `files`. Nothing is run."""
     knob = assembler_knob(sm)
     path = vars(knobs.nvidia).get(knob.name) or os.environ.get(knob.key)
+    # torch names its own from its first compile on. That must not make a miss of another order.
+    if path and path.endswith("/torch/bin/ptxas") and not is_generated:
+        path = None
     # Triton too passes over one that is not there.
     if (
         path

@@ -118,6 +118,13 @@ class AutotunerCall(TritonCall):
             raise
         self.autotuner.post_hook(named, exception=None)
 
+    def rehearse(self, rivals: Sequence[int]) -> None:
+        """Run the hooks as a race would, since they may launch kernels of their own."""
+        for config in rivals:
+            with self.trial(config):
+                pass
+            self.finish(config)
+
     def finish(self, winner: int) -> None:
         """The program may count on what is zeroed between the benchmarks and its launch."""
         self.autotuner.pre_hook(self._named(winner), reset_only=True)

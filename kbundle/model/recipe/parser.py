@@ -87,14 +87,16 @@ def parse_recipe(
 
 
 def _capture(table: Setting) -> CaptureSettings:
-    table.table(("skip", "untuned", "generic"))
+    table.table(("skip", "untuned", "generic", "host_code"))
     generic = table["generic"]
-    everything = isinstance(generic.value, str) and bool(generic.choice(["all"]))
+    if not (everything := generic.value == "all") and generic and type(generic.value) is not bool:
+        raise generic.error('expected true, false or "all".')
     return CaptureSettings(
         skip=tuple(item.line() for item in table["skip"].items()),
         untuned=table["untuned"].choice(("all", "first")) if table["untuned"] else "all",
         generic=everything or generic.flag(),
         generic_pointers=everything,
+        host_code=table["host_code"].flag(),
     )
 
 

@@ -58,13 +58,16 @@ def install(name: str, answers: Answers, cache: str | None = None) -> None:
     _installed.add(name)
 
 
-def serve(bundle: str | os.PathLike[str], on_miss: str, sha256: str | None, only: object) -> Served:
-    options, answers = ServeOptions.of(bundle, on_miss, sha256, only), _answers()
+def serve(options: ServeOptions) -> Served:
+    answers = _answers()
     if participant := _capturing():
-        participant.pinned(sha256)
+        participant.pinned(options.sha256)
+        if isinstance(participant, session.Checker):
+            options.warn_of_idle_patterns(participant.bundle)
         return Served(answers.stats)
     assert isinstance(answers, Server)
-    served = answers.add(ServedBundle(options, options.open()))
+    options.warn_of_idle_patterns(opened := options.open())
+    served = answers.add(ServedBundle(options, opened))
     os.environ.update(environment_with(options))
     watch_imports(JITS, on_import)
     return Served(served.stats)

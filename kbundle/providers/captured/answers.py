@@ -6,7 +6,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Module, Variant
@@ -15,11 +15,14 @@ from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
-from kbundle.model.winners import Config, TuningKey
+from kbundle.model.winners import Config, Decision, TuningKey
 from kbundle.runtime.devices.geometry import ONE, Geometry
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.residency import Residency
+
+HostCodeUse = Literal["none", "runs", "keeps"]
+"""Whether it may give some, or wants to be told of what is made."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,17 @@ class TunedCall(Protocol):
         """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
 
 
+@dataclass(frozen=True)
+class Question:
+    """A choice that a JIT would make by its own timings."""
+
+    jit: str
+    key: TuningKey
+    device: Profile
+    default: Config
+    """What stands until it is tuned."""
+
+
 class Narrowed(NamedTuple):
     entrants: Sequence[int]
     """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
@@ -117,6 +131,31 @@ class Answers(Protocol):
 
     def note_dependence(self, kernel: str, rivals: int) -> None:
         """What the program launches later may depend on which of so many rivals won."""
+
+    def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
+        """Whether it is sure that the JIT will be left to compile all of a kernel's candidates."""
+
+    def expect(self, call: TunedCall) -> None:
+        """A hint that it will soon be launched."""
+
+    def decided(self, jit: str) -> str | None:
+        """A digest of the decisions that will be given, or empty. None rules all timing out."""
+
+    def decision(self, question: Question) -> Decision | None:
+        """None has the JIT time it, and give the outcome to `note_decision`."""
+
+    def note_decision(self, question: Question, decision: Decision) -> None: ...
+
+    def use_of_host_code(self) -> HostCodeUse: ...
+
+    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
+        """What may be run for a key on the current device. It is empty without consent."""
+
+    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
+        """The JIT has made this, on the current device."""
+
+    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
+        """The JIT is about to make host code. With no `key`, it can never be shipped."""
 
     def may_serve(self, prefix: str) -> bool:
         """Whether any kernel whose name starts so could be other than skipped."""

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 
 from kbundle.model.candidates import describe
+from kbundle.model.devices import Profile
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
-from kbundle.model.winners import Winner
-from kbundle.providers.captured.answers import Narrowed, TunedCall
+from kbundle.model.winners import Decision, Winner
+from kbundle.providers.captured.answers import HostCodeUse, Narrowed, Question, TunedCall
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Server
-from kbundle.providers.captured.winners import own_winner, position
+from kbundle.providers.captured.winners import decision_among, own_winner, position
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Checker
 from kbundle.runtime.devices.current import current_device
@@ -20,7 +21,11 @@ class CheckedServer(Server):
     def __init__(self, checker: Checker) -> None:
         self._checker, session = checker, checker.session
         self._winners = [*map(Winner.from_json, session.providers["captured"]["winners"])]
-        self._bundle = ServedBundle(ServeOptions(session.bundle, "compile", None), checker.bundle)
+        self._ships_host_code = bool(session.providers["captured"].get("host_code"))
+        consent = self._runs_host_code = self._ships_host_code and session.host_code
+        self._bundle = ServedBundle(
+            ServeOptions(session.bundle, "compile", None, host_code=consent), checker.bundle
+        )
         self._bundle.log = None
         super().__init__([self._bundle])
 
@@ -47,6 +52,36 @@ class CheckedServer(Server):
 
     def note_dependence(self, kernel: str, rivals: int) -> None:
         self._checker.ask_for_rounds(kernel, rivals)
+
+    def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
+        """So that each miss is placed at the line that launches it."""
+        return False
+
+    def decision(self, question: Question) -> Decision | None:
+        kernel, tuned = question.key.kernel, decision_among(self._winners, question)
+        shipped = super().decision(question) or Decision(question.default)
+        if tuned and Decision(tuned.config or {}, tuned.timings or {}) != shipped:
+            how = f"The bundle's decision for {kernel} is not the one in tuning.json."
+            self._checker.changed(Request(kernel, question.device), how)
+        return shipped
+
+    def use_of_host_code(self) -> HostCodeUse:
+        return "runs" if self._runs_host_code else "keeps" if self._ships_host_code else "none"
+
+    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
+        """Without consent everything is made afresh, and then looked for in the index."""
+        if (shipped := self._variants(jit, key)) and variant not in shipped:
+            self.note_tracing(jit, name, None, "the bundle has it for other sizes")
+
+    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
+        is_there = key and not self._runs_host_code and self._variants(jit, key)
+        if self._ships_host_code and not is_there:
+            request = Request(name, current_device().profile)
+            self._checker.traced(request, f"{name} would be traced, since {cause}.")
+
+    def _variants(self, jit: str, key: str) -> set[str]:
+        assert self._bundle.host is not None
+        return self._bundle.host.variants(jit, key, current_device().profile)
 
     def _difference(self, call: TunedCall, entrants: Sequence[int]) -> str | None:
         shipped = next(self._bundle.winners(call), None)

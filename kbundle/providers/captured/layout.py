@@ -1,7 +1,7 @@
 """Lays compiled candidates out for a bundle."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from kbundle.bundle.format import Capture, Origin
@@ -11,8 +11,11 @@ from kbundle.model.captured import shortage
 from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.devices import Profile
+from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 from kbundle.model.rules import Rules
+from kbundle.model.specializations import Specialization
+from kbundle.model.winners import Winner
 from kbundle.providers.captured.jobs import Compiled, backend_of, compile_for
 from kbundle.providers.captured.needs import Needs
 from kbundle.providers.provider import Task
@@ -20,14 +23,22 @@ from kbundle.providers.provider import Task
 
 def compile_needs(needs: Needs, task: Task) -> list[Compiled]:
     """Each once, or if it asks about the device, once for each set of answers."""
-    capabilities = {target.sm for target in task.targets}
-    wanted = (item for item in needs.kept if item.target.sm in capabilities or not capabilities)
-    calls = [(item, device) for item in wanted for device in needs.kept[item].devices]
-    results = {done.wanted: done for done in compile_for(calls, task.workers, task.progress)}
+    results = _compile(needs, task, ())
+    if needs.add_unaligned({done.call for done in results.values() if done.outcome.rejected}):
+        results |= _compile(needs, task, {done.call for done in results.values()})
     # Modules that resemble each other end up next to each other.
     order = sorted(results, key=lambda s: (str(s.candidate), s.key))
     order.sort(key=lambda s: (s.kernel, s.target, s.definitions.digest))
     return [results[item] for item in order]
+
+
+def _compile(
+    needs: Needs, task: Task, less: Container[Specialization]
+) -> dict[Specialization, Compiled]:
+    capabilities = {target.sm for target in task.targets}
+    wanted = (item for item in needs.kept if item.target.sm in capabilities or not capabilities)
+    calls = [(item, on) for item in wanted if item not in less for on in needs.kept[item].devices]
+    return {done.wanted: done for done in compile_for(calls, task.workers, task.progress)}
 
 
 def lay_out(
@@ -52,12 +63,15 @@ def lay_out(
             kinds.append(f"{wanted.kernel} {wanted.target}")
         reasons = tuple(sorted(need.reasons))
         variants.append(replace(variant, module=numbers[module], kept_by=reasons))
+    winners: defaultdict[str, list[Winner]] = defaultdict(list)
+    for _, winner in sorted(needs.winners.items()):
+        winners[winner.key.kernel].append(winner)
+    decisions = [w for own in winners.values() for w in own if w.timings is not None]
+    built.update({winner.key.kernel: 0 for winner in decisions})
     families = [
         Family(
             Rules(kernel, ()),
-            tuple(
-                winner for _, winner in sorted(needs.winners.items()) if winner.key.kernel == kernel
-            ),
+            tuple(winners[kernel]),
             exemptions=Exemptions(frozenset(unusable[kernel])),
             built=count,
             captured=True,
@@ -65,8 +79,13 @@ def lay_out(
         for kernel, count in built.items()
     ]
     targets = frozenset(variant.target for variant in variants)
+    decided = digest([winner.to_json() for winner in decisions])[:16] if decisions else ""
     capture = Capture(
-        **vars(needs.settings), targets=targets, devices=replayed, aliases=_aliases(variants)
+        **vars(needs.settings),
+        targets=targets,
+        devices=replayed,
+        aliases=_aliases(variants),
+        decided=decided if needs.decides else None,
     )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
 

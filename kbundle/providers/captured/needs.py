@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -41,6 +41,9 @@ class Needs:
         self._today: defaultdict[tuple[str, str], dict[str, Specialization]] = defaultdict(dict)
         """By JIT and kernel, a call with each of the definitions that are known to be current."""
         traces = selection.traces
+        captures = [trace.capture for trace in traces.values() if trace.capture]
+        self.decides = all(capture.decides for capture in captures)
+        self.host_code = [code for capture in captures for code in capture.host_code]
         states = {path: _file_states(trace, folder) for path, trace in traces.items()}
         for path, trace in traces.items():
             # A file that this machine lacks says nothing, so only its own traces get the benefit.
@@ -84,6 +87,15 @@ class Needs:
         for (kernel, name), seen in sorted(values.items()):
             if len(seen) >= _MANY_VALUES and (kernel, name) not in tuned:
                 yield kernel, name, sorted(seen, key=lambda text: (len(text), text))
+
+    def add_unaligned(self, rejected: Collection[Specialization]) -> bool:
+        """For a kernel that needs what it knows of its integers. Says whether there was any."""
+        asked = [(call, need) for call, need in self.kept.items() if self.settings.generic_pointers]
+        lacking = [(call, need) for call, need in asked if call.generic(pointers=True) in rejected]
+        for call, need in (item for item in lacking if item[0] not in rejected):
+            spare = Need({'generic = "all"'}, need.devices)
+            self.kept.setdefault(call.generic(integers=False, pointers=True), spare)
+        return bool(lacking)
 
     def _add(
         self, calls: list[Specialization], device: Profile, reason: str, *, optional: bool = False

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,6 +23,7 @@ from kbundle.model.errors import (
     NotABundleError,
     UsageError,
 )
+from kbundle.system.frames import calling_line
 from kbundle.system.versions import ABSENT, installed_version
 
 VARIABLE = "KBUNDLE_SERVE"
@@ -34,10 +36,11 @@ class ServeOptions(NamedTuple):
     on_miss: str
     sha256: str | None
     only: Sequence[str] | None = None
+    host_code: bool = False
 
     @classmethod
     def of(
-        cls, bundle: object, on_miss: object, sha256: str | None, only: object
+        cls, bundle: object, on_miss: object, sha256: str | None, only: object, host_code: object
     ) -> "ServeOptions":
         check_pin(sha256)
         if on_miss not in ("compile", "error"):
@@ -46,14 +49,27 @@ class ServeOptions(NamedTuple):
             raise UsageError(
                 f"serve takes a path, which children can open too, not {bundle!r:.60}."
             )
+        if not isinstance(host_code, bool):
+            raise UsageError(f"host_code={host_code!r:.60} is neither True nor False.")
         names = [*only] if isinstance(only, list | tuple) else []
         if only is not None and not (names and all(isinstance(name, str) for name in names)):
             cause = f"only={only!r:.60} is not a list of kernels' names."
             raise UsageError(cause, 'Write one such as ["mylib.*"], or leave it out.')
-        return cls(os.path.abspath(bundle), str(on_miss), sha256, names or None)
+        return cls(os.path.abspath(bundle), str(on_miss), sha256, names or None, host_code)
 
     def covers(self, kernel: str) -> bool:
         return self.only is None or any(fnmatchcase(kernel, pattern) for pattern in self.only)
+
+    def warn_of_idle_patterns(self, bundle: Bundle | BundleError) -> None:
+        """It is no error, since a module may have had another name when it was shipped."""
+        kernels = bundle.kernels("captured") if self.only and isinstance(bundle, Bundle) else []
+        for pattern in self.only or () if kernels else ():
+            if not any(fnmatchcase(kernel, pattern) for kernel in kernels):
+                message = (
+                    f"kbundle: `only` has {pattern!r}, which no kernel of {self.path} matches. "
+                    f"Its names are like {kernels[0]}."
+                )
+                warnings.warn_explicit(message, RuntimeWarning, *calling_line())
 
     def may_cover(self, prefix: str) -> bool:
         """Whether it could cover some name that starts so."""
@@ -119,5 +135,6 @@ def prepare(options: ServeOptions, program: str) -> Mapping[str, str]:
     if "KBUNDLE_SESSION" not in os.environ:
         prefix = Path(shutil.which(program) or sys.executable).absolute().parent.parent
         is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
-        options.open(is_here=not is_environment or prefix.samefile(sys.prefix))
+        opened = options.open(is_here=not is_environment or prefix.samefile(sys.prefix))
+        options.warn_of_idle_patterns(opened)
     return environment_with(options)

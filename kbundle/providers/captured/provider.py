@@ -15,6 +15,7 @@ from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, digest
 from kbundle.model.errors import Error, RecordError, StaleError, WorkloadError, listing
+from kbundle.model.host_code import HostCode, distinct
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.records import encoded
 from kbundle.model.requests import Request
@@ -60,7 +61,14 @@ class Captured(Provider):
         if not self.is_used or self.settings.skips(result.kernel):
             return "gone"
         where = result.device, result.target
-        return Winner(result.tuning_key, *where, result.winner.tune, *result.times, jit=result.jit)
+        return Winner(
+            result.tuning_key,
+            *where,
+            result.winner.tune,
+            *result.times,
+            jit=result.jit,
+            timings=result.timings,
+        )
 
     def abandoned(self) -> set[str]:
         """Only a trace of every workload on a device shows that a kernel is gone from it."""
@@ -131,7 +139,11 @@ class Captured(Provider):
         paths = {path for wanted in asked for path in wanted.definitions.files}
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
         own = tuple(winner for winner in winners if winner.device == trace.device)
-        return replace(trace, capture=CaptureDigest(self._digest(trace.device), files, own))
+        made = (HostCode.from_json(entry["code"]) for entry in of_kind("host code", entries))
+        hosted = distinct(code for code in made if code.entry.device == trace.device)
+        return replace(
+            trace, capture=CaptureDigest(self._digest(trace.device), files, own, True, hosted)
+        )
 
     def notes(self, entries: Entries, *, is_whole: bool) -> Iterator[str]:
         skipped = {entry["kernel"] for entry in of_kind("skipped", entries)}
@@ -172,7 +184,18 @@ class Captured(Provider):
         replayed = frozenset(trace.device for trace in selection.traces.values() if trace.capture)
         contents = lay_out(self.recipe.name, needs, results, replayed)
         winners, notes = needs.winners.values(), [*notes_on(needs, results)]
-        untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
+        waiting = [winner for winner in winners if winner.time_us is None]
+        if self._is_tuned_without_decisions and (
+            excused := [w for w in waiting if w.timings == {}]
+        ):
+            waiting = [winner for winner in waiting if winner.timings is None]
+            notes.append(
+                f"tuning.json is from before decisions were tuned, so {len(excused)} keep their "
+                "defaults, which may be slower. `kbundle tune` takes them."
+            )
+        untuned = [BucketName.of(winner.key, winner.device) for winner in waiting]
+        hosted = needs.host_code if self.settings.host_code else ()
+        contents = replace(contents, host_code=distinct(hosted))
         return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
 
     @staticmethod
@@ -190,11 +213,18 @@ class Captured(Provider):
     def _winners(self) -> list[Winner]:
         return [winner for winners in self.tuning.winners.values() for winner in winners]
 
+    @property
+    def _is_tuned_without_decisions(self) -> bool:
+        """Whether no result bears the marks of a release that takes them."""
+        results = self._results()
+        return bool(results) and not any(r.beaten or r.timings is not None for r in results)
+
     def _digest(self, device: Profile) -> str:
         """Of what decides which candidates a workload asks for on `device`."""
         alike = (winner for winner in self._winners if winner.device.sm == device.sm)
-        own = [[vars(winner.key), winner.device.name, winner.config] for winner in alike]
-        return digest([sorted(self.settings.skip), self.settings.untuned, sorted(own, key=compact)])
+        own = [[vars(w.key), w.device.name, w.config, *filter(None, [w.timings])] for w in alike]
+        keys = [sorted(self.settings.skip), self.settings.untuned, sorted(own, key=compact)]
+        return digest(keys + ["host_code"] * self.settings.host_code)
 
     def _needs(self, selection: Selection) -> Needs:
         for path, trace in selection.traces.items():

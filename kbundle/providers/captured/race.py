@@ -4,21 +4,46 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from kbundle.compiler.pool import usable_cores
 from kbundle.model.captured import shortage
 from kbundle.model.encoding import compact, digest
-from kbundle.providers.captured.answers import Narrowed, TunedCall
+from kbundle.model.targets import Target
+from kbundle.model.winners import Decision
+from kbundle.providers.captured.answers import HostCodeUse, Narrowed, Question, TunedCall
 from kbundle.providers.captured.recorder import Recorder
 from kbundle.providers.captured.winners import compiler_of, position, still_stands
+from kbundle.runtime.devices import driver
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.driver import Gpu
-from kbundle.tuning.records import Result
+from kbundle.tuning.records import Result, Timing
 from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
 from kbundle.tuning.tuner import Tuner, session_tuner
 
 
 class RacingRecorder(Recorder):
-    workers = usable_cores()
+    def decision(self, question: Question) -> Decision | None:
+        found = session_tuner(self._participant.session).decided(question.key, question.device)
+        return Decision(found.winner.tune, found.timings or {}) if found else None
+
+    def note_decision(self, question: Question, decision: Decision) -> None:
+        """The first of its timings is the winner's, and the one named "default" the default's."""
+        timings, device = decision.timings, question.device
+        default = timings.get("default")
+        result = Result(
+            **vars(question.key),
+            device=device,
+            target=Target.native(device.sm),
+            # One that is a difference of two may be under zero.
+            winner=Timing(decision.config, max(next(iter(timings.values())), 0)),
+            default=None if default is None else Timing(question.default, default),
+            driver="CUDA {}.{}".format(*driver.version()),
+            compiler=compiler_of(question.jit),
+            jit=question.jit,
+            timings=timings,
+        )
+        session_tuner(self._participant.session).save(result)
+
+    def use_of_host_code(self) -> HostCodeUse:
+        return "none"
 
     def narrow(self, call: TunedCall) -> Narrowed:
         tuner = session_tuner(self._participant.session)

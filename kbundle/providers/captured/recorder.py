@@ -2,37 +2,42 @@
 
 A program may read a kernel's registers or catch its errors, and the dry run must know which
 tensors it writes. So whatever is launched is compiled at once, through the build's workers and
-cache. The configs that an autotuner would only try are left to the build.
+cache. The configs that an autotuner would only try keep the other cores busy meanwhile.
 """
 
 import os
-import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from kbundle.compiler.pool import Pool
+from kbundle.compiler.pool import usable_cores
 from kbundle.model.captured import CaptureSettings, shortage
 from kbundle.model.code import Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import WorkloadError
+from kbundle.model.host_code import HostCode, HostEntry
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
-from kbundle.model.winners import Winner
+from kbundle.model.targets import Target
+from kbundle.model.winners import Decision, Winner
 from kbundle.providers.captured.answers import (
     Code,
     Compilation,
+    HostCodeUse,
     Narrowed,
     Obstacle,
+    Question,
     TunedCall,
     choice_of,
     new_residency,
     stats_of,
 )
-from kbundle.providers.captured.jobs import Compiled, compile_for
-from kbundle.providers.captured.winners import own_winner, position
+from kbundle.providers.captured.jobs import Compiled
+from kbundle.providers.captured.lookahead import NOW, PERHAPS, SOON, Compiler
+from kbundle.providers.captured.winners import decision_among, own_winner, position
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Participant
 from kbundle.recording.uses import Use
+from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
@@ -40,8 +45,6 @@ from kbundle.system.locks import Lock
 
 
 class Recorder:
-    workers = 1
-
     def __init__(self, participant: Participant) -> None:
         self._participant, self._journal = participant, participant.journal
         described = participant.session.providers["captured"]
@@ -49,7 +52,7 @@ class Recorder:
         self._winners = [Winner.from_json(item) for item in described["winners"]]
         self._modules: list[Module] = []
         self._residency = new_residency(self._modules.__getitem__)
-        self._pools: dict[int, Pool] = {}
+        self._compilers: dict[int, Compiler] = {}
         self._lock = Lock()
         self._compiles = 0
 
@@ -69,8 +72,12 @@ class Recorder:
             # This raises what the program expects, unless the fault is in the kernel's description.
             compilation.stock()
             cause = f"it does not compile apart from its program: {result.rejection}"
-        elif result.outcome.front_end != compilation.front_end():
-            cause = "its code depends on more than its source and globals."
+        elif result.outcome.front_end != compilation.front_end() or not _confirmed(
+            compilation, result
+        ):
+            cause = (
+                "its code depends on more than its source and globals, such as a patch of its JIT."
+            )
         else:
             with self._lock:
                 variant = result.variant(len(self._modules), len(self._modules))
@@ -95,6 +102,7 @@ class Recorder:
     def cover(self, call: TunedCall) -> None:
         for wanted in filter(None, map(call.wanted, range(len(call.configs)))):
             self._participant.note(Use.of(wanted, raced=True), call.device)
+            self._compiler().submit(wanted, call.device, PERHAPS)
 
     def note_dependence(self, kernel: str, rivals: int) -> None:
         self._participant.ask_for_rounds(kernel, rivals)
@@ -102,18 +110,57 @@ class Recorder:
     def may_serve(self, prefix: str) -> bool:
         return True
 
+    def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
+        return False
+
+    def expect(self, call: TunedCall) -> None:
+        is_alone = len(call.configs) == 1
+        if (is_alone or not self._winners) and (wanted := call.wanted(0)):
+            self._compiler().submit(wanted, call.device, SOON)
+
+    def decided(self, jit: str) -> str | None:
+        """A replay has caches of its own, so nothing needs the digest."""
+        return ""
+
+    def decision(self, question: Question) -> Decision | None:
+        device, default = question.device, Decision(question.default)
+        target, found = Target.native(device.sm), decision_among(self._winners, question)
+        untuned = Winner(question.key, device, target, default.config, jit=question.jit, timings={})
+        winner = replace(found, device=device, target=target) if found else untuned
+        self._journal.add(entry("winner", winner=winner.to_json()))
+        return Decision(winner.config or {}, winner.timings or {})
+
+    def note_decision(self, question: Question, decision: Decision) -> None:
+        """A replay leaves nothing to be timed."""
+
+    def use_of_host_code(self) -> HostCodeUse:
+        return "keeps" if self._settings.host_code else "none"
+
+    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
+        return ()
+
+    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
+        made = HostCode(HostEntry(jit, name, key, variant, current_device().profile), data)
+        self._journal.add(entry("host code", code=made.to_json()))
+
+    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
+        """`check` lists those that production would trace."""
+
     def compile(self, wanted: Sequence[Specialization], device: Profile) -> list[Compiled]:
+        futures = [self._compiler().submit(item, device, NOW) for item in wanted]
+        return [future.result() for future in futures]
+
+    def _compiler(self) -> Compiler:
         # A forked child must not speak to its parent's workers.
         with self._lock:
-            if (pid := os.getpid()) not in self._pools:
-                self._pools[pid] = Pool(self.workers)
-                weakref.finalize(self, self._pools[pid].close)
-        results = compile_for([(item, device) for item in wanted], self._pools[pid])
-        for result in results:
-            if not result.cached:
-                self._compiles += 1
-                self._journal.add(entry("compiled", key=result.call.code_key))
-        return results
+            if (pid := os.getpid()) not in self._compilers:
+                share = max(usable_cores() // self._participant.session.gpus, 1)
+                self._compilers[pid] = Compiler(share, self._count)
+            return self._compilers[pid]
+
+    def _count(self, result: Compiled) -> None:
+        self._compiles += 1
+        self._journal.add(entry("compiled", key=result.call.code_key))
 
     def _decide(self, call: TunedCall) -> tuple[Winner, Narrowed]:
         """What production is to do with this key, and what stands for that here."""
@@ -137,3 +184,7 @@ class Recorder:
         self._participant.note(Use.of(wanted, raced=True), call.device)
         variant = self.compile([wanted], call.device)[0].variant()
         return variant is not None and not shortage(variant, call.device)
+
+
+def _confirmed(compilation: Compilation, result: Compiled) -> bool:
+    return (variant := result.variant()) is not None and compilation.confirms(variant)

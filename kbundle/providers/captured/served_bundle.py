@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from kbundle.bundle.reader import Bundle
+from kbundle.hooks.table import JITS
 from kbundle.model.candidates import describe, describe_only, differing
 from kbundle.model.captured import answers_alike
 from kbundle.model.catalog import Family
@@ -18,10 +19,13 @@ from kbundle.model.winners import Winner
 from kbundle.providers.captured.answers import Code, TunedCall, choice_of, new_residency, stats_of
 from kbundle.providers.captured.options import ServeOptions, why_other_version
 from kbundle.providers.captured.other_cards import recipe_entry, why_no_target, why_not_replayed
+from kbundle.providers.captured.served_host_code import ServedHostCode
 from kbundle.providers.captured.shipped import Shipped
 from kbundle.providers.captured.winners import nearest_first
 from kbundle.recording.misses import MissLog
 from kbundle.runtime.launch.library import Stats
+
+_SHIP = "Run `kbundle ship`."
 
 
 class ServedBundle:
@@ -36,6 +40,11 @@ class ServedBundle:
         self._kernels: dict[tuple[str, Target], Shipped] = {}
         self._sources: dict[tuple[str, str], bool] = {}
         self._anonymous: dict[str, tuple[str, list[str]]] = {}
+        self.host = (
+            ServedHostCode(opened, has_consent=options.host_code)
+            if isinstance(opened, Bundle)
+            else None
+        )
         self._residency = new_residency(lambda number: self._bundle.module(number))
 
     def stats(self) -> Stats:
@@ -44,6 +53,19 @@ class ServedBundle:
     def skips(self, kernel: str) -> bool:
         capture = self._opened.capture if isinstance(self._opened, Bundle) else None
         return bool(capture and capture.skips(kernel))
+
+    @property
+    def decided(self) -> str | None:
+        capture = self._opened.capture if isinstance(self._opened, Bundle) else None
+        return capture.decided if capture else ""
+
+    def host_code(self, jit: str, key: str, device: Profile) -> list[bytes]:
+        try:
+            is_usable = not self.why_unusable(JITS[jit].compiles_with or jit, device)
+            return self.host.code(jit, key, device) if self.host and is_usable else []
+        except BundleError as error:
+            self.damage = error
+            return []
 
     def family(self, kernel: str) -> Family | None:
         with suppress(BundleError):
@@ -61,7 +83,7 @@ class ServedBundle:
     def as_shipped(self, wanted: Specialization) -> Specialization:
         """The call as this bundle would know it: its modules may have had other names."""
         capture = None if self.damage else self._bundle.capture
-        if capture and capture.aliases is None:
+        if capture and capture.decided is None:
             return replace(wanted, assembler="") if wanted.assembler else wanted
         digest = wanted.definitions.digest
         with suppress(BundleError):
@@ -120,7 +142,8 @@ class ServedBundle:
             return problem
         cause, fix = self._cause_and_fix(wanted, device)
         # On another card the usual fix would not help: the workload launches it already.
-        return KernelMissingError(f"{cause}\n", why_not_replayed(self._bundle, device) or fix)
+        card = why_not_replayed(self._bundle, device) if fix != _SHIP else None
+        return KernelMissingError(f"{cause}\n", card or fix)
 
     @property
     def _bundle(self) -> Bundle:
@@ -176,8 +199,14 @@ class ServedBundle:
                 f"{label} has {kernel} from another assembler.",
                 "Run `kbundle ship` with this one.",
             )
+        if nearest.definitions.digest == wanted.definitions.digest:
+            return (
+                f"{label} has other code for {kernel} than its JIT would make here: the program "
+                "has patched the JIT, or given an attribute to something that the kernel reads.",
+                "Undo that, or add the kernel to `skip` and run `kbundle ship`.",
+            )
         return (
             f"{label} has {kernel} from other source: the kernel, a function that it calls or a "
             "value that they read has changed.",
-            "Run `kbundle ship`.",
+            _SHIP,
         )

@@ -11,9 +11,19 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import Error, KernelMissingError
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
-from kbundle.providers.captured.answers import Code, Compilation, Narrowed, Obstacle, TunedCall
+from kbundle.model.winners import Decision
+from kbundle.providers.captured.answers import (
+    Code,
+    Compilation,
+    HostCodeUse,
+    Narrowed,
+    Obstacle,
+    Question,
+    TunedCall,
+)
 from kbundle.providers.captured.served_bundle import ServedBundle
-from kbundle.providers.captured.winners import position
+from kbundle.providers.captured.winners import decision_among, position
+from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
@@ -50,7 +60,7 @@ class Server:
         return self._bundles[0].stats()
 
     def may_serve(self, prefix: str) -> bool:
-        return any(bundle.options.may_cover(prefix) for bundle in self._bundles)
+        return bool(self._covering_any(prefix))
 
     def skips(self, kernel: str) -> bool:
         if (skipped := self._skipped.get(kernel)) is None:
@@ -94,6 +104,50 @@ class Server:
 
     def note_dependence(self, kernel: str, rivals: int) -> None:
         pass
+
+    def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
+        has = (b.family(kernel) and not b.why_unusable(jit, device) for b in self._covering(kernel))
+        return self._bundle_to_blame(kernel).options.on_miss == "compile" and not any(has)
+
+    def expect(self, call: TunedCall) -> None:
+        """There is nothing to compile."""
+
+    def decided(self, jit: str) -> str | None:
+        digests = [bundle.decided for bundle in self._covering_any(JITS[jit].prefix)]
+        return None if None in digests else "".join(filter(None, digests))
+
+    def decision(self, question: Question) -> Decision | None:
+        """What no workload asked is timed as it always was, unless a miss is an error."""
+        bundles = self._covering(kernel := question.key.kernel)
+        families = filter(None, (bundle.family(kernel) for bundle in bundles))
+        if found := decision_among((w for family in families for w in family.winners), question):
+            return Decision(found.config or {}, found.timings or {})
+        is_strict = any(bundle.options.on_miss == "error" for bundle in bundles)
+        return Decision(question.default) if is_strict else None
+
+    def note_decision(self, question: Question, decision: Decision) -> None:
+        """Only `tune` keeps them."""
+
+    def use_of_host_code(self) -> HostCodeUse:
+        return "runs" if any(bundle.options.host_code for bundle in self._bundles) else "none"
+
+    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
+        device = current_device().profile
+        return [data for bundle in self._bundles for data in bundle.host_code(jit, key, device)]
+
+    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
+        """Only a replay keeps it."""
+
+    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
+        """There is one warning for each bundle."""
+        for bundle in self._covering_any(JITS[jit].prefix):
+            reason = bundle.host and bundle.host.why_traced(name, cause)
+            if reason and (bundle, jit) not in self._warned:
+                self._warned.add((bundle, jit))
+                warnings.warn_explicit(f"kbundle: {reason}", RuntimeWarning, *calling_line())
+
+    def _covering_any(self, prefix: str) -> list[ServedBundle]:
+        return [bundle for bundle in self._bundles if bundle.options.may_cover(prefix)]
 
     def _entrants(self, call: TunedCall) -> Sequence[int]:
         """The nearest key's choice that is allowed and shipped for this call."""

@@ -14,7 +14,7 @@ from kbundle.model.winners import Config, TuningKey, Winner, applicable
 from kbundle.system.versions import installed_version
 
 if TYPE_CHECKING:  # The stages do not wait for the runtime, nor production for the tuner.
-    from kbundle.providers.captured.answers import TunedCall
+    from kbundle.providers.captured.answers import Question, TunedCall
     from kbundle.tuning.records import Result
 
 
@@ -32,6 +32,13 @@ def nearest_first(
 def own_winner(winners: Iterable[Winner], call: "TunedCall") -> Winner | None:
     winner = next(nearest_first(winners, call.key, call.device, call.target), None)
     return winner if winner and winner.key == call.key else None
+
+
+def decision_among(winners: Iterable[Winner], question: "Question") -> Winner | None:
+    """The device's own, or that of the most similar one with its target."""
+    key, device = question.key, question.device
+    same = (w for w in winners if w.key == key and w.timings is not None)
+    return next(nearest_first(same, key, device, Target.native(device.sm)), None)
 
 
 def position(config: Config | None, configs: Iterable[Config]) -> int | None:

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITCallable
 
 from kbundle.jits.triton.describing import Uncapturable, describe, encode, kernel_name
-from kbundle.jits.triton.namespaces import namespaces_digest
+from kbundle.jits.triton.namespaces import language_digest
 from kbundle.jits.triton.rebuilding import Rebuilder
 from kbundle.model.specializations import Constant, Group, Passed
 from tests.extras.capture.calls import call, load
@@ -291,8 +291,8 @@ def test_no_two_constants_are_spelt_alike():
 
 def test_libraries_leave_nothing_in_doubt(tmp_path):
     """A doubt costs a run of the front end for each kernel that is served."""
-    before = namespaces_digest(False)
+    before = language_digest(False)
     for name in ("torch._inductor.runtime.triton_helpers", "fla.ops.gla", "liger_kernel.ops"):
         importlib.import_module(name)
-    assert namespaces_digest(False) == before
+    assert language_digest(False).startswith(before)
     assert not describe(*call(sample(tmp_path).kernel, X, 3)).is_doubtful

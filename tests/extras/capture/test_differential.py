@@ -67,7 +67,15 @@ SHAPES = """
 """
 CHANGES = {
     "tl.exp(v)": ["put(tl, 'exp', lib.libdevice.exp)", "put(tl, 'exp', tl.exp2)"],
-    "tl.sigmoid(v)": ["put(tl.math, 'exp', tl.math.exp2)"],
+    "tl.sigmoid(v)": [
+        "put(tl.math, 'exp', tl.math.exp2)",
+        "put(tl.sigmoid, '_src', tl.sigmoid.src.replace('1 +', '2 +'))",
+    ],
+    "v.sqrt()": ["put(tl.tensor, 'sqrt', tl.tensor.log)"],
+    "tl.minimum(v, 99)": [
+        "put(tl.minimum.__wrapped__, '__defaults__', (tl.PropagateNan.ALL, None))"
+    ],
+    "max(v, -99)": ["put_builtin('max', tl.minimum)"],
     "v.to(tl.float16).to(v.dtype)": ["put(tl, 'float16', tl.bfloat16)"],
     "v - 3": ["put(tl.tensor, '__sub__', tl.tensor.__add__)"],
     "v * math.pi": ["put(lib.math, 'pi', 3.0)"],
@@ -93,8 +101,13 @@ MAIN = """
 
     def put(owner, name, value):
         if name in ("__code__", "__defaults__"):
+            undo.callback(setattr, owner, name, getattr(owner, name))
             return setattr(owner, name, value)
         undo.enter_context(mock.patch.object(owner, name, value, create=True))
+
+    def put_builtin(name, value):
+        known = triton.compiler.code_generator.CodeGenerator.builtin_namespace
+        undo.enter_context(mock.patch.dict(known, [(name, value)]))
 
     def edit_and_reload(lib):
         path = pathlib.Path(shapes.__file__)
@@ -176,8 +189,9 @@ ASKING = """
     def vendor(x):
         tl.store(x, 1 if tl.target_info.is_cuda() else 2)
 
-    import sys, kbundle
+    import os, sys, kbundle
     result = {}
+    triton.runtime.driver.active.set_current_device(int(os.environ.get("GPU", 0)))
     for kernel in (sms, warp, capability, option, vendor):
         try:
             kernel[(1,)](Buffer())
@@ -195,6 +209,7 @@ def test_code_that_asked_about_the_device_serves_only_those_that_answer_alike(pr
     assert [*program.served("catch", device="l4").result] == ["sms", "capability", "option"]
     program.edit("kbundle.toml", "'a100'", "'h100-pcie'")
     program.json("ship")
+    assert [*program.served("catch", device="h100-pcie h100", GPU="1").result] == ["sms"]
     for device in ("h100", "h100-pcie"):
         stock = program.stock(device=device, TRITON_ALWAYS_COMPILE="1")
         assert program.served(device=device).launches == stock.launches

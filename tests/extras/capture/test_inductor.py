@@ -1,5 +1,6 @@
 """A compiled model is served what stock Inductor would launch: code, geometry and arguments."""
 
+import inspect
 import json
 import subprocess
 import sys
@@ -7,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from kbundle.jits.inductor.sources import source_lines
+from tests.extras.capture.calls import load
 from tests.extras.capture.program import Program
+from tests.formats.test_formats import V2
 from tests.project import ROOT
 
 HERE = Path(__file__).parent
@@ -15,8 +19,6 @@ STOCK = {
     # Workers would have no dry run, and torch's own launcher wants tensors that are there.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
-    # As kbundle has it, so that both look for the same graphs in torch's cache.
-    "TORCHINDUCTOR_SHAPE_PADDING": "0",
 }
 
 
@@ -105,7 +107,8 @@ TUNED = """
     from kbundle.providers.captured.activation import install
 
     class Tuner:
-        skips = code = staticmethod(lambda _: None)
+        skips = code = lacks = expect = staticmethod(lambda *_: None)
+        host_code = note_host_code = note_tracing = decided = staticmethod(lambda *_: "")
 
         def narrow(self, race):
             for config in range(len(race.configs)):
@@ -145,14 +148,14 @@ def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_pa
     assert total == 0
 
 
-def test_what_is_chosen_by_timing_is_refused(program):
+def test_a_choice_by_timing_that_is_no_decision_is_refused(program):
     source = """
         import torch
         x = torch.ones(64, 64, device="cuda")
-        torch.compile(lambda x: x @ x, mode="max-autotune")(x)
+        torch.compile(lambda x: x @ x, options={"triton.multi_kernel": 1})(x)
     """
     error = program.capture({"main.py": source}).fails("replay")
-    assert "`max_autotune`" in error
+    assert "`triton.multi_kernel`" in error
     assert "--on-device" in error
 
 
@@ -183,3 +186,49 @@ def test_a_constant_is_traced_on_the_device_and_not_copied_there(probed):
 
 def test_state_that_dynamo_makes_as_it_traces_is_on_the_device(probed):
     assert set(probed["state"].values()) == {"cuda"}
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "    pass\n",
+        "    a = 1\n\n    b = 2\n\n\n# Next.\nc = 3\n",
+        "    a = 1\n# Still.\n    b = 2\n",
+        "    a = 1\n    # Last.\nc = 3\n",
+        "    a = (\nx)\n    b = 2\n",
+        "    a = '''\nx'''\n    b = 2\n",
+        "    a = 1 + \\\nx\n    b = 2\n",
+        "    a = 1\n    \n@print\ndef other(): pass\n",
+    ],
+)
+def test_a_generated_kernels_text_ends_where_inspect_says(tmp_path, rest):
+    text = f"@(lambda f: f)\ndef kernel(x):\n{rest}"
+    module = load(tmp_path / "a.py", text, "torch._inductor.runtime.compile_tasks.a")
+    assert source_lines(module.kernel) == inspect.getsourcelines(module.kernel)
+
+
+def test_a_bundle_and_a_tuning_file_from_before_decisions_keep_their_meaning(program, tmp_path):
+    source = """
+        import torch
+        x = torch.ones(2048, 2047, device="cuda", dtype=torch.float16)
+        torch.compile(lambda x: (x @ x.T).relu(), options={"coordinate_descent_tuning": True})(x)
+        result = torch._inductor.config.shape_padding
+    """
+    program.capture({"main.py": source}, table='untuned = "first"').json("replay")
+    assert "inductor.padding_" in program.fails("prune", "--require-tuned")
+    (path,) = (program / "kbundle-out/traces").iterdir()
+    trace = json.loads(path.read_text())
+    captured = trace["captured"]
+    captured["decisions"] = [item for item in captured["decisions"] if "timings" in item]
+    path.write_text(json.dumps(trace))
+    tuning = json.loads((V2 / "tuning.json").read_text())
+    elsewhere = [item for item in tuning["results"] if "source" in item]
+    for item in elsewhere:
+        item["device"]["sm"] = 100
+    program.write({"tuning.json": json.dumps(tuning | {"results": elsewhere})})
+    assert "keep their defaults" in str(program.json("prune", "--require-tuned")["notes"])
+    path.write_text(
+        json.dumps(trace | {"captured": captured | {"decides": False, "decisions": []}})
+    )
+    program.json("prune")
+    assert program.served(**cache(tmp_path)).result is False

@@ -236,3 +236,44 @@ def test_a_function_constant_that_only_production_passes_is_added_from_the_log(p
     report = program.json("prune", "--trace", log)
     assert (report["candidates"], "rejects" in str(report["notes"])) == (2, False)
     assert program.served("production").launches == program.stock("production").launches
+
+
+def test_kernels_that_an_autotuners_hooks_launch_in_a_race_ship_too(program):
+    body = """
+        @triton.jit
+        def clear(x, SIZE: tl.constexpr):
+            tl.store(x + tl.arange(0, SIZE), 0)
+
+        def hook(times):
+            return lambda named, **_: clear[(1,)](named["x"], named["BLOCK"] * times)
+
+        bench = lambda call, quantiles: [call() or 1.0]
+        tuned = triton.autotune(configs, [], pre_hook=hook(1), post_hook=hook(4), do_bench=bench)
+        tuned(fill)[(1,)](Buffer(), 3)
+    """
+    assert shipped(program, body).served().launches == program.stock().launches
+
+
+def test_a_patch_of_the_back_end_is_a_miss_and_cannot_be_shipped(program):
+    body = """
+        from triton.backends.nvidia.compiler import CUDABackend
+        if in_production:
+            make_ptx = CUDABackend.make_ptx
+            CUDABackend.make_ptx = lambda *args: make_ptx(*args).replace("st.", "st.weak.")
+        fill[(1,)](Buffer(), 3, 16)
+    """
+    assert "has patched the JIT" in shipped(program, body).served("patched", status=1).stderr
+    assert "a patch of its JIT" in program.fails("replay", "--", "python", "main.py", "patched")
+
+
+def test_generic_all_keeps_the_integers_of_a_kernel_that_needs_them(program):
+    body = """
+        @triton.jit
+        def dense(x, stride):
+            tl.static_assert(stride == 1)
+            tl.store(x + tl.arange(0, 1024) * stride, 0)
+
+        dense[(1,)](Buffer(offset=12 * in_production), 1)
+    """
+    shipped(program, body, table='generic = "all"')
+    assert program.served("production").launches == program.stock("production").launches

@@ -26,8 +26,11 @@ class Launch(NamedTuple):
     grid: list[int] | None = None
 
 
-def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None):
-    """`bundle` only says which arguments each kernel writes, since a cubin does not."""
+def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None, bare=False):
+    """`bundle` only says which arguments each kernel writes, since a cubin does not.
+
+    A `bare` machine computes no values and logs no launches, so that it can be timed.
+    """
     from kbundle.dryrun import libraries, management
     from kbundle.model.devices import find_device
 
@@ -40,7 +43,12 @@ def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None):
         from tests.extras.capture.program import GPUS
 
         variables |= double.environment([GPUS[device]] * gpus)
-    order = {"folder": str(folder), "strict": strict, "bundle": bundle and str(bundle)}
+    order = {
+        "folder": str(folder),
+        "strict": strict,
+        "bare": bare,
+        "bundle": bundle and str(bundle),
+    }
     return variables | {
         VARIABLE: json.dumps(order),
         "PYTHONPATH": os.pathsep.join(map(str, [HERE / "site", HERE.parents[2]])),
@@ -72,6 +80,9 @@ def _on_torch(_, has_run):
         ctypes.CDLL("libcuda.so.1")
         libraries.load_for(Path(sys.modules["torch"].__path__[0]))
         return
+    if order["bare"]:
+        _call_no_python()
+        return
     from kbundle.dryrun import values
 
     errors.reads_zeros = True
@@ -81,6 +92,16 @@ def _on_torch(_, has_run):
         atexit.register(_log_the_double, log)
     else:
         _log_as_they_come(log, order["bundle"])
+
+
+def _call_no_python():
+    from kbundle.dryrun.libraries import core
+    from kbundle.dryrun.values import launches
+
+    launches.install()
+    returns_zero = ctypes.cast(ctypes.CDLL("libm.so.6").fegetround, ctypes.c_void_p)
+    for name in ("write", "read", "launch"):
+        core._hooks[list(core._PARAMETERS).index(name)] = returns_zero
 
 
 def _log_as_they_come(log, bundle):
@@ -131,6 +152,7 @@ def _log_the_double(log):
         for launch in double.launches:
             code = Cubin(launch.cubin).function(launch.function, ()).code
             print(json.dumps([launch.function, code, launch.device, launch.grid]), file=file)
-    if double.violations:
+    # Stock Inductor unloads a config that has lost without waiting for it.
+    if double.violations and "KBUNDLE_SERVE" in os.environ:
         print(*double.violations, file=sys.stderr)
         os._exit(1)

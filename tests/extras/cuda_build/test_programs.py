@@ -9,12 +9,9 @@ from tests.extras.cuda_build import machine
 
 PROGRAMS = Path(__file__).with_name("programs")
 TWO_RANKS = ["torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-ORACLE = {
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TORCHINDUCTOR_SHAPE_PADDING": "0",
-    "TRITON_DISABLE_LINE_INFO": "1",
-}
-"""The settings that kbundle has too. The static launcher and all else are stock."""
+ORACLE = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+"""Workers would only cost time here, and line tables change the code. All else is stock."""
+RUN = ["kbundle", "run", "app.kbundle", "--on-miss", "error"]
 
 
 def start(program, name, *launcher, words=()):
@@ -24,22 +21,26 @@ def start(program, name, *launcher, words=()):
     return command
 
 
-def on_machine(program, command, **options):
-    variables = machine.environment(program / "machines", gpus=2, **options) | ORACLE
+def on_machine(program, command, strict=False, bundle=None, **env):
+    """The launches, and what was printed to stderr."""
+    own = machine.environment(program / "machines", gpus=2, strict=strict, bundle=bundle)
+    variables = own | ORACLE | env
     done = subprocess.run(
         command, cwd=program.folder, env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return machine.launches(variables)
+    return machine.launches(variables), done.stderr
 
 
 def stock_and_served(program, command, **options):
+    program.edit("kbundle.toml", "[capture]", "[capture]\nhost_code = true")
     report = program.json("ship")
     assert not report["check"]["approximate"]
     assert not report["replay"]["notes"]
-    run = ["kbundle", "run", "app.kbundle", "--on-miss", "error", "--"]
     options["bundle"] = program / "app.kbundle"
-    return on_machine(program, command, **options), on_machine(program, run + command, **options)
+    served, printed = on_machine(program, [*RUN, "--host-code", "--", *command], **options)
+    assert ("traced afresh" in printed) == bool(report["check"]["traced"])
+    return on_machine(program, command, **options)[0], served, report["check"]["traced"]
 
 
 @pytest.mark.parametrize(
@@ -47,12 +48,13 @@ def stock_and_served(program, command, **options):
     [
         ("gpt.py", TWO_RANKS, ["layer_norm_backward", "gelu"]),
         ("sharded.py", TWO_RANKS, ["copy"]),
-        ("compiled.py", [], ["flash_attention", "tem_fused", "poi_fused_cos_mul"]),
+        ("compiled.py", [], ["_scaled_dot_product", "tem_fused", "poi_fused_cos_mul"]),
     ],
     ids=["ddp", "fsdp2 and tp", "compiled"],
 )
 def test_the_bundle_serves_all_that_stock_torch_launches(program, name, launcher, kernels):
-    stock, served = stock_and_served(program, start(program, name, *launcher))
+    stock, served, traced = stock_and_served(program, start(program, name, *launcher))
+    assert not traced
     assert all(any(kernel in launch.name for launch in stock) for kernel in kernels), stock
     assert set(stock) <= set(served)
 
@@ -60,7 +62,7 @@ def test_the_bundle_serves_all_that_stock_torch_launches(program, name, launcher
 def test_a_strict_driver_takes_launches_from_autograds_threads_and_on_a_second_gpu(program):
     command = start(program, "two_devices.py")
     program.edit("kbundle.toml", 'untuned = "all"', 'untuned = "first"')
-    stock, served = stock_and_served(program, command, strict=True)
+    stock, served, _ = stock_and_served(program, command, strict=True)
     adds = [(launch.device, launch.grid[0]) for launch in served if launch.name == "add"]
     assert adds == [(0, 1), (0, 2), (1, 1), (1, 2)]
     assert served == stock

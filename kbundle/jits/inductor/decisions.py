@@ -1,0 +1,126 @@
+"""The choices that Inductor makes by timing as it compiles a graph: padding, templates and fusion.
+
+`tune` lets Inductor time them. After that it is given those timings again, and so chooses alike.
+"""
+
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.inductor.questions import asking, microseconds, portable, source_digest, timing
+from kbundle.model.encoding import digest
+from kbundle.model.winners import Decision
+from kbundle.providers.captured.answers import Answers, Question
+from kbundle.runtime.devices.current import is_dry_run
+
+_INSTANT = 1e-9
+"""What Inductor is told of all that is untuned. It then fuses whatever it can, as when it does not
+benchmark: one instant is less than two, and than any time that was measured."""
+
+
+def install_padding(answers: Answers) -> None:
+    pad_mm = sys.modules["torch._inductor.fx_passes.pad_mm"]
+    stock_lookup, stock_compare = pad_mm.get_cached_should_pad, pad_mm.is_padded_faster
+    config = torch._inductor.config
+
+    def question(key: str) -> Question:
+        shapes = re.findall(r"Size\((\[.*?\])\)", key)
+        return asking("padding", " @ ".join(shapes[:2]), [portable(key)], {"pad": False})
+
+    def get_cached_should_pad(key: str) -> Any:
+        if config.deterministic or config.run_autoheuristic("pad_mm"):
+            return None
+        if answers.skips((asked := question(key)).key.kernel) and not is_dry_run():
+            return stock_lookup(key)
+        decision = _ask(answers, asked)
+        return decision and decision.config["pad"]
+
+    def is_padded_faster(key: str, plain: float, padded: float) -> bool:
+        pads = bool(stock_compare(key, plain, padded))
+        times = (
+            {"padded": padded, "default": plain} if pads else {"default": plain, "padded": padded}
+        )
+        answers.note_decision(question(key), Decision({"pad": pads}, microseconds(times)))
+        return pads
+
+    patch(pad_mm, get_cached_should_pad=get_cached_should_pad, is_padded_faster=is_padded_faster)
+
+
+def install_templates(answers: Answers) -> None:
+    module = sys.modules["torch._inductor.select_algorithm"]
+    selector = module.AlgorithmSelectorCache
+    stock_autotune, stock_precompiler = selector.do_autotuning, selector.make_precompile_fn
+
+    def make_precompile_fn(*args: Any, **kwargs: Any) -> Callable[[], Any]:
+        """Inductor's own starts to compile every choice at once."""
+        return lambda: stock_precompiler(*args, **kwargs)()
+
+    def do_autotuning(self: Any, *args: Any, **kwargs: Any) -> Any:
+        name, nodes, layout, _, inputs, choices = args[:6]
+        if layout.device.type != "cuda" or not choices:
+            return stock_autotune(self, *args, **kwargs)
+        default = next((c for c in choices if isinstance(c, module.ExternKernelCaller)), choices[0])
+        named = {"default" if c is default else _name(c): c for c in choices}
+        precision = torch.backends.cuda.matmul.fp32_precision
+        facts = [name, inputs, precision, kwargs.get("hint_override"), sorted(map(_name, choices))]
+        shapes = ", ".join(str(node.get_size()) for node in nodes[:3])
+        asked = asking("template", f"{name} {shapes}", facts, {"choice": _label(default)})
+        if decision := _ask(answers, asked):
+            known = decision.timings or {"default": 1000 * _INSTANT}
+            return {choice: known[n] / 1000 for n, choice in named.items() if n in known}
+        with timing():
+            found = stock_autotune(self, *args, **kwargs)
+        ranked = sorted(((n, found[c]) for n, c in named.items() if c in found), key=lambda i: i[1])
+        if times := microseconds(dict(ranked)):
+            answers.note_decision(asked, Decision({"choice": _label(named[ranked[0][0]])}, times))
+        return found
+
+    patch(selector, do_autotuning=do_autotuning, make_precompile_fn=make_precompile_fn)
+
+
+def install_fusion(answers: Answers) -> None:
+    scheduling = sys.modules["torch._inductor.codegen.triton"].TritonScheduling
+    scheduler = sys.modules["torch._inductor.scheduler"].Scheduler
+    stock_benchmark, stock_compile = scheduling.benchmark_codegened_module, scheduler.compile_kernel
+
+    def benchmark(self: Any, module: Any, *args: Any, **kwargs: Any) -> tuple[float, str]:
+        sizes = "x".join(map(str, (module.triton_.size_hints or {}).values())) or "a template"
+        asked = asking("fusion", sizes, [source_digest(module.__file__)], {"runs": True})
+        if decision := _ask(answers, asked):
+            time = decision.timings.get("kernel", 1000 * _INSTANT) / 1000
+            return time if decision.config["runs"] else math.inf, module.__file__
+        with timing():
+            time, path = stock_benchmark(self, module, *args, **kwargs)
+        times = microseconds({"kernel": time}) or {"failed": 0}
+        answers.note_decision(asked, Decision({"runs": math.isfinite(time)}, times))
+        return time, path
+
+    def compile_kernel(*args: Any, **kwargs: Any) -> Any:
+        with timing():
+            return stock_compile(*args, **kwargs)
+
+    patch(scheduling, benchmark_codegened_module=benchmark)
+    patch(scheduler, compile_kernel=compile_kernel)
+
+
+def _ask(answers: Answers, question: Question) -> Decision | None:
+    """What is skipped is timed in production. A dry run cannot, and takes the default."""
+    if answers.skips(question.key.kernel):
+        return Decision(question.default) if is_dry_run() else None
+    return answers.decision(question)
+
+
+def _name(choice: Any) -> str:
+    """Inductor's own names are numbered as it goes, and its keys hold the GPU's number."""
+    path = getattr(getattr(choice, "bmreq", None), "module_path", None)
+    return digest([_label(choice), path and source_digest(path)])[:8]
+
+
+def _label(choice: Any) -> str:
+    name = re.sub(r"_\d+$", "", choice.name)
+    return f"{name} {choice.description or getattr(choice, 'kwargs', None) or ''}".strip()

@@ -1,0 +1,66 @@
+"""Gives served code to Inductor's static launcher, so that a launch costs what it always did."""
+
+from typing import Any
+
+import torch
+from torch._inductor.runtime.hints import HeuristicType
+from torch._inductor.runtime.triton_heuristics import CompileResult, StaticTritonCompileResult
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.triton.kernels import Kernel
+from kbundle.runtime.devices.current import is_dry_run
+from kbundle.runtime.launch.uses import listeners
+
+
+def install() -> None:
+    stock_static, stock_generate = (
+        StaticTritonCompileResult.can_statically_launch,
+        CompileResult._gen_launcher_code,
+    )
+
+    def can_statically_launch(kernel: Any, inductor_meta: Any, triton_meta: Any, kind: Any) -> Any:
+        if not isinstance(kernel, Kernel):
+            return stock_static(kernel, inductor_meta, triton_meta, kind)
+        return _static(kernel) if _is_eligible(kernel, inductor_meta, triton_meta, kind) else None
+
+    def generate(
+        self: Any, scope: Any, names: Any, arguments: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if served := getattr(self.kernel, "served", None):
+            scope |= {"_listeners": listeners, "_note_launch": served.note_launch}
+            arguments = [f"(_listeners and _note_launch()) or {arguments[0]}", *arguments[1:]]
+        return stock_generate(self, scope, names, arguments, *rest, **named)
+
+    patch(StaticTritonCompileResult, can_statically_launch=staticmethod(can_statically_launch))
+    patch(CompileResult, _gen_launcher_code=generate)
+
+
+def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any) -> bool:
+    """Inductor's own test wants a cubin on disk. A dry run has to see each launch's pointers."""
+    config, facts = torch._inductor.config, kernel.metadata
+    is_users = kind == HeuristicType.USER_AUTOTUNE
+    return bool(
+        config.use_static_triton_launcher
+        and torch.version.cuda
+        and not (is_dry_run() or config.cpp_wrapper or inductor_meta.get("store_cubin"))
+        and not (facts.launch_cooperative_grid or facts.launch_pdl)
+        and triton_meta.get("device") is not None
+        and (config.static_launch_user_defined_triton_kernels or not is_users)
+    )
+
+
+def _static(kernel: Kernel) -> Any:
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
+
+    def load_kernel(device: int) -> None:
+        """It gets the function and not the module, which it would unload."""
+        static.function = kernel.handle_for_others()
+        static.n_regs, static.n_spills = kernel.n_regs, kernel.n_spills
+
+    kernel._cubin_path = f"{kernel.name}.cubin"
+    try:
+        static = StaticallyLaunchedCudaKernel(kernel)
+    except NotImplementedError:
+        return None
+    static.served, static.load_kernel = kernel, load_kernel
+    return static

@@ -1,0 +1,53 @@
+"""What the hooks for Inductor's decisions share. A question is the same on every rank and card."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kbundle.jits.triton.driver import active_device
+from kbundle.jits.triton.naming import GENERATED
+from kbundle.model.encoding import digest
+from kbundle.model.winners import Config, TuningKey
+from kbundle.providers.captured.answers import Question
+
+_OF_THE_DEVICE = re.compile(
+    r"DeviceProperties\([^)]*\)|cuda:[^'\"]*|(?:DeviceGuard|set_device|get_raw_stream)\(\d+\)|stream\d+"
+)
+_under_way: list[object] = []
+
+
+def asking(kind: str, subject: str, facts: list[Any], default: Config) -> Question:
+    """`subject` is for people, and `facts` tell it from any other."""
+    key = TuningKey(f"{GENERATED}.{kind}_{digest(facts)[:12]}", {"of": subject}, (), ())
+    return Question(GENERATED, key, active_device().profile, default)
+
+
+def portable(text: str) -> str:
+    return _OF_THE_DEVICE.sub("", text)
+
+
+def source_digest(path: str) -> str:
+    return digest(portable(Path(path).read_text()))
+
+
+def microseconds(milliseconds: Mapping[str, float | None]) -> dict[str, float]:
+    """Less what failed. They are not rounded, since Inductor compares sums of them."""
+    finite = {name: ms for name, ms in milliseconds.items() if ms is not None and math.isfinite(ms)}
+    return {name: 1000 * float(ms) for name, ms in finite.items()}
+
+
+@contextmanager
+def timing() -> Iterator[None]:
+    """Around Inductor's own benchmarks, whose kernels are not the program's. They use threads."""
+    _under_way.append(mark := object())
+    try:
+        yield
+    finally:
+        _under_way.remove(mark)
+
+
+def is_timing() -> bool:
+    return bool(_under_way)

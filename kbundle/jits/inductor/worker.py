@@ -1,0 +1,14 @@
+"""The job that Inductor's compile workers get. One may import this before torch or Triton."""
+
+from typing import Any
+
+
+def compile_in_worker(*args: Any) -> Any:
+    """The worker inherits the bundle, and must compile as if it had none."""
+    import triton  # noqa: F401
+    from torch._inductor.runtime import compile_tasks
+
+    from kbundle.jits.triton.driver import stands_aside
+
+    stands_aside.set()
+    return compile_tasks._worker_compile_triton(*args)

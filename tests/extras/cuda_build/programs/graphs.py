@@ -1,0 +1,45 @@
+"""Compiles graphs of several kinds, and writes how often each hit torch's two caches."""
+
+import json
+import sys
+
+import formula
+import torch
+from torch._dynamo.utils import counters
+
+made = {}
+
+
+def call(function, *args, **options):
+    counters.clear()
+    result = torch.compile(function, **options)(*args)
+    if result.requires_grad:
+        result.sum().backward()
+    hits = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+    made[function.__name__] = hits
+
+
+def trained(x):
+    return x.softmax(-1)
+
+
+def dynamic(x):
+    return x.cos() if x.shape[0] > 8 else x.sin()
+
+
+def custom(x):
+    return formula.twice(x).exp()
+
+
+def traced(x):
+    return x.tanh()
+
+
+rows = 96 if "other" in sys.argv else 64
+call(trained, torch.ones(64, 64, device="cuda", requires_grad=True))
+call(dynamic, torch.ones(rows, 32, device="cuda"), dynamic=True)
+call(custom, torch.ones(64, device="cuda", requires_grad=True))
+with torch._functorch.config.patch(enable_autograd_cache=False):
+    call(traced, torch.ones(64, device="cuda"))
+with open("made.json", "w") as file:
+    json.dump(made, file)

@@ -1,0 +1,33 @@
+"""What Inductor chooses by timing is tuned once, and then followed. The oracle is stock."""
+
+import json
+
+from tests.extras.cuda_build.test_programs import PROGRAMS, RUN, on_machine
+from tests.project import ROOT
+
+MAIN = ["python", "main.py"]
+
+
+def kinds(names):
+    return {name["kernel"].removeprefix("inductor.").partition("_")[0] for name in names}
+
+
+def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(program, monkeypatch):
+    def last_launches(*command, clock):
+        on_machine(program, [*command, *MAIN], strict=True, CLOCK=clock)
+        return json.loads((program / "last.json").read_text())
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    program.capture({"main.py": (PROGRAMS / "timed.py").read_bytes()}, table='untuned = "first"')
+    untuned = program.json("ship", "--require-tuned", status=1)["prune"]["untuned"]
+    assert kinds(untuned) >= {"padding", "template", "search"}
+
+    on_machine(program, ["kbundle", "tune"], strict=True, CLOCK="on")
+    results = json.loads((program / "tuning.json").read_text())["results"]
+    assert kinds(results) == {"padding", "template", "fusion", "search"}
+    program.json("replay")
+    report = program.json("prune", "--require-tuned")
+    served = last_launches(*RUN, "--", clock="off")
+    assert served == last_launches(clock="on")
+    assert any("tem_fused" in name for name, *_ in served)
+    assert report["candidates"] == len(served)

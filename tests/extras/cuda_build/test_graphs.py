@@ -1,0 +1,85 @@
+"""With consent at both ends, production takes whole graphs from the bundle."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from kbundle.model.host_code import HostCode
+from tests.extras.capture.program import Program
+from tests.extras.cuda_build.test_programs import PROGRAMS, RUN, on_machine
+
+FORMULA = """
+    import torch
+
+    @torch.library.custom_op("own::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    twice.register_fake(lambda x: torch.empty_like(x))
+    twice.register_autograd(lambda context, gradient: gradient * 2)
+"""
+HITS = {"trained": [1, 2], "dynamic": [1, 1], "custom": [1, 2], "traced": [0, 1]}
+"""Of AOTAutograd and of Inductor."""
+
+
+@pytest.fixture
+def app(shared_folder, tmp_path):
+    files = {"main.py": (PROGRAMS / "graphs.py").read_bytes(), "formula.py": FORMULA}
+    with FileLock(shared_folder / "graphs.lock"):
+        if not (folder := shared_folder / "graphs").exists():
+            shipped = Program(folder).capture(files, table='untuned = "first"\nhost_code = true')
+            shipped.write({"report.json": json.dumps(shipped.json("ship"))})
+    return Program(shutil.copytree(folder, tmp_path / "app"))
+
+
+def served(app, *flags, words=()):
+    """The hits of each graph, and the warnings."""
+    _, printed = on_machine(app, [*RUN, *flags, "--", "python", "main.py", *words])
+    warned = [line for line in printed.splitlines() if "kbundle:" in line]
+    return json.loads((app / "made.json").read_text()), warned
+
+
+def test_graphs_hit_at_any_size_until_an_operators_file_is_edited(app):
+    (listed,) = json.loads((app / "report.json").read_text())["check"]["traced"]
+    assert listed["message"] == "main.traced would be traced, since torch's caches are off."
+    hits, (warning,) = served(app, "--host-code", words=["other"])
+    assert (hits, "main.traced is traced afresh" in warning) == (HITS, True)
+    app.edit("formula.py", "gradient * 2", "2 * gradient")
+    hits, (warning,) = served(app, "--host-code", "--on-miss", "compile")
+    assert (hits["custom"][0], "main.custom is traced afresh" in warning) == (0, True)
+
+
+class Mark:
+    def __reduce__(self):
+        return open, ("mark", "w")
+
+
+def test_without_consent_no_command_unpickles_a_graph(app, monkeypatch):
+    monkeypatch.chdir(app.folder)
+    shutil.copy("app.kbundle", "old.kbundle")
+    (path,) = Path("kbundle-out/traces").iterdir()
+    trace = json.loads(path.read_text())
+    *kept, dropped = sorted(trace["captured"]["host_code"], key=lambda item: item["name"])
+    kept = [item for item in kept if item["name"] != dropped["name"]]
+    for item in (item for item in kept if item["variant"]):
+        item |= HostCode(HostCode.from_json(item).entry, pickle.dumps(Mark())).to_json()
+    path.write_text(json.dumps(trace | {"captured": trace["captured"] | {"host_code": kept}}))
+    app.json("prune")
+    assert "main.dynamic" in app.run("inspect", "app.kbundle").stdout
+    assert app.json("verify", "app.kbundle")["host_code_bytes"]
+    (change,) = app.json("diff", "old.kbundle", "app.kbundle")["host_code"]
+    assert (change["name"], change["new"]) == ("main.trained", None)
+    app.json("extract", "app.kbundle", "cubins")
+    assert {item["kernel"] for item in app.json("check")["traced"]} == {
+        "main.trained",
+        "main.traced",
+    }
+    hits, (warning,) = served(app)
+    assert (hits, "is left unused" in warning) == ({name: [0, 0] for name in HITS}, True)
+    assert not Path("mark").exists()
+    app.json("check", "--host-code")
+    assert Path("mark").exists()
