@@ -81,6 +81,8 @@ class Capture(CaptureSettings):
     decided: str | None = None
     """A digest of its decisions, or empty. None if it is from when the JITs were kept from taking
     any, and assemblers were not told apart."""
+    idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
+    """The digests of definitions that the workloads had compiled, and never used."""
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:

@@ -114,6 +114,8 @@ class Outcome(Record):
     asked: Mapping[str, int] = field(default_factory=dict)
     """The attributes of the device that the kernel read as it compiled, with the answers."""
     translation: Translation | None = None
+    host: str = ""
+    """The code for the host that launches the module, if the compiler makes the two together."""
 
     def after(self, earlier: "Outcome") -> "Outcome":
         """This, as made from an `earlier` outcome, and so from all that that was made from."""

@@ -19,18 +19,25 @@ class Jit:
         cache_variable: str | None = None,
         compiles_with: str | None = None,
         prefix: str = "",
+        package: str | None = None,
+        traces: bool = False,
+        needs_host_code: bool = False,
     ) -> None:
-        """`module` is the one whose import wakes it. The first of `distributions` names the package
-        that the versions are of, and the rest are others that may have brought it.
+        """`module` is the one whose import wakes it, and is part of `package` unless that is given.
+        The first of `distributions` names what the versions are of, and the rest are others that
+        may have brought it.
 
         `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
         The names of all its kernels start with `prefix`.
+
+        One that `traces` runs a kernel's Python for each specialization, so the definitions alone
+        decide the code. Without its host code, one that `needs_host_code` cannot launch a cubin.
         """
         self.title, self.module, self.distributions = title, module, distributions
         self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
-        self.prefix = prefix
-        self.package = distributions[0] if compiles_with else module.partition(".")[0]
+        self.prefix, self.package = prefix, package or module.partition(".")[0]
+        self.traces, self.needs_host_code = traces, needs_host_code
 
 
 JITS = {
@@ -51,5 +58,46 @@ JITS = {
         tries_newer=True,
         compiles_with="triton",
         prefix="inductor.",
+        package="torch",
+    ),
+    "cute": Jit(
+        "CuTe DSL",
+        "cutlass",
+        ("nvidia-cutlass-dsl",),
+        "4.9",
+        "4.9",
+        cache_variable="CUTE_DSL_CACHE_DIR",
+        traces=True,
+        needs_host_code=True,
+    ),
+    "quack": Jit(
+        "quack",
+        "quack.cache",
+        ("quack-kernels",),
+        "0.6",
+        "0.6",
+        cache_variable="QUACK_CACHE_DIR",
+        compiles_with="cute",
+        traces=True,
+    ),
+    "flash_attn": Jit(
+        "FlashAttention",
+        "flash_attn.cute.cache_utils",
+        ("flash-attn-4",),
+        "4.0",
+        "4.0",
+        cache_variable="FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
+        compiles_with="cute",
+        prefix="flash_attn.",
+        traces=True,
+    ),
+    "tilelang": Jit(
+        "TileLang",
+        "tilelang",
+        ("tilelang",),
+        "0.1.16",
+        "0.1.16",
+        cache_variable="TILELANG_CACHE_DIR",
+        traces=True,
     ),
 }

@@ -21,11 +21,13 @@ class HostEntry(Record):
     """What the JIT looks it up by. It covers all that the code was made from."""
     variant: str
     """Tells apart the entries of one key, among which the JIT chooses by looking into them."""
-    device: Profile
+    device: Profile | None
+    """None for what was compiled together with a cubin, and serves wherever that does."""
 
     @property
     def identity(self) -> tuple[str, str, str, str, int]:
-        return self.jit, self.key, self.variant, self.device.name, self.device.sm_count
+        card = (self.device.name, self.device.sm_count) if self.device else ("", 0)
+        return self.jit, self.key, self.variant, *card
 
 
 @dataclass(frozen=True)

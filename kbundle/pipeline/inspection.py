@@ -113,10 +113,8 @@ class ListedHostCode:
     @classmethod
     def of(cls, found: HostPart) -> "ListedHostCode":
         entries = [entry for entry, _ in found.spans]
-        devices, keys = (
-            sorted({e.device.id for e in entries}),
-            digest([e.identity for e in entries]),
-        )
+        devices = sorted({entry.device.id for entry in entries if entry.device})
+        keys = digest([entry.identity for entry in entries])
         return cls(found.jit, found.name, len(entries), devices, found.part.stored, keys[:16])
 
 

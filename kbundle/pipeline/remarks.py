@@ -1,10 +1,30 @@
 """What a workload's processes had to say of their dry run, as notes for a report."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.errors import listing
 from kbundle.recording.journal import Entries, of_kind
+
+
+@dataclass(frozen=True, order=True)
+class Uncaptured:
+    """A kernel that production will make for itself."""
+
+    kernel: str
+    cause: str
+
+
+def uncaptured(entries: Entries) -> list[Uncaptured]:
+    return sorted({Uncaptured(item["kernel"], item["cause"]) for item in of_kind("left", entries)})
+
+
+def of_uncaptured(entries: Entries) -> Iterator[str]:
+    found = uncaptured(entries)
+    for cause in dict.fromkeys(item.cause for item in found):
+        names = listing([item.kernel for item in found if item.cause == cause], most=8)
+        yield f"The bundle leaves out {names}, so production still compiles: {cause}"
 
 
 def texts(kind: str, entries: Entries) -> list[str]:
@@ -14,6 +34,7 @@ def texts(kind: str, entries: Entries) -> list[str]:
 def notes(entries: Entries, folder: Path) -> Iterator[str]:
     """For workloads that ran to their end. Files in `folder` are named from there."""
     yield from texts("note", entries)
+    yield from of_uncaptured(entries)
     for error in texts("refused", entries):
         yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
     if lines := sorted(at.replace(f"{folder.resolve()}/", "") for at in texts("zeros", entries)):

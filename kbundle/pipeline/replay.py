@@ -39,6 +39,7 @@ class ReplayReport:
     compiled: int = 0
     """Candidates that were compiled so that the workloads could go on."""
     notes: list[str] = field(default_factory=list)
+    uncaptured: list[remarks.Uncaptured] = field(default_factory=list)
 
 
 def replay(
@@ -69,7 +70,8 @@ def replay(
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=is_whole))
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
-    return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes)
+    left = remarks.uncaptured(entries)
+    return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes, left)
 
 
 def _summary(trace: Trace, path: Path) -> Replayed:

@@ -64,6 +64,8 @@ class CaptureDigest(Record):
     decides: bool = field(default=False, metadata=stored(sparse=True))
     """False in a trace from when the JITs were kept from choosing by their own timings."""
     host_code: tuple[HostCode, ...] = field(default=(), metadata=stored(sparse=True))
+    idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
+    """The digests of definitions that were compiled, and never used."""
 
 
 @dataclass(frozen=True)

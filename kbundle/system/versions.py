@@ -26,9 +26,9 @@ def installed_version(*distributions: str) -> str:
     return ABSENT
 
 
-def release(version: str) -> tuple[int, ...]:
-    """The major and minor numbers. ABSENT comes before every release."""
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def release(version: str, numbers: int = 2) -> tuple[int, ...]:
+    """Its first numbers. ABSENT comes before every release."""
+    return tuple(map(int, re.findall(r"\d+", version)[:numbers]))
 
 
 def require_version(subject: str, tool: str, found: str, oldest: str, extra: str) -> str:

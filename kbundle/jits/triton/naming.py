@@ -2,13 +2,12 @@
 
 import hashlib
 import linecache
-import os
 import re
-import sys
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from kbundle.jits.names import importable
 from kbundle.model.targets import Target
 
 NAME = "triton"
@@ -57,14 +56,4 @@ def module_of(definition: Any) -> str:
 
 
 def module_name(name: str, scope: Mapping[str, Any] | None = None) -> str:
-    """A script has the name that importing it would give."""
-    if name.startswith(_GENERATED_PREFIX):
-        return GENERATED
-    if name not in ("__main__", "__mp_main__"):
-        return name
-    if scope is None:
-        scope = getattr(sys.modules.get(name), "__dict__", {})
-    if (spec := scope.get("__spec__")) and spec.name != "__main__":
-        return str(spec.name)
-    stem, _ = os.path.splitext(os.path.basename(scope.get("__file__") or "__main__"))
-    return stem
+    return GENERATED if name.startswith(_GENERATED_PREFIX) else importable(name, scope)

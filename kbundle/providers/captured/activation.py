@@ -42,7 +42,8 @@ def on_import(module: str, has_run: bool) -> None:
                 install(name, _answers(), cache)
             except UnsupportedError as error:
                 place = sys.modules[module].__file__ or module, 1
-                _answers().cannot_capture(name, Obstacle("any kernel", *place, str(error)))
+                obstacle = Obstacle("any kernel", *place, str(error), tolerated=jit.traces)
+                _answers().cannot_capture(name, obstacle)
 
 
 def install(name: str, answers: Answers, cache: str | None = None) -> None:

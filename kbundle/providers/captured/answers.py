@@ -34,6 +34,8 @@ class Code:
     residency: Residency
     choice: Choice | None = None
     """What the adapter gives to `note_use` at each launch, if there are `listeners`."""
+    host: bytes | None = None
+    """Its outcome's `host`, if that may be run. Of a shortcut, what `note_shortcut` was given."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Obstacle:
     cause: str
     final: bool = False
     """Whether it stands in the way of so much that a replay need not go on."""
+    tolerated: bool = False
+    """Whether a report only names it, and production leaves it to its JIT with no miss."""
 
 
 class Compilation(Protocol):
@@ -117,8 +121,22 @@ class Answers(Protocol):
     def skips(self, kernel: str) -> bool:
         """Whether a kernel is left to its JIT."""
 
+    def captures(self, jit: str) -> bool:
+        """Whether the kernels of a JIT that traces are any of kbundle's business."""
+
     def code(self, compilation: Compilation) -> Code | None:
         """None leaves it to the JIT."""
+
+    def can_wait(self, compilation: Compilation) -> bool:
+        """Whether to ask for its `code` only when the program first uses it, if it ever does."""
+
+    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
+        """What tracing would give, by a key that was taken before it."""
+
+    def note_shortcut(
+        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
+    ) -> None:
+        """Tracing gave this for a key. `host` makes what stands in for tracing, if it can."""
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
         """Unless this raises, the kernel is left to the JIT."""

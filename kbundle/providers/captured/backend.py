@@ -4,14 +4,19 @@ import inspect
 import json
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
+from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.backend import Backend
 from kbundle.compiler.jobs import Job, Outcome, Toolchain
+from kbundle.compiler.ready.parameters import from_symbol
 from kbundle.compiler.revision import revision
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.hooks.table import JITS
+from kbundle.model.code import Module
 from kbundle.model.definitions import Definitions
+from kbundle.model.encoding import typed
 from kbundle.model.recipe import Program
 from kbundle.model.specializations import Specialization
 from kbundle.system.versions import ABSENT, installed_version
@@ -55,3 +60,33 @@ class JitBackend(Backend):
     def renamed(self, wanted: Specialization, modules: Mapping[str, str]) -> Specialization:
         """As it would be if these modules had other names."""
         return wanted
+
+
+class TracedBackend(JitBackend):
+    """For a JIT that traces. One compile may make several kernels, which are launched together."""
+
+    text: str
+    """The key of the payload that has the compiler's input."""
+
+    def texts(self, definitions: Definitions) -> Mapping[str, str]:
+        return {self.text: typed(definitions.payload[self.text], str)}
+
+    def outcome(
+        self,
+        wanted: Specialization,
+        tools: Toolchain,
+        image: bytes,
+        host: str = "",
+        shared: int = 0,
+    ) -> Outcome:
+        """The largest kernel stands for all."""
+        symbol = max((cubin := Cubin(image)).kernels, key=lambda k: len(cubin.machine_code(k)))
+        function = cubin.function(symbol, from_symbol(symbol, cubin.parameter_slots(symbol)))
+        found = {wanted.kernel: replace(function, dynamic_shared=shared)}
+        return Outcome(tools, Module(image, cubin.cuda), found, host=host)
+
+    def rejection(
+        self, wanted: Specialization, tools: Toolchain, cause: str, *, cacheable: bool = True
+    ) -> Outcome:
+        placed = f"<captured {wanted.kernel}>:1: {cause}"
+        return Outcome(tools, rejected={wanted.kernel: placed}, cacheable=cacheable)

@@ -1,16 +1,17 @@
 """Under `kbundle check`, the server tells the checker what production would meet, and goes on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kbundle.model.candidates import describe
 from kbundle.model.devices import Profile
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
+from kbundle.model.specializations import Specialization
 from kbundle.model.winners import Decision, Winner
-from kbundle.providers.captured.answers import HostCodeUse, Narrowed, Question, TunedCall
+from kbundle.providers.captured.answers import Code, HostCodeUse, Narrowed, Question, TunedCall
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.providers.captured.served_bundle import ServedBundle
-from kbundle.providers.captured.serving import Server
+from kbundle.providers.captured.serving import NO_SHORTCUT, Server
 from kbundle.providers.captured.winners import decision_among, own_winner, position
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Checker
@@ -26,13 +27,31 @@ class CheckedServer(Server):
         self._bundle = ServedBundle(
             ServeOptions(session.bundle, "compile", None, host_code=consent), checker.bundle
         )
-        self._bundle.log = None
+        self._bundle.log, self._bundle.is_trusted = None, True
         super().__init__([self._bundle])
 
     def skips(self, kernel: str) -> bool:
         if skipped := super().skips(kernel):
             self._checker.journal.add(entry("skipped", kernel=kernel))
         return skipped
+
+    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
+        """Everything is traced, so that each shortcut can be held against the result."""
+        return None
+
+    def note_shortcut(
+        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
+    ) -> None:
+        kernel, shipped = wanted.kernel, self._variants(wanted.jit, key)
+        if len(shipped) != 1:
+            cause = "one key has led to several kernels" if shipped else NO_SHORTCUT
+            self.note_tracing(wanted.jit, kernel, None, cause)
+        elif wanted.definitions.digest not in shipped:
+            how = (
+                f"The bundle's shortcut for {kernel} gives other code than tracing does: something "
+                "that its key does not cover has changed."
+            )
+            self._checker.changed(Request(kernel, current_device().profile), how)
 
     def narrow(self, call: TunedCall) -> Narrowed:
         """Nothing is timed, so any that production would race may be its winner."""

@@ -13,6 +13,7 @@ from kbundle.model.code import Module, Variant
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
+from kbundle.model.host_code import HostCode, HostEntry, distinct
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Specialization
 from kbundle.model.winners import Winner
@@ -67,7 +68,8 @@ def lay_out(
     for _, winner in sorted(needs.winners.items()):
         winners[winner.key.kernel].append(winner)
     decisions = [w for own in winners.values() for w in own if w.timings is not None]
-    built.update({winner.key.kernel: 0 for winner in decisions})
+    # A decision has no code, and a traced kernel's autotuner may have another name than it.
+    built.update({name: 0 for name, own in winners.items() if _outlives_its_code(own[0])})
     families = [
         Family(
             Rules(kernel, ()),
@@ -86,8 +88,23 @@ def lay_out(
         devices=replayed,
         aliases=_aliases(variants),
         decided=decided if needs.decides else None,
+        idle=needs.idle - {result.wanted.definitions.digest for result in results},
     )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
+
+
+def host_code_of(needs: Needs, results: Sequence[Compiled]) -> tuple[HostCode, ...]:
+    """What the workloads' JITs made, and what was compiled with the cubins."""
+    compiled = (
+        HostCode(HostEntry(made.jit, made.kernel, made.definitions.digest, "", None), host.encode())
+        for result in results
+        if (made := result.wanted) and (host := result.outcome.host)
+    )
+    return distinct([*needs.host_code, *compiled]) if needs.settings.host_code else ()
+
+
+def _outlives_its_code(winner: Winner) -> bool:
+    return winner.timings is not None or bool(winner.jit in JITS and JITS[winner.jit].traces)
 
 
 def _aliases(variants: list[Variant]) -> dict[str, tuple[tuple[str, ...], ...]]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kbundle.hooks.table import JITS
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, reading_record
@@ -44,6 +45,7 @@ class Needs:
         captures = [trace.capture for trace in traces.values() if trace.capture]
         self.decides = all(capture.decides for capture in captures)
         self.host_code = [code for capture in captures for code in capture.host_code]
+        self.idle = frozenset[str]().union(*(capture.idle for capture in captures))
         states = {path: _file_states(trace, folder) for path, trace in traces.items()}
         for path, trace in traces.items():
             # A file that this machine lacks says nothing, so only its own traces get the benefit.
@@ -81,7 +83,7 @@ class Needs:
         tuned = {(w.key.kernel, name) for w in self.winners.values() for name in w.config or ()}
         values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         for wanted, need in self.kept.items():
-            for name, argument in wanted.arguments.items():
+            for name, argument in () if JITS[wanted.jit].traces else wanted.arguments.items():
                 if isinstance(argument, Constant) and not need.optional:
                     values[wanted.kernel, name].add(str(argument))
         for (kernel, name), seen in sorted(values.items()):
@@ -120,7 +122,7 @@ class Needs:
         """
         today, texts = self._today[asked.jit, asked.kernel], backend_of(asked.jit).texts
         own = texts(asked.definitions)
-        if asked.definitions.digest in today:
+        if asked.definitions.digest in today or JITS[asked.jit].traces:
             return [asked]
         alike = [call for call in today.values() if _named(call) == _named(asked)]
         current = (texts(call.definitions) for call in alike if _same_file(call, asked))

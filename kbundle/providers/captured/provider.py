@@ -12,6 +12,7 @@ from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.hooks.table import JITS
 from kbundle.model.captured import CaptureSettings
+from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, digest
 from kbundle.model.errors import Error, RecordError, StaleError, WorkloadError, listing
@@ -19,9 +20,10 @@ from kbundle.model.host_code import HostCode, distinct
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.records import encoded
 from kbundle.model.requests import Request
+from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
-from kbundle.providers.captured.layout import compile_needs, lay_out, notes_on
+from kbundle.providers.captured.layout import compile_needs, host_code_of, lay_out, notes_on
 from kbundle.providers.captured.needs import Needs, sha256_of
 from kbundle.providers.captured.options import why_other_version
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
@@ -135,15 +137,16 @@ class Captured(Provider):
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
         given = {compact(entry["winner"]): entry["winner"] for entry in of_kind("winner", entries)}
         winners = (Winner.from_json(given[text]) for text in sorted(given))
-        asked = (use.specialization for use in trace.uses if use.specialization)
+        asked = [use.specialization for use in trace.uses if use.specialization]
         paths = {path for wanted in asked for path in wanted.definitions.files}
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
         own = tuple(winner for winner in winners if winner.device == trace.device)
         made = (HostCode.from_json(entry["code"]) for entry in of_kind("host code", entries))
         hosted = distinct(code for code in made if code.entry.device == trace.device)
-        return replace(
-            trace, capture=CaptureDigest(self._digest(trace.device), files, own, True, hosted)
-        )
+        waited = frozenset(entry["digest"] for entry in of_kind("waited", entries))
+        idle = waited - {wanted.definitions.digest for wanted in asked}
+        capture = CaptureDigest(self._digest(trace.device), files, own, True, hosted, idle)
+        return replace(trace, capture=capture)
 
     def notes(self, entries: Entries, *, is_whole: bool) -> Iterator[str]:
         skipped = {entry["kernel"] for entry in of_kind("skipped", entries)}
@@ -194,8 +197,7 @@ class Captured(Provider):
                 "defaults, which may be slower. `kbundle tune` takes them."
             )
         untuned = [BucketName.of(winner.key, winner.device) for winner in waiting]
-        hosted = needs.host_code if self.settings.host_code else ()
-        contents = replace(contents, host_code=distinct(hosted))
+        contents = replace(contents, host_code=host_code_of(needs, results))
         return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
 
     @staticmethod
@@ -234,10 +236,13 @@ class Captured(Provider):
 
     def _stale(self, winners: Iterable[Winner], shipped: Contents) -> Iterator[BucketName]:
         used = {result_key(winner.key, winner.device) for winner in winners if winner.candidate}
-        variants = defaultdict(list)
+        variants: defaultdict[tuple[str | None, Target], list[Variant]] = defaultdict(list)
         for variant in shipped.variants:
-            variants[variant.candidate.kernel, variant.target].append(variant)
+            assert variant.specialization is not None
+            for owner in (variant.candidate.kernel, variant.specialization.jit):
+                variants[owner, variant.target].append(variant)
         for result in self.tuning.usable:
-            own = variants[result.kernel, result.target]
+            # An autotuner need not have the name of what it launches.
+            own = variants[result.kernel, result.target] or variants[result.jit, result.target]
             if result.key in used and not any(still_stands(result, variant) for variant in own):
                 yield BucketName.of(result.tuning_key, result.device)

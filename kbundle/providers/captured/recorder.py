@@ -6,10 +6,12 @@ cache. The configs that an autotuner would only try keep the other cores busy me
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 
+from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.pool import usable_cores
+from kbundle.hooks.table import JITS
 from kbundle.model.captured import CaptureSettings, shortage
 from kbundle.model.code import Module
 from kbundle.model.devices import Profile
@@ -64,6 +66,25 @@ class Recorder:
             self._journal.add(entry("skipped", kernel=kernel))
         return skipped
 
+    def captures(self, jit: str) -> bool:
+        return self._settings.host_code or not JITS[jit].needs_host_code
+
+    def can_wait(self, compilation: Compilation) -> bool:
+        """It is compiled all the same, so that an error comes where the program expects it."""
+        (result,) = self.compile([wanted := compilation.wanted], compilation.device)
+        if compiles := result.outcome.module is not None:
+            self._journal.add(entry("waited", digest=wanted.definitions.digest))
+        return compiles
+
+    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
+        return None
+
+    def note_shortcut(
+        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
+    ) -> None:
+        if self.use_of_host_code() == "keeps" and (data := host()):
+            self.note_host_code(wanted.jit, wanted.kernel, key, wanted.definitions.digest, data)
+
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
         self._participant.note(Use.of(wanted), compilation.device)
@@ -84,13 +105,14 @@ class Recorder:
                 self._modules.append(module)
             assert variant is not None
             note_use(choice := choice_of(Request.of(wanted, compilation.device), variant, None), 0)
-            return Code(variant, module, self._residency, choice)
+            self._journal.add(entry("symbols", symbols=Cubin(bytes(module.image)).kernels))
+            return Code(variant, module, self._residency, choice, result.outcome.host.encode())
         place = wanted.definitions.places.get(wanted.kernel) or calling_line()
         self.cannot_capture(wanted.jit, Obstacle(wanted.kernel, *place, cause))
         return None
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
-        self._journal.add(entry("uncaptured", **asdict(obstacle)))
+        self._journal.add(entry("left" if obstacle.tolerated else "uncaptured", **asdict(obstacle)))
         if obstacle.final:
             raise WorkloadError(f"{obstacle.file}:{obstacle.line}: {obstacle.cause}")
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from kbundle.bundle.reader import Bundle
 from kbundle.hooks.table import JITS
@@ -35,6 +36,8 @@ class ServedBundle:
         """Once it is found, nothing more is taken from the bundle."""
         self.log = MissLog.if_wanted(opened.name) if isinstance(opened, Bundle) else None
         self.compiles = self.misses = 0
+        self.is_trusted = options.host_code
+        """Whether kernels that need its host code count as being there."""
         self.flaws: set[str] = set()
         """The causes that it has given for serving nothing at all."""
         self._kernels: dict[tuple[str, Target], Shipped] = {}
@@ -53,6 +56,34 @@ class ServedBundle:
     def skips(self, kernel: str) -> bool:
         capture = self._opened.capture if isinstance(self._opened, Bundle) else None
         return bool(capture and capture.skips(kernel))
+
+    def captures(self, jit: str) -> bool:
+        """One from before decisions is from before any JIT that traces, too."""
+        if not (capture := self._opened.capture if isinstance(self._opened, Bundle) else None):
+            return True
+        knows = capture.decided is not None or jit in self._bundle.origin.toolchain
+        return knows and (capture.host_code or not JITS[jit].needs_host_code)
+
+    def has_other_version(self, jit: str) -> bool:
+        return not self.damage and why_other_version(self._bundle, jit) is not None
+
+    def was_idle(self, wanted: Specialization) -> bool:
+        capture = None if self.damage else self._bundle.capture
+        return bool(capture and wanted.definitions.digest in capture.idle)
+
+    def shortcut(self, jit: str, kernel: str, key: str, device: Profile) -> Code | None:
+        """A key that the workloads saw lead to two kernels is not to be trusted."""
+        try:
+            digests = self.host.variants(jit, key, device) if self.host else set()
+            if len(digests) != 1 or not (hosts := self.host_code(jit, key, device)):
+                return None
+            found = self._traced(jit, kernel, digests.pop(), device)
+        except BundleError as error:
+            self.damage = error
+            return None
+        if not (found and found.specialization):
+            return None
+        return self.code(Request.of(found.specialization, device), found, *hosts)
 
     @property
     def decided(self) -> str | None:
@@ -77,7 +108,14 @@ class ServedBundle:
         """Why the bundle can serve nothing at all of one JIT's on `device`."""
         if self.damage:
             return self.damage
-        problem = why_no_target(f"{self._bundle.label} has nothing", self._bundle, device)
+        problem: Error | None = why_no_target(
+            f"{self._bundle.label} has nothing", self._bundle, device
+        )
+        if JITS[jit].needs_host_code and not self.is_trusted:
+            problem = problem or KernelMissingError(
+                f"{self._bundle.label} has {JITS[jit].title} kernels, which need its host code.\n",
+                "If you trust the bundle, pass --host-code or host_code=True.",
+            )
         return problem or why_other_version(self._bundle, jit)
 
     def as_shipped(self, wanted: Specialization) -> Specialization:
@@ -103,6 +141,8 @@ class ServedBundle:
     def find(self, wanted: Specialization, device: Profile) -> Variant | None:
         """The exact candidate, or else the one that assumes the most and nothing false."""
         try:
+            if JITS[wanted.jit].traces:
+                return self._traced(wanted.jit, wanted.kernel, wanted.definitions.digest, device)
             for target in self._targets(wanted.jit, device):
                 exact = self._bundle.compiled_for(wanted, target)
                 if found := exact or self._shipped(wanted.kernel, target).best(wanted, device):
@@ -111,13 +151,16 @@ class ServedBundle:
             self.damage = error
         return None
 
-    def code(self, request: Request, found: Variant) -> Code | None:
+    def code(self, request: Request, found: Variant, host: bytes | None = None) -> Code | None:
+        assert self.host is not None
         try:
-            module = self._bundle.module(found.module)
+            module, made = self._bundle.module(found.module), found.specialization
+            if made and JITS[made.jit].needs_host_code and not host:
+                host = next(iter(self.host.code(made.jit, made.definitions.digest, None)), None)
         except BundleError as error:
             self.damage = error
             return None
-        return Code(found, module, self._residency, choice_of(request, found, self._bundle))
+        return Code(found, module, self._residency, choice_of(request, found, self._bundle), host)
 
     def known_unusable(self, wanted: Specialization, device: Profile) -> bool:
         """Whether the workloads asked for this too, and found that it cannot be compiled or run."""
@@ -153,6 +196,12 @@ class ServedBundle:
     def _targets(self, jit: str, device: Profile) -> list[Target]:
         capture = None if self.why_unusable(jit, device) else self._bundle.capture
         return fitting(capture.targets, device.sm) if capture else []
+
+    def _traced(self, jit: str, kernel: str, digest: str, device: Profile) -> Variant | None:
+        """Whatever arguments the trace was made with."""
+        places = ((kernel, str(target), digest) for target in self._targets(jit, device))
+        found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
+        return next(chain.from_iterable(found), None)
 
     def _shipped(self, kernel: str, target: Target) -> Shipped:
         if (key := (kernel, target)) not in self._kernels:
@@ -193,6 +242,12 @@ class ServedBundle:
                 f"{label} has {kernel} for a device with {describe(nearest.asked)}, which it asked "
                 "about as it compiled.",
                 f"Add {recipe_entry(device)} to `devices`, then run `kbundle ship`.",
+            )
+        if JITS[wanted.jit].traces:
+            return (
+                f"{label} has {kernel} as it was traced from something else: its source, a helper, "
+                "a header, an option or a value that it reads has changed.",
+                "Run `kbundle ship`, with a workload that makes this call.",
             )
         if wanted.assembler not in (None, nearest.assembler):
             return (

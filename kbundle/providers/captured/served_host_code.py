@@ -19,7 +19,7 @@ class ServedHostCode:
     def variants(self, jit: str, key: str, device: Profile) -> set[str]:
         return {entry.variant for _, entry, _ in self._index.get((jit, key, device), ())}
 
-    def code(self, jit: str, key: str, device: Profile) -> list[bytes]:
+    def code(self, jit: str, key: str, device: Profile | None) -> list[bytes]:
         found = self._index.get((jit, key, device), ()) if self._has_consent else ()
         return [self._unpacked(part)[span] for part, _, span in found]
 
@@ -40,7 +40,7 @@ class ServedHostCode:
         return lacking if self._has_consent else None
 
     @cached_property
-    def _index(self) -> dict[tuple[str, str, Profile], list[_Found]]:
+    def _index(self) -> dict[tuple[str, str, Profile | None], list[_Found]]:
         index = defaultdict(list)
         for part in self._bundle.host_parts:
             for entry, span in part.spans:

@@ -28,6 +28,8 @@ from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
 
+NO_SHORTCUT = "the bundle has no shortcut for these arguments, sources and variables, and this GPU"
+
 
 class Served:
     """What `serve` returns."""
@@ -71,6 +73,25 @@ class Server:
             )
         return skipped
 
+    def captures(self, jit: str) -> bool:
+        return any(bundle.captures(jit) for bundle in self._bundles)
+
+    def can_wait(self, compilation: Compilation) -> bool:
+        wanted = compilation.wanted
+        return any(bundle.was_idle(wanted) for bundle in self._covering(wanted.kernel))
+
+    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
+        device = current_device().profile
+        found = (bundle.shortcut(jit, kernel, key, device) for bundle in self._covering(kernel))
+        if (code := next(filter(None, found), None)) and code.choice:
+            note_use(code.choice, 0)
+        return code
+
+    def note_shortcut(
+        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
+    ) -> None:
+        self.note_tracing(wanted.jit, wanted.kernel, key, NO_SHORTCUT)
+
     def code(self, compilation: Compilation) -> Code | None:
         wanted, device = compilation.wanted, compilation.device
         request = Request.of(wanted, device)
@@ -90,6 +111,8 @@ class Server:
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
         kernel, place = obstacle.kernel, f"{obstacle.file}:{obstacle.line}"
+        if obstacle.tolerated and not any(b.has_other_version(jit) for b in self._bundles):
+            return
         error = KernelMissingError(
             f"{place}: no bundle can have {kernel}: {obstacle.cause}\n",
             "Add it to `skip`, then run `kbundle ship`.",

@@ -8,8 +8,13 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
 from kbundle.model.recipe import Workload
+from kbundle.recording.journal import Journal, entry, of_kind, read_journals
 
 _UNREACHED = "unreached"
+_FOREIGN = (
+    "it is loaded at run time by something that kbundle does not capture, such as NVRTC or torch's "
+    "jiterator."
+)
 
 
 @contextmanager
@@ -32,9 +37,22 @@ def surrounding(
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
     with home.private_home(scratch, environment) as private:
-        yield environment | private
+        yield environment | private | {"KBUNDLE_DRY_LOADS": str(loads := scratch / "loads")}
+    if loads.exists():
+        _note_foreign(set(loads.read_text(errors="replace").split()), scratch)
+
+
+def _note_foreign(loaded: set[str], scratch: Path) -> None:
+    """Of the kernels that the stand-in for the driver was asked for."""
+    own = (item["symbols"] for item in of_kind("symbols", [*read_journals(scratch)]))
+    journal = Journal(scratch)
+    for symbol in loaded.difference(*own):
+        journal.add(entry("left", kernel=symbol, cause=_FOREIGN))
 
 
 def escaped(scratch: Path) -> list[str]:
     """What was compiled out of reach: a process that takes part has caches of its own."""
-    return sorted({path.stem for path in (scratch / _UNREACHED).rglob("*.cubin")})
+    # A JIT that traces is left alone in a release that is not supported, and may then use its own.
+    variables = (jit.cache_variable for jit in JITS.values() if not jit.traces)
+    folders = (scratch / _UNREACHED / variable for variable in filter(None, variables))
+    return sorted({path.stem for folder in folders for path in folder.rglob("*.cubin")})

@@ -171,7 +171,15 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
     return cuModuleLoadData((CUmodule *)library, image);
 }
 
+/* A replay names the kernels that were no part of any library's file. */
+static void note_load(const char *name) {
+    const char *path = getenv("KBUNDLE_DRY_LOADS");
+    FILE *file = path ? fopen(path, "ae") : NULL;
+    if (file) fprintf(file, "%s\n", name), fclose(file);
+}
+
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    note_load(name);
     *NEW(function) = (struct CUfunc_st){dry_kernel(module, strdup(name)), {32, 0, 0, 1024}};
     if (dry_hooks.describe) dry_hooks.describe(&(*function)->kernel, &(*function)->resources);
     return CUDA_SUCCESS;
@@ -179,6 +187,13 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
     return cuModuleGetFunction((CUfunction *)kernel, (CUmodule)library, name);
+}
+
+/* They have no names, so each launch counts as writing anywhere. */
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned count, CUlibrary library) {
+    for (CUfunction *each = (CUfunction *)kernels; count--; each++)
+        *NEW(each) = (struct CUfunc_st){dry_kernel(library, ""), {32, 0, 0, 1024}};
+    return CUDA_SUCCESS;
 }
 
 CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
@@ -197,6 +212,34 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: GIVE(value, function->resources.max_threads);
     default: return dry_refuse("give that attribute of a kernel", CUDA_ERROR_NOT_SUPPORTED);
     }
+}
+
+CUresult cuOccupancyAvailableDynamicSMemPerBlock(size_t *bytes, CUfunction function, int blocks,
+                                                 int threads) {
+    int most;
+    TRY(cuDeviceGetAttribute(&most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 0));
+    GIVE(bytes, most / (blocks ? blocks : 1) - function->resources.static_shared);
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, CUfunction function, int threads,
+                                                     size_t shared) {
+    int room;
+    TRY(cuDeviceGetAttribute(&room, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, 0));
+    if (shared <= (size_t)room / 2)
+        return dry_refuse("tell how many blocks share an SM", CUDA_ERROR_NOT_SUPPORTED);
+    GIVE(blocks, 1);
+}
+
+/* One block on each SM. A real GPU may fit fewer clusters above two, by how it groups its SMs. */
+CUresult cuOccupancyMaxActiveClusters(int *clusters, CUfunction function,
+                                      const CUlaunchConfig *config) {
+    TRY(cuDeviceGetAttribute(clusters, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 0));
+    for (unsigned n = 0; n < config->numAttrs; n++) {
+        const CUlaunchAttributeValue *value = &config->attrs[n].value;
+        if (config->attrs[n].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+            *clusters /= value->clusterDim.x * value->clusterDim.y * value->clusterDim.z;
+    }
+    return CUDA_SUCCESS;
 }
 
 /* The tensor's address is all that is ever read from one. */

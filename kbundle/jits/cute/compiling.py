@@ -1,0 +1,149 @@
+"""Takes the place of CuTe's compiler. Tracing comes before it, and the host's JIT after it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cutlass._mlir import ir
+from cutlass.base_dsl import common, compiler, env_manager
+from cutlass.base_dsl.dsl_lock import dsl_lock
+from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.cute import NAME, describing, launching, lowered
+from kbundle.jits.traced import Traced, leave, probing, setting, takes
+from kbundle.model.specializations import Specialization
+from kbundle.model.targets import Target
+from kbundle.providers.captured.answers import Answers, Code
+from kbundle.runtime.devices.current import current_device, is_dry_run
+
+_OF_ONE_COMPILE = ("compile_options", "kernel_info", "num_kernels")
+"""What the DSL forgets as soon as it has compiled."""
+_served: ContextVar[Code | None] = ContextVar("served", default=None)
+
+Listener = Callable[[Specialization, Code | None, Any], None]
+compiling: ContextVar[Listener | None] = ContextVar("compiling", default=None)
+"""Set for the length of a `cute.compile`. It is told of the function once that has its code."""
+
+
+class _PendingFunction(launching.PendingFunction):
+    def seal_specialization(self, spec: object) -> None:
+        """CuTe says this to every function that it compiles."""
+        if spec is not None:
+            self._finish().seal_specialization(spec)
+
+
+class _Compile:
+    """One call of `compile_and_cache`, which can be carried out after the DSL has moved on."""
+
+    def __init__(
+        self, stock: Callable[..., Any], call: inspect.BoundArguments, keeps: bool
+    ) -> None:
+        """`keeps` says whether what CuTe compiles itself may go into its cache."""
+        self._stock, self._given, self._keeps = stock, call.arguments, keeps
+        self._dsl, self._module = self._given["self"], self._given["module"]
+        self._state = {name: getattr(self._dsl, name) for name in _OF_ONE_COMPILE}
+        self._options, self._entry = self._dsl.compile_options, self._given["function_name"]
+        self._arch = self._options.gpu_arch or self._dsl.envar.arch
+        self.kernel = describing.kernel_name(self._given["funcBody"], self._given["full_args"])
+
+    def obstacle(self) -> str | None:
+        if self._options.dump_ptx_path or self._options.dump_sass_path:
+            return "it is asked to keep its PTX or SASS, which a bundle does not have."
+        if self._options.options[compiler.LinkLibraries].value:
+            return "it links a library of its own."
+        if current_device().profile.sm not in Target.parse(self._arch).capabilities:
+            return f"it is compiled for {self._arch}, which is not this GPU."
+        return None
+
+    def describe(self) -> Specialization:
+        dsl, given = self._dsl, self._given
+        text = self._module.operation.get_asm(
+            print_generic_op_form=True, enable_debug_info=self._options.generate_line_info
+        )
+        mangled, function = given["function_name"], given["funcBody"]
+        self._entry = describing.entry_name(text, mangled, function)
+        return describing.specialization(
+            text.replace(f'sym_name = "{mangled}"', f'sym_name = "{self._entry}"'),
+            dsl.preprocess_pipeline(dsl._get_pipeline(given["pipeline"]), self._arch),
+            Target.parse(self._arch),
+            function,
+            given["signature"],
+            given["full_args"],
+        )
+
+    def stock(self) -> Any:
+        with self._resumed(may_cache=self._keeps):
+            return self._stock(**self._given)
+
+    def served(self, code: Code) -> Any:
+        if path := self._options.full_cubin_path:
+            Path(path).write_bytes(bytes(code.module.image))
+        with self._resumed(may_cache=False), setting(_served, code):
+            return self._stock(**self._given | {"function_name": self._entry})
+
+    @contextmanager
+    def _resumed(self, *, may_cache: bool) -> Iterator[None]:
+        dsl, settings = self._dsl, self._dsl.envar
+        with (
+            dsl_lock,
+            self._module.context,
+            ir.Location.unknown(),
+            common.active_env_manager(settings),
+            common.active_compile_options(self._options),
+        ):
+            before = {name: getattr(dsl, name) for name in self._state}
+            was_off = settings.disable_file_caching
+            vars(dsl).update(self._state)
+            settings.disable_file_caching = was_off or not may_cache
+            try:
+                yield
+            finally:
+                vars(dsl).update(before)
+                settings.disable_file_caching = was_off
+
+
+def install(answers: Answers, *, is_replay: bool) -> None:
+    stock, stock_compile = CutlassBaseDSL.compile_and_cache, compiler.Compiler.compile
+    signature = inspect.signature(stock)
+
+    def compile_and_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.num_kernels:
+            return stock(self, *args, **kwargs)
+        job = _Compile(stock, signature.bind(self, *args, **kwargs), not is_replay)
+        if (is_taken := takes(answers, NAME, job.kernel)) and (cause := job.obstacle()):
+            leave(answers, NAME, job.kernel, cause)
+            is_taken = False
+        if not is_taken:
+            return launching.watched(job.stock(), None, None)
+        traced, listener = Traced(job.describe(), cache(job.stock)), compiling.get()
+
+        def finish() -> Any:
+            code = answers.code(traced)
+            function = job.served(code) if code and code.host else traced.stock()
+            if listener:
+                listener(traced.wanted, code, function)
+            return launching.watched(function, traced.wanted, code)
+
+        if listener and (probing.get() or answers.can_wait(traced)):
+            return _PendingFunction(traced.wanted, finish)
+        return finish()
+
+    def compile(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not ((code := _served.get()) and code.host):
+            return stock_compile(self, module, *args, **kwargs)
+        made = ir.Module.parse(lowered.join(code.host.decode(), bytes(code.module.image)))
+        if self._post_compile_hook:
+            self._post_compile_hook(made)
+        return made
+
+    patch(CutlassBaseDSL, compile_and_cache=compile_and_cache)
+    patch(compiler.Compiler, compile=compile)
+    if is_dry_run():
+        patch(
+            env_manager, detect_gpu_arch=lambda _: str(Target.native(current_device().profile.sm))
+        )

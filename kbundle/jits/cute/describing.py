@@ -1,0 +1,94 @@
+"""A traced module as a specialization. Its definitions are all that the compiler is given."""
+
+import inspect
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import cutlass
+from cutlass.cute import runtime
+from cutlass.cute.typing import SymInt
+
+from kbundle.jits.cute import NAME
+from kbundle.jits.names import name_of, place_of
+from kbundle.jits.traced import constant, spelled
+from kbundle.model.candidates import Value
+from kbundle.model.definitions import Definitions
+from kbundle.model.specializations import Specialization
+from kbundle.model.targets import Target
+
+_DUMP = re.compile(r"dump-cubin-path='[^']*'")
+_NUMERIC = re.compile(r"\b(Int|Uint|Float|BFloat)\d+\b")
+
+
+def kernel_name(function: Any, args: Sequence[Any]) -> str:
+    """A method is named by its object's class, and `__call__` by that alone."""
+    function = inspect.unwrap(function)
+    if function.__code__.co_varnames[:1] == ("self",) and args:
+        return f"{name_of(type(args[0]))}.{function.__name__}".removesuffix(".__call__")
+    return name_of(function)
+
+
+def entry_name(text: str, mangled: str, function: Any) -> str:
+    """CuTe spells each argument in the host function's name, even a scalar that is only passed."""
+    plain = f"cutlass_{function.__name__}"
+    is_used = re.search(rf'@"?{re.escape(mangled)}\b', text)
+    return plain if mangled.startswith(plain) and not is_used else mangled
+
+
+def specialization(
+    text: str,
+    pipeline: str,
+    target: Target,
+    function: Any,
+    signature: inspect.Signature,
+    args: Sequence[Any],
+) -> Specialization:
+    kernel, options = kernel_name(function, args), " ".join(_DUMP.sub("", pipeline).split())
+    payload = {"module": text, "pipeline": options, "cuda": cuda_version()}
+    definitions = Definitions.of(payload, {kernel: place_of(function)})
+    arguments = {name: constant(value) for name, value in _arguments(signature, args)}
+    return Specialization(NAME, target, definitions, kernel, arguments)
+
+
+def cuda_version() -> str:
+    """Of the compiler, which CuTe chooses by the driver's where two are installed."""
+    return f"{cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}"
+
+
+def is_passed(parameter: inspect.Parameter, value: object) -> bool:
+    """Whether it is surely a scalar whose value tracing never sees."""
+    annotation = str(parameter.annotation)
+    is_number = type(value) in (int, float) or isinstance(value, cutlass.Numeric)
+    return is_number and "Constexpr" not in annotation and bool(_NUMERIC.search(annotation))
+
+
+def _arguments(signature: inspect.Signature, args: Sequence[Any]) -> Iterator[tuple[str, Value]]:
+    for parameter, value in zip(signature.parameters.values(), args, strict=False):
+        if parameter.name == "self":
+            yield from _settings(value)
+        elif is_passed(parameter, value):
+            yield parameter.name, type(value).__name__
+        elif (text := _spelled(value, parameter)) is not None:
+            yield parameter.name, text
+
+
+def _settings(owner: object) -> Iterator[tuple[str, Value]]:
+    """What an object has kept of its constructor's arguments."""
+    code = getattr(type(owner).__init__, "__code__", None)
+    for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ():
+        value = getattr(owner, "__dict__", {}).get(name)
+        if isinstance(value, int | float | str | tuple | type):
+            yield f"self.{name}", spelled(value)
+
+
+def _spelled(value: Any, parameter: inspect.Parameter) -> Value | None:
+    if isinstance(value, runtime._Tensor):
+        dtype, _, layout = value.__cache_key__
+        return f"{dtype.__name__}{layout.rpartition(' o ')[2]}"
+    if isinstance(value, runtime._FakeTensor):
+        extents = ("?" if isinstance(each, SymInt) else str(each) for each in value.shape)
+        return f"{value.element_type.__name__}({','.join(extents)})"
+    if value is not None and "Constexpr" in str(parameter.annotation):
+        return spelled(value)
+    return spelled(value.dtype) if hasattr(value, "dtype") else None

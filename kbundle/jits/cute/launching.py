@@ -1,0 +1,125 @@
+"""Counts CuTe's launches, and drops those of a dry run or a rehearsal.
+
+Its host code has a CUDA runtime of its own, which no stand-in can answer, so that is never entered.
+"""
+
+import ctypes
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from cutlass.base_dsl.export.external_binary_module import ExternalBinaryModule
+from cutlass.base_dsl.jit_executor import JitExecutor
+from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.traced import Pending, probing
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.answers import Code
+from kbundle.runtime.devices.current import current_device, is_dry_run, substitutes
+from kbundle.runtime.devices.dry import DryDevice
+from kbundle.runtime.launch.uses import note_use
+
+_ADDRESSES = range(1 << 32, 1 << 63)
+
+rehearsing = ContextVar("rehearsing", default=False)
+"""Whether kernels are to be got, and not launched."""
+
+
+class Reached(BaseException):
+    """Ends a probe at its first launch. No library's handler is to catch it."""
+
+    def __init__(self, wanted: Specialization | None) -> None:
+        self.wanted = wanted
+
+
+class Launch(NamedTuple):
+    """Both are None for a kernel that is left to CuTe."""
+
+    wanted: Specialization | None
+    code: Code | None
+
+    def goes_ahead(self, addresses: Callable[[Any], Iterable[int]], arguments: object) -> bool:
+        if probing.get():
+            raise Reached(self.wanted)
+        if rehearsing.get():
+            return False
+        if self.code and self.code.choice:
+            note_use(self.code.choice, 1)
+        if not substitutes:
+            return True
+        # Nothing says which of them it only reads.
+        if isinstance(device := current_device(), DryDevice) and device.on_pointer:
+            for address in addresses(arguments):
+                if address in _ADDRESSES:
+                    device.on_pointer(address, False)
+        return False
+
+
+class PendingFunction(Pending):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if probing.get():
+            raise Reached(self.kbundle_wanted)
+        return self._finish()(*args, **kwargs)
+
+
+def watched(function: Any, wanted: Specialization | None, code: Code | None) -> Any:
+    """A function shares this object with each of its executors."""
+    function.execution_args.kbundle_launch = Launch(wanted, code)
+    return function
+
+
+def install() -> None:
+    stock_run = JitExecutor.run_compiled_program
+
+    def run_compiled_program(self: Any, exe_args: list[Any]) -> Any:
+        launch = getattr(self.jit_module.execution_args, "kbundle_launch", None)
+        goes_ahead = not launch or launch.goes_ahead(_in_slots, exe_args)
+        return stock_run(self, exe_args) if goes_ahead else 0
+
+    def exported(self: Any, name: str) -> Callable[..., object]:
+        return lambda *args, **named: (
+            Launch(None, None).goes_ahead(in_objects, (args, named)) or None
+        )
+
+    patch(JitExecutor, run_compiled_program=run_compiled_program)
+    if is_dry_run():
+        patch(CudaDialectJitCompiledFunction, _load_cuda_library=lambda _: [])
+        patch(ExternalBinaryModule, __getattr__=exported)
+
+
+def install_ffi() -> None:
+    from cutlass.cutlass_dsl import tvm_ffi_provider as ffi
+
+    def gated(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+            launch = getattr(self.execution_args, "kbundle_launch", None)
+            goes_ahead = not launch or launch.goes_ahead(in_objects, (args, kwargs))
+            return stock(self, *args, **kwargs) if goes_ahead else None
+
+        return __call__
+
+    for kind in (ffi.TVMFFIJitCompiledFunction, ffi.TVMFFIJitCompiledFunctionWithKwargs):
+        patch(kind, __call__=gated(kind.__call__))
+
+
+def in_objects(value: Any) -> Iterator[int]:
+    """Whatever may be an address, among the arguments of a call through TVM FFI."""
+    if isinstance(value, int):
+        yield value
+    elif isinstance(value, ctypes.c_void_p):
+        yield value.value or 0
+    elif (address := getattr(value, "data_ptr", getattr(value, "_pointer", None))) is not None:
+        yield int(address() if callable(address) else address)
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from in_objects(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from in_objects([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def _in_slots(slots: list[Any]) -> Iterator[int]:
+    """Each points to an argument, and a tensor's starts with its address."""
+    places = (slot.value if isinstance(slot, ctypes.c_void_p) else slot for slot in slots)
+    return (ctypes.c_uint64.from_address(place).value for place in places if place)

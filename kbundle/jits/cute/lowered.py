@@ -1,0 +1,36 @@
+"""The module that CuTe's compiler makes is code for the host, with the cubin as one of its strings.
+
+The two are stored apart, so that a bundle holds the cubin as it does any other.
+"""
+
+import re
+
+from kbundle.binaries import fatbin
+
+_BINARY = re.compile(r'(?<=_binary\(")[^"]+')
+_ESCAPE = re.compile(rb"\\(\\|[0-9A-F]{2})")
+_HOLE = "<kbundle cubin>"
+
+
+def split(text: str) -> tuple[str, bytes]:
+    """Raises ValueError unless it has just one cubin, as it is."""
+    if len(found := _BINARY.findall(text)) != 1:
+        raise ValueError(f"it makes {len(found)} binaries, and only one can be shipped")
+    binary = _ESCAPE.sub(_unescaped, found[0].encode())
+    cubins = [member.unpack() for member in fatbin.cubins(binary)]
+    if len(cubins) != 1 or cubins[0] not in binary:
+        raise ValueError("its binary is not one plain cubin")
+    before, cubin, after = binary.partition(cubins[0])
+    return text.replace(found[0], _escaped(before) + _HOLE + _escaped(after)), cubin
+
+
+def join(host: str, cubin: bytes) -> str:
+    return host.replace(_HOLE, _escaped(cubin))
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    return b"\\" if match[1] == b"\\" else bytes.fromhex(match[1].decode())
+
+
+def _escaped(data: bytes) -> str:
+    return "\\" + data.hex("\\") if data else ""

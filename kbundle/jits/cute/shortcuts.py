@@ -1,0 +1,119 @@
+"""Skips tracing for a `cute.compile` whose key is known, by loading its host code as an object."""
+
+import hashlib
+import inspect
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from cutlass.base_dsl.compiler import CompileCallable
+from cutlass.cutlass_dsl import CuTeDSL
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.cute import NAME, describing, keys
+from kbundle.jits.cute.compiling import compiling
+from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
+from kbundle.jits.traced import finished, setting
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.answers import Answers, Code
+
+_ENTRY = "kbundle"
+
+
+class _Shortcut(PendingFunction):
+    """It launches with no trace. For anything else, it traces after all."""
+
+    def __init__(self, code: Code, function: Callable[..., Any], trace: Callable[[], Any]) -> None:
+        assert code.variant.specialization is not None
+        super().__init__(wanted := code.variant.specialization, lambda: finished(trace()))
+        vars(self).update(_launch=Launch(wanted, code), _function=function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        goes_ahead = self._launch.goes_ahead(in_objects, (args, kwargs))
+        return self._function(*args, **kwargs) if goes_ahead else None
+
+
+def install(answers: Answers) -> None:
+    stock = CompileCallable._compile
+
+    def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+        function, arguments = _unbound(func, args)
+        key = None
+        if function and answers.use_of_host_code() != "none":
+            key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
+
+        def offer(wanted: Specialization, code: Code | None, compiled: Any) -> None:
+            if key and code and _is_plain(compiled):
+                answers.note_shortcut(wanted, key, partial(_export, compiled, code))
+
+        def trace() -> Any:
+            with setting(compiling, offer):
+                return stock(self, func, *args, **kwargs)
+
+        code = key and answers.shortcut(NAME, describing.kernel_name(function, arguments), key)
+        return _Shortcut(code, loaded, trace) if code and (loaded := _load(code)) else trace()
+
+    patch(CompileCallable, _compile=compile)
+
+
+def install_ffi() -> None:
+    from cutlass.cutlass_dsl.tvm_ffi_provider import TVMFFIJitCompiledFunctionWithKwargs as Kind
+
+    stock = Kind.__init__
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        flattened = {"map_dataclass_to_tuple": kwargs.get("map_dataclass_to_tuple", [])}
+        self.kbundle_keywords = kwargs["kwargs_wrapper_spec"]._asdict() | flattened
+        stock(self, *args, **kwargs)
+
+    patch(Kind, __init__=__init__)
+
+
+def _unbound(func: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The plain function that is traced, or None, and all of its arguments."""
+    bound: Any = func if inspect.isroutine(func) else getattr(func, "__call__", None)  # noqa: B004
+    if inspect.ismethod(bound):
+        bound, args = bound.__func__, (bound.__self__, *args)
+    return inspect.unwrap(bound) if inspect.isfunction(bound) else None, args
+
+
+def _is_plain(compiled: Any) -> bool:
+    """Whether a call of it is just a call of its host code."""
+    return (
+        hasattr(compiled, "kbundle_keywords")
+        and not compiled.execution_args.args_require_tvm_ffi_conversion
+        and not compiled.total_added_arguments
+    )
+
+
+def _export(compiled: Any, code: Code) -> bytes | None:
+    made = compiled._export_to_bytes(
+        _ENTRY,
+        object_format="o",
+        enable_pic=True,
+        export_only_tvm_ffi_symbols=False,
+        preserve_module_initializer=True,
+        host_cpu=keys.BASELINE_CPU,
+    )
+    before, cubin, after = made.partition(bytes(code.module.image))
+    parts = before, hashlib.sha256(cubin).digest(), after, compiled.kbundle_keywords
+    return pickle.dumps(parts) if cubin else None
+
+
+def _load(code: Code) -> Callable[..., Any] | None:
+    """None if the object was made around another cubin."""
+    import tvm_ffi
+    from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
+    from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper
+
+    before, digest, after, keywords = pickle.loads(code.host or b"")
+    if hashlib.sha256(cubin := bytes(code.module.image)).digest() != digest:
+        return None
+    engine = BinaryExecutionEngine(
+        before + cubin + after, CuTeDSL._get_dsl().get_shared_libs(), True
+    )
+    entry = engine.lookup(f"__tvm_ffi_{_ENTRY}")
+    function = tvm_ffi.Function.__from_extern_c__(entry, keep_alive_object=engine)
+    wrapper: Callable[..., Any] = make_kwargs_wrapper(function, **keywords)
+    return wrapper

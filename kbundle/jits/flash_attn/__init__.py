@@ -1,0 +1,18 @@
+"""FlashAttention 4, whose kernels are CuTe DSL's. With this adapter, they need not be traced."""
+
+import sys
+
+from kbundle.hooks.patching import patch
+from kbundle.hooks.table import JITS
+from kbundle.hooks.versions import is_tested
+from kbundle.jits.cute import keys
+from kbundle.providers.captured.answers import Answers
+
+
+def install(answers: Answers, cache: str | None) -> None:
+    if not is_tested(row := JITS["flash_attn"]):
+        return
+    keys.vouch("flash_attn.cute", traces=["quack"], prefixes=["FA_", "FLASH_ATTENTION_"])
+    # Its own key leaves out quack's source.
+    if cache or answers.use_of_host_code() == "runs":
+        patch(sys.modules[row.module], CUTE_DSL_CACHE_ENABLED=False)

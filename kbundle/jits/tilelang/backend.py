@@ -1,0 +1,46 @@
+"""Runs nvcc as TileLang does, in a worker that never sees the kernel's program."""
+
+import os
+from unittest import mock
+
+from kbundle.compiler.jobs import Outcome, Toolchain
+from kbundle.compiler.sandbox import Sandbox
+from kbundle.jits.tilelang import NAME, headers
+from kbundle.model.errors import CompileError
+from kbundle.model.specializations import Specialization
+from kbundle.providers.captured.backend import TracedBackend
+
+
+class TileLang(TracedBackend):
+    name, text = NAME, "source"
+
+    def compile(self, wanted: Specialization, sandbox: Sandbox, tools: Toolchain) -> Outcome:
+        from tilelang import env
+        from tilelang.contrib import nvcc
+
+        if not (env.CUDA_HOME and os.path.exists(nvcc.get_nvcc_compiler())):
+            cause = f"{wanted.kernel}: TileLang compiles with nvcc, and finds none."
+            raise CompileError(cause, "Install the CUDA toolkit, or set CUDA_HOME.")
+        payload, files = wanted.definitions.payload, wanted.files
+        source, expected = payload["source"], payload["headers"]
+        here = headers.digests(headers.included(source, payload["flags"], files))
+        if other := sorted({name for name, _ in here.items() ^ expected.items()}):
+            root, slash, rest = other[0].partition("/")
+            cause = (
+                f"it includes {files.get(root, root)}{slash}{rest}, which this machine lacks or "
+                "has another of. Make that call in a workload."
+            )
+            return self.rejection(wanted, tools, cause, cacheable=False)
+        flags = [*nvcc.default_compile_options(), *(files.get(f, f) for f in payload["flags"])]
+        others = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
+        try:
+            with mock.patch.dict(os.environ, others | payload["variables"], clear=True):
+                cubin = nvcc.compile_cuda(source, "cubin", payload["arch"].split(), options=flags)
+        except RuntimeError as error:
+            # nvcc may have failed for want of memory or a host compiler.
+            log = str(error).removeprefix(source)
+            return self.rejection(wanted, tools, f"{log:.2000}", cacheable=False)
+        return self.outcome(wanted, tools, bytes(cubin), shared=payload["shared"])
+
+
+BACKEND = TileLang()

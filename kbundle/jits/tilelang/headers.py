@@ -1,0 +1,89 @@
+"""The headers that a kernel's CUDA C++ may include, other than the toolkit's. No compiler is run.
+
+Every `#include` is followed, under whatever condition it stands.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+
+from kbundle.model.encoding import digest
+
+_INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include\s*\()[ \t]*([<"]?)([^>"\s]*)')
+_PATH_FLAG = re.compile(
+    r"(-I|--include-path|-isystem|--system-include|-include|--pre-include)=?(.*)"
+)
+_FORCED = ("-include", "--pre-include")
+OWN = "TileLang's headers"
+
+
+class Unfollowable(Exception):
+    """It cannot be told which file is included."""
+
+
+def without_paths(flags: Iterable[str]) -> tuple[list[str], dict[str, str]]:
+    """Each path becomes a name such as `<0>`, which the second result gives the place of."""
+    plain, files, rest = [], dict[str, str](), iter(flags)
+    for flag in rest:
+        if not (match := _PATH_FLAG.fullmatch(flag)):
+            plain.append(flag)
+            continue
+        for path in (match[2] or next(rest, "")).split(","):
+            is_searched = match[1] in _FORCED and not os.path.exists(path)
+            files[name := f"<{len(files)}>"] = path if is_searched else os.path.abspath(path)
+            plain += [match[1], name]
+    return plain, files
+
+
+def included(source: str, flags: Sequence[str], files: Mapping[str, str]) -> dict[str, str]:
+    """By a name that every machine gives it, each header's path. Raises Unfollowable."""
+    from tilelang import env
+
+    paths = {name: flag for flag, name in pairwise(flags) if name in files}
+    folders = {f"{OWN} 0": env.TILELANG_TEMPLATE_PATH, f"{OWN} 1": env.CUTLASS_INCLUDE_DIR}
+    folders |= {name: files[name] for name, flag in paths.items() if flag not in _FORCED}
+    found: dict[str, str] = {}
+    waiting = [("", "", *each) for each in _includes(source.encode())]
+    waiting += [(name, "", "<", files[name]) for name, flag in paths.items() if flag in _FORCED]
+    searched: set[tuple[str, ...]] = set()
+    while waiting:
+        by, beside, quote, spelling = waiting.pop()
+        if not (quote or by.startswith(OWN)):
+            raise Unfollowable(f"it includes the macro {spelling}, so its headers are not known.")
+        near = {f"{by}/..": os.path.dirname(beside)} if quote == '"' and beside else {}
+        if not quote or (search := (*near.values(), spelling)) in searched:
+            continue
+        searched.add(search)
+        for root, folder in (near | folders).items():
+            if os.path.isfile(path := os.path.join(folder, spelling)):
+                name = os.path.normpath(os.path.join(root, spelling))
+                name = by if files.get(by) == path else name
+                if name not in found:
+                    found[name] = path
+                    waiting += [(name, path, *each) for each in _read(path)[1]]
+    return found
+
+
+def digests(found: Mapping[str, str]) -> dict[str, str]:
+    """One for each of the user's, and one for all of TileLang's."""
+    each = {name: _read(path)[0] for name, path in sorted(found.items())}
+    own = [each.pop(name) for name in [*each] if name.startswith(OWN)]
+    return {OWN: digest(own), **each}
+
+
+def _read(path: str) -> tuple[str, list[tuple[str, str]]]:
+    status = os.stat(path)
+    return _parsed(path, status.st_mtime_ns, status.st_ctime_ns, status.st_size)
+
+
+@cache
+def _parsed(path: str, *state: int) -> tuple[str, list[tuple[str, str]]]:
+    return hashlib.sha256(data := Path(path).read_bytes()).hexdigest(), [*_includes(data)]
+
+
+def _includes(text: bytes) -> Iterator[tuple[str, str]]:
+    return ((match[1].decode(), os.fsdecode(match[2])) for match in _INCLUDE.finditer(text))

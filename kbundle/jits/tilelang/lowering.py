@@ -1,0 +1,83 @@
+"""Has TileLang lower a kernel as it always does, and stops short of nvcc."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tilelang.cache.cuda_binary_cache import CUDABinaryCache
+from tilelang.contrib import nvcc
+from tilelang.cuda import target
+
+from kbundle.hooks.patching import patch
+from kbundle.jits.tilelang import NAME
+from kbundle.jits.traced import setting
+from kbundle.providers.captured.answers import Answers
+
+_PLACEHOLDER = b"kbundle has the cubin"
+_calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """What nvcc would be given, and what stands around its result."""
+
+    source: str
+    arch: str
+    flags: list[str]
+    """Those after TileLang's own."""
+    shared: int
+    """The most dynamic shared memory that a launch asks for, as far as that is a constant."""
+    head: bytes
+    """TVM's module for the device, as it is serialized, up to the cubin."""
+
+    def attach(self, host: Any, cubin: bytes) -> None:
+        """Give TVM's module for the host its kernels."""
+        load = tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")
+        host.import_module(load(self.head + _sized(cubin)))
+
+
+def lower(make: Callable[[], Any]) -> tuple[Any, Lowered] | None:
+    """The kernel that `make` gives has no code for the device. None unless that is nvcc's cubin."""
+    with setting(_calls, calls := list[Any]()):
+        kernel = make()
+    if len(calls) != 1 or calls[0][1] != "cubin":
+        return None
+    (source, _, arch, options), host = calls[0], kernel.artifact.rt_mod
+    packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host).numpy().tobytes()
+    head = packed.partition(_sized(b"cuda"))[2][8:].removesuffix(_sized(_PLACEHOLDER))
+    host.clear_imports()
+    functions = kernel.artifact.device_mod.functions.values()
+    sizes = (
+        getattr(size := f.attrs.get("dyn_shared_memory_buf"), "value", size) for f in functions
+    )
+    shared = max((size for size in sizes if isinstance(size, int)), default=0)
+    flags = options[len(nvcc.default_compile_options()) :]
+    return kernel, Lowered(source, " ".join(arch), flags, shared, head)
+
+
+def install(answers: Answers) -> None:
+    def unless_lowering(stock: Callable[..., Any], instead: Callable[..., Any]) -> Any:
+        return lambda *args, **named: (stock if _calls.get() is None else instead)(*args, **named)
+
+    def note(source: str, kind: str, arch: Any, options: list[str], **_: object) -> bytearray:
+        if (calls := _calls.get()) is not None:
+            calls.append((source, kind, arch, options))
+        return bytearray(_PLACEHOLDER)
+
+    patch(
+        nvcc,
+        compile_cuda=unless_lowering(nvcc.compile_cuda, note),
+        toolchain_stamp=unless_lowering(nvcc.toolchain_stamp, dict),
+    )
+    for name in ("load", "save"):
+        unused = unless_lowering(getattr(CUDABinaryCache, name), lambda *_: None)
+        patch(CUDABinaryCache, **{name: staticmethod(unused)})
+    # Without a toolkit it would take the machine for one that has no GPU.
+    has_toolkit = target.check_cuda_availability
+    patch(target, check_cuda_availability=lambda: answers.captures(NAME) or has_toolkit())
+
+
+def _sized(data: bytes) -> bytes:
+    return len(data).to_bytes(8, "little") + data

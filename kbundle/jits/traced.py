@@ -1,0 +1,147 @@
+"""What the adapters of JITs that trace have in common.
+
+Such a JIT hands its program a compiled object, which the program may or may not go on to launch.
+"""
+
+import enum
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from kbundle.hooks.table import JITS
+from kbundle.model.candidates import Value
+from kbundle.model.code import Variant
+from kbundle.model.devices import Profile
+from kbundle.model.errors import Error
+from kbundle.model.specializations import Constant, Specialization
+from kbundle.model.winners import TuningKey
+from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.runtime.devices.current import current_device
+from kbundle.system.frames import calling_line
+from kbundle.system.locks import once
+
+_Held = TypeVar("_Held")
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_PLACES = re.compile("CACHE|_DIR$|_LIBS$|^TL_.*_PATH$")
+
+probing = ContextVar("probing", default=False)
+"""Whether an autotuner is only asking what a config would compile."""
+
+
+@contextmanager
+def setting(variable: ContextVar[_Held], value: _Held) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def passing_over() -> Iterator[None]:
+    """These autotuners drop a config that raises anything. kbundle's own errors are not that."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception:
+        return
+
+
+def takes(answers: Answers, jit: str, kernel: str) -> bool:
+    """Whether a kernel is to be brought to `answers`, and not left to its JIT."""
+    if answers.skips(kernel):
+        return False
+    if not (captures := answers.captures(jit)):
+        cause = f"{JITS[jit].title} needs its host code. Set `host_code = true` in [capture]."
+        leave(answers, jit, kernel, cause)
+    return captures
+
+
+def leave(answers: Answers, jit: str, kernel: str, cause: str) -> None:
+    """Say why a kernel is left to its JIT."""
+    answers.cannot_capture(jit, Obstacle(kernel, *calling_line(), cause, tolerated=True))
+
+
+@dataclass
+class Traced:
+    """A `Compilation` whose definitions are the compiler's whole input, so nothing is in doubt."""
+
+    wanted: Specialization
+    stock: Callable[[], Any]
+
+    @cached_property
+    def device(self) -> Profile:
+        return current_device().profile
+
+    def front_end(self) -> str:
+        return ""
+
+    def confirms(self, found: Variant) -> bool:
+        return True
+
+
+class Pending:
+    """Stands for a compiled object, which `finish` makes when the program first uses it."""
+
+    def __init__(self, wanted: Specialization, finish: Callable[[], Any]) -> None:
+        vars(self).update(kbundle_wanted=wanted, _finish=once(finish))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._finish()(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._finish(), name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._finish(), name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `isinstance` answers for the object."""
+        return type(self._finish())
+
+
+def finished(compiled: Any) -> Any:
+    return compiled._finish() if issubclass(type(compiled), Pending) else compiled
+
+
+def variables(*prefixes: str) -> dict[str, str]:
+    """Those of the environment that start so, less any that only say where files are kept."""
+    named = (item for item in os.environ.items() if item[0].startswith(prefixes))
+    return {name: value for name, value in named if not _PLACES.search(name)}
+
+
+def spelled(value: Any) -> Value:
+    """For people and for stable hashes. No code is chosen by it."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, bool | int) or (isinstance(value, float) and abs(value) < float("inf")):
+        return value
+    if isinstance(value, tuple | list):
+        return f"({', '.join(str(spelled(item)) for item in value)})"
+    if isinstance(value, type) or callable(value):
+        return str(getattr(value, "__name__", type(value).__name__))
+    return _ADDRESS.sub("", str(value)).removeprefix("torch.")
+
+
+def constant(value: Value) -> Constant:
+    return Constant({"text": value} if isinstance(value, str) else value)
+
+
+def tuning_key(kernel: str, facts: Mapping[str, Any]) -> TuningKey:
+    """Keys are near to each other by their integers, and must agree in all else."""
+    sizes = {name: value for name, value in facts.items() if type(value) is int}
+    others = {name: spelled(value) for name, value in facts.items() if name not in sizes}
+    return TuningKey(kernel, others, tuple(sizes), tuple(sizes.values()))
+
+
+def tensor_facts(name: str, dtype: object, shape: Any, strides: Any) -> dict[str, Any]:
+    """For a `tuning_key`."""
+    layout = "".join(str(stride) if stride < 2 else "?" for stride in strides)
+    return {name: f"{spelled(dtype)}:{layout}"} | {f"{name}.{n}": e for n, e in enumerate(shape)}
