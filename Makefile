@@ -8,7 +8,7 @@ GPU_RESULTS ?= gpu-results
 INSTALL := -m pip install --quiet --disable-pip-version-check
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-torch test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-dsl test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl gallery clean
 
 demo: .venv/ready
 	$(BIN)/kbundle ship recipes/llm
@@ -26,6 +26,10 @@ test-extras: .venv-extras/ready
 # The dry run over the stand-in libraries, on the CUDA build of one release of torch.
 test-torch: .venv-torch-$(TORCH)/ready
 	.venv-torch-$(TORCH)/bin/pytest -n auto tests/extras/cuda_build tests/extras/capture/test_dry_torch_*
+
+# CuTe DSL, quack, FlashAttention 4 and TileLang, which needs nvcc.
+test-dsl: .venv-dsl/ready
+	.venv-dsl/bin/pytest -n auto tests/extras/dsl
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
@@ -61,6 +65,9 @@ bench: .venv-extras/ready
 bench-torch: .venv-torch-$(TORCH)/ready
 	.venv-torch-$(TORCH)/bin/python -m benchmarks $(or $(ONLY),compiled dry_run)
 
+bench-dsl: .venv-dsl/ready
+	.venv-dsl/bin/python -m benchmarks dsl
+
 # Ships and serves programs on real packages. ONLY may name some of them.
 gallery: .venv-gallery/ready
 	.venv-gallery/bin/python -m gallery $(ONLY)
@@ -85,6 +92,12 @@ clean:
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[dev]' torch==$* \
 		transformers liger-kernel fla-core
+	touch $@
+
+.venv-dsl/ready: .venv/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[dev,cute,tilelang]' \
+		torch==$(TORCH) 'nvidia-cutlass-dsl[cu13]' quack-kernels==0.6.5 flash-attn-4==4.0.0b43
 	touch $@
 
 .venv-gallery/ready: pyproject.toml gallery/requirements.txt

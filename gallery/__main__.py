@@ -28,6 +28,9 @@ PACKAGES = {
     "gemlite": "gemlite",
     "flaggems": "flag-gems",
     "helion": "helion",
+    "flash-attention": "flash-attn-4",
+    "quack": "quack-kernels",
+    "tilelang": "tilelang",
 }
 """The package that each program shows."""
 COLUMNS = ("Program", "Package", "Settings", "Candidates", "Bundle bytes", "Result")
@@ -72,7 +75,8 @@ class Program:
         (home := self.folder / "home").mkdir()
         variables |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache")}
         variables |= self.workload.get("env", {})
-        words = [str(self.bundle), "--on-miss", "error", "--", *self.workload["run"]]
+        consent = ["--host-code"] if self.capture.get("host_code") else []
+        words = [str(self.bundle), "--on-miss", "error", *consent, "--", *self.workload["run"]]
         self._run("run", words, variables)
         shipped = {function.code for function in machine.shipped(self.bundle)}
         if not shipped & {launch.code for launch in machine.launches(variables)}:

@@ -71,22 +71,23 @@ def watched(function: Any, wanted: Specialization | None, code: Code | None) -> 
 
 
 def install() -> None:
-    stock_run = JitExecutor.run_compiled_program
+    stock_run, stock_exported = JitExecutor.run_compiled_program, ExternalBinaryModule.__getattr__
+    stock_load = CudaDialectJitCompiledFunction._load_cuda_library
 
     def run_compiled_program(self: Any, exe_args: list[Any]) -> Any:
         launch = getattr(self.jit_module.execution_args, "kbundle_launch", None)
         goes_ahead = not launch or launch.goes_ahead(_in_slots, exe_args)
         return stock_run(self, exe_args) if goes_ahead else 0
 
-    def exported(self: Any, name: str) -> Callable[..., object]:
-        return lambda *args, **named: (
-            Launch(None, None).goes_ahead(in_objects, (args, named)) or None
-        )
+    def load(self: Any) -> Any:
+        return [] if is_dry_run() else stock_load(self)
+
+    def exported(self: Any, name: str) -> Any:
+        return _dropped if is_dry_run() else stock_exported(self, name)
 
     patch(JitExecutor, run_compiled_program=run_compiled_program)
-    if is_dry_run():
-        patch(CudaDialectJitCompiledFunction, _load_cuda_library=lambda _: [])
-        patch(ExternalBinaryModule, __getattr__=exported)
+    patch(CudaDialectJitCompiledFunction, _load_cuda_library=load)
+    patch(ExternalBinaryModule, __getattr__=exported)
 
 
 def install_ffi() -> None:
@@ -117,6 +118,11 @@ def in_objects(value: Any) -> Iterator[int]:
             yield from in_objects(item)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from in_objects([getattr(value, field.name) for field in dataclasses.fields(value)])
+
+
+def _dropped(*args: Any, **kwargs: Any) -> None:
+    """Stands for a function that the program had compiled ahead of time."""
+    Launch(None, None).goes_ahead(in_objects, (args, kwargs))
 
 
 def _in_slots(slots: list[Any]) -> Iterator[int]:

@@ -14,6 +14,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.extras.cuda_build import cute_launches
+
 VARIABLE = "TEST_MACHINE"
 HERE = Path(__file__).parent
 
@@ -70,6 +72,14 @@ def start():
 
     if VARIABLE in os.environ:
         sys.meta_path.insert(0, _Watcher(("torch",), _on_torch))
+        sys.meta_path.insert(0, _Watcher(tuple(cute_launches.HOOKS), _on_cute))
+
+
+def _on_cute(module, has_run):
+    order = json.loads(os.environ[VARIABLE])
+    log = None if order["bare"] else Path(order["folder"], f"{os.getpid()}-cute.launches")
+    if has_run:
+        cute_launches.HOOKS[module](sys.modules[module], log)
 
 
 def _on_torch(_, has_run):

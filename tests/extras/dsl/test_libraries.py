@@ -1,0 +1,102 @@
+"""FlashAttention 4 and quack, from their packages. Their kernels are served with no trace."""
+
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from tests.extras.dsl.conftest import GALLERY, PROGRAMS
+
+TRACED = "is traced afresh"
+PATCH = "import cutlass.cute as c; c.math.rsqrt = lambda x, **_: x"
+"""Of CuTe DSL itself, which no key that is taken before tracing covers."""
+
+
+@pytest.fixture
+def norm(shipped):
+    return shipped(PROGRAMS / "norm.py")
+
+
+def own(run):
+    return [launch for launch in run.launches if launch.name.startswith("kernel_cutlass")]
+
+
+def test_attention_forward_backward_and_varlen_are_served_with_stock_code(app):
+    report = app.of(GALLERY / "flash-attention/main.py").json("ship")
+    assert not report["check"]["traced"]
+    served = app.served()
+    assert (served.compiled, TRACED in served.printed) == (False, False)
+    assert own(served) == own(app.stock())
+    assert sum("FlashAttentionForward" in launch.name for launch in own(served)) == 2
+    assert any("FlashAttentionBackward" in launch.name for launch in own(served))
+
+
+def test_attention_ships_for_the_other_cards(app):
+    """The library has no backward pass for an A100."""
+    app.of(GALLERY / "flash-attention/main.py", devices=["a100", "b200"])
+    app.edit("main.py", "out.sum().backward()", "raise SystemExit")
+    assert app.json("replay")["candidates"] == app.json("prune")["candidates"] == 2
+    served = app.served(device="b200")
+    assert ["Sm100" in launch.name for launch in own(served)] == [True]
+    assert TRACED not in served.printed
+
+
+def test_quacks_operators_and_gemm_are_served_with_stock_code(app):
+    app.of(GALLERY / "quack/main.py", 'host_code = true\nuntuned = "first"')
+    report = app.json("ship")
+    assert [each["kernel"] for each in report["prune"]["untuned"]] == [
+        "quack.gemm_interface.gemm_tuned"
+    ]
+    *operators, gemm = own(served := app.served())
+    assert (served.compiled, TRACED in served.printed) == (False, False)
+    assert "GemmDefault" in gemm.name
+    app.edit("main.py", "gemm(x.detach(), x.detach().T)", "")
+    assert operators == own(app.stock())
+
+
+def test_a_shortcut_serves_any_size_that_is_not_compiled_in(norm):
+    assert TRACED not in norm.served(ROWS="7").printed
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        {"CHANGE": "import quack.reduce as r; r.SETTING = 2"},
+        {"QUACK_SETTING": "2"},
+    ],
+    ids=["global", "variable"],
+)
+def test_a_harmless_change_falls_back_to_the_key_after_tracing(norm, env):
+    served = norm.served(**env)
+    assert (served.compiled, TRACED in served.printed) == (False, True)
+
+
+def test_an_edited_or_replaced_helper_is_a_miss(norm):
+    replaced = "import sys; sys.modules['quack.rmsnorm'].row_reduce = lambda *a, **k: 1.0"
+    assert "traced from something else" in norm.served(CHANGE=replaced, status=1).printed
+    shutil.copytree(Path(find_spec("quack").origin).parent, norm / "quack")
+    assert TRACED not in norm.served().printed
+    norm.edit("quack/rmsnorm.py", "cute.math.rsqrt(", "cute.math.sqrt(")
+    assert "traced from something else" in norm.served(status=1).printed
+
+
+def test_check_fails_where_a_shortcut_and_tracing_disagree(norm, monkeypatch):
+    """The log ships the other code too, so that there is no miss to fail on."""
+    logging = {"CHANGE": PATCH, "QUACK_SETTING": "2", "KBUNDLE_MISS_LOG": "misses.jsonl"}
+    norm.served(flags=["--host-code"], **logging)
+    norm.json("prune", "--trace", "misses.jsonl")
+    monkeypatch.setenv("CHANGE", PATCH)
+    report = norm.json("check", "--host-code", status=1)
+    assert not report["misses"]
+    assert ["gives other code than tracing" in c["message"] for c in report["changed"]] == [True]
+
+
+def test_an_unknown_release_of_the_library_is_traced(norm):
+    metadata = "Metadata-Version: 2.1\nName: quack-kernels\nVersion: 9.0\n"
+    norm.write({"quack_kernels-9.0.dist-info/METADATA": metadata})
+    traces = "from cutlass.cutlass_dsl import CuTeDSL as d; f = d._func; " + (
+        "d._func = lambda *a, **k: print('tracing') or f(*a, **k)"
+    )
+    served = norm.served(CHANGE=traces)
+    assert (served.compiled, "tracing" in served.printed) == (False, True)
