@@ -18,7 +18,7 @@ GROUPS = (
     "ready",
     "scale",
 )
-WHEN_NAMED = ("compiled", "dry_run", "flashinfer")
+WHEN_NAMED = ("compiled", "dry_run", "dsl", "flashinfer")
 """These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from kbundle.bundle.format import Key, Part
 from kbundle.model.encoding import typed
 from kbundle.model.host_code import HostCode, HostEntry
 
 MAX_HOST_PART = 1 << 30
+_BASE_SIZE = 1 << 17
+"""Enough to share much, and little to unpack before each other part."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class HostPart:
     name: str
     part: Part
     spans: list[tuple[HostEntry, slice]]
+    base: Part | None
+    """Another's part, which this one's frame copies from."""
 
     @classmethod
     def read(cls, key: Key, data: Any) -> "HostPart":
@@ -27,17 +31,29 @@ class HostPart:
         ]
         ends = list(accumulate(typed(item["size"], int) for item in data["entries"]))
         spans = map(slice, [0, *ends], ends)
-        return cls(jit, name, Part.from_json(data["part"]), [*zip(entries, spans, strict=True)])
+        part, base = Part.from_json(data["part"]), data["base"] and Part.from_json(data["base"])
+        return cls(jit, name, part, [*zip(entries, spans, strict=True)], base or None)
 
 
-def host_records(code: Iterable[HostCode]) -> Iterator[tuple[Key, list[Any], bytes]]:
-    """Each record's key and `entries`, and the bytes of its part."""
+class HostRecord(NamedTuple):
+    key: Key
+    entries: list[Any]
+    data: bytes
 
-    def place(item: HostCode) -> Key:
-        return ["host", item.entry.jit, item.entry.name]
 
-    for key, group in groupby(sorted(code, key=place), key=place):
-        items = list(group)
-        entries = [item.entry.to_json() | {"size": len(item.data)} for item in items]
-        listed = [{k: v for k, v in entry.items() if k not in ("jit", "name")} for entry in entries]
-        yield key, listed, b"".join(item.data for item in items)
+def host_records(code: Iterable[HostCode]) -> Iterator[list[HostRecord]]:
+    """For each JIT. The first is the best base for the rest: a JIT's host code is much alike."""
+    ordered = sorted(code, key=_key)
+    for _, own in groupby(ordered, key=lambda item: item.entry.jit):
+        records = (_record(key, list(items)) for key, items in groupby(own, key=_key))
+        yield sorted(records, key=lambda record: abs(len(record.data) - _BASE_SIZE))
+
+
+def _key(item: HostCode) -> Key:
+    return ["host", item.entry.jit, item.entry.name]
+
+
+def _record(key: Key, items: list[HostCode]) -> HostRecord:
+    entries = [item.entry.to_json() | {"size": len(item.data)} for item in items]
+    listed = [{k: v for k, v in entry.items() if k not in ("jit", "name")} for entry in entries]
+    return HostRecord(key, listed, b"".join(item.data for item in items))

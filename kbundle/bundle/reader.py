@@ -151,7 +151,8 @@ class Bundle:
 
     def host_bytes(self, found: HostPart) -> bytes:
         with self._table.decoding():
-            return self._table.unpack(found.part, MAX_HOST_PART)
+            base = found.base and self._table.unpack(found.base, MAX_HOST_PART)
+            return self._table.unpack(found.part, MAX_HOST_PART, base or None)
 
     def variables(self, name: str) -> list[Variable]:
         with self._table.decoding():

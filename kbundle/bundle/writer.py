@@ -106,14 +106,17 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
             }
             records.append((["module", number], record))
 
-    for key, entries, data in host_records(contents.host_code):
-        part = append(_compress(data, MAX_HOST_PART, level), len(data))
-        records.append((key, {"part": part, "entries": entries}))
+    for first, *rest in host_records(contents.host_code):
+        base = append(_compress(first.data, MAX_HOST_PART, level), len(first.data))
+        records.append((first.key, {"part": base, "base": None, "entries": first.entries}))
+        for key, entries, data in rest:
+            part = append(_compress(data, MAX_HOST_PART, level, first.data), len(data))
+            records.append((key, {"part": part, "base": base, "entries": entries}))
 
     records.sort(key=lambda record: record[0])
     pages = []
-    for first, page in _pages(records):
-        pages.append([first, append(_compress(page, MAX_PAGE, level), len(page))])
+    for start, page in _pages(records):
+        pages.append([start, append(_compress(page, MAX_PAGE, level), len(page))])
 
     root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
     frame = _compress(root, MAX_PAGE, level)

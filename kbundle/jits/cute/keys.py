@@ -26,7 +26,9 @@ from kbundle.jits.traced import variables
 from kbundle.model.encoding import digest
 
 BASELINE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
-_BENEATH = frozenset({"cuda", "cutlass", "kbundle", "numpy", "torch", "triton", "tvm_ffi"})
+_BENEATH = frozenset(
+    {"cuda", "cutlass", "kbundle", "numpy", "torch", "triton", "tvm_ffi", "typing_extensions"}
+)
 """Packages whose functions and classes a name is enough for."""
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _BY_NAME = ("torch.dtype", "torch.device")
@@ -35,8 +37,9 @@ _vouched: dict[str, tuple[str, ...]] = {}
 _prefixes = {"CUTE_DSL_"}
 
 
-class _Unknown(Exception):
-    """Something that no library vouches for."""
+class Unvouched(Exception):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"it can reach {name}, which no key that is taken before tracing covers")
 
 
 def vouch(package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] = ()) -> None:
@@ -48,21 +51,16 @@ def vouch(package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] =
 def of_call(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: str
 ) -> str | None:
+    """None for a function of no such library. Raises Unvouched."""
     packages = _vouched.get(_package_of(function.__globals__["__name__"], [*_vouched]) or "")
     if not (packages and _vouched.keys() >= {*packages}):
         return None
     walk, parameters = _Walk(packages), inspect.signature(function).parameters.values()
-    positions = [
-        n for n, (p, v) in enumerate(zip(parameters, args, strict=False)) if is_passed(p, v)
-    ]
-    try:
-        given = [_kind(v) if n in positions else walk.value(v) for n, v in enumerate(args)]
-        call = [walk.value(function), given, walk.value(dict(kwargs)), options]
-        scopes = walk.scopes()
-    except _Unknown:
-        return None
-    arch = CuTeDSL._get_dsl().envar.arch
-    return digest([call, scopes, arch, variables(*_prefixes), _tools(), [*map(_source, packages)]])
+    passed = {n for n, pair in enumerate(zip(parameters, args, strict=False)) if is_passed(*pair)}
+    given = [_kind(value) if n in passed else walk.value(value) for n, value in enumerate(args)]
+    call = [walk.value(function), given, walk.value(dict(kwargs)), options]
+    arch, sources = CuTeDSL._get_dsl().envar.arch, [*map(_source, packages)]
+    return digest([call, walk.scopes(), arch, variables(*_prefixes), _tools(), sources])
 
 
 class _Walk:
@@ -75,7 +73,7 @@ class _Walk:
         self._classes: dict[type, None] = {}
 
     def value(self, value: Any) -> Any:
-        """All of it. Raises _Unknown."""
+        """All of it. Raises Unvouched."""
         if isinstance(value, enum.Enum):
             return [self._name(type(value)), value.name]
         if type(value) in _SCALARS or f"{_module(type(value))}.{type(value).__name__}" in _BY_NAME:
@@ -122,7 +120,7 @@ class _Walk:
             return "stream"
         is_ours = _package_of(_module(type(value)), ["cutlass", *self._packages])
         if not (is_ours and hasattr(value, "__dict__")):
-            raise _Unknown
+            raise Unvouched(f"a {type(value).__name__}")
         return [self._name(type(value)), self.value(dict(sorted(vars(value).items())))]
 
     def _scope(self, owner: Any) -> dict[str, Any]:
@@ -136,7 +134,11 @@ class _Walk:
         }
 
     def _global(self, value: Any) -> Any:
-        value = getattr(value, "__func__", value) if type(value) in _METHODS else value
+        value = (
+            getattr(value, "__func__", value)
+            if type(value) in (staticmethod, classmethod)
+            else value
+        )
         if isinstance(value, FunctionType | type | ModuleType):
             return self._name(value)
         if isinstance(value, tuple | list | dict):
@@ -145,7 +147,7 @@ class _Walk:
         return self.value(value) if is_plain else self._name(type(value))
 
     def _name(self, definition: Any) -> str:
-        """Raises _Unknown for code of the program's."""
+        """Raises Unvouched for code of the program's."""
         if isinstance(definition, ModuleType):
             module, name = definition.__name__, ""
         elif isinstance(definition, FunctionType):
@@ -160,14 +162,11 @@ class _Walk:
             if isinstance(definition, type):
                 self._classes.update(dict.fromkeys(filter(self._is_ours, definition.__mro__)))
         elif not (top in _BENEATH or top in sys.stdlib_module_names or _is_generated(module)):
-            raise _Unknown
+            raise Unvouched(f"{module}.{name}".rstrip("."))
         return f"{module}:{name}"
 
     def _is_ours(self, kind: type) -> bool:
         return bool(_package_of(_module(kind), self._packages))
-
-
-_METHODS = (staticmethod, classmethod)
 
 
 def _is_generated(module: str) -> bool:

@@ -39,13 +39,19 @@ def install(answers: Answers) -> None:
 
     def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         function, arguments = _unbound(func, args)
-        key = None
+        key, cause = None, ""
         if function and answers.use_of_host_code() != "none":
-            key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
+            try:
+                key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
+            except keys.Unvouched as error:
+                cause = str(error)
 
         def offer(wanted: Specialization, code: Code | None, compiled: Any) -> None:
             if key and code and _is_plain(compiled):
                 answers.note_shortcut(wanted, key, partial(_export, compiled, code))
+            elif code and (key or cause):
+                why = cause or "it is not a plain call through TVM FFI"
+                answers.note_tracing(NAME, wanted.kernel, None, why)
 
         def trace() -> Any:
             with setting(compiling, offer):

@@ -69,6 +69,16 @@ def _on_engines(module, log):
     engines.BinaryExecutionEngine = Engine
 
 
+def _on_tracer(module, log):
+    def trace(self, function, *args, **kwargs):
+        if log:
+            with log.with_suffix(".traces").open("a") as file:
+                print(function.__module__, file=file)
+        return stock(self, function, *args, **kwargs)
+
+    stock, module.BaseDSL.generate_mlir = module.BaseDSL.generate_mlir, trace
+
+
 def _on_wrappers(module, log):
     stock = module.make_kwargs_wrapper
 
@@ -93,5 +103,6 @@ HOOKS = {
     "cutlass.base_dsl.jit_executor": _on_executors,
     "cutlass.cutlass_dsl.cuda_jit_executor": _on_functions,
     "cutlass.base_dsl.compiler": _on_engines,
+    "cutlass.base_dsl.dsl": _on_tracer,
     "tvm_ffi.utils.kwargs_wrapper": _on_wrappers,
 }

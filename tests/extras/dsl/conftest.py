@@ -23,6 +23,8 @@ class Run(NamedTuple):
     printed: str
     compiled: bool
     """Whether CuTe's own compiler made a kernel."""
+    traced: set[str]
+    """The modules whose functions it traced."""
 
 
 class App(Program):
@@ -40,7 +42,8 @@ class App(Program):
         )
         assert done.returncode == status, done.stderr
         compiled = any(folder.glob("*.compiles"))
-        return Run(machine.launches(variables), done.stdout + done.stderr, compiled)
+        traced = {name for log in folder.glob("*.traces") for name in log.read_text().split()}
+        return Run(machine.launches(variables), done.stdout + done.stderr, compiled, traced)
 
     def stock(self, *words, **options):
         return self.on_machine("python", "main.py", *words, **options)

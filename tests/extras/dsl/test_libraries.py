@@ -26,7 +26,7 @@ def test_attention_forward_backward_and_varlen_are_served_with_stock_code(app):
     report = app.of(GALLERY / "flash-attention/main.py").json("ship")
     assert not report["check"]["traced"]
     served = app.served()
-    assert (served.compiled, TRACED in served.printed) == (False, False)
+    assert (served.compiled, served.traced) == (False, set())
     assert own(served) == own(app.stock())
     assert sum("FlashAttentionForward" in launch.name for launch in own(served)) == 2
     assert any("FlashAttentionBackward" in launch.name for launch in own(served))
@@ -39,7 +39,7 @@ def test_attention_ships_for_the_other_cards(app):
     assert app.json("replay")["candidates"] == app.json("prune")["candidates"] == 2
     served = app.served(device="b200")
     assert ["Sm100" in launch.name for launch in own(served)] == [True]
-    assert TRACED not in served.printed
+    assert not served.traced
 
 
 def test_quacks_operators_and_gemm_are_served_with_stock_code(app):
@@ -49,14 +49,14 @@ def test_quacks_operators_and_gemm_are_served_with_stock_code(app):
         "quack.gemm_interface.gemm_tuned"
     ]
     *operators, gemm = own(served := app.served())
-    assert (served.compiled, TRACED in served.printed) == (False, False)
+    assert (served.compiled, served.traced) == (False, {"cutlass.utils.hardware_info"})
     assert "GemmDefault" in gemm.name
     app.edit("main.py", "gemm(x.detach(), x.detach().T)", "")
     assert operators == own(app.stock())
 
 
 def test_a_shortcut_serves_any_size_that_is_not_compiled_in(norm):
-    assert TRACED not in norm.served(ROWS="7").printed
+    assert not norm.served(ROWS="7").traced
 
 
 @pytest.mark.parametrize(
@@ -69,14 +69,15 @@ def test_a_shortcut_serves_any_size_that_is_not_compiled_in(norm):
 )
 def test_a_harmless_change_falls_back_to_the_key_after_tracing(norm, env):
     served = norm.served(**env)
-    assert (served.compiled, TRACED in served.printed) == (False, True)
+    assert (served.compiled, served.traced) == (False, {"quack.rmsnorm"})
+    assert TRACED in served.printed
 
 
 def test_an_edited_or_replaced_helper_is_a_miss(norm):
     replaced = "import sys; sys.modules['quack.rmsnorm'].row_reduce = lambda *a, **k: 1.0"
     assert "traced from something else" in norm.served(CHANGE=replaced, status=1).printed
     shutil.copytree(Path(find_spec("quack").origin).parent, norm / "quack")
-    assert TRACED not in norm.served().printed
+    assert not norm.served().traced
     norm.edit("quack/rmsnorm.py", "cute.math.rsqrt(", "cute.math.sqrt(")
     assert "traced from something else" in norm.served(status=1).printed
 
@@ -95,8 +96,5 @@ def test_check_fails_where_a_shortcut_and_tracing_disagree(norm, monkeypatch):
 def test_an_unknown_release_of_the_library_is_traced(norm):
     metadata = "Metadata-Version: 2.1\nName: quack-kernels\nVersion: 9.0\n"
     norm.write({"quack_kernels-9.0.dist-info/METADATA": metadata})
-    traces = "from cutlass.cutlass_dsl import CuTeDSL as d; f = d._func; " + (
-        "d._func = lambda *a, **k: print('tracing') or f(*a, **k)"
-    )
-    served = norm.served(CHANGE=traces)
-    assert (served.compiled, "tracing" in served.printed) == (False, True)
+    served = norm.served()
+    assert (served.compiled, served.traced) == (False, {"quack.rmsnorm"})

@@ -1,5 +1,7 @@
 """TileLang from its package. nvcc's bytes vary, so launches are compared by their instructions."""
 
+import textwrap
+
 import pytest
 
 from tests.extras.dsl.conftest import GALLERY, PROGRAMS
@@ -44,29 +46,31 @@ def test_without_consent_the_cubin_still_serves(tiles):
 def test_another_global_target_or_header_is_a_miss(tiles):
     assert "traced from something else" in tiles.served(OFFSET="2", status=1).printed
     assert "has nothing" in tiles.served(device="a100", status=1).printed
-    tiles.edit("main.py", "idle = shift(512)", "")
     tiles.edit("include/inner.h", "x * x", "x + x")
     assert "traced from something else" in tiles.served(status=1).printed
 
 
 def test_a_miss_log_rebuilds_a_kernel_or_names_the_call_and_what_it_lacks(tiles):
-    logged = tiles.served(flags=["--host-code"], OFFSET="2", KBUNDLE_MISS_LOG="misses.jsonl")
     tiles.edit("include/inner.h", "x * x", "x + x")
-    (tiles / "kbundle-out/traces").rename(tiles / "traces")
-    error = tiles.fails("prune", "--trace", "misses.jsonl")
+    tiles.edit("main.py", "idle = shift(512)", "")
+    tiles.served(flags=["--host-code"], KBUNDLE_MISS_LOG="header.jsonl")
+    tiles.edit("include/inner.h", "x + x", "x * x")
+    logged = tiles.served(flags=["--host-code"], OFFSET="2", KBUNDLE_MISS_LOG="global.jsonl")
+    tiles.json("replay")
+    error = tiles.fails("prune", "--trace", "header.jsonl")
     assert "main.shift does not compile for that call" in error
     assert "include/inner.h, which this machine lacks or has another of" in error
-    tiles.edit("include/inner.h", "x + x", "x * x")
-    tiles.json("prune", "--trace", "misses.jsonl")
-    assert own(tiles.served(OFFSET="2", flags=["--host-code"])) == own(logged)
+    tiles.json("prune", "--trace", "global.jsonl")
+    assert own(tiles.served(OFFSET="2")) == own(logged) != []
 
 
 def test_another_route_is_left_to_tilelang_and_named(tiles):
-    other = "tilelang.compile(idle.prim_func, execution_backend='nvrtc')"
-    tiles.edit(
-        "main.py",
-        "out = ",
-        f"with __import__('contextlib').suppress(Exception):\n    {other}\nout = ",
-    )
+    other = """
+        try:
+            tilelang.compile(shift.get_tir(512), execution_backend="nvrtc")
+        except RuntimeError:
+            print("NVRTC is not given the header's folder.")
+    """
+    tiles.edit("main.py", "idle = shift(512)", textwrap.dedent(other))
     (left,) = tiles.json("replay")["uncaptured"]
-    assert (left["kernel"], "default route" in left["cause"]) == ("main.main", True)
+    assert (left["kernel"], "default route" in left["cause"]) == ("main.shift", True)

@@ -8,8 +8,7 @@ TUNERS = PROGRAMS / "tuners.py"
 def test_every_rival_of_every_call_ships_until_tune_finds_the_winners(app):
     report = app.of(TUNERS).json("ship", "--require-tuned", status=1)["prune"]
     assert {each["kernel"] for each in report["untuned"]} == {"main.tuned_fill", "main.double"}
-    app.json("prune")
-    assert app.json("inspect", "app.kbundle")["candidates"] == 3 * 2 + 3
+    assert app.json("prune")["candidates"] == 3 * 2 + 3
     raced = app.served()
     assert not raced.compiled
     assert len({launch.code for launch in raced.launches if "_kernel" in launch.name}) == 3

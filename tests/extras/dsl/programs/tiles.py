@@ -20,5 +20,5 @@ def shift(n):
     return main
 
 
-idle = shift(512)
 out = shift(256)(torch.ones(256, device="cuda"))
+idle = shift(512)

@@ -53,7 +53,7 @@ if "CLOCK" in os.environ:
     from tests.double import Double, calls
 
     calls.use_device()
-    clock = calls.function(calls.load(calls.cubin()))
+    clock = calls.function(calls.ok(calls.load(calls.cubin())))
     Double.attach().on_launch = lambda launch: 10 if launch.block[0] == 64 else 20
 # The key does not tell these two apart.
 tuned_fill(x, 1)
