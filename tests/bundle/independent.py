@@ -1,5 +1,6 @@
 """A second reader, which follows docs/format.md and shares no code with the first."""
 
+import functools
 import hashlib
 import json
 import struct
@@ -9,16 +10,7 @@ import zstandard
 
 def read(data):
     """All records by key, and all cubins by number."""
-
-    def unpack(part, base=None):
-        offset, stored, size, sha256 = part
-        frame = data[offset : offset + stored]
-        assert hashlib.sha256(frame).hexdigest() == sha256
-        history = base and zstandard.ZstdCompressionDict(base, zstandard.DICT_TYPE_RAWCONTENT)
-        content = zstandard.ZstdDecompressor(dict_data=history).decompress(frame)
-        assert len(content) == size
-        return content
-
+    unpack = functools.partial(_unpack, data)
     magic, version, offset, stored, _ = struct.unpack_from("<8sIQII", data)
     assert (magic, offset + stored) == (b"\x89KBUNDLE", len(data))
     assert version in (1, 2, 3)
@@ -30,6 +22,27 @@ def read(data):
         base = None if record["base"] is None else modules[record["base"]]
         modules.append(unpack(record["part"], base))
     return records, modules
+
+
+def host_code(data, records):
+    """The bytes of each entry, by its JIT, key and variant."""
+    found = {}
+    for (_, jit, _), record in (item for item in records.items() if item[0][0] == "host"):
+        rest = _unpack(data, record["part"], record["base"] and _unpack(data, record["base"]))
+        for entry in record["entries"]:
+            found[jit, entry["key"], entry["variant"]] = rest[: entry["size"]]
+            rest = rest[entry["size"] :]
+    return found
+
+
+def _unpack(data, part, base=None):
+    offset, stored, size, sha256 = part
+    frame = data[offset : offset + stored]
+    assert hashlib.sha256(frame).hexdigest() == sha256
+    history = base and zstandard.ZstdCompressionDict(base, zstandard.DICT_TYPE_RAWCONTENT)
+    content = zstandard.ZstdDecompressor(dict_data=history).decompress(frame)
+    assert len(content) == size
+    return content
 
 
 def kernels(records):

@@ -99,3 +99,20 @@ def test_a_version_3_bundle_with_a_group_knows_every_kernel_and_passes_its_gate(
     assert sorted(independent.kernels(independent.read(path.read_bytes())[0])) == names
     assert project.json("inspect", path)["built"] == dict.fromkeys(names, 1)
     assert project.json("check")["launches"] == 1
+
+
+def test_a_version_3_bundle_and_trace_with_host_code_and_decisions_open_whole():
+    """They are of a program with two CuTe DSL kernels and a compiled graph."""
+    (bundle := Bundle(path := V3 / "hosted" / "app.kbundle")).verify()
+    ours = {
+        (entry.jit, entry.key, entry.variant): bundle.host_bytes(part)[span]
+        for part in bundle.host_parts
+        for entry, span in part.spans
+    }
+    data, trace = path.read_bytes(), Trace.read(V3 / "hosted" / "trace.json").capture
+    assert independent.host_code(data, independent.read(data)[0]) == ours
+    assert {jit for jit, _, _ in ours} == {"cute", "inductor"}
+    assert {code.data for code in trace.host_code} < set(ours.values())
+    assert len(bundle.capture.idle) == 1
+    assert trace.idle == bundle.capture.idle
+    assert [winner.timings for winner in trace.winners if winner.jit == "inductor"] == [{}]

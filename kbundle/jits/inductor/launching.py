@@ -41,7 +41,7 @@ def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any
     is_users = kind == HeuristicType.USER_AUTOTUNE
     return bool(
         config.use_static_triton_launcher
-        and torch.version.cuda
+        and hasattr(torch._C, "_StaticCudaLauncher")
         and not (is_dry_run() or config.cpp_wrapper or inductor_meta.get("store_cubin"))
         and not (facts.launch_cooperative_grid or facts.launch_pdl)
         and triton_meta.get("device") is not None

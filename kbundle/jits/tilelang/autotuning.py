@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -41,7 +42,8 @@ class _Call:
         self.target = Target.native(self.device.sm)
         self._compile, _ = tuner._ensure_jit_functions()
         self._kernels: dict[int, Any] = {}
-        self._inputs: dict[int, Any] = {}
+        self._inputs: dict[str, Any] = {}
+        self._checked: set[int] = set()
         self._state = stock._BenchmarkWorkerState()
 
     @cached_property
@@ -73,14 +75,12 @@ class _Call:
     @contextmanager
     def trial(self, config: int) -> Iterator[Callable[[], object]]:
         kernel = finished(self.kernel(config))
-        if config not in self._inputs:
-            try:
-                # It makes the inputs, and holds the outputs against the program's reference.
-                self._tuner._benchmark_target(kernel, 1, 1, 1.0, self._state)
-            except AssertionError as error:
-                raise Refused(f"fails the program's check: {error!s:.200}") from None
-            self._inputs = {config: self._state.jit_input_tensors}
-        yield partial(kernel, *self._inputs[config])
+        # Configs that take the same tensors share them.
+        shapes = str(kernel.params)
+        if config not in self._checked:
+            self._inputs.setdefault(shapes, self._check(kernel))
+            self._checked.add(config)
+        yield partial(kernel, *self._inputs[shapes])
 
     def kernel(self, config: int) -> Any:
         if config not in self._kernels:
@@ -89,6 +89,21 @@ class _Call:
             with setting(probing, True):
                 self._kernels[config] = self._compile(**given)
         return self._kernels[config]
+
+    def _check(self, kernel: Any) -> Any:
+        """Has the tuner make inputs, and compare with the program's reference. Gives those."""
+
+        def untimed(**options: Any) -> Any:
+            (profiler := kernel.get_profiler(**options)).do_bench = lambda *_, **__: math.nan
+            return profiler
+
+        try:
+            self._tuner._benchmark_target(
+                SimpleNamespace(get_profiler=untimed), 0, 0, 1, self._state
+            )
+        except AssertionError as error:
+            raise Refused(f"fails the program's check: {error!s:.200}") from None
+        return self._state.jit_input_tensors
 
 
 def install(answers: Answers) -> None:

@@ -109,6 +109,7 @@ TUNED = """
     class Tuner:
         skips = code = lacks = expect = staticmethod(lambda *_: None)
         host_code = note_host_code = note_tracing = decided = staticmethod(lambda *_: "")
+        use_of_host_code = staticmethod(lambda: "none")
 
         def narrow(self, race):
             for config in range(len(race.configs)):

@@ -36,9 +36,9 @@ def app(shared_folder, tmp_path):
     return Program(shutil.copytree(folder, tmp_path / "app"))
 
 
-def served(app, *flags, words=()):
+def served(app, *flags, words=(), **env):
     """The hits of each graph, and the warnings."""
-    _, printed = on_machine(app, [*RUN, *flags, "--", "python", "main.py", *words])
+    _, printed = on_machine(app, [*RUN, *flags, "--", "python", "main.py", *words], **env)
     warned = [line for line in printed.splitlines() if "kbundle:" in line]
     return json.loads((app / "made.json").read_text()), warned
 
@@ -51,6 +51,44 @@ def test_graphs_hit_at_any_size_until_an_operators_file_is_edited(app):
     app.edit("formula.py", "gradient * 2", "2 * gradient")
     hits, (warning,) = served(app, "--host-code", "--on-miss", "compile")
     assert (hits["custom"][0], "main.custom is traced afresh" in warning) == (0, True)
+
+
+def test_torchs_artifacts_supply_the_graph_that_the_bundle_lacks(app):
+    app.edit("formula.py", "gradient * 2", "2 * gradient")
+    flags = "--host-code", "--on-miss", "compile"
+    assert served(app, *flags, words=["save"])[0]["custom"][0] == 0
+    assert served(app, *flags, words=["load"])[0] == HITS
+
+
+def test_a_program_under_torchs_precompile_is_served_cold_and_warm(program):
+    main = """
+        import torch
+        from torch._dynamo.utils import counters
+
+        torch.compile(lambda x: x.cos())(torch.ones(64, device="cuda"))
+        print("traced", counters["stats"]["unique_graphs"], file=__import__("sys").stderr)
+        torch._dynamo.precompile_context.PrecompileContext.save_to_dynamo_cache()
+    """
+    variables = {"TORCH_CACHING_PRECOMPILE": "1"}
+    workload = 'env = { TORCH_CACHING_PRECOMPILE = "1" }'
+    program.capture({"main.py": main}, table="host_code = true", workload=workload).json("ship")
+    variables["TORCHINDUCTOR_CACHE_DIR"] = str(program / "cache")
+    command = [*RUN, "--host-code", "--", "python", "main.py"]
+    (cold, first), (warm, second) = (on_machine(program, command, **variables) for _ in range(2))
+    assert ("traced 1" in first, "traced 0" in second) == (True, True)
+    assert warm == cold != []
+
+
+def test_no_graph_that_holds_a_made_up_value_ships(program):
+    main = """
+        import torch
+
+        made_up = torch.empty(64, device="cuda")
+        constant = torch._dynamo.assume_constant_result(lambda: made_up.sin())
+        torch.compile(lambda x: x + constant())(torch.ones(64, device="cuda"))
+    """
+    program.capture({"main.py": main}, table="host_code = true", workload='readback = "zeros"')
+    assert "a value that it made up" in program.fails("ship")
 
 
 class Mark:

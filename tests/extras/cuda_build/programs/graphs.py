@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import formula
 import torch
@@ -35,11 +36,14 @@ def traced(x):
     return x.tanh()
 
 
+if "load" in sys.argv:
+    torch.compiler.load_cache_artifacts(Path("artifacts").read_bytes())
 rows = 96 if "other" in sys.argv else 64
 call(trained, torch.ones(64, 64, device="cuda", requires_grad=True))
 call(dynamic, torch.ones(rows, 32, device="cuda"), dynamic=True)
 call(custom, torch.ones(64, device="cuda", requires_grad=True))
 with torch._functorch.config.patch(enable_autograd_cache=False):
     call(traced, torch.ones(64, device="cuda"))
-with open("made.json", "w") as file:
-    json.dump(made, file)
+if "save" in sys.argv:
+    Path("artifacts").write_bytes(torch.compiler.save_cache_artifacts()[0])
+Path("made.json").write_text(json.dumps(made))
