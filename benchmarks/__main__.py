@@ -11,7 +11,6 @@ GROUPS = (
     "bundle",
     "candidates",
     "capture",
-    "inductor",
     "launch",
     "nvcc",
     "race",

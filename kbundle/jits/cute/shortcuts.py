@@ -3,8 +3,10 @@
 import hashlib
 import inspect
 import pickle
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from cutlass.base_dsl.compiler import CompileCallable
@@ -94,14 +96,10 @@ def _is_plain(compiled: Any) -> bool:
 
 
 def _export(compiled: Any, code: Code) -> bytes | None:
-    made = compiled._export_to_bytes(
-        _ENTRY,
-        object_format="o",
-        enable_pic=True,
-        export_only_tvm_ffi_symbols=False,
-        preserve_module_initializer=True,
-        host_cpu=keys.BASELINE_CPU,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"export_only_tvm_ffi_symbols": True, "host_cpu": keys.BASELINE_CPU}
+        compiled.export_to_c(str(path := Path(folder, "host.o")), _ENTRY, **options)
+        made = path.read_bytes()
     before, cubin, after = made.partition(bytes(code.module.image))
     parts = before, hashlib.sha256(cubin).digest(), after, compiled.kbundle_keywords
     return pickle.dumps(parts) if cubin else None

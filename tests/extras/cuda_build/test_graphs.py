@@ -79,12 +79,12 @@ def test_a_program_under_torchs_precompile_is_served_cold_and_warm(program):
     assert warm == cold != []
 
 
-def test_no_graph_that_holds_a_made_up_value_ships(program):
+def test_no_graph_is_given_a_made_up_value_even_under_zeros(program):
     main = """
         import torch
 
         made_up = torch.empty(64, device="cuda")
-        constant = torch._dynamo.assume_constant_result(lambda: made_up.sin())
+        constant = torch._dynamo.assume_constant_result(lambda: made_up.sum().item())
         torch.compile(lambda x: x + constant())(torch.ones(64, device="cuda"))
     """
     program.capture({"main.py": main}, table="host_code = true", workload='readback = "zeros"')
