@@ -20,7 +20,8 @@ class HostEntry(Record):
     key: str
     """What the JIT looks it up by. It covers all that the code was made from."""
     variant: str
-    """Tells apart the entries of one key, among which the JIT chooses by looking into them."""
+    """Tells apart the entries of one key, among which the JIT chooses by looking into them. Those
+    that differ only after a slash serve the same calls."""
     device: Profile | None
     """None for what was compiled together with a cubin, and serves wherever that does."""
 

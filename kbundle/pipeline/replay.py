@@ -106,7 +106,8 @@ def _working_folder(recipe: RecipeBase) -> str:
 
 
 def _candidates(traces: list[Trace]) -> int:
-    return len({(use.candidate, use.target) for trace in traces for use in trace.uses})
+    uses = (use for trace in traces for use in trace.uses)
+    return len({(use.candidate, use.target, use.definitions) for use in uses})
 
 
 def _traces(project: Project, run: workloads.Run) -> Iterator[Trace]:

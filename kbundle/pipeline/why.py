@@ -21,10 +21,21 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Chosen:
+    device: str
+    bucket: Mapping[str, Value]
+    config: Mapping[str, Value] | None
+    """None where production races."""
+    tuned: bool
+
+
+@dataclass(frozen=True)
 class WhyReport:
     kernel: str
     built: int
     candidates: list[Kept]
+    choices: list[Chosen]
+    """Of a decision or an autotuner that has no code under its own name."""
 
 
 def why(path: Path, kernel: str) -> WhyReport:
@@ -44,4 +55,8 @@ def why(path: Path, kernel: str) -> WhyReport:
         candidate, target = variant.candidate, variant.target
         own_wins = wins.get((candidate.hash, target), [])
         kept.append(Kept(candidate.hash, candidate.params, target, list(variant.kept_by), own_wins))
-    return WhyReport(kernel, known.built, kept)
+    choices = [
+        Chosen(winner.device.id, winner.key.values, winner.config, winner.time_us is not None)
+        for winner in (() if known.built else known.winners)
+    ]
+    return WhyReport(kernel, known.built, kept, choices)

@@ -35,6 +35,11 @@ class Use:
     def jit(self) -> str | None:
         return self.specialization.jit if self.specialization else None
 
+    @property
+    def definitions(self) -> str | None:
+        """Their digest, which tells apart candidates that have one stable hash."""
+        return self.specialization.definitions.digest if self.specialization else None
+
     def to_json(self) -> dict[str, Any]:
         common = {"kernel": self.candidate.kernel, "hash": self.candidate.hash, "count": self.count}
         if wanted := self.specialization:

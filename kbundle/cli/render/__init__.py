@@ -14,7 +14,7 @@ _WIDE = 10_000
 
 
 def say(text: object = "", *, label: str = "", color: str | None = None) -> None:
-    heading = click.style(f"{label:<9}", fg=color or "green", bold=True) if label else ""
+    heading = click.style(f"{label:<8} ", fg=color or "green", bold=True) if label else ""
     click.echo(
         heading + click.style(printable(text), fg=None if label else color, reset=bool(color))
     )

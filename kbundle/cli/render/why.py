@@ -5,6 +5,13 @@ from kbundle.pipeline.why import WhyReport
 
 
 def render(report: WhyReport) -> None:
+    if report.choices:
+        for choice in report.choices:
+            chosen = "a race" if choice.config is None else describe(choice.config)
+            state = "tuned" if choice.tuned else "untuned"
+            say(f"({describe(choice.bucket)}) on {choice.device}: {chosen} ({state})")
+        say(f"{report.kernel} chooses among kernels that have other names", label="Shipped")
+        return
     varying = what_varies(Candidate(report.kernel, item.params) for item in report.candidates)
     for item in report.candidates:
         say(f"{brief(report.kernel, item.params, varying)} for {item.target}")

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import cutlass
@@ -75,8 +76,9 @@ def _arguments(signature: inspect.Signature, args: Sequence[Any]) -> Iterator[tu
 
 def _settings(owner: object) -> Iterator[tuple[str, Value]]:
     """What an object has kept of its constructor's arguments."""
-    code = getattr(type(owner).__init__, "__code__", None)
-    for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount] if code else ():
+    codes = (getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(owner).__mro__)
+    names = (c.co_varnames[1 : c.co_argcount + c.co_kwonlyargcount] for c in codes if c)
+    for name in chain.from_iterable(names):
         value = getattr(owner, "__dict__", {}).get(name)
         if isinstance(value, int | float | str | tuple | type):
             yield f"self.{name}", spelled(value)

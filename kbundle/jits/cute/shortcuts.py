@@ -16,6 +16,7 @@ from kbundle.hooks.patching import patch
 from kbundle.jits.cute import NAME, describing, keys
 from kbundle.jits.cute.compiling import compiling
 from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
+from kbundle.jits.cute.walking import Unvouched
 from kbundle.jits.traced import finished, setting
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code
@@ -42,11 +43,14 @@ def install(answers: Answers) -> None:
     def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         function, arguments = _unbound(func, args)
         key, cause = None, ""
-        if function and answers.use_of_host_code() != "none":
+        kernel = describing.kernel_name(function, arguments) if function else ""
+        if kernel and answers.use_of_host_code() != "none" and not answers.skips(kernel):
             try:
                 key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
-            except keys.Unvouched as error:
+            except Unvouched as error:
                 cause = str(error)
+            except Exception as error:  # Any object may object to being looked at.
+                cause = f"its arguments cannot be spelled out ({error!r:.100})"
 
         def offer(wanted: Specialization, code: Code | None, compiled: Any) -> None:
             if key and code and _is_plain(compiled):
@@ -59,7 +63,7 @@ def install(answers: Answers) -> None:
             with setting(compiling, offer):
                 return stock(self, func, *args, **kwargs)
 
-        code = key and answers.shortcut(NAME, describing.kernel_name(function, arguments), key)
+        code = key and answers.shortcut(NAME, kernel, key)
         return _Shortcut(code, loaded, trace) if code and (loaded := _load(code)) else trace()
 
     patch(CompileCallable, _compile=compile)

@@ -4,6 +4,7 @@ A kernel gets no code until its first launch, when there are arguments to try it
 miss reaches the program as it is. Later launches run no code of this file.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ from kbundle.jits.triton.driver import active_device, stands_aside
 from kbundle.jits.triton.interception import Compilation, intercept
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
 from kbundle.jits.triton.tuned_calls import TritonCall
+from kbundle.model.errors import Error
 from kbundle.model.winners import TuningKey
 from kbundle.providers.captured.answers import Answers
 from kbundle.runtime.devices.current import is_dry_run
@@ -133,6 +135,9 @@ def install(answers: Answers) -> None:
 
     patch(CachingAutotuner, __init__=__init__, precompile=precompile)
     patch(CachingAutotuner, _precompile_config=precompile_config)
+    # It would log a miss as a failed compile, with the kernel's whole text.
+    log = logging.getLogger(CachingAutotuner.__module__)
+    log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], Error)))
 
 
 def is_narrowed(autotuner: Any) -> bool:

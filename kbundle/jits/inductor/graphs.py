@@ -3,7 +3,9 @@
 torch makes the keys and tests the guards. A bundle's entries are offered before those on disk.
 """
 
+import json
 import pickle
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
@@ -21,9 +23,9 @@ from kbundle.dryrun import errors
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor import lookups, pieces
 from kbundle.jits.inductor.lookups import Lookup
-from kbundle.jits.inductor.operators import code_outside_the_key
+from kbundle.jits.inductor.operators import Unseen, code_outside_the_key
 from kbundle.jits.triton.naming import GENERATED
-from kbundle.model.encoding import digest
+from kbundle.model.encoding import compact, digest
 from kbundle.providers.captured.answers import Answers, HostCodeUse
 from kbundle.runtime.devices.current import is_dry_run
 
@@ -32,6 +34,8 @@ _TRITON = "Triton's digest"
 _NOT_THERE = "the bundle has none for this source, these inputs and options, and this torch and GPU"
 _DIRECTIONS = "compiled_fw", "compiled_bw"
 _this_thread = threading.local()
+_scales: dict[str, list[int]] = {}
+"""By torch's key, how many bits each dynamic size had when it was last looked up."""
 
 
 def install(answers: Answers) -> None:
@@ -47,11 +51,20 @@ def install(answers: Answers) -> None:
 
 def _offer(answers: Answers) -> None:
     stock_candidates = codecache.GuardedCache.iterate_over_candidates.__func__
+    stock_find = codecache.GuardedCache.find_guarded_entry.__func__
     stock_triton_key = triton_compat.triton_key
 
+    def find(cls: Any, key: str, local: bool, remote: Any, evaluate: Any, hints: Any) -> Any:
+        _scales[key] = [int(hint).bit_length() for hint in hints]
+        return stock_find(cls, key, local, remote, evaluate, hints)
+
     def candidates(cls: Any, local: bool, remote: Any, key: str) -> Iterator[tuple[Any, ...]]:
-        lookup = lookups.by_key.get(key)
-        for content in shipped((lookup and lookup.key) or key):
+        def distance(pair: tuple[list[int], bytes]) -> int:
+            return sum(abs(a - b) for a, b in zip(pair[0], _scales.get(key, ()), strict=False))
+
+        own = lookup.key if (lookup := lookups.by_key.get(key)) else key
+        # A dynamic graph's kernels are made for the sizes that it was traced with.
+        for _, content in sorted(map(_unpacked, shipped(own)), key=distance):
             if lookup:
                 lookup.cause = "the bundle has it for other sizes"
             # One may name a class of the program's that has gone.
@@ -61,8 +74,8 @@ def _offer(answers: Answers) -> None:
         if not (lookup and lookup.is_piece):
             yield from stock_candidates(cls, local, remote, key)
 
-    def shipped(key: str) -> Sequence[bytes]:
-        return answers.host_code(GENERATED, key) if _uses(answers) == "runs" else ()
+    def shipped(key: str | None) -> Sequence[bytes]:
+        return answers.host_code(GENERATED, key) if key and _uses(answers) == "runs" else ()
 
     @cache
     def triton_key() -> str:
@@ -72,6 +85,7 @@ def _offer(answers: Answers) -> None:
             answers.note_host_code(GENERATED, _TRITON, _TRITON, "", key.encode())
         return key
 
+    patch(codecache.GuardedCache, find_guarded_entry=classmethod(find))
     patch(codecache.GuardedCache, iterate_over_candidates=classmethod(candidates))
     patch(triton_compat, triton_key=triton_key)
     patch(codecache, ["triton_key"], triton_key=triton_key)
@@ -90,12 +104,7 @@ def _keep(answers: Answers) -> None:
 
         def write(key: str, content: bytes) -> None:
             if (entry := getattr(_this_thread, "entry", None)) and _uses(answers) == "keeps":
-                _ship(
-                    answers,
-                    lookups.by_key.get(key) or Lookup(lookups.current_name(), key),
-                    entry,
-                    content,
-                )
+                _ship(answers, key, entry, content)
             stock_write(key, content)
 
         patch(kind, **{save: staticmethod(saving)}, _write_to_local_cache=staticmethod(write))
@@ -104,13 +113,23 @@ def _keep(answers: Answers) -> None:
     keep(_INDUCTOR, "_save_graph")
 
 
-def _ship(answers: Answers, lookup: Lookup, entry: Any, content: bytes) -> None:
+def _ship(answers: Answers, key: str, entry: Any, content: bytes) -> None:
+    lookup, scales = (
+        lookups.by_key.get(key) or Lookup(lookups.current_name(), key),
+        _scales.get(key),
+    )
     if cause := _why_not_shipped(entry):
         answers.note_tracing(GENERATED, lookup.name, None, cause)
     elif lookup.key and lookup.may_ship is not False:
-        guards = digest(entry.guards_expr)[:16]
-        ship = partial(answers.note_host_code, GENERATED, lookup.name, lookup.key, guards, content)
+        variant = f"{digest(entry.guards_expr)[:16]}/{scales or ''}"
+        data = compact(scales or []) + b"\n" + content
+        ship = partial(answers.note_host_code, GENERATED, lookup.name, lookup.key, variant, data)
         ship() if lookup.may_ship else lookup.waiting.append(ship)
+
+
+def _unpacked(data: bytes) -> tuple[list[int], bytes]:
+    scales, _, content = data.partition(b"\n")
+    return json.loads(scales), content
 
 
 def _report(answers: Answers) -> None:
@@ -122,12 +141,15 @@ def _report(answers: Answers) -> None:
             with pieces.cacheable(lookup) if is_used else nullcontext():
                 key, lines = stock_key(module, inputs, *rest, **named)
         except Exception as error:
-            lookup.cause = f"torch cannot cache it ({str(error).strip():.200})"
+            lookup.cause = f"torch cannot cache it ({_in_one_line(error):.200})"
             raise
         if is_used:
             key += "_piece" * lookup.is_piece
-            lookup.key = key + code_outside_the_key(getattr(module, "gm", module), inputs)
             lookup.cause, lookups.by_key[key] = _NOT_THERE, lookup
+            try:
+                lookup.key = key + code_outside_the_key(getattr(module, "gm", module), inputs)
+            except Unseen as cause:
+                lookup.cause = str(cause)
         return key, lines
 
     def create_aot_state(*args: Any, **kwargs: Any) -> Any:
@@ -149,6 +171,10 @@ def _why_not_shipped(entry: Any) -> str | None:
     if any("async_compile.cpp" in getattr(part, "source_code", "") for part in (entry, *bundled)):
         return "it has C++ for the CPU that it was made on"
     return None
+
+
+def _in_one_line(error: Exception) -> str:
+    return " ".join(re.sub(" at 0x[0-9a-f]+", "", str(error)).split())
 
 
 def _uses(answers: Answers) -> HostCodeUse:

@@ -10,21 +10,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._inductor import decomposition, lowering
 from torch._library import custom_ops, simple_registry
 
+from kbundle.jits.inductor.reach import FORMULAS, is_covered, reached
 from kbundle.jits.triton.tools import content_of
 from kbundle.model.encoding import digest
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLACE = re.compile(r"(/\S+\.py):\d+")
-_FORMULAS = ("_init_fn", "_abstract_fn", "_backward_fn", "_setup_context_fn")
+
+
+class Unseen(Exception):
+    """Code that no key can cover is traced into the graph."""
 
 
 def code_outside_the_key(graph: Any, inputs: list[Any]) -> str:
-    """A digest of the files that define them. Empty if all are torch's."""
+    """A digest of the files that define them, and of all that their formulas reach.
+
+    It is empty if all are torch's. Raises Unseen.
+    """
     modules = (module for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
-    targets = {node.target for module in modules for node in module.graph.nodes}
-    files = {file for target in targets for file in _of_operator(target)}
+    operators = {op for each in modules for node in each.graph.nodes for op in _own(node.target)}
+    files = {file for operator in operators for file in _files_of(operator)}
     classes = {
         base for value in inputs if isinstance(value, torch.Tensor) for base in type(value).__mro__
     }
@@ -34,17 +42,34 @@ def code_outside_the_key(graph: Any, inputs: list[Any]) -> str:
         for n in ("__torch_dispatch__", "__torch_function__")
     }
     contents = sorted(filter(None, (content_of(f) for f in files if not f.startswith(_TORCH))))
+    defined = (custom_ops.OPDEFS.get(operator.name()) for operator in operators)
+    contents += reached([*filter(None, defined), *_foreign_rules()])
     return f"/{digest(contents)[:16]}" if contents else ""
 
 
-def _of_operator(target: Any) -> Iterator[str]:
+def _own(target: Any) -> list[Any]:
+    """The overloads that a node may mean, if they are not ATen's."""
     if isinstance(target, torch._ops.OpOverloadPacket):
-        for overload in target.overloads():
-            yield from _of_operator(getattr(target, overload))
-    elif isinstance(target, torch._ops.OpOverload) and target.namespace not in ("aten", "prims"):
-        fake = simple_registry.singleton.find(name := target.name()).fake_impl.kernel
-        yield from _PLACE.findall(f"{torch._C._dispatch_dump(name)} {fake and fake.source}")
-        yield from (_file(getattr(custom_ops.OPDEFS.get(name), part, None)) for part in _FORMULAS)
+        return [op for name in target.overloads() for op in _own(getattr(target, name))]
+    is_operator = isinstance(target, torch._ops.OpOverload)
+    return [target] if is_operator and target.namespace not in ("aten", "prims") else []
+
+
+def _files_of(operator: Any) -> Iterator[str]:
+    places = _PLACE.findall(registered := torch._C._dispatch_dump(name := operator.name()))
+    # The dispatcher knows where such a kernel's library was made, and not where the kernel is.
+    if any(not place.startswith(_TORCH) for place in places) and "CompositeImplicit" in registered:
+        raise Unseen(f"{name} is composite, and torch does not say where its Python is")
+    fake = simple_registry.singleton.find(name).fake_impl.kernel
+    yield from (*places, *_PLACE.findall(f"{fake and fake.source}"))
+    defined = custom_ops.OPDEFS.get(name)
+    yield from (_file(getattr(defined, part, None)) for part in ("_init_fn", *FORMULAS))
+
+
+def _foreign_rules() -> list[Any]:
+    """The decompositions and lowerings that a program has given Inductor."""
+    rules = (*decomposition.decompositions.values(), *lowering.lowerings.values())
+    return [rule for rule in rules if not is_covered(getattr(rule, "__module__", "torch"))]
 
 
 def _file(function: Any) -> str:

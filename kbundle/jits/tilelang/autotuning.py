@@ -124,6 +124,8 @@ def install(answers: Answers) -> None:
         running = filter(call.runs, range(len(self.configs)))
         entrants, rivals = answers.narrow(call) if is_taken else ([next(running, 0)], ())
         if len(entrants) > 1:
+            # The tuner would take a miss for a config that does not compile.
+            call.runs(entrants[0])
             self.configs = [self.configs[config] for config in entrants]
             return stock_run(self, *args, **{**kwargs, "enable_grouped_compile": False})
         # A program that runs the tuner itself may go on to compile with the config that it is told.

@@ -14,12 +14,14 @@ from kbundle.hooks.patching import patch
 from kbundle.jits.tilelang import NAME, describing, lowering, shortcuts
 from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.headers import Unfollowable
-from kbundle.jits.traced import Pending, Traced, leave, probing, takes
+from kbundle.jits.traced import Pending, Traced, finished, leave, probing, takes
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code
 from kbundle.runtime.launch.uses import note_use
 
 _OPTIONS = "out_idx", "pass_configs", "compile_flags", "backend_context"
+_OF_THE_HOSTS_SOURCE = "export_library", "get_host_source"
+"""The methods for which a shortcut is lowered after all."""
 _OTHER_ROUTE = "only TileLang's default route is captured, by TVM FFI and nvcc to one cubin."
 
 
@@ -47,9 +49,11 @@ class _Compile:
         if describing.definitions_of(lowered, self._origin)[0].digest != made.definitions.digest:
             return None
         cubin = bytes(code.module.image)
-        return _watched(
-            shortcuts.load(self._func, self._options, lowered, library, cubin), made, code
-        )
+        kernel = shortcuts.load(self._func, self._options, lowered, library, cubin)
+        whole = Pending(made, lambda: finished(self._by_lowering(None)))
+        for name in _OF_THE_HOSTS_SOURCE:
+            setattr(kernel, name, partial(_call_method, whole, name))
+        return _watched(kernel, made, code)
 
     def _by_lowering(self, key: str | None) -> Any:
         answers = self._answers
@@ -111,6 +115,10 @@ def install(answers: Answers) -> None:
 
     patch(KernelCache, cached=cached)
     patch(JITImpl, get_tir=get_tir)
+
+
+def _call_method(owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(owner, name)(*args, **kwargs)
 
 
 def _watched(kernel: Any, wanted: Specialization, code: Code | None) -> Any:

@@ -89,7 +89,8 @@ class CheckedServer(Server):
 
     def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
         """Without consent everything is made afresh, and then looked for in the index."""
-        if (shipped := self._variants(jit, key)) and variant not in shipped:
+        shipped = {other.partition("/")[0] for other in self._variants(jit, key)}
+        if shipped and variant.partition("/")[0] not in shipped:
             self.note_tracing(jit, name, None, "the bundle has it for other sizes")
 
     def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:

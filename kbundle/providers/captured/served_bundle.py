@@ -245,8 +245,8 @@ class ServedBundle:
             )
         if JITS[wanted.jit].traces:
             return (
-                f"{label} has {kernel} as it was traced from something else: its source, a helper, "
-                "a header, an option or a value that it reads has changed.",
+                f"{label} has {kernel} as it was traced from something else: an argument, an "
+                "option, its source, a helper, a header or a value that it reads is different.",
                 "Run `kbundle ship`, with a workload that makes this call.",
             )
         if wanted.assembler not in (None, nearest.assembler):

@@ -27,6 +27,10 @@ def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(progr
     assert kinds(results) == {"padding", "template", "fusion", "search"}
     program.json("replay")
     report = program.json("prune", "--require-tuned")
+    padding = next(result["kernel"] for result in results if "padding" in result["kernel"])
+    assert [each["tuned"] for each in program.json("why", "app.kbundle", padding)["choices"]] == [
+        True
+    ]
     served = last_launches(*RUN, "--", clock="off")
     assert served == last_launches(clock="on")
     assert any("tem_fused" in name for name, *_ in served)

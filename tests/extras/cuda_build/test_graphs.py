@@ -91,6 +91,86 @@ def test_no_graph_is_given_a_made_up_value_even_under_zeros(program):
     assert "a value that it made up" in program.fails("ship")
 
 
+REACHED = {
+    "kernels.py": """
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def scale(x, y, FACTOR: tl.constexpr):
+            tl.store(y, tl.load(x) * FACTOR + 1)
+    """,
+    "main.py": """
+        import json, os, sys
+        import torch
+        import kernels
+        from torch._dynamo.utils import counters
+        from torch._inductor.decomposition import register_decomposition
+
+        FACTOR = int(os.environ.get("FACTOR", 2))
+        library = torch.library.Library("own", "FRAGMENT")
+        library.define("composite(Tensor x) -> Tensor")
+        library.impl("composite", lambda x: x * 3, "CompositeImplicitAutograd")
+        if "DECOMPOSE" in os.environ:
+            register_decomposition(torch.ops.aten.erfinv)(lambda x: x * 5)
+
+        @torch.library.triton_op("own::scaled", mutates_args=())
+        def scaled(x: torch.Tensor) -> torch.Tensor:
+            torch.library.wrap_triton(kernels.scale)[(1,)](x, y := torch.empty_like(x), FACTOR)
+            return y
+
+        def wrapped(x):
+            return scaled(x)
+
+        def composite(x):
+            return torch.ops.own.composite(x)
+
+        def plain(x):
+            return x.erfinv()
+
+        made = {}
+        for function in (wrapped, composite, plain):
+            counters.clear()
+            torch.compile(function)(torch.ones(4, device="cuda"))
+            made[function.__name__] = counters["aot_autograd"]["autograd_cache_hit"]
+        json.dump(made, open("made.json", "w"))
+    """,
+}
+
+
+def test_a_graph_is_traced_again_once_anything_that_its_operators_reach_has_changed(program):
+    def hits(**env):
+        made, _ = served(program, "--host-code", "--on-miss", "compile", **env)
+        return [name for name, hit in made.items() if hit]
+
+    program.capture(REACHED, table='untuned = "first"\nhost_code = true')
+    (listed,) = program.json("ship")["check"]["traced"]
+    assert "own::composite is composite" in listed["message"]
+    assert hits() == ["wrapped", "plain"]
+    assert hits(FACTOR="3") == ["plain"]
+    assert hits(DECOMPOSE="1") == []
+    program.edit("kernels.py", "+ 1", "+ 2")
+    assert hits() == ["plain"]
+
+
+def test_a_dynamic_graph_is_served_as_it_was_traced_for_the_nearest_size(program):
+    main = """
+        import sys, torch
+        from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+        from torch._inductor.codecache import FxGraphCache
+
+        for size in sys.argv[1:] or (48, 1 << 24):
+            torch._dynamo.reset()
+            FxGraphCache.clear()
+            AOTAutogradCache.clear()
+            torch.compile(lambda x: x.sin(), dynamic=True)(torch.empty(int(size), device="cuda"))
+    """
+    program.capture({"main.py": main}, table='untuned = "first"\nhost_code = true').json("ship")
+    run = *RUN, "--host-code", "--", "python", "main.py"
+    small, large = (on_machine(program, [*run, size])[0] for size in ("50", "9000000"))
+    assert len({launch.code for launch in small + large}) == 2
+
+
 class Mark:
     def __reduce__(self):
         return open, ("mark", "w")
@@ -104,7 +184,7 @@ def test_without_consent_no_command_unpickles_a_graph(app, monkeypatch):
     *kept, dropped = sorted(trace["captured"]["host_code"], key=lambda item: item["name"])
     kept = [item for item in kept if item["name"] != dropped["name"]]
     for item in (item for item in kept if item["variant"]):
-        item |= HostCode(HostCode.from_json(item).entry, pickle.dumps(Mark())).to_json()
+        item |= HostCode(HostCode.from_json(item).entry, b"[]\n" + pickle.dumps(Mark())).to_json()
     path.write_text(json.dumps(trace | {"captured": trace["captured"] | {"host_code": kept}}))
     app.json("prune")
     assert "main.dynamic" in app.run("inspect", "app.kbundle").stdout

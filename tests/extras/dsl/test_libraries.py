@@ -55,6 +55,19 @@ def test_quacks_operators_and_gemm_are_served_with_stock_code(app):
     assert operators == own(app.stock())
 
 
+def test_a_gemm_with_a_generated_epilogue_is_served_and_another_is_a_miss(app):
+    main = """
+        import sys, torch
+        from quack.gemm_interface import gemm_act
+
+        x = torch.ones(128, 128, device="cuda", dtype=torch.bfloat16)
+        gemm_act(x, x, activation=[*sys.argv, "relu"][1], tuned=False)
+    """
+    app.capture({"main.py": main}, table="host_code = true").json("ship")
+    assert app.served().traced == {"cutlass.utils.hardware_info"}
+    assert "KernelMissingError" in app.served("relu_sq", status=1).printed
+
+
 def test_a_shortcut_serves_any_size_that_is_not_compiled_in(norm):
     assert not norm.served(ROWS="7").traced
 

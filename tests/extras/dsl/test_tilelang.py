@@ -33,6 +33,11 @@ def test_a_gemm_is_served_with_stock_instructions_and_no_compiler_at_all(app):
     assert own(served) == own(stock) != []
 
 
+def test_a_shortcut_still_gives_its_host_source(tiles):
+    tiles.edit("main.py", "idle = shift(512)", "print(shift(256).get_host_source())")
+    assert "TVMFFI" in tiles.served().printed
+
+
 def test_without_consent_the_cubin_still_serves(tiles):
     assert tiles.report["prune"]["candidates"] == 1
     assert not tiles.report["replay"]["uncaptured"]

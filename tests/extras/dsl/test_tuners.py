@@ -13,6 +13,10 @@ def test_every_rival_of_every_call_ships_until_tune_finds_the_winners(app):
     assert not raced.compiled
     assert len({launch.code for launch in raced.launches if "_kernel" in launch.name}) == 3
 
+    app.edit("main.py", "* 2\n", "* 3\n")
+    assert "KernelMissingError" in app.served(status=1).printed
+    app.edit("main.py", "* 3\n", "* 2\n")
+
     app.on_machine("kbundle", "tune", strict=True, CLOCK="on")
     report = app.json("ship", "--require-tuned")["prune"]
     assert (report["candidates"], report["stale"]) == (2 + 1, [])
