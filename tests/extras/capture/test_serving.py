@@ -89,6 +89,8 @@ def test_a_miss_names_only_what_differs_and_its_log_adds_the_candidate_elsewhere
 
 def test_another_triton_is_a_miss(app):
     app.write({"triton-3.9.99.dist-info/METADATA": "Name: triton\nVersion: 3.9.99\n"})
+    backends = "[triton.backends]\nnvidia = triton.backends.nvidia\n"
+    app.write({"triton-3.9.99.dist-info/entry_points.txt": backends})
     assert "and this is Triton 3.9.99" in app.served(status=1).stderr
     assert "and this is Triton 3.9.99" in app.served(on_miss="compile").stderr
 
