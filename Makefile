@@ -100,9 +100,10 @@ clean:
 		torch==$(TORCH) 'nvidia-cutlass-dsl[cu13]' quack-kernels==0.6.5 flash-attn-4==4.0.0b43
 	touch $@
 
-.venv-gallery/ready: pyproject.toml gallery/requirements.txt
-	$(PYTHON) -m venv .venv-gallery
-	.venv-gallery/bin/python $(INSTALL) -e '.[triton]' -r gallery/requirements.txt
+.venv-gallery/ready: .venv/ready gallery/requirements.txt
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[triton]' \
+		-r gallery/requirements.txt
 	touch $@
 
 .venv-newest/ready: pyproject.toml
