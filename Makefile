@@ -6,6 +6,7 @@ TORCH ?= 2.16.0
 LIBCUDA ?= .venv-libcuda/cuda-compat
 GPU_RESULTS ?= gpu-results
 INSTALL := -m pip install --quiet --disable-pip-version-check
+UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D)
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
 .PHONY: demo test test-heavy test-extras test-torch test-dsl test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl gallery clean
@@ -90,20 +91,18 @@ clean:
 # By uv, which shares the gigabytes that these have in common.
 .venv-torch-%/ready: .venv/ready
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[dev]' torch==$* \
-		transformers liger-kernel fla-core
+	$(UV_INSTALL) -e '.[dev]' torch==$* transformers liger-kernel fla-core
 	touch $@
 
 .venv-dsl/ready: .venv/ready
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[dev,cute,tilelang]' \
+	$(UV_INSTALL) -e '.[dev,cute,tilelang]' \
 		torch==$(TORCH) 'nvidia-cutlass-dsl[cu13]' quack-kernels==0.6.5 flash-attn-4==4.0.0b43
 	touch $@
 
 .venv-gallery/ready: .venv/ready gallery/requirements.txt
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D) -e '.[triton]' \
-		-r gallery/requirements.txt
+	$(UV_INSTALL) -e '.[triton]' -r gallery/requirements.txt
 	touch $@
 
 .venv-newest/ready: pyproject.toml
