@@ -12,8 +12,8 @@ from kbundle.recording.journal import Journal, entry, of_kind, read_journals
 
 _UNREACHED = "unreached"
 _FOREIGN = (
-    "it is loaded at run time by something that kbundle does not capture, such as NVRTC or torch's "
-    "jiterator."
+    "it is loaded at run time by something that kbundle does not capture, such as NVRTC, torch's "
+    "jiterator, or the JIT of a kernel that `skip` lists by its Python name."
 )
 
 
