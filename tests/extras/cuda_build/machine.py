@@ -63,7 +63,8 @@ def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None, bar
 def launches(variables):
     """Of Triton's and extensions' kernels, in every process that ran under these variables."""
     folder = Path(json.loads(variables[VARIABLE])["folder"])
-    lines = (line for log in folder.glob("*.launches") for line in log.read_text().splitlines())
+    logs = sorted(folder.glob("*.launches"))  # A process has two, if it uses CuTe DSL.
+    lines = (line for log in logs for line in log.read_text().splitlines())
     return [Launch(*json.loads(line)) for line in lines]
 
 
