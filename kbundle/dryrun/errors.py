@@ -17,8 +17,6 @@ listeners: list[Callable[[DryRunError], None]] = []
 zero_listeners: list[Callable[[str], None]] = []
 """Each is told of the lines that are given zeros."""
 reads_zeros = False
-imitates = False
-"""Whether CUDA is imitated in Python, so that graphs may differ from a GPU's."""
 
 
 def check_read(reader: str) -> None:

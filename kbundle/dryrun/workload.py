@@ -38,7 +38,6 @@ def after_torch(participant: Participant) -> None:
     device.on_pointer = dry_run.after_torch()
     errors.listeners.append(lambda error: journal("refused", error))
     errors.zero_listeners.append(lambda line: journal("zeros", line))
-    errors.imitates = bool(dry_run.imitates_since)
     if dry_run.imitates_since:
         journal(
             "note",

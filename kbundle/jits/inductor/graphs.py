@@ -19,7 +19,6 @@ from torch._guards import CompileContext
 from torch._inductor import codecache
 from torch._inductor.runtime import triton_compat
 
-from kbundle.dryrun import errors
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor import lookups, pieces
 from kbundle.jits.inductor.lookups import Lookup
@@ -81,7 +80,7 @@ def _offer(answers: Answers) -> None:
     def triton_key() -> str:
         """It hashes hundreds of megabytes. A bundle serves only the release that it has this of."""
         key = next((data.decode() for data in shipped(_TRITON)), None) or str(stock_triton_key())
-        if _uses(answers) == "keeps" and not errors.imitates:
+        if _uses(answers) == "keeps":
             answers.note_host_code(GENERATED, _TRITON, _TRITON, "", key.encode())
         return key
 
@@ -165,8 +164,6 @@ def _report(answers: Answers) -> None:
 
 
 def _why_not_shipped(entry: Any) -> str | None:
-    if errors.imitates:
-        return "the dry run imitated CUDA"
     bundled = (getattr(getattr(entry, name, None), "result", None) for name in _DIRECTIONS)
     if any("async_compile.cpp" in getattr(part, "source_code", "") for part in (entry, *bundled)):
         return "it has C++ for the CPU that it was made on"

@@ -9,7 +9,6 @@ import tilelang
 from tilelang.cache.kernel_cache import KernelCache
 from tilelang.jit import JITImpl
 
-from kbundle.dryrun import errors
 from kbundle.hooks.patching import patch
 from kbundle.jits.tilelang import NAME, describing, lowering, shortcuts
 from kbundle.jits.tilelang.describing import Origin
@@ -97,8 +96,6 @@ def install(answers: Answers) -> None:
         stock: Callable[[], Any] = partial(stock_cached, *args, **kwargs)
         if not (context and context.target.kind.name == "cuda"):
             return stock()
-        if errors.imitates:
-            errors.refuse("launch TileLang's kernels without torch's CUDA build and a C compiler")
         origin = origins.pop(func, None) or Origin.of_function(func)
         if not takes(answers, NAME, origin.kernel):
             return stock()
