@@ -79,8 +79,7 @@ class Capture(CaptureSettings):
     aliases: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
     """By a digest of definitions that names no module, the modules of each such that is shipped."""
     decided: str | None = None
-    """A digest of its decisions, or empty. None if it is from when the JITs were kept from taking
-    any, and assemblers were not told apart."""
+    """A digest of its decisions, or empty. None if its traces did not record them."""
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that the workloads had compiled, and never used."""
 

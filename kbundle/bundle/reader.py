@@ -20,6 +20,7 @@ from kbundle.bundle.format import (
 )
 from kbundle.bundle.groups import Group, with_members
 from kbundle.bundle.host_parts import MAX_HOST_PART, HostPart
+from kbundle.model.captured import evidence_of
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
@@ -64,6 +65,17 @@ class Bundle:
         with self._table.decoding():
             record = self._table.get(["capture"])
             return None if record is None else Capture.from_json(record)
+
+    @cached_property
+    def lacks_evidence(self) -> bool:
+        """Whether its captured Triton kernels are stored without the digests that prove them right.
+
+        The first captured kernel speaks for all, since one release of kbundle compiled them. The
+        format version says nothing: bundles of version 2 exist with and without those digests.
+        """
+        first = next(self.variants(tags=["specialization"]), None)
+        made = first and first.specialization
+        return bool(first and made and made.jit == "triton" and not evidence_of(first))
 
     def kernels(self, tag: str = "kernel") -> list[str]:
         """The names of the declared kernels, or of those with another tag."""

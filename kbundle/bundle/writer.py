@@ -27,10 +27,11 @@ from kbundle.bundle.format import (
 from kbundle.bundle.groups import Group, without_members
 from kbundle.bundle.host_parts import MAX_HOST_PART, host_records
 from kbundle.model.catalog import Family
-from kbundle.model.code import Function, Module, Variant
+from kbundle.model.code import Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
 from kbundle.model.host_code import HostCode
+from kbundle.model.tags import NEWEST_VERSION
 
 _RECORDS_PER_PAGE = 64
 _BYTES_PER_PAGE = 128 << 10
@@ -120,7 +121,7 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
 
     root = compact({"name": contents.name, "pruned": contents.pruned, "pages": pages})
     frame = _compress(root, MAX_PAGE, level)
-    header = HEADER.pack(MAGIC, _version(contents), file.tell(), len(frame), len(root))
+    header = HEADER.pack(MAGIC, NEWEST_VERSION, file.tell(), len(frame), len(root))
     file.write(frame)
     size = file.tell()
     file.seek(0)
@@ -184,20 +185,3 @@ def _compress(data: bytes, limit: int, level: int, base: bytes | None = None) ->
         compression_params=parameters, dict_data=compression_dictionary(base)
     )
     return compressor.compress(data)
-
-
-def _version(contents: Contents) -> int:
-    """The lowest format version that can hold this bundle."""
-    if contents.groups or contents.host_code:
-        return 3
-    needed = (item.specialization.version for item in contents.variants if item.specialization)
-    functions = (variant.function for variant in contents.variants)
-    lowest = 2 if contents.capture or any(map(_misread_by_version_1, functions)) else 1
-    decided = (winner.version for family in contents.families for winner in family.winners)
-    return max([lowest, *needed, *decided])
-
-
-def _misread_by_version_1(function: Function) -> bool:
-    # Version 1 never sends a cluster of one block, which `needs_cluster` may call for.
-    clustered = function.counts_clusters or function.needs_cluster
-    return clustered or any(item.kind in ("none", "untyped") for item in function.parameters)

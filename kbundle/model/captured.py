@@ -9,6 +9,9 @@ from kbundle.model.devices import Profile
 from kbundle.model.records import Record, stored
 from kbundle.model.specializations import Specialization
 
+EVIDENCE = "kbundle"
+"""The key in a Triton kernel's metadata for the digests of its language, IR and back end."""
+
 
 @dataclass(frozen=True)
 class CaptureSettings(Record):
@@ -44,6 +47,10 @@ def shortage(variant: Variant, device: Profile) -> Shortage | None:
         Shortage("threads", threads, min(function.threads_that_fit, 1024)),
     ]
     return next((need for need in needs if need.needed > need.limit), None)
+
+
+def evidence_of(variant: Variant) -> list[str] | None:
+    return (variant.metadata or {}).get(EVIDENCE)
 
 
 def answers_alike(made: Specialization, device: Profile) -> bool:

@@ -52,8 +52,7 @@ class Request(Record):
         return encoded({"device": self.device, "source": wanted.definitions}) | wanted.to_json()
 
     def log_line(self, bundle: str, reason: str) -> bytes:
-        version = self.specialization.version if self.specialization else 1
-        header = {"format": FORMAT, "version": version}
+        header = {"format": FORMAT, "version": NEWEST_VERSION}
         return compact({**header, "bundle": bundle, "reason": reason, **self.to_json()}) + b"\n"
 
     @classmethod

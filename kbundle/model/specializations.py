@@ -10,7 +10,7 @@ from kbundle.model.candidates import Candidate, Params, Value
 from kbundle.model.definitions import Definitions
 from kbundle.model.encoding import compact, digest, typed
 from kbundle.model.records import decoded
-from kbundle.model.tags import UNNAMED_JIT, tag_from_json, tag_to_json
+from kbundle.model.tags import tag_from_json, tag_to_json
 from kbundle.model.targets import Target
 
 Encoded = Any
@@ -102,12 +102,6 @@ class Specialization:
     def key(self) -> str:
         """A digest of what the call gives. The definitions and the target have no part in it."""
         return digest({k: v for k, v in self.to_json().items() if k not in ("target", "files")})
-
-    @property
-    def version(self) -> int:
-        """The lowest format version that can hold it."""
-        is_new = self.jit != UNNAMED_JIT or self.assembler or self.files or self.asked
-        return max(3 if is_new else 2, int(self.definitions.payload.get("version", 0)))
 
     @cached_property
     def code_key(self) -> str:

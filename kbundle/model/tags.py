@@ -6,8 +6,9 @@ from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 UNNAMED_JIT = "triton"
-"""Version 2 knew this JIT alone, and names neither it nor its target."""
+"""A captured kernel's record that names no JIT is of this one, and has its device's own target."""
 NEWEST_VERSION = 3
+"""The format version that every file is written with. Readers take any up to this one."""
 
 
 def tag_to_json(jit: str | None, target: Target) -> dict[str, str]:

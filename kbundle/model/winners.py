@@ -9,7 +9,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, typed
 from kbundle.model.records import Record, decoded
 from kbundle.model.rules import Rules
-from kbundle.model.tags import UNNAMED_JIT, tag_from_json, tag_to_json
+from kbundle.model.tags import tag_from_json, tag_to_json
 from kbundle.model.targets import Target
 
 Config = Mapping[str, Value]
@@ -84,11 +84,6 @@ class Winner:
         params, config, candidate = rules.split(ordinal)
         key = TuningKey(rules.name, params, rules.bucket_names, bucket)
         return cls(key, device, target, config, *times, candidate, ordinal)
-
-    @property
-    def version(self) -> int:
-        """The lowest format version that can hold it."""
-        return 1 if not self.jit else 2 if self.jit == UNNAMED_JIT else 3
 
     def to_json(self) -> dict[str, Any]:
         """Given its kernel's rules, a declared winner needs only its ordinal."""

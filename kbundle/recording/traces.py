@@ -62,7 +62,7 @@ class CaptureDigest(Record):
     """The SHA-256 of each file that the definitions came from."""
     winners: tuple[Winner, ...] = field(metadata=stored("decisions"))
     decides: bool = field(default=False, metadata=stored(sparse=True))
-    """False in a trace from when the JITs were kept from choosing by their own timings."""
+    """Whether `winners` includes every choice that a JIT would make by its own timer."""
     host_code: tuple[HostCode, ...] = field(default=(), metadata=stored(sparse=True))
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that were compiled, and never used."""
@@ -106,10 +106,7 @@ class Trace(Record):
             definitions = (use.specialization.definitions for use in uses if use.specialization)
             part["launches"] = [use.to_json() for use in uses if use.jit]
             part["sources"] = {item.digest: item.to_json() for item in definitions}
-        needed = (use.specialization.version for use in uses if use.specialization)
-        decided = (winner.version for winner in self.capture.winners) if self.capture else ()
-        version = max([2 if self.capture else 1, *needed, *decided])
-        write_record(path, FORMAT, version, fields)
+        write_record(path, FORMAT, NEWEST_VERSION, fields)
 
     @classmethod
     def read(cls, path: Path, text: str | None = None) -> "Trace":

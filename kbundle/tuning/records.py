@@ -146,9 +146,7 @@ def update_results(
         with FileLock(lock_folder / "tuning.lock"):
             results = {result.key: result for result in change(read_results(path))}
             ordered = [result.to_json() for result in sorted(results.values(), key=result_order)]
-            jits = {result.jit for result in results.values() if result.jit}
-            version = max([1, *(2 if jit == UNNAMED_JIT else 3 for jit in jits)])
-            write_record(path, FORMAT, version, {"results": ordered})
+            write_record(path, FORMAT, NEWEST_VERSION, {"results": ordered})
     except OSError as error:
         raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None
 

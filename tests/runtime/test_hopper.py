@@ -108,7 +108,3 @@ def test_the_driver_is_told_no_sizes_that_a_block_size_kernel_has(hopper, double
 def test_a_dry_run_refuses_clusters_that_the_code_cannot_have(hopper, name, params, grid, cause):
     with kbundle.dry_run("h100"), pytest.raises(kbundle.KernelMissingError, match=cause):
         hopper[name].specialize(**params)(None, grid=grid)
-
-
-def test_only_a_bundle_that_version_1_would_misread_has_version_2(bundle_for, everything):
-    assert [path.read_bytes()[8] for path in (bundle_for(90), everything)] == [2, 1]

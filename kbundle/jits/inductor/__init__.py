@@ -35,8 +35,6 @@ _LATER = {
     "_inductor.async_compile": "pool:install",
     "_inductor.compile_fx": "graphs:install",
     "_dynamo.backends.distributed": "pieces:install",
-}
-_DECISIONS = {
     "_inductor.fx_passes.pad_mm": "decisions:install_padding",
     "_inductor.select_algorithm": "decisions:install_templates",
     "_inductor.codegen.triton": "decisions:install_fusion",
@@ -46,11 +44,8 @@ _waiting: list[Callable[[], None]] = []
 
 def install(answers: Answers, cache: str | None) -> None:
     after_import("torch._dynamo.trace_rules", _hide_from_dynamo)
-    if answers.decided("inductor") is None:
-        after_import("torch._inductor.config", _turn_padding_off)
     after_import(_RUNTIME, partial(_in_turn, _install_runtime, answers))
-    decides = answers.decided("inductor") is not None
-    for module, hook in (_LATER | _DECISIONS if decides else _LATER).items():
+    for module, hook in _LATER.items():
         after_import(f"torch.{module}", partial(_in_turn, _install_later, answers, hook))
     if is_dry_run():
         after_import("torch._inductor.compile_fx", _refuse_timing)
@@ -73,12 +68,6 @@ def _hide_from_dynamo() -> None:
     with suppress(AttributeError):
         rules.SKIP_DIRS.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
         rules._recompile_re()
-
-
-def _turn_padding_off() -> None:
-    with suppress(UnsupportedError):
-        require_supported(JITS["inductor"])
-        settings.turn_padding_off()
 
 
 def _refuse_timing() -> None:

@@ -1,15 +1,8 @@
 """Leaves Inductor no way to a captured kernel's machine code but `triton.compile`."""
 
-import sys
 from typing import Any
 
 from kbundle.hooks.patching import patch
-
-
-def turn_padding_off() -> None:
-    """For a bundle with no decisions, which was shipped that way."""
-    # An assignment would hold on this thread only.
-    sys.modules["torch._inductor.config"]._config["shape_padding"].default = False
 
 
 def close_other_routes() -> None:

@@ -6,14 +6,13 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
+from kbundle.model.captured import EVIDENCE as EVIDENCE
 from kbundle.model.encoding import digest
 from kbundle.model.specializations import Argument, Constant, Group, Path, Specialization
 
 PINNED_OPTIONS = {"debug": False, "enable_fp_fusion": True, "ptx_options": None}
 """The options whose default Triton takes from the environment, as they are when none is set. A call
 records any other value, and a worker passes these for the rest, so neither environment matters."""
-EVIDENCE = "kbundle"
-"""The metadata's key for the worker's digests: of the language, the IR and the back end."""
 _GLUON = "triton.experimental.gluon._runtime"
 _STRING = r'"(?:\\.|[^"\\])*"'
 _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")

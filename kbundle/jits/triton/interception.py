@@ -14,10 +14,11 @@ from triton.runtime.jit import JITFunction
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.describing import Described, describe
 from kbundle.jits.triton.driver import active_device, is_active_target, stands_aside
-from kbundle.jits.triton.front_end import EVIDENCE, front_end_digest, source_of
+from kbundle.jits.triton.front_end import front_end_digest, source_of
 from kbundle.jits.triton.kernels import Kernel
 from kbundle.jits.triton.namespaces import back_end_digest, language_digest
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
+from kbundle.model.captured import evidence_of
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
 from kbundle.model.specializations import Specialization
@@ -53,10 +54,10 @@ class Compilation:
         return front_end_digest(self.src, self.target, self.options)
 
     def confirms(self, found: Variant) -> bool:
-        """Triton's front end is run only if there is a doubt, and a digest to settle it by."""
-        made, evidence = found.specialization, (found.metadata or {}).get(EVIDENCE)
+        """Triton's front end is run only if there is a doubt."""
+        made, evidence = found.specialization, evidence_of(found)
         if not (made and evidence):
-            return True
+            return False
         language, ir, back_end = evidence
         if back_end != back_end_digest():
             return False

@@ -156,8 +156,8 @@ class Answers(Protocol):
     def expect(self, call: TunedCall) -> None:
         """A hint that it will soon be launched."""
 
-    def decided(self, jit: str) -> str | None:
-        """A digest of the decisions that will be given, or empty. None rules all timing out."""
+    def decided(self, jit: str) -> str:
+        """A digest of the decisions that will be given. It is empty if there are none."""
 
     def decision(self, question: Question) -> Decision | None:
         """None has the JIT time it, and give the outcome to `note_decision`."""

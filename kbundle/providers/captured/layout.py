@@ -87,7 +87,7 @@ def lay_out(
         targets=targets,
         devices=replayed,
         aliases=_aliases(variants),
-        decided=decided if needs.decides else None,
+        decided=decided,
         idle=needs.idle - {result.wanted.definitions.digest for result in results},
     )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)

@@ -43,7 +43,6 @@ class Needs:
         """By JIT and kernel, a call with each of the definitions that are known to be current."""
         traces = selection.traces
         captures = [trace.capture for trace in traces.values() if trace.capture]
-        self.decides = all(capture.decides for capture in captures)
         self.host_code = [code for capture in captures for code in capture.host_code]
         self.idle = frozenset[str]().union(*(capture.idle for capture in captures))
         states = {path: _file_states(trace, folder) for path, trace in traces.items()}

@@ -83,7 +83,7 @@ class ServeOptions(NamedTuple):
         """
         try:
             bundle = open_bundle(self.path, self.sha256)
-            capture, _ = bundle.capture, bundle.origin
+            capture, _, unproven = bundle.capture, bundle.origin, why_unproven(bundle)
         except (BundleDamagedError, BundleVersionError, NotABundleError) as error:
             if self.on_miss == "error":
                 raise
@@ -95,8 +95,18 @@ class ServeOptions(NamedTuple):
                 "ship`.",
             )
         if self.on_miss == "error" and is_here and (problem := next(other_versions(bundle), None)):
-            raise problem
+            raise unproven or problem
         return bundle
+
+
+def why_unproven(bundle: Bundle) -> KernelMissingError | None:
+    if not bundle.lacks_evidence:
+        return None
+    return KernelMissingError(
+        f"{bundle.label} has captured kernels from an earlier kbundle, which recorded too little "
+        "to prove that they are what Triton would compile here.\n",
+        "Run `kbundle ship` again.",
+    )
 
 
 def why_other_version(bundle: Bundle, jit: str) -> KernelMissingError | None:

@@ -25,7 +25,7 @@ from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
 from kbundle.providers.captured.layout import compile_needs, host_code_of, lay_out, notes_on
 from kbundle.providers.captured.needs import Needs, sha256_of
-from kbundle.providers.captured.options import why_other_version
+from kbundle.providers.captured.options import why_other_version, why_unproven
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
 from kbundle.providers.captured.winners import still_stands
 from kbundle.providers.provider import (
@@ -45,6 +45,7 @@ from kbundle.tuning.records import Result, result_key
 from kbundle.tuning.usable import Verdict
 
 _NO_TRACE = "Captured kernels are known only from a trace of today's program. Run `kbundle replay`."
+_NO_DECISIONS = "has no record of the choices that Inductor makes by timing"
 
 
 class Captured(Provider):
@@ -187,18 +188,21 @@ class Captured(Provider):
         replayed = frozenset(trace.device for trace in selection.traces.values() if trace.capture)
         contents = lay_out(self.recipe.name, needs, results, replayed)
         winners, notes = needs.winners.values(), [*notes_on(needs, results)]
-        waiting = [winner for winner in winners if winner.time_us is None]
-        if self._is_tuned_without_decisions and (
-            excused := [w for w in waiting if w.timings == {}]
-        ):
-            waiting = [winner for winner in waiting if winner.timings is None]
-            notes.append(
-                f"tuning.json is from before decisions were tuned, so {len(excused)} keep their "
-                "defaults, which may be slower. `kbundle tune` takes them."
-            )
-        untuned = [BucketName.of(winner.key, winner.device) for winner in waiting]
+        untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
         contents = replace(contents, host_code=host_code_of(needs, results))
         return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
+
+    def shortcomings(self, shipped: Bundle) -> Iterator[str]:
+        if problem := why_unproven(shipped):
+            yield str(problem)
+
+    def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
+        is_undecided = shipped.capture and shipped.capture.decided is None
+        if is_undecided and _has_inductors(shipped.kernels("captured")):
+            yield (
+                f"{self.recipe.output.name} {_NO_DECISIONS}, so production may ask for other "
+                "kernels. Run `kbundle ship`."
+            )
 
     @staticmethod
     def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
@@ -208,18 +212,14 @@ class Captured(Provider):
 
     @staticmethod
     def lacks(bundle: Bundle) -> Iterable[Error]:
+        if problem := why_unproven(bundle):
+            return [problem]
         jits = {v.specialization.jit for v in bundle.variants() if v.specialization} & JITS.keys()
         return filter(None, (why_other_version(bundle, jit) for jit in sorted(jits)))
 
     @property
     def _winners(self) -> list[Winner]:
         return [winner for winners in self.tuning.winners.values() for winner in winners]
-
-    @property
-    def _is_tuned_without_decisions(self) -> bool:
-        """Whether no result bears the marks of a release that takes them."""
-        results = self._results()
-        return bool(results) and not any(r.beaten or r.timings is not None for r in results)
 
     def _digest(self, device: Profile) -> str:
         """Of what decides which candidates a workload asks for on `device`."""
@@ -232,6 +232,9 @@ class Captured(Provider):
         for path, trace in selection.traces.items():
             if trace.capture and trace.capture.settings != self._digest(trace.device):
                 raise trace.stale(path, "was made under another [capture] table or other winners")
+            kernels = (use.candidate.kernel for use in trace.uses)
+            if trace.capture and not trace.capture.decides and _has_inductors(kernels):
+                raise trace.stale(path, _NO_DECISIONS)
         return Needs(self.settings, self.recipe.folder, selection)
 
     def _stale(self, winners: Iterable[Winner], shipped: Contents) -> Iterator[BucketName]:
@@ -246,3 +249,7 @@ class Captured(Provider):
             own = variants[result.kernel, result.target] or variants[result.jit, result.target]
             if result.key in used and not any(still_stands(result, variant) for variant in own):
                 yield BucketName.of(result.tuning_key, result.device)
+
+
+def _has_inductors(kernels: Iterable[str]) -> bool:
+    return any(kernel.startswith(JITS["inductor"].prefix) for kernel in kernels)

@@ -140,7 +140,7 @@ class Recorder:
         if (is_alone or not self._winners) and (wanted := call.wanted(0)):
             self._compiler().submit(wanted, call.device, SOON)
 
-    def decided(self, jit: str) -> str | None:
+    def decided(self, jit: str) -> str:
         """A replay has caches of its own, so nothing needs the digest."""
         return ""
 

@@ -18,7 +18,7 @@ from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner
 from kbundle.providers.captured.answers import Code, TunedCall, choice_of, new_residency, stats_of
-from kbundle.providers.captured.options import ServeOptions, why_other_version
+from kbundle.providers.captured.options import ServeOptions, why_other_version, why_unproven
 from kbundle.providers.captured.other_cards import recipe_entry, why_no_target, why_not_replayed
 from kbundle.providers.captured.served_host_code import ServedHostCode
 from kbundle.providers.captured.shipped import Shipped
@@ -58,11 +58,9 @@ class ServedBundle:
         return bool(capture and capture.skips(kernel))
 
     def captures(self, jit: str) -> bool:
-        """One from before decisions is from before any JIT that traces, too."""
         if not (capture := self._opened.capture if isinstance(self._opened, Bundle) else None):
             return True
-        knows = capture.decided is not None or jit in self._bundle.origin.toolchain
-        return knows and (capture.host_code or not JITS[jit].needs_host_code)
+        return capture.host_code or not JITS[jit].needs_host_code
 
     def has_other_version(self, jit: str) -> bool:
         return not self.damage and why_other_version(self._bundle, jit) is not None
@@ -86,9 +84,9 @@ class ServedBundle:
         return self.code(Request.of(found.specialization, device), found, *hosts)
 
     @property
-    def decided(self) -> str | None:
+    def decided(self) -> str:
         capture = self._opened.capture if isinstance(self._opened, Bundle) else None
-        return capture.decided if capture else ""
+        return (capture and capture.decided) or ""
 
     def host_code(self, jit: str, key: str, device: Profile) -> list[bytes]:
         try:
@@ -106,11 +104,10 @@ class ServedBundle:
 
     def why_unusable(self, jit: str, device: Profile) -> Error | None:
         """Why the bundle can serve nothing at all of one JIT's on `device`."""
-        if self.damage:
-            return self.damage
-        problem: Error | None = why_no_target(
-            f"{self._bundle.label} has nothing", self._bundle, device
-        )
+        problem: Error | None
+        if problem := self.damage or why_unproven(self._bundle):
+            return problem
+        problem = why_no_target(f"{self._bundle.label} has nothing", self._bundle, device)
         if JITS[jit].needs_host_code and not self.is_trusted:
             problem = problem or KernelMissingError(
                 f"{self._bundle.label} has {JITS[jit].title} kernels, which need its host code.\n",
@@ -121,8 +118,6 @@ class ServedBundle:
     def as_shipped(self, wanted: Specialization) -> Specialization:
         """The call as this bundle would know it: its modules may have had other names."""
         capture = None if self.damage else self._bundle.capture
-        if capture and capture.decided is None:
-            return replace(wanted, assembler="") if wanted.assembler else wanted
         digest = wanted.definitions.digest
         with suppress(BundleError):
             if capture and capture.aliases and not self._has_source(wanted):

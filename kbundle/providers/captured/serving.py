@@ -135,9 +135,8 @@ class Server:
     def expect(self, call: TunedCall) -> None:
         """There is nothing to compile."""
 
-    def decided(self, jit: str) -> str | None:
-        digests = [bundle.decided for bundle in self._covering_any(JITS[jit].prefix)]
-        return None if None in digests else "".join(filter(None, digests))
+    def decided(self, jit: str) -> str:
+        return "".join(bundle.decided for bundle in self._covering_any(JITS[jit].prefix))
 
     def decision(self, question: Question) -> Decision | None:
         """What no workload asked is timed as it always was, unless a miss is an error."""

@@ -40,7 +40,7 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     grouped = {name for group in groups for name in group.names}
     apart = (name for name in recipe.kernels if name not in grouped)
     families = [Family(recipe.kernels[name].rules, built=built[name]) for name in apart]
-    inputs = fingerprint(whole, builder.sources, [*outcomes, *described.outcomes], groups)
+    inputs = fingerprint(whole, builder.sources, [*outcomes, *described.outcomes])
     origin = Origin(toolchain_of(outcomes), described.info, inputs)
     notes = {*described.notes, *_notes_on_sources(outcomes), *_absent_folders(recipe)}
     failed = [

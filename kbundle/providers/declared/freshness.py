@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kbundle.bundle.format import Origin
-from kbundle.bundle.groups import Group
 from kbundle.compiler.builder import index_of
 from kbundle.compiler.index import Index
 from kbundle.compiler.jobs import Outcome, Unit
@@ -19,18 +18,15 @@ _DIGITS = 12
 
 
 def fingerprint(
-    recipe: Recipe,
-    sources: Sources,
-    outcomes: Iterable[tuple[Unit, Outcome]],
-    groups: Iterable[Group] = (),
+    recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
 ) -> dict[str, Any]:
     paths = [program.source for program in recipe.programs.values()]
     for unit, outcome in outcomes:
         paths += index_of(unit.program).inputs(sources, unit, outcome)
-    # Only a reader that knows no `patterns` needs a digest of every match, and it knows no groups.
-    grouped = {group.table for group in groups}
-    names = recipe.having(lambda spec: spec.table not in grouped)
-    inputs = {"kernels": _kernels(recipe, names), "paths": _fingerprints(recipe, sources, paths)}
+    inputs = {
+        "kernels": _kernels(recipe, recipe.named),
+        "paths": _fingerprints(recipe, sources, paths),
+    }
     return {**inputs, "patterns": _patterns(recipe)} if recipe.matches else inputs
 
 

@@ -10,7 +10,7 @@ from kbundle.model.recipe import Recipe
 from kbundle.model.source_info import SourceInfo
 
 MOST_UNGROUPED = 128
-"""A pattern with no more matches gains little, and its bundle can stay in an earlier format."""
+"""A pattern with no more matches than this gains too little from sharing a record."""
 MOST_MEMBERS = 32_768
 """So that even long names fit a page."""
 

@@ -63,7 +63,7 @@ def make_alone(
             kinds.append(recipe.kernels[variants[-1].candidate.kernel].program.source)
     shipped, families = {name for name, _, _ in needs.kept}, needs.families()
     rest = list(shipped_groups(build.groups, {family.rules.name for family in families}))
-    inputs = fingerprint(recipe, builder.sources, made, rest)
+    inputs = fingerprint(recipe, builder.sources, made)
     origin = Origin(toolchain, build.origin.source_info, inputs)
     contents = Contents(recipe.name, True, origin, families, variants, modules, kinds, groups=rest)
     return contents, [*_unshipped(recipe, shipped), *_unlaunched(groups, outcomes)]

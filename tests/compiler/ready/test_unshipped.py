@@ -50,10 +50,9 @@ def shipped(original, project):
     return project
 
 
-def test_they_cost_a_few_bytes_in_all_and_the_bundle_is_of_version_3(original):
+def test_they_cost_a_few_bytes_in_all(original):
     data = (original / BUNDLE).read_bytes()
     records, _ = independent.read(data)
-    assert data[8] == 3
     assert "put002" not in json.dumps([*records.items()])
     assert len(data) < 2500
     assert sorted(independent.kernels(records)) == NAMES
@@ -112,11 +111,6 @@ def test_a_replay_knows_a_copy_of_its_bundle_by_them(shipped):
     shipped.edit("main.py", "put001", "put002")
     shipped.run("ship")
     assert sample.shipped(shipped, BUNDLE) == {("put002", "sm_90")}
-
-
-def test_a_bundle_of_a_few_stays_in_the_first_format(project):
-    ship(project, 3)
-    assert (project / BUNDLE).read_bytes()[8] == 1
 
 
 def test_groups_lose_nothing(project, monkeypatch):
