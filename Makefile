@@ -21,12 +21,15 @@ test: .venv/ready
 test-heavy: .venv/ready
 	$(BIN)/pytest -n auto -m heavy
 
+# All that needs no CUDA build of torch. It runs on the CPU build.
 test-extras: .venv-extras/ready
-	$(EXTRAS)/pytest -n auto tests/extras
+	$(EXTRAS)/pytest -n auto -m 'not cuda_build' tests/extras
 
 # The dry run over the stand-in libraries, on the CUDA build of one release of torch.
+# ONLY may name some of the tests.
 test-torch: .venv-torch-$(TORCH)/ready
-	.venv-torch-$(TORCH)/bin/pytest -n auto tests/extras/cuda_build tests/extras/capture/test_dry_torch_*
+	.venv-torch-$(TORCH)/bin/pytest -n auto -m cuda_build \
+		$(or $(ONLY),tests/extras/cuda_build tests/extras/capture)
 
 # CuTe DSL, quack, FlashAttention 4 and TileLang, which needs nvcc.
 test-dsl: .venv-dsl/ready
@@ -64,7 +67,7 @@ bench: .venv-extras/ready
 	$(EXTRAS)/python -m benchmarks $(ONLY)
 
 bench-torch: .venv-torch-$(TORCH)/ready
-	.venv-torch-$(TORCH)/bin/python -m benchmarks $(or $(ONLY),compiled dry_run)
+	.venv-torch-$(TORCH)/bin/python -m benchmarks $(or $(ONLY),capture every_config compiled dry_run)
 
 bench-dsl: .venv-dsl/ready
 	.venv-dsl/bin/python -m benchmarks dsl

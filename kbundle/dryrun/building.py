@@ -13,9 +13,14 @@ from filelock import FileLock
 from kbundle.compiler.cache import Cache
 from kbundle.model.encoding import digest
 
+_GET_COMPILER = "Run `apt-get install build-essential`, or set CC to a compiler that works"
+
 
 class CannotBuild(Exception):
-    """The text completes "The dry run imitated CUDA, since ..."."""
+    """The stand-ins cannot be built or loaded. By default, torch's installation is at fault."""
+
+    def __init__(self, cause: str, fix: str = "Run `pip install --force-reinstall torch`") -> None:
+        super().__init__(f"{cause}. {fix}, or add `--on-device` on a machine with a GPU.")
 
 
 def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
@@ -37,7 +42,8 @@ def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
                 build(draft)
                 draft.rename(folder)
     except OSError as error:
-        raise CannotBuild(f"{folder.parent} cannot be written ({error.strerror})") from None
+        cause = f"{folder.parent} cannot be written ({error.strerror})"
+        raise CannotBuild(cause, "Set KBUNDLE_CACHE to a folder that can be") from None
     return folder
 
 
@@ -45,13 +51,14 @@ def cc(*arguments: str | Path) -> str:
     """Run the C compiler, and give its output."""
     program, *flags = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(program):
-        raise CannotBuild(f"there is no C compiler named {program}")
+        raise CannotBuild(f"there is no C compiler named {program}", _GET_COMPILER)
     done = subprocess.run(
         [program, *flags, *arguments], capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
         complaint = next((line for line in done.stderr.splitlines() if "error" in line), "")
-        raise CannotBuild(f"{program} failed on kbundle's CUDA libraries: {complaint:.300}")
+        cause = f"the C compiler {program} failed on kbundle's CUDA libraries: {complaint:.300}"
+        raise CannotBuild(cause, _GET_COMPILER)
     return done.stdout
 
 

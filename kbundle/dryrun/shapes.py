@@ -1,7 +1,7 @@
 """What an operator would return, from its meta function. Each distinct call is worked out once."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,14 +43,6 @@ def infer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result with a `Layout` for each tensor. Raises whatever the meta function does."""
     named = tuple((name, _described(value)) for name, value in kwargs.items())
     return _infer(op, _described(args), named, torch.get_default_dtype())
-
-
-def layouts_in(result: Any) -> Iterator[Layout]:
-    if isinstance(result, Layout):
-        yield result
-    elif isinstance(result, list | tuple):
-        for item in result:
-            yield from layouts_in(item)
 
 
 def filled(result: Any, make: Callable[[Layout], Any]) -> Any:

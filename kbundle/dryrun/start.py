@@ -1,4 +1,4 @@
-"""Chooses a dry run for this process's torch, and starts it. Importing this imports no torch."""
+"""Starts the dry run of this process's torch. Importing this imports no torch."""
 
 import sys
 from collections.abc import Callable
@@ -21,7 +21,11 @@ PRIVATE_NAMES = (
     "torch._guards.TracingContext.try_get",
     "torch.library._impls",
 )
-"""What the dry run over the stand-in libraries needs of torch, beside its public interface."""
+"""What the dry run needs of torch, beside its public interface."""
+
+_TOO_LATE = CannotBuild(
+    "torch was imported before kbundle could start", "Remove the .pth file that imports it"
+)
 
 
 @dataclass
@@ -34,8 +38,8 @@ class DryRun:
     """Whether a made-up value reads as zero. If not, reading one raises `DryRunError`."""
     shared: Path
     """A folder that every rank is given."""
-    imitates_since: str | None = "torch was imported before kbundle could start"
-    """Why CUDA is imitated in Python. None once the stand-in libraries are loaded."""
+    obstacle: CannotBuild | None = _TOO_LATE
+    """Why the stand-in libraries are not loaded, or None once they are."""
 
     def before_torch(self) -> None:
         spec = sys.modules["torch"].__spec__ if "torch" in sys.modules else find_spec("torch")
@@ -43,16 +47,16 @@ class DryRun:
         folder = Path(spec.origin or "").parent
         try:
             if not (folder / "lib/libtorch_cuda.so").exists():
-                raise CannotBuild("this is not the CUDA build of torch")
+                raise CannotBuild("that needs the CUDA build of torch, and this is another")
             libraries.load_driver(self.profile, self.gpus)
             management.load(self.profile, self.gpus)
             libraries.load_for(folder)
         except CannotBuild as reason:
-            self.imitates_since = str(reason)
+            self.obstacle = reason
         else:
-            self.imitates_since = None
+            self.obstacle = None
 
-    def after_torch(self) -> Callable[[int, bool], None]:
+    def after_torch(self) -> Callable[[int, bool], None] | None:
         """Gives what is to be told of each pointer that a kernel gets, and whether it is const."""
         version, oldest = sys.modules["torch"].__version__, JITS["inductor"].oldest
         if release(version) < release(oldest):
@@ -61,11 +65,11 @@ class DryRun:
                 "Upgrade it, or run `kbundle replay --on-device`.",
             )
         errors.reads_zeros = self.zeros
-        if self.imitates_since:
-            from kbundle.dryrun import imitation
+        if self.obstacle:
+            from kbundle.dryrun import refusal
 
-            imitation.install(self.profile)
-            return imitation.note_pointer
+            refusal.install(self.obstacle, self.gpus)
+            return None
         require(*PRIVATE_NAMES)
         from kbundle.dryrun import values
 

@@ -41,11 +41,10 @@ class Traits:
         self.unread += self.arguments[:1] if _IGNORES_FIRST.fullmatch(name) else ()
         self.returned: tuple[str | None, ...] = tuple(map(by_alias.get, aliases))
         """For each result, the written argument that it is."""
-        self.custom = op.namespace not in ("aten", "prims")
         self.view = op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS
         """It touches no values."""
         self.adds_to_self = bool(re.fullmatch("(b?addb?m[mv]|addr)_?", name))
-        self.empty, self.pointwise = "empty" in name.split("_"), torch.Tag.pointwise in tags
+        self.empty = "empty" in name.split("_")
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.data_dependent = bool(tags & _DEPENDS_ON_DATA)
         """Values decide its result's shape, or its result is a Python value."""

@@ -38,13 +38,6 @@ def after_torch(participant: Participant) -> None:
     device.on_pointer = dry_run.after_torch()
     errors.listeners.append(lambda error: journal("refused", error))
     errors.zero_listeners.append(lambda line: journal("zeros", line))
-    if dry_run.imitates_since:
-        journal(
-            "note",
-            f"The dry run imitated CUDA in Python, since {dry_run.imitates_since}. Compiled graphs "
-            "may then differ from a GPU's, and miss in production. With the CUDA build of torch "
-            "and a C compiler, it runs torch's own CUDA code.",
-        )
 
 
 @cache

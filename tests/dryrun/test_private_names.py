@@ -17,7 +17,7 @@ def test_every_private_attribute_is_one_that_is_checked_for():
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Attribute)
         and re.match("_[^_]", node.attr)
-        and ast.unparse(node.value) not in ("self", "sys")
+        and ast.unparse(node.value) not in ("self", "sys", "os")
     }
     listed = {part for name in PRIVATE_NAMES for part in name.split(".")}
     assert {"_C", "_impls"} < used

@@ -15,6 +15,8 @@ from kbundle.dryrun.management import CUDA_VERSION
 from kbundle.model.cards import attributes_of, card_of
 from kbundle.model.devices import Profile
 
+_TORCH_FIRST = "Put `import torch` before whatever loads it, and take it out of LD_PRELOAD"
+
 
 def environment(profile: Profile, gpus: int, inherited: Mapping[str, str]) -> dict[str, str]:
     """Variables under which any process finds the stand-in for the driver. Raises CannotBuild."""
@@ -35,14 +37,14 @@ def load_driver(profile: Profile, gpus: int) -> None:
     if not (loaded := _loaded(assembly.DRIVER)):
         ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], assembly.DRIVER))
     elif not hasattr(loaded, "dry_driver"):
-        raise CannotBuild(f"another {assembly.DRIVER} was loaded before torch")
+        raise CannotBuild(f"another {assembly.DRIVER} was loaded before torch", _TORCH_FIRST)
 
 
 def load_for(torch_folder: Path) -> None:
     """Load the rest, over whichever driver is loaded. Raises CannotBuild, having loaded none."""
     paths = assembly.for_torch(torch_folder, assembly.driver())
     if real := next((path.name for path in paths if _loaded(path.name)), None):
-        raise CannotBuild(f"NVIDIA's {real} was loaded before torch")
+        raise CannotBuild(f"NVIDIA's {real} was loaded before torch", _TORCH_FIRST)
     for path in paths:
         # Lazily, since a driver need not have all that the runtime might pass on to it.
         if not _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL):

@@ -21,10 +21,11 @@ from kbundle.runtime.devices.dry import DryDevice
 
 if __name__ == "__main__":
     substitute_throughout(DryDevice(device := BUILT_IN["h100"]))
-    if find_spec("torch"):
-        with tempfile.TemporaryDirectory() as folder:
-            (dry_run := DryRun(device, 1, False, Path(folder))).before_torch()
-            import_module("torch")
+    dry_run = DryRun(device, 1, False, Path(tempfile.gettempdir()))
+    if has_torch := find_spec("torch"):
+        dry_run.before_torch()
+        import_module("torch")
+        if not dry_run.obstacle:
             dry_run.after_torch()
     for name, jit in JITS.items():
         with suppress(ModuleNotFoundError, UnsupportedError):
@@ -33,6 +34,9 @@ if __name__ == "__main__":
     for module in awaited():
         with suppress(ModuleNotFoundError):
             import_module(module)
+    if has_torch and dry_run.obstacle:
+        # Last, since these patches end the process if a JIT uses CUDA as it is imported.
+        dry_run.after_torch()
     found = {"hooks": {POPEN}}
     for patch in patching.patches:
         found.setdefault(".".join(patch.by.split(".")[1:3]), set()).add(patch.name)

@@ -22,10 +22,8 @@ from kbundle.runtime.devices.device import (
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
-DRY_TENSOR_ADDRESSES = range(1 << 60, 1 << 61)
-"""Where the imitation of CUDA says that its tensors are. No processor maps this high."""
-tensor_addresses = [DRY_TENSOR_ADDRESSES]
-"""Where torch's "cuda" tensors are a dry run's. Over the stand-in libraries, that is anywhere."""
+tensor_addresses = [range(0)]
+"""Where torch's "cuda" tensors are a dry run's: nowhere, or anywhere over the stand-ins."""
 _REAL_MEMORY = Objection(
     "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
     "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",

@@ -78,7 +78,7 @@ class Program(Project):
         output = self / "launches.pickle"
         output.unlink(missing_ok=True)
         watched = [sys.executable, "-B", "-m", "tests.extras.capture.watched", output, self.script]
-        own = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), "WATCHED_DEVICE": device}
+        own = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
         done = subprocess.run(
             [*prefix, *watched, *map(str, words)],
             cwd=self.folder,

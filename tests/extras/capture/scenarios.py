@@ -1,8 +1,8 @@
 """Runs each group of scenarios in a process of its own, since a dry run of torch never ends.
 
 A scenario is a function of a test module that is marked with a `Group`. The process starts the dry
-run that suits its torch, imports that module, and calls those that pytest has selected, in order.
-Each then reports as one test.
+run, imports that module, and calls those that pytest has selected, in order. Each then reports as
+one test, which needs torch's CUDA build.
 """
 
 import faulthandler
@@ -26,15 +26,15 @@ note_write = None
 """What the dry run in this process is told of a kernel's writes."""
 
 
-def start(device="h100", zeros=False, gpus=1, imitate=False, shared=None):
+def start(device="h100", zeros=False, gpus=1, shared=None):
     from kbundle.dryrun.start import DryRun
     from kbundle.model.devices import find_device
 
     global note_write
     dry_run = DryRun(find_device(device), gpus, zeros, Path(shared or ".").absolute())
-    if not (imitate or "torch" in sys.modules):
+    if "torch" not in sys.modules:
         dry_run.before_torch()
-        assert not (has_cuda_build() and dry_run.imitates_since), dry_run.imitates_since
+        assert not dry_run.obstacle, dry_run.obstacle
     importlib.import_module("torch")
     note_write = partial(dry_run.after_torch(), const=False)
 
@@ -43,8 +43,8 @@ def has_cuda_build():
     return Path(find_spec("torch").origin).with_name("lib").joinpath("libtorch_cuda.so").exists()
 
 
-needs_cuda_build = pytest.mark.skipif(not has_cuda_build(), reason="needs torch's CUDA build")
-needs_imitation = pytest.mark.skipif(has_cuda_build(), reason="is of the imitation of CUDA")
+needs_cuda_build = pytest.mark.cuda_build
+"""`make test-torch` runs the tests that have this mark, and `make test-extras` runs the rest."""
 
 
 def python(*args):
@@ -68,7 +68,7 @@ class Group:
                 pytest.fail(failure, pytrace=False)
 
         test.group, self.scenarios[scenario.__name__] = self, scenario
-        return test
+        return needs_cuda_build(test)
 
     def _run_apart(self, namespace, items):
         name = next(name for name, value in namespace.items() if value is self)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import kbundle
 from kbundle.model.cards import torch_properties
 from kbundle.model.devices import BUILT_IN, typical_device
-from tests.extras.capture.scenarios import Group, has_cuda_build, needs_imitation, python, start
+from tests.extras.capture.scenarios import Group, needs_cuda_build, python, start
 from tests.runtime import probes
 
 l4 = Group(device="l4")
@@ -40,8 +40,6 @@ def test_every_query_gives_the_profiles_answer():
     assert torch.backends.cuda.is_built()
     assert torch.backends.cudnn.is_available()
     assert torch.backends.cudnn.version() > 90000
-    if not has_cuda_build():
-        assert torch.bfloat16 in accelerator.get_device_capability()["supported_dtypes"]
     with cuda.device(0), accelerator.device_index(0), cuda.nvtx.range("step"):
         cuda.synchronize()
         cuda.empty_cache()
@@ -123,9 +121,6 @@ def test_seeds_repeat_and_cuda_leaves_the_hosts_numbers_alone():
 def test_it_holds_in_threads_child_processes_and_data_loaders():
     with ThreadPoolExecutor(2) as threads:
         assert all(threads.map(lambda _: works(), range(4)))
-    if not has_cuda_build():  # Which refuses that, as on a GPU.
-        with multiprocessing.get_context("fork").Pool(1) as children:
-            assert children.apply(works)
     with multiprocessing.get_context("spawn").Pool(1, start) as children:
         assert children.apply(works)
     loader = DataLoader(TensorDataset(torch.arange(4)), 2, num_workers=1, pin_memory=True)
@@ -151,19 +146,11 @@ def test_nccl_works_with_one_process():
     dist.destroy_process_group()
 
 
-@needs_imitation
-@l4
-def test_the_imitation_refuses_two_ranks():
-    with pytest.raises(kbundle.DryRunError, match="2 processes"):
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=2)
-
-
 EARLIER_THREADS = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 
 def install():
-    import torch
     from tests.extras.capture.scenarios import start
     start()
 
@@ -171,7 +158,7 @@ def train():
     import torch
     x = torch.ones(1024, 1024, device="cuda", requires_grad=True)
     (x @ x + 1).softmax(-1).sum().backward()
-    return x.grad.data_ptr()
+    return x.grad.device
 
 with ThreadPoolExecutor(1) as earlier, ThreadPoolExecutor(1) as installer:
     earlier.submit(int).result()
@@ -181,9 +168,9 @@ assert not {"triton", "torch._dynamo"} & set(sys.modules)
 """
 
 
-@needs_imitation
+@needs_cuda_build
 def test_it_reaches_threads_that_began_before_it_and_imports_no_compiler():
-    assert python("-c", EARLIER_THREADS).split() == [str(1 << 60), str((1 << 60) + (4 << 20))]
+    assert python("-c", EARLIER_THREADS).split() == ["cuda:0", "cuda:0"]
 
 
 DECLARED = """
@@ -203,6 +190,7 @@ with kbundle.dry_run("h100"), kbundle.record() as recording, torch.cuda.stream(t
 """
 
 
+@needs_cuda_build
 def test_declared_kernels_take_its_tensors(shared_folder):
     bundle = probes.shipped(shared_folder) / "probes.kbundle"
     assert "is a tensor on cpu" in python("-c", DECLARED, bundle)

@@ -11,9 +11,8 @@ import torch.nn.functional as F
 
 from kbundle import DryRunError
 from kbundle.dryrun import errors
-from kbundle.runtime.devices.dry import DRY_TENSOR_ADDRESSES
 from tests.extras.capture import scenarios
-from tests.extras.capture.scenarios import Group, needs_imitation
+from tests.extras.capture.scenarios import Group
 
 strict = Group()
 zeros = Group(zeros=True)
@@ -113,19 +112,15 @@ def test_mixing_devices_fails_as_it_would_on_a_gpu():
     assert there[torch.tensor([0])].is_cuda
 
 
-@needs_imitation
 @strict
 def test_addresses_are_aligned_distinct_and_follow_views():
     x = made_up(3, 5)
     address = x.data_ptr()
-    assert address in DRY_TENSOR_ADDRESSES
     assert address % 512 == 0
     assert x[1, 2:].data_ptr() == address + 28
     assert x.untyped_storage().data_ptr() == address
     assert made_up(0).data_ptr() == 0
-    del x
-    assert made_up(3, 5).data_ptr() == address + 512
-    assert torch.ones(1).data_ptr() not in DRY_TENSOR_ADDRESSES
+    assert abs(made_up(3, 5).data_ptr() - address) >= 512
 
 
 @strict
@@ -161,7 +156,7 @@ def test_what_comes_from_empty_a_kernel_or_a_large_operation_is_made_up():
     written, other = torch.ones(8, device="cuda"), torch.ones(8, device="cuda")
     other.data_ptr()
     scenarios.note_write(written[4:].data_ptr())
-    for unknown in (0, 12345, written.data_ptr() + 32, DRY_TENSOR_ADDRESSES.stop - 1):
+    for unknown in (0, 12345, written.data_ptr() + 32, (1 << 61) - 1):
         scenarios.note_write(unknown)
     assert not is_made_up(other)
     large = torch.ones(1024, 1024, device="cuda")
@@ -285,22 +280,6 @@ def test_checkpoints_keep_their_device_and_obey_map_location():
         assert [x.tolist() for x in loaded] == [[1, 1], [1, 1]]
     torch.save(torch.arange(100_000), "labels.pt")
     assert torch.load("labels.pt", map_location="cuda")[-1] == 99_999
-
-
-@needs_imitation
-@strict
-def test_what_needs_a_real_device_is_refused_at_the_programs_line():
-    for attempt in (
-        lambda: torch.ones(1, device="cuda:1"),
-        lambda: torch.cuda.set_device(1),
-        lambda: torch.cuda.get_device_name(1),
-        lambda: torch.ones(2, device="cuda").to_sparse(),
-        lambda: torch.ones(2, device="cuda").__dlpack__(),
-        lambda: torch.cuda.current_blas_handle(),
-    ):
-        with pytest.raises(DryRunError, match=r"a dry run cannot .*--on-device") as caught:
-            attempt()
-        assert str(caught.value).startswith(f"{__file__}:{attempt.__code__.co_firstlineno}: ")
 
 
 @strict

@@ -1,15 +1,12 @@
 """Autograd, optimisers, autocast, attention and custom operators in a dry run."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from kbundle import DryRunError
-from kbundle.runtime.devices.dry import tensor_addresses
-from tests.extras.capture.scenarios import Group, needs_imitation
+from tests.extras.capture.scenarios import Group
 
 a100 = Group(device="a100")
 h100 = Group()
@@ -19,7 +16,7 @@ def launch(*tensors):
     """Asks of its arguments what a kernel's launcher does."""
     for tensor in tensors:
         assert tensor.is_cuda
-        assert tensor.data_ptr() in tensor_addresses[0]
+        assert tensor.data_ptr()
 
 
 class Kernel(torch.autograd.Function):
@@ -193,16 +190,6 @@ def test_a_custom_operators_cuda_body_runs_inside_the_dry_run():
     assert double(torch.ones(1, device="meta")).is_meta
     assert ran == ["cuda", "cuda", "cuda", "cpu"]
     launch(ones(2, torch.device("cuda")), ones(2, device=torch.device("cuda")))
-
-
-@needs_imitation
-@a100
-def test_an_operator_with_no_python_body_needs_a_meta_function():
-    torch.library.define("dry::compiled", "(Tensor x) -> Tensor")
-    with pytest.raises(DryRunError, match=r"dry\.compiled.*--on-device"):
-        torch.ops.dry.compiled(leaf(2).detach())
-    torch.library.register_fake("dry::compiled", lambda x: x.new_empty(5))
-    assert torch.ops.dry.compiled(leaf(2).detach()).shape == (5,)
 
 
 @a100

@@ -1,9 +1,6 @@
 """A compiled model is served what stock Inductor would launch: code, geometry and arguments."""
 
 import inspect
-import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,14 +8,12 @@ import pytest
 from kbundle.jits.inductor.sources import source_lines
 from tests.extras.capture.calls import load
 from tests.extras.capture.program import Program
-from tests.formats.test_formats import V2
-from tests.project import ROOT
+from tests.extras.capture.scenarios import needs_cuda_build
 
 HERE = Path(__file__).parent
 STOCK = {
-    # Workers would have no dry run, and torch's own launcher wants tensors that are there.
+    # Workers would have no stand-in libraries.
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER": "0",
 }
 
 
@@ -35,6 +30,7 @@ def cache(folder):
     return {"TORCHINDUCTOR_CACHE_DIR": str(folder)}
 
 
+@needs_cuda_build
 def test_every_feature_with_torchs_cache_cold_or_warm(tmp_path):
     program = shipped(tmp_path / "app", "compiled.py")
     stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
@@ -58,6 +54,7 @@ def test_every_feature_with_torchs_cache_cold_or_warm(tmp_path):
     assert not any("compile_tasks" in path.read_text() for path in traces)
 
 
+@needs_cuda_build
 def test_a_transformer(tmp_path):
     program = shipped(tmp_path / "app", "transformer.py")
     stock = program.stock(**STOCK, **cache(tmp_path / "stock"))
@@ -84,6 +81,7 @@ SMALL = """
 """
 
 
+@needs_cuda_build
 def test_an_untuned_reduction_races_shipped_code_and_takes_torchs_artifacts(program, tmp_path):
     program.capture({"main.py": SMALL}).json("ship")
     saving = program.served("save", **cache(tmp_path / "one"))
@@ -105,6 +103,7 @@ TUNED = """
     import triton
     import triton.language as tl
     from kbundle.providers.captured.activation import install
+    from tests.extras.capture.gpu_over_double import name_of
 
     class Tuner:
         skips = code = lacks = expect = staticmethod(lambda *_: None)
@@ -135,10 +134,11 @@ TUNED = """
 
     total, kept = torch.ones(1, device="cuda"), torch.ones(1, device="cuda")
     counted(total, kept)
-    result = kept.data_ptr(), total.item()
+    result = name_of(kept.data_ptr()), total.item()
 """
 
 
+@needs_cuda_build
 def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_path):
     run = program.capture({"main.py": TUNED}).stock(**cache(tmp_path / "torch"))
     address, total = run.result
@@ -149,6 +149,7 @@ def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_pa
     assert total == 0
 
 
+@needs_cuda_build
 def test_a_choice_by_timing_that_is_no_decision_is_refused(program):
     source = """
         import torch
@@ -158,35 +159,6 @@ def test_a_choice_by_timing_that_is_no_decision_is_refused(program):
     error = program.capture({"main.py": source}).fails("replay")
     assert "`triton.multi_kernel`" in error
     assert "--on-device" in error
-
-
-@pytest.fixture(scope="module")
-def probed(tmp_path_factory):
-    """What `inductor_probes` found, in a process of its own since a dry run has no end."""
-    output = tmp_path_factory.mktemp("probes") / "found.json"
-    command = [sys.executable, "-m", "tests.extras.capture.inductor_probes", output]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(output.read_text())
-
-
-def test_a_traced_backward_pass_is_the_graph_that_torchs_engine_gives(probed):
-    ours, torchs = probed["backward"]
-    assert "sum" in ours
-    assert ours == torchs
-
-
-def test_a_graph_for_the_host_does_not_serve_a_cuda_tensor(probed):
-    assert probed["devices"] == ["cpu", "cuda"]
-
-
-def test_a_constant_is_traced_on_the_device_and_not_copied_there(probed):
-    assert "lift_fresh_copy" in probed["constant"]
-    assert "_to_copy" not in probed["constant"]
-
-
-def test_state_that_dynamo_makes_as_it_traces_is_on_the_device(probed):
-    assert set(probed["state"].values()) == {"cuda"}
 
 
 @pytest.mark.parametrize(
@@ -206,30 +178,3 @@ def test_a_generated_kernels_text_ends_where_inspect_says(tmp_path, rest):
     text = f"@(lambda f: f)\ndef kernel(x):\n{rest}"
     module = load(tmp_path / "a.py", text, "torch._inductor.runtime.compile_tasks.a")
     assert source_lines(module.kernel) == inspect.getsourcelines(module.kernel)
-
-
-def test_a_bundle_and_a_tuning_file_from_before_decisions_keep_their_meaning(program, tmp_path):
-    source = """
-        import torch
-        x = torch.ones(2048, 2047, device="cuda", dtype=torch.float16)
-        torch.compile(lambda x: (x @ x.T).relu(), options={"coordinate_descent_tuning": True})(x)
-        result = torch._inductor.config.shape_padding
-    """
-    program.capture({"main.py": source}, table='untuned = "first"').json("replay")
-    assert "inductor.padding_" in program.fails("prune", "--require-tuned")
-    (path,) = (program / "kbundle-out/traces").iterdir()
-    trace = json.loads(path.read_text())
-    captured = trace["captured"]
-    captured["decisions"] = [item for item in captured["decisions"] if "timings" in item]
-    path.write_text(json.dumps(trace))
-    tuning = json.loads((V2 / "tuning.json").read_text())
-    elsewhere = [item for item in tuning["results"] if "source" in item]
-    for item in elsewhere:
-        item["device"]["sm"] = 100
-    program.write({"tuning.json": json.dumps(tuning | {"results": elsewhere})})
-    assert "keep their defaults" in str(program.json("prune", "--require-tuned")["notes"])
-    path.write_text(
-        json.dumps(trace | {"captured": captured | {"decides": False, "decisions": []}})
-    )
-    program.json("prune")
-    assert program.served(**cache(tmp_path)).result is False

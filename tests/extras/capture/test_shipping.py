@@ -7,6 +7,7 @@ import torch
 
 from tests.double import A100, environment
 from tests.extras.capture.program import script
+from tests.extras.capture.scenarios import needs_cuda_build
 from tests.project import ROOT
 
 FILL = """
@@ -153,6 +154,7 @@ def test_replay_on_a_device_launches_for_real(program):
     assert kernels(program) == ["main.fill"]
 
 
+@needs_cuda_build
 def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it(program):
     main = """
         import torch
@@ -189,6 +191,7 @@ def test_prune_points_out_a_constant_that_took_many_values_and_equal_code_is_sto
     assert "UNUSED of main.fill took 3 values (3, 5, 7)" in report["notes"][0]
 
 
+@needs_cuda_build
 def test_python_kernels_that_take_over_torchs_operators_are_captured(program):
     main = """
         import torch

@@ -2,7 +2,7 @@
 
     python -m tests.extras.capture.watched OUTPUT SCRIPT
 
-A script that imports torch gets its dry run, whose tensors the double takes for device memory.
+A script that imports torch needs its CUDA build, which then runs over the double too.
 """
 
 import os
@@ -13,8 +13,7 @@ from pathlib import Path
 
 from kbundle.binaries.cubin import Cubin
 from tests.double import Double
-from tests.extras.capture.scenarios import start
-from tests.runtime.probes import use_gpu
+from tests.extras.capture import gpu_over_double
 
 
 class NoTorch:
@@ -28,16 +27,15 @@ class NoTorch:
 
 def main(output, script, *words):
     double = Double.attach()
-    if "import torch" in Path(script).read_text():
-        start(os.environ["WATCHED_DEVICE"], zeros=True, imitate=True)
-        use_gpu()  # As torch would have.
+    if has_torch := "import torch" in Path(script).read_text():
+        gpu_over_double.start(double, Path(output).parent)
     else:
         sys.meta_path.insert(0, NoTorch)
     sys.argv, sys.path[0] = [script, *words], os.path.dirname(os.path.abspath(script))
     scope = runpy.run_path(script, run_name="__main__")
     codes = {}
     launches = []
-    for launch in double.launches:
+    for launch in gpu_over_double.renamed(double.launches) if has_torch else double.launches:
         if launch.library not in codes:
             codes[launch.library] = Cubin(launch.cubin).function(launch.function, ())
         shape = launch.grid, launch.block, launch.shared, launch.cluster, launch.stream

@@ -1,4 +1,4 @@
-"""The imitation of CUDA gives Inductor the graphs, and runs the overrides, that a GPU would."""
+"""A dry run gives Inductor the graphs, and runs the overrides, that a GPU would."""
 
 import contextlib
 import gc
@@ -9,11 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kbundle.model.errors import DryRunError
 from tests.extras.capture.scenarios import Group
 
-eager = Group(imitate=True)
-tracing = Group(zeros=True, imitate=True)
+eager = Group()
+tracing = Group(zeros=True)
 
 
 def ones(*shape, **options):
@@ -115,14 +114,14 @@ def test_an_override_hands_a_call_to_the_kernel_that_it_replaced():
 
 @eager
 def test_a_custom_operator_takes_its_cuda_kernel_before_its_composite_one():
-    with torch.library._scoped_library("imitated", "DEF") as library:
+    with torch.library._scoped_library("scaling", "DEF") as library:
         library.define("scale(Tensor x) -> Tensor")
         library.impl("scale", lambda x: x * 2, "CUDA")
         library.impl("scale", lambda x: x * 3, "CompositeImplicitAutograd")
         for context in (torch.enable_grad, torch.inference_mode):
             with context():
-                assert torch.ops.imitated.scale(ones(1)).item() == 2
-                assert torch.ops.imitated.scale(torch.ones(1)).item() == 3
+                assert torch.ops.scaling.scale(ones(1)).item() == 2
+                assert torch.ops.scaling.scale(torch.ones(1)).item() == 3
 
 
 @eager
@@ -201,6 +200,36 @@ def test_cudnn_attention_takes_only_the_dropout_that_torch_gives_it():
         assert f"_scaled_dot_product_{name}_attention" in graph.code
 
 
+@tracing
+def test_a_constant_is_traced_on_the_device_and_not_copied_there():
+    _, (graph,) = traced(lambda x: x * torch.tensor(2.0, device="cuda"), ones(4))
+    assert "lift_fresh_copy" in graph.code
+    assert "_to_copy" not in graph.code
+
+
+@tracing
+def test_a_graph_for_the_host_does_not_serve_a_cuda_tensor():
+    devices = []
+
+    def backend(graph, inputs):
+        devices.append(inputs[0].device.type)
+        return graph
+
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    for device in ("cpu", "cuda", "cuda", "cpu"):
+        compiled(torch.ones(4, device=device))
+    assert devices == ["cpu", "cuda"]
+
+
+@tracing
+def test_state_that_dynamo_makes_as_it_traces_is_on_the_device():
+    weight = ones(4, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    optimiser = torch.optim.AdamW([weight])
+    torch.compile(optimiser.step, backend="eager")()
+    assert {value.device.type for value in optimiser.state[weight].values()} == {"cuda"}
+
+
 class Generated(BaseException):
     """Carries Inductor's code out of a compile, which spares running Triton."""
 
@@ -238,7 +267,7 @@ def test_a_made_up_value_never_reaches_inductor_even_as_zero():
     unknown = torch.empty((), device="cuda")
     assert unknown.item() == 0
     as_number = torch.compiler.assume_constant_result(lambda: unknown.item())
-    with pytest.raises(DryRunError, match="value that it made up"):
+    with pytest.raises(torch._dynamo.exc.InternalTorchDynamoError, match="value that it made up"):
         generated(lambda x: x + as_number(), ones(64))
 
     graph = torch.fx.Graph()
@@ -250,5 +279,6 @@ def test_a_made_up_value_never_reaches_inductor_even_as_zero():
     with pytest.raises(torch._inductor.exc.InductorError, match="value that it made up"):
         generated(holder, ones(4), compiler=lambda f: lambda x: torch._inductor.compile(f, [x]))
 
-    with overriding(cos=like_first), pytest.raises(DryRunError, match="value that it made up"):
+    failed = torch._dynamo.exc.BackendCompilerFailed
+    with overriding(cos=like_first), pytest.raises(failed, match="value that it made up"):
         generated(lambda x: x + torch.full_like(x, 7).cos(), ones(64))
