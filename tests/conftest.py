@@ -7,6 +7,7 @@ import pytest
 from filelock import FileLock
 
 from kbundle.compiler.cuda.toolkit import find_nvcc
+from kbundle.isolation.starting import best_level
 from tests.double import fixture
 from tests.gpu import missing
 from tests.project import RECIPES, ROOT, Project
@@ -66,6 +67,8 @@ def _own_environment(shared_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KBUNDLE_CACHE", str(shared_folder / "cache"))
         patch.delenv("KBUNDLE_MISS_LOG", raising=False)
+        # Where a dry run cannot be isolated, it is refused until it may write anywhere.
+        patch.setenv("KBUNDLE_WRITES", "" if best_level() else "/")
         yield
 
 

@@ -58,6 +58,13 @@ host_code = click.option(
     help="Also run the code for the host that the bundle has. Trust it first.",
 )
 on_device = click.option("--on-device", is_flag=True, help="Run on the real GPU, not as a dry run.")
+writes = click.option(
+    "--writes",
+    type=click.Path(readable=False),
+    multiple=True,
+    envvar="KBUNDLE_WRITES",
+    help="Keep what a dry run writes at this path. All else is thrown away. Repeatable.",
+)
 require_tuned = click.option(
     "--require-tuned", is_flag=True, help="Fail if a bucket is untuned or its winner is stale."
 )

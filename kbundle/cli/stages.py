@@ -56,6 +56,7 @@ def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
 @options.recipe
 @options.workloads
 @options.on_device
+@options.writes
 @options.reporting
 def replay(recipe: Path, **rest: Any) -> object:
     """Record what the workloads launch.
@@ -93,6 +94,7 @@ def prune(recipe: Path, **rest: Any) -> object:
 @options.recipe
 @options.workloads
 @options.on_device
+@options.writes
 @click.option("--fresh", is_flag=True, help="Also fail on an edited source, recipe or wrong pin.")
 @options.host_code
 @options.reporting
@@ -113,6 +115,7 @@ def check(recipe: Path, **rest: Any) -> object:
 @options.budget
 @options.require_tuned
 @options.on_device
+@options.writes
 @options.reporting
 @options.compiling
 def ship(recipe: Path, tune: bool, budget: float, **rest: Any) -> object:

@@ -8,7 +8,7 @@ from pathlib import Path
 from kbundle.bundle.reader import Bundle
 from kbundle.model.errors import StaleError
 from kbundle.model.recipe import ParsedRecipe
-from kbundle.pipeline import workloads
+from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import of_kind
@@ -41,6 +41,8 @@ class CheckReport:
     notes: list[str] = field(default_factory=list)
     traced: list[Finding] = field(default_factory=list)
     """What production would make host code for, although the recipe ships that."""
+    discarded: list[str] = field(default_factory=list)
+    """The files that the workloads changed in vain, since a dry run's writes are not kept."""
 
 
 def check(
@@ -49,12 +51,13 @@ def check(
     names: Sequence[str] = (),
     command: Sequence[str] = (),
     on_device: bool = False,
+    writes: Sequence[str] = (),
     fresh: bool = False,
     host_code: bool = False,
     progress: Progress = SILENT,
 ) -> CheckReport:
     """`host_code` is the consent to run the bundle's."""
-    chosen = workloads.select(recipe, names, command, "check")
+    chosen = workloads.select(recipe, names, command, "check", writes)
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
@@ -76,7 +79,8 @@ def check(
     entries = [entry for run in runs for entry in run.entries]
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
-    return CheckReport(recipe.output, len(runs), launches, *found)
+    discarded = remarks.discarded(entries, recipe.folder)
+    return CheckReport(recipe.output, len(runs), launches, *found, discarded)
 
 
 def _findings(kind: str, runs: list[workloads.Run]) -> list[Finding]:

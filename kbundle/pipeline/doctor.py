@@ -11,6 +11,7 @@ import kbundle
 from kbundle.bundle.reader import Bundle
 from kbundle.compiler.cache import Cache
 from kbundle.compiler.languages import BACKENDS
+from kbundle.isolation.starting import best_level
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DriverError, Error
 from kbundle.model.targets import Target, fitting
@@ -33,6 +34,8 @@ class DoctorReport:
     versions: dict[str, str]
     compilers: dict[str, str | None]
     cache: Path
+    isolation: str | None
+    """How a dry run is kept from changing files: "overlay", "landlock", or not at all."""
     driver: str | None = None
     driver_problem: str | None = None
     devices: list[Profile] = field(default_factory=list)
@@ -50,7 +53,7 @@ def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
     versions["cuda-bindings"] = installed_version("cuda-bindings")
     found = {tool: each.version(tool) for each in BACKENDS.values() for tool in each.tools}
     compilers = {tool: None if version == ABSENT else version for tool, version in found.items()}
-    report = DoctorReport(versions, compilers, Cache.default().folder, bundle=path)
+    report = DoctorReport(versions, compilers, Cache.default().folder, best_level(), bundle=path)
     try:
         report.driver = "CUDA {}.{}".format(*driver.version())
         report.devices = [gpu.profile for gpu in driver.gpus()]

@@ -1,5 +1,6 @@
 """What a workload's processes had to say of their dry run, as notes for a report."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,12 +32,31 @@ def texts(kind: str, entries: Entries) -> list[str]:
     return sorted({entry["text"] for entry in of_kind(kind, entries)})
 
 
+def discarded(entries: Entries, folder: Path) -> list[str]:
+    """The files in `folder` come first, and are named from there."""
+    inside = os.path.join(folder.resolve(), "")
+    paths = (path.removeprefix(inside) for path in texts("discarded", entries))
+    return sorted(paths, key=os.path.isabs)
+
+
 def notes(entries: Entries, folder: Path) -> Iterator[str]:
     """For workloads that ran to their end. Files in `folder` are named from there."""
     yield from texts("note", entries)
     yield from of_uncaptured(entries)
     for error in texts("refused", entries):
         yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
+    yield from _of_zeros(entries, folder)
+
+
+def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
+    """What may lie behind a workload's failure. Its last words need not be the dry run's."""
+    yield from [cause for cause in texts("refused", entries) if cause[:200] not in failure][:4]
+    yield from texts("note", entries)
+    yield from of_uncaptured(entries)
+    yield from _of_zeros(entries, folder)
+
+
+def _of_zeros(entries: Entries, folder: Path) -> Iterator[str]:
     if lines := sorted(at.replace(f"{folder.resolve()}/", "") for at in texts("zeros", entries)):
         yield (
             f"These lines read made-up values as zeros: {listing(lines, most=20)}. If a launch "

@@ -40,6 +40,8 @@ class ReplayReport:
     """Candidates that were compiled so that the workloads could go on."""
     notes: list[str] = field(default_factory=list)
     uncaptured: list[remarks.Uncaptured] = field(default_factory=list)
+    discarded: list[str] = field(default_factory=list)
+    """The files that the workloads changed in vain, since a dry run's writes are not kept."""
 
 
 def replay(
@@ -48,11 +50,12 @@ def replay(
     names: Sequence[str] = (),
     command: Sequence[str] = (),
     on_device: bool = False,
+    writes: Sequence[str] = (),
     progress: Progress = SILENT,
     fresh: set[str] | None = None,
 ) -> ReplayReport:
     """`fresh` gets the `code_key` of each candidate that had to be compiled."""
-    chosen = workloads.select(recipe, names, command, "replay")
+    chosen = workloads.select(recipe, names, command, "replay", writes)
     if command and not names:
         chosen = [_named_apart(recipe, chosen[0])]
     project = Project.built(recipe)
@@ -70,8 +73,8 @@ def replay(
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=is_whole))
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
-    left = remarks.uncaptured(entries)
-    return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes, left)
+    left = remarks.uncaptured(entries), remarks.discarded(entries, recipe.folder)
+    return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes, *left)
 
 
 def _summary(trace: Trace, path: Path) -> Replayed:

@@ -1,5 +1,6 @@
 """`ship`: every stage in turn, stopping at the first that fails."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,7 @@ def ship(
     strict: bool = False,
     tuning: Limits | None = None,
     on_device: bool = False,
+    writes: Sequence[str] = (),
     require_tuned: bool = False,
     workers: Workers,
     progress: Progress = SILENT,
@@ -56,7 +58,9 @@ def ship(
         # Even after a build from the cache, `prune` may have to compile what the replay finds.
         for language in {program.language for program in recipe.programs.values()} & {*BACKENDS}:
             workers.warm_up(language)
-        report.replay = replay(recipe, on_device=on_device, progress=progress, fresh=task.fresh)
+        report.replay = replay(
+            recipe, on_device=on_device, writes=writes, progress=progress, fresh=task.fresh
+        )
     if not report.error:
         report.build = build.add(provider for provider in providers if not provider.builds_first)
         report.error = report.build.error
@@ -67,6 +71,8 @@ def ship(
         report.error = report.prune.error
     if recipe.workloads and not report.error:
         # Any host code in it is what the workloads have just made.
-        report.check = check(recipe, on_device=on_device, host_code=True, progress=progress)
+        report.check = check(
+            recipe, on_device=on_device, writes=writes, host_code=True, progress=progress
+        )
         report.error = report.check.error
     return report

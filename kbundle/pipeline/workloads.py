@@ -16,6 +16,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kbundle.isolation import starting
+from kbundle.isolation.level import Level
+from kbundle.isolation.places import existing
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
@@ -41,9 +44,19 @@ class Run:
 
 
 def select(
-    recipe: RecipeBase, names: Sequence[str], command: Sequence[str], mode: Mode
+    recipe: RecipeBase,
+    names: Sequence[str],
+    command: Sequence[str],
+    mode: Mode,
+    writes: Sequence[str] = (),
 ) -> list[Workload]:
-    """The named workloads, or all of them, or else one made of a command."""
+    """The named workloads, or all of them, or else one made of a command.
+
+    `writes` are paths from the current folder, which each gets beside its own.
+    """
+    if not all(writes):
+        raise UsageError("--writes: the path is empty.", "Name a file or folder.")
+    added = tuple(_located(path, Path.cwd()) for path in writes)
     if command:
         if len(names) > 1:
             raise UsageError(
@@ -51,7 +64,7 @@ def select(
             )
         words = names or [Path(word).name for word in command]
         name = re.sub(r"[^\w.+]+", "-", " ".join(words)).strip("-.")[:100] or "command"
-        return [Workload(name, tuple(command), from_command=True)]
+        return [Workload(name, tuple(command), writes=added, from_command=True)]
     for name in names:
         if name not in recipe.workloads:
             hint = suggestion(name, recipe.workloads)
@@ -59,7 +72,8 @@ def select(
     if not recipe.workloads:
         fix = f"Add a [workloads.NAME] table, or give a command: kbundle {mode} -- python app.py"
         raise UsageError(f"{recipe.path} has no workloads to {mode}.", fix)
-    return [recipe.workloads[name] for name in dict.fromkeys(names or recipe.workloads)]
+    chosen = (recipe.workloads[name] for name in dict.fromkeys(names or recipe.workloads))
+    return [replace(workload, writes=workload.writes + added) for workload in chosen]
 
 
 def run_all(
@@ -134,19 +148,21 @@ def run(
             for provider in project.providers:
                 surrounding = provider.surrounding(workload, device, group.scratch, environment)
                 environment = stack.enter_context(surrounding)
-            process = _start(group, recipe, workload, environment | session.publish())
+            paths = [_located(path, recipe.folder) for path in workload.writes] if device else ["/"]
+            writes = stack.enter_context(existing(paths))
+            environment |= session.publish()
+            process, level = _start(group, recipe, workload, environment, writes)
+            stack.callback(level.close)
             stack.callback(group.kill)
             trouble = _follow(process, workload, progress, lambda: supervise(group.scratch))
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
+        entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None
     if trouble:
-        # A launcher's last words, or a library's, need not be the dry run's.
-        refusals = remarks.texts("refused", entries)
-        causes = [cause for cause in refusals if cause[:200] not in trouble][:4]
-        causes += remarks.texts("note", entries) if refusals else []
+        causes = [*level.explain(trouble), *remarks.causes(trouble, entries, recipe.folder)]
         subject = f"Workload {workload.name}{on} (`{shlex.join(workload.run)}`)"
         failure = WorkloadError("\n".join([f"{subject} {trouble}", *causes]))
     elif not any(entry["kind"] in ("use", "miss") for entry, _ in entries):
@@ -157,14 +173,24 @@ def run(
     return Run(workload, device, entries, failure)
 
 
+def _located(path: str, folder: Path) -> str:
+    return os.path.join(folder, os.path.expanduser(path))
+
+
 def _start(
-    group: ProcessGroup, recipe: RecipeBase, workload: Workload, environment: dict[str, str]
-) -> subprocess.Popen[bytes]:
+    group: ProcessGroup,
+    recipe: RecipeBase,
+    workload: Workload,
+    environment: dict[str, str],
+    writes: Sequence[Path],
+) -> tuple[subprocess.Popen[bytes], Level]:
     program, *arguments = workload.run
     try:
-        return group.start(
+        return starting.start(
+            group,
             [sys.executable if program == "python" else program, *arguments],
-            cwd=None if workload.from_command else recipe.folder,
+            writes,
+            cwd=Path.cwd() if workload.from_command else recipe.folder,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

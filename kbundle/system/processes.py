@@ -12,13 +12,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+_REMOVE = 'chmod -R u+rwX "$1"; rm -rf "$1"'
 # The guard leads the group and waits on a pipe, which closes however this process ends.
-_GUARD = """
+_GUARD = f"""
 trap "" TERM HUP; read _; kill -TERM 0; sleep 0.2
 for file in $(grep -lsFz "$2=" /proc/[0-9]*/environ); do
-    file=${file%/*}; kill -KILL "${file##*/}"
+    file=${{file%/*}}; kill -KILL "${{file##*/}}"
 done
-rm -rf "$1"; kill -KILL 0
+{_REMOVE}; kill -KILL 0
 """
 _RANK = re.compile(r"^\[rank\d+\]: ?")
 _LAUNCHER = re.compile(r"^[\w.]*(ChildFailedError|ProcessRaisedException|CalledProcessError)\b")
@@ -67,6 +68,8 @@ class ProcessGroup:
         if os.getpid() == self._owner:
             self.kill()
             shutil.rmtree(self.scratch, ignore_errors=True)
+            if self.scratch.exists():  # It has folders that their owner may not list or change.
+                subprocess.run(["/bin/sh", "-c", _REMOVE, "-", self.scratch], capture_output=True)
 
     def _descendants(self) -> set[int]:
         found, children = [], defaultdict(list)

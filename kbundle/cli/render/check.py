@@ -1,4 +1,5 @@
 from kbundle.cli.render import counted, note, quote, say, short_path
+from kbundle.cli.render.replay import discarded
 from kbundle.pipeline.check import CheckReport, Finding
 
 
@@ -8,6 +9,7 @@ def render(report: CheckReport) -> None:
     _list("Inexact", report.approximate, "yellow")
     _list("Traced", report.traced, "yellow")
     note(*report.notes)
+    discarded(report.discarded)
     if not report.error:
         say(
             f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "

@@ -2,6 +2,12 @@ from kbundle.cli.render import note, quote, say, short_path
 from kbundle.model.targets import capability
 from kbundle.pipeline.doctor import DoctorReport
 
+_ISOLATION = {
+    "overlay": "writes to an overlay, which is thrown away",
+    "landlock": "may write only to $TMPDIR, caches and `writes`, under Landlock",
+    None: "is refused unless `writes` has /, as there is no mount namespace and no Landlock",
+}
+
 
 def render(report: DoctorReport) -> None:
     say(
@@ -11,6 +17,7 @@ def render(report: DoctorReport) -> None:
     for tool, version in report.compilers.items():
         say(f"{tool} {version or 'is not installed'}", label="Compiler")
     say(report.cache, label="Cache")
+    say(_ISOLATION[report.isolation], label="Dry run")
     if report.driver:
         say(f"supports {report.driver}", label="Driver")
     if report.driver_problem:

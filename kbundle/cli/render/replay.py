@@ -1,4 +1,5 @@
 from kbundle.cli.render import counted, note, quote, say, short_path
+from kbundle.model.errors import listing
 from kbundle.pipeline.replay import ReplayReport
 
 
@@ -11,3 +12,12 @@ def render(report: ReplayReport) -> None:
     for path in report.removed:
         note(f"Removed {short_path(path)}: the recipe no longer has that workload or device.")
     note(*report.notes)
+    discarded(report.discarded)
+
+
+def discarded(paths: list[str]) -> None:
+    if paths:
+        note(
+            f"The dry run's changes to {counted(len(paths), 'file')} were thrown away: "
+            f"{listing(paths, most=3)}. To keep some, name them in `writes`."
+        )

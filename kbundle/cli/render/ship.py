@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from kbundle.cli.render import build, check, prune, replay
 from kbundle.pipeline.ship import ShipReport
 
@@ -8,6 +10,8 @@ def render(report: ShipReport) -> None:
         from kbundle.cli.render import tune  # It imports the tuner, which most runs do not need.
 
         tune.render(report.tune)
-    for stage, part in ((replay, report.replay), (prune, report.prune), (check, report.check)):
+    # The check runs the same workloads, so it drops the same files.
+    checked = report.check and replace(report.check, discarded=[])
+    for stage, part in ((replay, report.replay), (prune, report.prune), (check, checked)):
         if part:
             stage.render(part)

@@ -143,7 +143,7 @@ def _covering_devices(
 
 
 def _workload(name: str, table: Setting) -> Workload:
-    table.table(("run", "env", "timeout", "readback", "gpus"))
+    table.table(("run", "env", "timeout", "readback", "gpus", "writes"))
     run = table["run"]
     if isinstance(run.value, str):
         words = run.convert(shlex.split)
@@ -164,4 +164,6 @@ def _workload(name: str, table: Setting) -> Workload:
         timeout=(table["timeout"].number() or None) if table["timeout"] else None,
         zeros=bool(table["readback"]) and table["readback"].choice(("error", "zeros")) == "zeros",
         gpus=gpus,
+        # A closing slash says that a path is a folder.
+        writes=tuple(w.path() + "/" * w.line().endswith("/") for w in table["writes"].items()),
     )

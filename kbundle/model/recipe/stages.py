@@ -24,6 +24,8 @@ class Workload:
     """Whether reading a placeholder back gives zeros, instead of raising."""
     gpus: int = 1
     """How many of the device a dry run has."""
+    writes: tuple[str, ...] = ()
+    """The paths at which a dry run's writes are real, from the recipe's folder."""
     from_command: bool = False
     """Whether it was given on the command line, and so runs in the current folder."""
 

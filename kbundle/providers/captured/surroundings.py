@@ -1,4 +1,4 @@
-"""The environment of a captured workload: its JITs' caches, and the dry run's GPUs and home."""
+"""The environment of a captured workload: its JITs' caches, and the dry run's GPUs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,7 +28,7 @@ def surrounding(
         yield environment
         return
     # Imported late: a build must not wait for them.
-    from kbundle.dryrun import building, home, libraries, management
+    from kbundle.dryrun import building, libraries, management
 
     with suppress(building.CannotBuild):
         environment |= libraries.environment(device, workload.gpus, environment)
@@ -36,8 +36,7 @@ def surrounding(
         if "CUDA_VISIBLE_DEVICES" not in workload.env:
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
-    with home.private_home(scratch, environment) as private:
-        yield environment | private | {"KBUNDLE_DRY_LOADS": str(loads := scratch / "loads")}
+    yield environment | {"KBUNDLE_DRY_LOADS": str(loads := scratch / "loads")}
     if loads.exists():
         _note_foreign(set(loads.read_text(errors="replace").split()), scratch)
 

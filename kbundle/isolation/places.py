@@ -1,0 +1,139 @@
+"""Where a dry workload's writes are real, and where its caches go if they cannot be written."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import filterfalse
+from pathlib import Path
+from string import Template
+
+from kbundle.compiler import cache
+from kbundle.hooks.table import JITS
+from kbundle.model.errors import UsageError
+
+_USUAL = {
+    "TMPDIR": "/tmp",
+    "XDG_CACHE_HOME": "$HOME/.cache",
+    cache.VARIABLE: "$XDG_CACHE_HOME/kbundle",
+    "HF_HOME": "$XDG_CACHE_HOME/huggingface",
+    "HUGGINGFACE_HUB_CACHE": "$HF_HOME/hub",
+    "HF_HUB_CACHE": "$HUGGINGFACE_HUB_CACHE",
+    "HF_XET_CACHE": "$HF_HOME/xet",
+    "HF_ASSETS_CACHE": "$HF_HOME/assets",
+    "HF_DATASETS_CACHE": "$HF_HOME/datasets",
+    "HF_MODULES_CACHE": "$HF_HOME/modules",
+    "PIP_CACHE_DIR": "$XDG_CACHE_HOME/pip",
+    "UV_CACHE_DIR": "$XDG_CACHE_HOME/uv",
+    "TORCH_HOME": "$XDG_CACHE_HOME/torch",
+    "TORCH_EXTENSIONS_DIR": "$XDG_CACHE_HOME/torch_extensions",
+    "TORCHINDUCTOR_CACHE_DIR": "$TMPDIR",
+    "PYTORCH_KERNEL_CACHE_PATH": "$XDG_CACHE_HOME/torch/kernels",
+    "FLAGGEMS_CACHE_DIR": "$HOME",
+    **{jit.cache_variable: "$HOME" for jit in JITS.values() if jit.cache_variable},
+}
+"""Variables that name a cache, each with the folder that it is in by default."""
+_READ_IN_PLACE = ("HF_HOME", "HUGGINGFACE_HUB_CACHE", "TORCH_HOME")
+"""These hold tokens, settings or stores, so they never move."""
+_STORES = {
+    f"${cache.VARIABLE}": "kbundle",
+    "$HF_HUB_CACHE": "huggingface_hub",
+    "$HF_XET_CACHE": "hf_xet",
+    "$PIP_CACHE_DIR": None,
+    "$TORCH_HOME/hub": "torch",
+    "$UV_CACHE_DIR": None,
+}
+"""Folders of downloads and of compiled code. One is made if the package beside it is installed."""
+
+
+@dataclass(frozen=True)
+class Places:
+    """Its paths are absolute, and pass through no link."""
+
+    scratch: Path
+    """kbundle's own folder for this run."""
+    start: Path
+    """The workload's working folder."""
+    kept: tuple[Path, ...]
+    """Where writes are real: the scratch folder, the stores, and what `writes` names."""
+    named: tuple[Path, ...]
+    """Paths that the workload's command and variables mention, so it may well write there."""
+    caches: Mapping[str, Path]
+
+    @classmethod
+    def of(
+        cls,
+        command: Sequence[str],
+        start: Path,
+        environment: Mapping[str, str],
+        scratch: Path,
+        writes: Sequence[Path],
+    ) -> "Places":
+        found = {"HOME": environment.get("HOME") or os.path.expanduser("~")}
+        for variable, usual in _USUAL.items():
+            found[variable] = environment.get(variable) or Template(usual).substitute(found)
+        caches = {variable: _real(path, start) for variable, path in found.items()}
+        start, scratch = _real(start), _real(scratch)
+        own = start, caches["HOME"], caches["TMPDIR"]
+        # A store that is set to the project's folder, or to one above it, must not expose that.
+        stores = (s for s in _stores(found, start) if not any(p.is_relative_to(s) for p in own))
+        words = (word.rpartition("=")[2] for word in (*command, *environment.values()))
+        named = (_real(word, start) for word in words if "/" in word and os.pathsep not in word)
+        kept = scratch, *stores, *writes
+        return cls(scratch, start, kept, (*own, Path("/var/tmp"), *named), caches)
+
+    def variables(self, lets_write: Callable[[Path], bool]) -> dict[str, str]:
+        """Move each cache that cannot be written into the scratch folder."""
+        moved = {
+            variable: self.scratch / variable.lower()
+            for variable in _USUAL
+            if variable not in _READ_IN_PLACE and not lets_write(self.caches[variable])
+        }
+        for folder in moved.values():
+            folder.mkdir(exist_ok=True)
+        # What is in the user's cache by default must not move along with that.
+        inside = (v for v, usual in _USUAL.items() if usual.startswith("$XDG_CACHE_HOME"))
+        pinned = {variable: self.caches[variable] for variable in inside}
+        variables = pinned | moved if "XDG_CACHE_HOME" in moved else moved
+        return {variable: str(folder) for variable, folder in variables.items()}
+
+
+@contextmanager
+def existing(writes: Sequence[str]) -> Iterator[list[Path]]:
+    """Make those of these paths that are missing, since the kernel grants only what exists.
+
+    A name with an extension becomes a file, which is removed again if it stays empty.
+    """
+    made = []
+    try:
+        for text in filterfalse(os.path.exists, writes):
+            is_file, path = os.path.splitext(text)[1], _real(text)
+            try:
+                (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)
+                if is_file:
+                    path.touch()
+                    made.append(path)
+            except OSError as error:
+                cause = f"`writes` names {text}, which cannot be made: {error.strerror}."
+                raise UsageError(cause, "Name a path that you can write.") from None
+        yield [*map(_real, writes)]
+    finally:
+        for path in made:
+            with suppress(OSError):
+                if not path.stat().st_size:
+                    path.unlink()
+
+
+def _stores(variables: Mapping[str, str], start: Path) -> Iterator[Path]:
+    for template, package in _STORES.items():
+        store = _real(Template(template).substitute(variables), start)
+        if package and find_spec(package):
+            with suppress(OSError):
+                store.mkdir(parents=True, exist_ok=True)
+        if os.path.isdir(store):
+            yield store
+
+
+def _real(path: str | Path, start: Path = Path()) -> Path:
+    return Path(os.path.realpath(start / os.path.expanduser(path)))
