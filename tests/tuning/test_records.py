@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import kbundle
+from kbundle.bundle.reader import Bundle
 from kbundle.model.devices import BUILT_IN
 from kbundle.model.errors import RecordError
 from kbundle.tuning.records import Timing, read_results, update_results
+from tests.tuning import stage
 
 SAMPLE = Path(__file__).with_name("simulated-v1.json")
 
@@ -152,3 +154,16 @@ def test_nearness_sums_log_ratios_over_every_value_of_the_bucket(app):
     ]
     save(app, "tuning.json", *results)
     assert chosen(app, "h100", 64) == 3
+
+
+def test_winner_that_reads_a_table_is_stale_unless_its_result_has_an_identity(app):
+    """Pruning moves the table, and the build's machine code says nothing of the table's values."""
+    table = "template <int V> __constant__ float table[4] = {V};\n"
+    source = stage.SOURCE.replace("2 * x[i + v]", "table<V>[n] * x[i + v]")
+    app.write({"kernels.cu": table + source})
+    build = Bundle(app / app.json("build", "-j", 1)["bundle"])
+    (raced,) = (v.function for v in build.variants("twice") if v.candidate.params["V"] == 3)
+    save(app, "tuning.json", result(code=raced.code, identity=raced.identity))
+    app.run("ship", "--require-tuned")
+    save(app, "tuning.json", result(code=raced.code))
+    assert "1 stale" in app.fails("prune", "--require-tuned")

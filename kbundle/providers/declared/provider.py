@@ -261,11 +261,7 @@ class Declared(Provider):
             targets = fitting(self.families[result.kernel].rules.targets, result.device.sm)
             found = (by_name.get((result.candidate, target)) for target in targets)
             variant = next(filter(None, found), None)
-            if variant is None or result.was_won_by(variant.function):
-                continue
-            # A result with no `identity` has the build's code, in which batch siblings moved data.
-            built = self.bundle.variant(result.kernel, variant.target, variant.ordinal)
-            if built is None or not result.was_won_by(built.function):
+            if variant and not result.was_won_by(variant.function):
                 yield BucketName.of(result.tuning_key, result.device)
 
 
