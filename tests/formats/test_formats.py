@@ -3,8 +3,17 @@
 Each folder has its recipe beside the files: for version 1, that of `tests.sample`. The winners are
 made up, so that the bundles have some. `tests/extras/capture` serves and prunes version 2, and
 `tests/jits` version 3.
+
+| Files | Written by |
+| --- | --- |
+| `v2/proved/shipped-*` | `kbundle ship` at commit 39a335e, in `v2`, under the Triton in the name. |
+| `v2/proved/repruned-*` | `kbundle prune` there, from `v2/trace.json`. |
+| `v2/undecided` | `replay` at e0ac3a7, with torch's folder renamed, and then `prune` at 39a335e. |
+
+A bundle serves one release of Triton, so each supported release needs its own pair in `proved`.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -15,7 +24,7 @@ from kbundle.bundle.reader import Bundle
 from kbundle.model.requests import parse_miss_log
 from kbundle.model.tags import NEWEST_VERSION
 from kbundle.recording.traces import Trace
-from kbundle.tuning.records import read_results
+from kbundle.tuning.records import read_results, update_results
 from tests import sample
 from tests.bundle import independent
 from tests.project import Project
@@ -53,6 +62,17 @@ def test_a_version_1_trace_miss_log_and_tuning_file_still_prune(tmp_path):
     }
 
 
+def test_every_file_is_written_with_the_newest_version_however_little_it_holds(tmp_path):
+    project = sample.write(Project(tmp_path))
+    project.run("ship")
+    update_results(project / "again.json", tmp_path, lambda _: read_results(V1 / "tuning.json"))
+    ((_, bundle, request),) = parse_miss_log((V1 / "misses.jsonl").read_text(), V1)
+    texts = [(project / name).read_text() for name in (sample.TRACE, "again.json")]
+    versions = [json.loads(text)["version"] for text in (*texts, request.log_line(bundle, "miss"))]
+    versions += [path.read_bytes()[8] for path in project.folder.rglob("*.kbundle")]
+    assert versions == [3] * 5
+
+
 def test_a_version_2_bundle_opens_whole_and_launches(double):
     (bundle := Bundle(V2 / "app.kbundle")).verify()
     assert [item.candidate.params["BLOCK"] for item in bundle.variants("kernels.fill")] == [32]
@@ -61,6 +81,13 @@ def test_a_version_2_bundle_opens_whole_and_launches(double):
     kernels["optional"](x, None)
     seen = [(launch.function, launch.integer(0)) for launch in double.launches]
     assert seen == [("put", x.address), ("optional", x.address)]
+
+
+def test_every_kept_bundle_opens_whole_and_only_one_lacks_evidence():
+    bundles = {path: Bundle(path) for path in V1.parent.rglob("*.kbundle")}
+    for bundle in bundles.values():
+        bundle.verify()
+    assert [path for path in bundles if bundles[path].lacks_evidence] == [V2 / "app.kbundle"]
 
 
 def test_a_version_2_trace_miss_log_and_tuning_file_open():
