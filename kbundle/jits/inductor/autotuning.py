@@ -22,7 +22,7 @@ from kbundle.jits.inductor.questions import is_timing
 from kbundle.jits.triton.driver import active_device, stands_aside
 from kbundle.jits.triton.interception import Compilation, intercept
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
-from kbundle.jits.triton.tuned_calls import TritonCall
+from kbundle.jits.triton.tuned_calls import TritonCall, cannot_benchmark
 from kbundle.model.errors import Error
 from kbundle.model.winners import TuningKey
 from kbundle.providers.captured.answers import Answers
@@ -76,6 +76,7 @@ class _Call(TritonCall):
 def install(answers: Answers) -> None:
     stock_init, stock_precompile = CachingAutotuner.__init__, CachingAutotuner.precompile
     stock_precompile_config = CachingAutotuner._precompile_config
+    stock_bench = CachingAutotuner.bench
 
     def skips(autotuner: Any) -> bool:
         return answers.skips(kernel_name(autotuner.fn))
@@ -104,6 +105,13 @@ def install(answers: Answers) -> None:
         if is_timing() and not stands_aside.is_set() and is_left_to_triton(self):
             self.fn._kbundle_only_timed = True
         return stock_precompile_config(self, *args, **kwargs)
+
+    def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Of configs that tie, Inductor takes the first."""
+        is_the_programs = self.device_props.type == "cuda" and not is_timing()
+        if is_the_programs and cannot_benchmark(kernel_name(self.fn)):
+            return 0.0
+        return stock_bench(self, *args, **kwargs)
 
     def first_run(self: Any, lock: Any, *args: Any, stream: int, **kwargs: Any) -> Any:
         with lock:
@@ -134,7 +142,7 @@ def install(answers: Answers) -> None:
                 call.finish(entrants[0])
 
     patch(CachingAutotuner, __init__=__init__, precompile=precompile)
-    patch(CachingAutotuner, _precompile_config=precompile_config)
+    patch(CachingAutotuner, _precompile_config=precompile_config, bench=bench)
     # It would log a miss as a failed compile, with the kernel's whole text.
     log = logging.getLogger(CachingAutotuner.__module__)
     log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], Error)))

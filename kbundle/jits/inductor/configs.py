@@ -8,6 +8,7 @@ from typing import Any
 from torch._inductor.runtime.hints import HeuristicType
 
 from kbundle.jits.inductor.questions import asking, microseconds, timing
+from kbundle.jits.triton.tuned_calls import cannot_benchmark
 from kbundle.model.winners import Decision, TuningKey
 from kbundle.providers.captured.answers import Answers
 
@@ -52,6 +53,8 @@ class Search:
         """The config at which Inductor's search ends. None until it is tuned."""
         question = asking("search", key.kernel, [vars(key)], {"searched": False})
         if (decision := answers.decision(question)) is None:
+            if cannot_benchmark(key.kernel):
+                return None
             with timing():
                 answers.note_decision(question, decision := self._run(precompile, args, kwargs))
         if not decision.timings:

@@ -1,5 +1,10 @@
-"""Gives served code to Inductor's static launcher, so that a launch costs what it always did."""
+"""Gives served code to Inductor's static launcher, so that a launch costs what it always did.
 
+Where that launcher would not do, Inductor calls the kernel's own `run`, which is kbundle's.
+"""
+
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -29,6 +34,8 @@ def install() -> None:
         if served := getattr(self.kernel, "served", None):
             scope |= {"_listeners": listeners, "_note_launch": served.note_launch}
             arguments = [f"(_listeners and _note_launch()) or {arguments[0]}", *arguments[1:]]
+        elif isinstance(self.kernel, Kernel) and self.compile_meta.get("device") is None:
+            scope["runner"] = _on_any_device(self.kernel)
         return stock_generate(self, scope, names, arguments, *rest, **named)
 
     patch(StaticTritonCompileResult, can_statically_launch=staticmethod(can_statically_launch))
@@ -45,8 +52,18 @@ def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any
         and not (is_dry_run() or config.cpp_wrapper or inductor_meta.get("store_cubin"))
         and not (facts.launch_cooperative_grid or facts.launch_pdl)
         and triton_meta.get("device") is not None
+        # It lays out the arguments by the call's signature, and not by the code's.
+        and not kernel.takes_a_constant
+        # It has Triton's extension module encode a tensor map, and that needs a C compiler.
+        and not getattr(facts, "tensordesc_meta", None)
         and (config.static_launch_user_defined_triton_kernels or not is_users)
     )
+
+
+def _on_any_device(kernel: Kernel) -> Callable[..., None]:
+    """Under `compile_on_one_rank`, one launcher serves whichever GPU is current."""
+    run_on = cache(lambda device: kernel.unloaded_copy().run)
+    return lambda *args: run_on(torch.cuda.current_device())(*args)
 
 
 def _static(kernel: Kernel) -> Any:

@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.driver import active_device
 from kbundle.jits.triton.naming import kernel_name
-from kbundle.jits.triton.tuned_calls import AutotunerCall, function_of
+from kbundle.jits.triton.tuned_calls import AutotunerCall, cannot_benchmark, function_of
 from kbundle.model.devices import Profile
 from kbundle.providers.captured.answers import Answers
 from kbundle.runtime.devices.current import is_dry_run
@@ -102,6 +102,8 @@ def install(answers: Answers) -> None:
         if len(allowed) > 1 and "grid" in kwargs and (captured(state) or is_dry_run()):
             call = AutotunerCall(self, positional, kwargs, allowed)
             entrants, rivals = answers.narrow(call) if captured(state) else call.first_that_runs()
+            if len(entrants) > 1 and cannot_benchmark(call.key.kernel):
+                entrants = [next(filter(call.runs, entrants), entrants[0])]
             if "_kbundle_rivals" in vars(self):
                 self._kbundle_rivals = [allowed[config] for config in rivals]
             elif rivals and "warmup" in kwargs:

@@ -1,5 +1,6 @@
 """A `CompiledKernel` whose code comes from kbundle, and is loaded and launched by its runtime."""
 
+import copy
 import operator
 from collections import namedtuple
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ from kbundle.model.candidates import Candidate
 from kbundle.model.captured import shortage
 from kbundle.model.code import Variant
 from kbundle.model.errors import DriverError
+from kbundle.model.specializations import Passed
 from kbundle.providers.captured.answers import Code, Compilation, new_residency
 from kbundle.runtime.devices.geometry import DEFAULT_SHARED, ONE, Geometry
 from kbundle.runtime.launch.launcher import Launcher
@@ -67,6 +69,20 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         kernel = cls(src, metadata.target, Code(variant, module, new_residency(lambda _: module)))
         kernel.asm, kernel.metadata, kernel.hash = compiled.asm, metadata, compiled.hash
         return kernel
+
+    def unloaded_copy(self) -> "Kernel":
+        """The same code, for another GPU. A kernel stays with the one on which it was loaded."""
+        twin = copy.copy(self)
+        twin.module, twin.function, twin._geometries = None, None, {}
+        return twin
+
+    @property
+    def takes_a_constant(self) -> bool:
+        """Whether the code takes an integer that the call's signature has as the constant 1."""
+        made = self._code.variant.specialization
+        leaves = made.leaves() if made else ()
+        taken = (path for path, leaf in leaves if isinstance(leaf, Passed) and not leaf.is_one)
+        return any(path in self.src.constants for path in taken)
 
     def __del__(self) -> None:
         """The module stays loaded: work may be in flight, or in a graph."""

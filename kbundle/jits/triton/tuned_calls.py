@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,10 +23,12 @@ from kbundle.model.candidates import Value
 from kbundle.model.specializations import Constant, Specialization, as_param
 from kbundle.model.winners import Config, TuningKey
 from kbundle.providers.captured.answers import Narrowed
+from kbundle.system.frames import calling_line
 
 _PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 """The errors for which Triton drops a config."""
 _this_thread = threading.local()
+_warned: dict[Any, Any] = {}
 
 
 class _Reached(Exception):
@@ -104,8 +107,7 @@ class AutotunerCall(TritonCall):
 
     @property
     def stream(self) -> int:
-        driver = triton.runtime.driver.active
-        return int(driver.get_current_stream(driver.get_current_device()))
+        return _current_stream()
 
     @contextmanager
     def trial(self, config: int) -> Iterator[Callable[[], object]]:
@@ -176,6 +178,25 @@ def install() -> None:
     patch(JITFunction, _do_compile=do_compile)
     # It only tells a background compile from the others, and Triton's runs the assembler for that.
     patch(sys.modules["triton.runtime.jit"], get_cache_key=lambda *_: _this_thread.compiling)
+
+
+def cannot_benchmark(kernel: str) -> bool:
+    """Whether the current stream is being captured, which a benchmark would spoil. It warns if so.
+
+    A stock program gets by there with the results that it has on disk, and those are not used.
+    """
+    if is_captured := active_device().in_stream_capture(_current_stream()):
+        message = (
+            f"kbundle: {kernel} takes its first config, since it is first launched in a stream "
+            "capture, where none can be timed. Launch it once before, or run `kbundle tune`."
+        )
+        warnings.warn_explicit(message, RuntimeWarning, *calling_line(), registry=_warned)
+    return is_captured
+
+
+def _current_stream() -> int:
+    driver = triton.runtime.driver.active
+    return int(driver.get_current_stream(driver.get_current_device()))
 
 
 def function_of(wrapper: Any) -> Any:
