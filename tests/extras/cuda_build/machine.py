@@ -9,6 +9,7 @@ import atexit
 import ctypes
 import json
 import os
+import pickle
 import sys
 import tempfile
 from pathlib import Path
@@ -28,10 +29,13 @@ class Launch(NamedTuple):
     grid: list[int] | None = None
 
 
-def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None, bare=False):
+def environment(
+    folder, *, device="h100", gpus=1, strict=False, in_full=False, bundle=None, bare=False
+):
     """`bundle` only says which arguments each kernel writes, since a cubin does not.
 
     A `bare` machine computes no values and logs no launches, so that it can be timed.
+    A `strict` one can also log its launches `in_full`, for `launches_in_full`.
     """
     from kbundle.dryrun import libraries, management
     from kbundle.model.devices import find_device
@@ -48,6 +52,7 @@ def environment(folder, *, device="h100", gpus=1, strict=False, bundle=None, bar
     order = {
         "folder": str(folder),
         "strict": strict,
+        "in_full": in_full,
         "bare": bare,
         "bundle": bundle and str(bundle),
     }
@@ -66,6 +71,13 @@ def launches(variables):
     logs = sorted(folder.glob("*.launches"))  # A process has two, if it uses CuTe DSL.
     lines = (line for log in logs for line in log.read_text().splitlines())
     return [Launch(*json.loads(line)) for line in lines]
+
+
+def launches_in_full(variables):
+    """Every `StrictLaunch`, a process at a time. Ranks come in the order of their GPUs."""
+    folder = Path(json.loads(variables[VARIABLE])["folder"])
+    logs = filter(None, (pickle.loads(log.read_bytes()) for log in folder.glob("*.in-full")))
+    return [launch for log in sorted(logs, key=lambda log: log[0].device) for launch in log]
 
 
 def start():
@@ -99,6 +111,10 @@ def _on_torch(_, has_run):
     errors.reads_zeros = True
     values.install(Path(order["folder"]))
     log = Path(order["folder"], f"{os.getpid()}.launches")
+    if order["in_full"]:
+        from tests.extras.cuda_build import strict_launches
+
+        strict_launches.watch(log.with_suffix(".in-full"))
     if order["strict"]:
         atexit.register(_log_the_double, log)
     else:

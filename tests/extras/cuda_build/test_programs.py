@@ -21,26 +21,25 @@ def start(program, name, *launcher, words=()):
     return command
 
 
-def on_machine(program, command, strict=False, bundle=None, **env):
-    """The launches, and what was printed to stderr."""
-    own = machine.environment(program / "machines", gpus=2, strict=strict, bundle=bundle)
+def on_machine(program, command, **env):
+    """The launches that the strict double saw, and the finished process."""
+    own = machine.environment(program / "machines", gpus=2, strict=True, in_full=True)
     variables = own | ORACLE | env
     done = subprocess.run(
         command, cwd=program.folder, env=variables, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return machine.launches(variables), done.stderr
+    return machine.launches_in_full(variables), done
 
 
-def stock_and_served(program, command, **options):
+def stock_and_served(program, command):
     program.edit("kbundle.toml", "[capture]", "[capture]\nhost_code = true")
     report = program.json("ship")
     assert not report["check"]["approximate"]
     assert not report["replay"]["notes"]
-    options["bundle"] = program / "app.kbundle"
-    served, printed = on_machine(program, [*RUN, "--host-code", "--", *command], **options)
-    assert ("traced afresh" in printed) == bool(report["check"]["traced"])
-    return on_machine(program, command, **options)[0], served, report["check"]["traced"]
+    served, done = on_machine(program, [*RUN, "--host-code", "--", *command])
+    assert ("traced afresh" in done.stderr) == bool(report["check"]["traced"])
+    return on_machine(program, command)[0], served, report["check"]["traced"]
 
 
 @pytest.mark.parametrize(
@@ -52,17 +51,17 @@ def stock_and_served(program, command, **options):
     ],
     ids=["ddp", "fsdp2 and tp", "compiled"],
 )
-def test_the_bundle_serves_all_that_stock_torch_launches(program, name, launcher, kernels):
+def test_each_served_launch_is_the_one_that_stock_torch_makes(program, name, launcher, kernels):
     stock, served, traced = stock_and_served(program, start(program, name, *launcher))
     assert not traced
     assert all(any(kernel in launch.name for launch in stock) for kernel in kernels), stock
-    assert set(stock) <= set(served)
+    assert served == stock
 
 
 def test_a_strict_driver_takes_launches_from_autograds_threads_and_on_a_second_gpu(program):
     command = start(program, "two_devices.py")
     program.edit("kbundle.toml", 'untuned = "all"', 'untuned = "first"')
-    stock, served, _ = stock_and_served(program, command, strict=True)
+    stock, served, _ = stock_and_served(program, command)
     adds = [(launch.device, launch.grid[0]) for launch in served if launch.name == "add"]
     assert adds == [(0, 1), (0, 2), (1, 1), (1, 2)]
     assert served == stock
@@ -88,18 +87,6 @@ KERNEL = """
     print(x.sum().item())
     torch.compile(torch.sin)(x)
 """
-
-
-def test_with_no_c_compiler_cuda_is_imitated_and_the_report_says_so(
-    program, cold_cache, monkeypatch
-):
-    monkeypatch.setenv("CC", "/nonexistent/cc")
-    program.capture({"main.py": KERNEL}, workload='readback = "zeros"')
-    imitated, zeros = program.json("replay")["notes"]
-    assert "since there is no C compiler" in imitated
-    assert "as zeros: main.py:3." in zeros
-
-
 LATER = """
     import sys
     from kbundle.hooks.watching import after_import

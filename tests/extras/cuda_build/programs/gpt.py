@@ -57,4 +57,5 @@ if __name__ == "__main__":
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        torch.cuda.synchronize()
     dist.destroy_process_group()
