@@ -10,7 +10,7 @@ _FOR_META_TENSORS = ROOT / "kbundle/dryrun/custom_ops.py"
 FILES = [*ROOT.glob("kbundle/dryrun/*.py"), *ROOT.glob("kbundle/dryrun/values/*.py")]
 
 
-def test_every_private_attribute_is_one_that_is_checked_for():
+def test_the_private_attributes_that_are_used_are_the_ones_that_are_checked_for():
     used = {
         node.attr
         for file in {*FILES} - {_FOR_META_TENSORS}
@@ -19,7 +19,6 @@ def test_every_private_attribute_is_one_that_is_checked_for():
         and re.match("_[^_]", node.attr)
         and ast.unparse(node.value) not in ("self", "sys", "os")
     }
-    listed = {part for name in PRIVATE_NAMES for part in name.split(".")}
-    assert {"_C", "_impls"} < used
+    listed = {part for name in PRIVATE_NAMES for part in name.split(".") if part[0] == "_"}
+    assert listed - used == {"_guards"}  # That module is taken from `sys.modules`, by a string.
     assert used - listed == {"_schema", "_index_put_impl_"}
-    assert len(PRIVATE_NAMES) + 2 < 15
