@@ -1,7 +1,8 @@
 """A driver for Triton that needs no C compiler, and that answers for the dry device too.
 
 Triton's own builds an extension module when it is made. This one does so only if Triton is left
-to launch a kernel itself.
+to launch a kernel itself. It starts CUDA no sooner than Triton's own does, since a program may
+still fork, or choose its GPUs.
 """
 
 import importlib
@@ -71,7 +72,7 @@ class Driver(CudaDriver):  # type: ignore[misc]
         self.set_current_device = self.utils.set_current_device
         self.get_current_stream = self.utils.get_default_stream
         self.get_current_device = self._until_torch
-        self.get_current_device()
+        self._follow_torch()
 
     @property
     def launcher_cls(self) -> Any:
@@ -84,13 +85,25 @@ class Driver(CudaDriver):  # type: ignore[misc]
         self._launcher = launcher
 
     def _until_torch(self) -> int:
-        if not sys.modules.get("torch"):
-            return self.utils.get_current_device()
+        return (
+            self.get_current_device() if self._follow_torch() else self.utils.get_current_device()
+        )
+
+    def _follow_torch(self) -> bool:
+        """Takes torch's functions, and calls none. False until the program has imported it."""
+        if not (torch := sys.modules.get("torch")):
+            return False
         self.get_current_device = self.utils.get_current_device
-        if torch := _torch_with_cuda():
+        if torch.cuda.is_available() and torch.version.hip is None:
             GPUDriver.__init__(self)
-            torch.cuda.init()
-            self.get_current_device = torch._C._cuda_getDevice
+            self.get_current_device = self._start_torch
+        return True
+
+    def _start_torch(self) -> int:
+        """Later calls skip torch's test of whether it has started CUDA."""
+        torch = sys.modules["torch"]
+        torch.cuda.init()
+        self.get_current_device = torch._C._cuda_getDevice
         return self.get_current_device()
 
 
@@ -102,7 +115,8 @@ def install() -> None:
         return Driver() if CudaDriver.is_active() and not stands_aside.is_set() else stock_create()
 
     def is_active() -> bool:
-        return bool(is_dry_run() or _torch_with_cuda() or _has_gpu() or stock_is_active())
+        # Triton 3.6 finds no GPU without torch. With torch, only torch may ask the driver.
+        return is_dry_run() or stock_is_active() or (not sys.modules.get("torch") and _has_gpu())
 
     patch(module, _create_driver=create)
     patch(CudaDriver, is_active=staticmethod(is_active))
@@ -118,11 +132,6 @@ def is_active_target(target: Any) -> bool:
     return (
         bool(CudaDriver.is_active()) and target == triton.runtime.driver.active.get_current_target()
     )
-
-
-def _torch_with_cuda() -> Any:
-    torch = sys.modules.get("torch")
-    return torch if torch and torch.cuda.is_available() and torch.version.hip is None else None
 
 
 def _has_gpu() -> bool:
