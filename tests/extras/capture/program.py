@@ -75,8 +75,9 @@ class Program(Project):
         return self._watch([*prefix, *flags, "--"], words, device, {**tools, **env}, status)
 
     def _watch(self, prefix, words, device, env, status=0):
-        output = self / "launches.pickle"
+        output, of_torch = self / "launches.pickle", self / "launches.pickle.torch"
         output.unlink(missing_ok=True)
+        of_torch.unlink(missing_ok=True)
         watched = [sys.executable, "-B", "-m", "tests.extras.capture.watched", output, self.script]
         own = {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
         done = subprocess.run(
@@ -93,6 +94,8 @@ class Program(Project):
         )
         assert done.returncode == status, done.stderr
         launches, result = pickle.loads(output.read_bytes()) if status == 0 else ([], None)
+        if status == 0 and of_torch.exists():
+            launches = pickle.loads(of_torch.read_bytes())
         return Run(launches, result, done.stderr)
 
 

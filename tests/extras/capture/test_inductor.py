@@ -9,6 +9,7 @@ from kbundle.jits.inductor.sources import source_lines
 from tests.extras.capture.calls import load
 from tests.extras.capture.program import Program
 from tests.extras.capture.scenarios import needs_cuda_build
+from tests.extras.cuda_build.strict_launches import Address
 
 HERE = Path(__file__).parent
 STOCK = {
@@ -103,7 +104,6 @@ TUNED = """
     import triton
     import triton.language as tl
     from kbundle.providers.captured.activation import install
-    from tests.extras.capture.gpu_over_double import name_of
 
     class Tuner:
         skips = code = lacks = expect = staticmethod(lambda *_: None)
@@ -134,19 +134,18 @@ TUNED = """
 
     total, kept = torch.ones(1, device="cuda"), torch.ones(1, device="cuda")
     counted(total, kept)
-    result = name_of(kept.data_ptr()), total.item()
+    result = total.item()
 """
 
 
 @needs_cuda_build
 def test_trials_run_on_copies_and_the_winner_on_zeroed_arguments(program, tmp_path):
     run = program.capture({"main.py": TUNED}).stock(**cache(tmp_path / "torch"))
-    address, total = run.result
-    counts = [launch for launch in run.launches if launch[0] == "count"]
-    assert [shape[1][0] for _, _, shape, _, _ in counts] == [32, 64, 64]
-    real = [address.to_bytes(8, "little") in b"".join(launch[-1]) for launch in counts]
-    assert real == [False, False, True]
-    assert total == 0
+    counts = [launch for launch in run.launches if launch.name == "count"]
+    assert [launch.block[0] for launch in counts] == [32, 64, 64]
+    kept = Address(device=0, tensor=1, size=4, offset=0)
+    assert [[kept] in launch.arguments for launch in counts] == [False, False, True]
+    assert run.result == 0
 
 
 @needs_cuda_build

@@ -2,18 +2,22 @@
 
     python -m tests.extras.capture.watched OUTPUT SCRIPT
 
-A script that imports torch needs its CUDA build, which then runs over the double too.
+A script that imports torch needs its CUDA build, which then runs over the double too. Its
+addresses differ from run to run, so `strict_launches` writes its launches, to OUTPUT.torch.
 """
 
 import os
 import pickle
 import runpy
 import sys
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 from kbundle.binaries.cubin import Cubin
+from kbundle.dryrun import errors, libraries
 from tests.double import Double
-from tests.extras.capture import gpu_over_double
+from tests.extras.cuda_build import strict_launches
 
 
 class NoTorch:
@@ -25,17 +29,28 @@ class NoTorch:
             raise ModuleNotFoundError(name)
 
 
+def start_torch(log):
+    # A served program has no tools, but `ldd` is what finds the libraries to stand in for.
+    with mock.patch.dict(os.environ, PATH=os.defpath):
+        libraries.load_for(Path(find_spec("torch").origin).parent)
+    from kbundle.dryrun import values
+
+    errors.reads_zeros = True
+    values.install(log.parent)
+    strict_launches.watch(log)
+
+
 def main(output, script, *words):
     double = Double.attach()
     if has_torch := "import torch" in Path(script).read_text():
-        gpu_over_double.start(double, Path(output).parent)
+        start_torch(Path(f"{output}.torch"))
     else:
         sys.meta_path.insert(0, NoTorch)
     sys.argv, sys.path[0] = [script, *words], os.path.dirname(os.path.abspath(script))
     scope = runpy.run_path(script, run_name="__main__")
     codes = {}
     launches = []
-    for launch in gpu_over_double.renamed(double.launches) if has_torch else double.launches:
+    for launch in () if has_torch else double.launches:
         if launch.library not in codes:
             codes[launch.library] = Cubin(launch.cubin).function(launch.function, ())
         shape = launch.grid, launch.block, launch.shared, launch.cluster, launch.stream
