@@ -4,12 +4,17 @@ import math
 from typing import Any, NamedTuple
 
 import numpy
+from numpy.lib.stride_tricks import as_strided
 
 MAX_FLOATS = 1 << 18
 MAX_INTEGERS = 1 << 20
 """Elements in any tensor of an operation that is computed. Integers are cheap, and get read."""
 SMALL_STORAGE = 8 << 20
-"""Bytes. A larger made-up storage is never written, unless one operation makes all of it real."""
+"""Bytes. A larger storage on a device is always made up."""
+
+_REAL, _STALE, _SETTLED = range(3)
+"""The states of a byte. A stale one is made up, and may still hold an earlier value. A settled one
+is made up too, but holds what a program that reads zeros should see."""
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -33,52 +38,81 @@ class Elements(NamedTuple):
     def of(cls, tensor: Any, start: int) -> "Elements":
         return cls(start, tensor.shape, tensor.stride(), tensor.element_size())
 
+    def within(self, storage: Any) -> Any:
+        """A view of their part of an array that has an item for each byte of the storage.
+
+        Its last axis is for an element's bytes. An axis that only repeats has length 1.
+        """
+        axes = list(zip(self.shape, self.strides, strict=True))
+        shape = [size if stride else min(size, 1) for size, stride in axes]
+        steps = [stride * self.width for _, stride in axes]
+        return as_strided(storage[self.start :], (*shape, self.width), (*steps, 1))
+
+    def cover(self, size: int) -> bool:
+        """Whether they fill a storage. Views may overlap themselves, so a count does not tell."""
+        covered = 1
+        for step, length in sorted(zip(self.strides, self.shape, strict=True)):
+            if length != 1 and step not in (0, covered):
+                return False
+            covered *= length if step else 1
+        return covered * self.width == size
+
 
 class Validity:
+    """The state of each byte of a storage. A call costs only as much as the elements it names."""
+
     def __init__(self, size: int, *, real: bool) -> None:
         self.size = size
-        self.real: bool | Any = real
-        """For all the bytes, or a NumPy array with a flag for each."""
-        self.stale = False
-        """Whether made-up bytes may hold earlier values, and must be zeroed before a read."""
+        self._usual = _REAL if real else _STALE
+        self._changes: Any = None
+        """None while all bytes are in the usual state. Then each byte's state XOR the usual one,
+        so that the pages of this array cost nothing until they are written."""
 
     def holds(self, elements: Elements) -> bool:
         """Whether all of these are real."""
-        return self.real if isinstance(self.real, bool) else bool(_part(self.real, elements).all())
+        if self._changes is None:
+            return self._usual == _REAL
+        return bool(self._are(_REAL, elements).all())
 
     def flags(self, elements: Elements) -> Any:
-        """A NumPy array of their shape."""
-        if isinstance(self.real, bool):
-            return numpy.full(elements.shape, self.real)
-        return numpy.array(_part(self.real, elements).all(-1))
+        """Whether each is real, as a NumPy array of their shape."""
+        return numpy.broadcast_to(self._are(_REAL, elements).all(-1), elements.shape).copy()
 
-    def write(self, elements: Elements, real: bool | Any) -> None:
-        """`real` is for all of them, or an array with a flag for each."""
-        if isinstance(real, bool) and (real is self.real or self._is_covered(elements)):
-            self.write_all(real)
-        elif self.real is False and self.size > SMALL_STORAGE:
-            self.stale = True
+    def write(self, elements: Elements, real: bool | Any, *, settled: bool = False) -> None:
+        """Record a write. `real` is for all of the elements, or an array with a flag for each."""
+        made_up = _SETTLED if settled else _STALE
+        if isinstance(real, bool):
+            self._fill(elements, _REAL if real else made_up)
         else:
-            flags = numpy.broadcast_to(self.real, self.size).copy()
-            _part(flags, elements)[...] = numpy.expand_dims(real, -1)
-            self.write_all(True if flags.all() else flags)
+            states = numpy.where(real, _REAL, made_up)[..., None]
+            self._changes_at(elements)[...] = states ^ self._usual
 
-    def write_all(self, real: bool | Any) -> None:
-        self.stale |= real is not True and (self.real is not False or self.size <= SMALL_STORAGE)
-        self.real = real
+    def settle(self, elements: Elements, content: Any) -> None:
+        """Zero the stale bytes of these elements in `content`, an array of the storage's bytes."""
+        if not (stale := self._are(_STALE, elements)).any():
+            return
+        if stale.all():
+            elements.within(content)[...] = 0
+            self._fill(elements, _SETTLED)
+        else:
+            elements.within(content)[stale] = 0
+            self._changes_at(elements)[stale] = _SETTLED ^ self._usual
 
-    def _is_covered(self, elements: Elements) -> bool:
-        """Views may overlap themselves, so their count of elements does not tell."""
-        covered = 1
-        for step, size in sorted(zip(elements.strides, elements.shape, strict=True)):
-            if size != 1 and step not in (0, covered):
-                return False
-            covered *= size if step else 1
-        return covered * elements.width == self.size
+    def _fill(self, elements: Elements, state: int) -> None:
+        if self._changes is None and state == self._usual:
+            return
+        if elements.cover(self.size):
+            self._usual, self._changes = state, None
+        else:
+            self._changes_at(elements)[...] = state ^ self._usual
 
+    def _are(self, state: int, elements: Elements) -> Any:
+        """A flag for each of their bytes, or one for all."""
+        if self._changes is None:
+            return numpy.array([state == self._usual])
+        return elements.within(self._changes) == state ^ self._usual
 
-def _part(flags: Any, elements: Elements) -> Any:
-    """With a last axis for an element's bytes."""
-    start, shape, strides, width = elements
-    steps = (*(stride * width for stride in strides), 1)
-    return numpy.lib.stride_tricks.as_strided(flags[start:], (*shape, width), steps)
+    def _changes_at(self, elements: Elements) -> Any:
+        if self._changes is None:
+            self._changes = numpy.zeros(self.size, numpy.uint8)
+        return elements.within(self._changes)

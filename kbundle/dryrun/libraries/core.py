@@ -39,6 +39,7 @@ class Transfer(Structure):
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "refuse": (c_char_p,),
     "write": (c_void_p,),
+    "upload": (c_void_p, c_size_t),
     "read": (c_void_p, c_size_t),
     "launch": (POINTER(Kernel), POINTER(c_void_p)),
     "describe": (POINTER(Kernel), POINTER(Resources)),
@@ -54,6 +55,9 @@ _hooks = (c_void_p * len(_PARAMETERS)).in_dll(_library, "dry_hooks")
 _kept: list[object] = []
 
 capture = c_uint64.in_dll(_library, "dry_capture")
+lowest, highest = (c_uint64.in_dll(_library, f"dry_{end}") for end in ("lowest", "highest"))
+pinned_from = ctypes.PYFUNCTYPE(c_size_t, c_uint64)(("dry_pinned_from", _library))
+is_allocated = ctypes.PYFUNCTYPE(ctypes.c_bool, c_uint64)(("dry_is_allocated", _library))
 enter_operator, leave_operator = _library.dry_enter_operator, _library.dry_leave_operator
 refused = ctypes.PYFUNCTYPE(c_char_p)(("dry_refused", _library))
 zero = CFUNCTYPE(None, c_void_p, c_size_t)(("dry_zero", _library))

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from kbundle.dryrun.values import collectives, launches, operators, readers
+from kbundle.dryrun.values import collectives, launches, operators, readers, sharing
 from kbundle.dryrun.values.exchange import Exchange
-from kbundle.dryrun.values.launches import note_pointer
+from kbundle.dryrun.values.pointers import note_pointer
 
 __all__ = ["install", "note_pointer"]
 
@@ -15,3 +15,4 @@ def install(shared: Path) -> None:
     collectives.install(Exchange(shared / "exchange"))
     operators.install()
     readers.install()
+    sharing.install()

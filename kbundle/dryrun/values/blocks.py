@@ -7,23 +7,28 @@ so whatever torch's allocator hands out again starts afresh.
 import ctypes
 import weakref
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 
+from kbundle.dryrun import errors
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.validity import SMALL_STORAGE, Elements, Validity
+from kbundle.dryrun.values import sharing
 from kbundle.system.locks import Lock
+
+on_reaching_host: list[Callable[[], None]] = []
+"""Each is called once, before the host's memory first holds a made-up value."""
 
 
 class Block(Validity):
     def __init__(self, storage: Any, *, on_host: bool) -> None:
         super().__init__(storage.nbytes(), real=on_host)
         self.address: int = storage.data_ptr()
-        self.on_host, self.stale = on_host, True
+        self.on_host = on_host
         self._storage = weakref.ref(storage)
+        self._is_exposed = False
 
     def is_current(self) -> bool:
         """A storage may also be resized, as FSDP's are."""
@@ -34,21 +39,41 @@ class Block(Validity):
     def bytes_at(self, address: int, size: int) -> Elements:
         return Elements(address - self.address, (size,), (1,), 1)
 
-    def clear(self) -> None:
-        """Zero what is made up."""
-        if self.stale and self.real is False:
-            core.zero(self.address, self.size)
-        elif self.stale and self.real is not True:
-            content(self.address, self.size)[~self.real] = 0
-        self.stale = False
+    def write(self, elements: Elements, real: bool | Any, *, settled: bool = False) -> None:
+        super().write(elements, real, settled=settled)
+        if self._is_exposed:
+            _exposed.add(self)
+        if self.on_host and not numpy.all(real):
+            while on_reaching_host:
+                on_reaching_host.pop()()
+            # No later read can be caught there, so the write counts as one.
+            if sharing.is_read_unseen(self._storage()):
+                self.clear(elements)
+                errors.check_read("a NumPy array or other code that shares this tensor's memory")
+
+    def make_up(self) -> None:
+        """Record a write that may have changed any of it."""
+        try:
+            self.write(self.bytes_at(self.address, self.size), False)
+        finally:
+            _exposed.discard(self)
+
+    def expose(self) -> None:
+        """Record that kernels can find its address, so that every later one may write to it."""
+        self._is_exposed = True
+        _exposed.add(self)
+
+    def clear(self, elements: Elements) -> None:
+        """Zero those of these that are made up."""
+        self.settle(elements, content(self.address, self.size))
 
 
 _lock = Lock()
 _starts: list[int] = []
 _blocks: dict[int, Block] = {}
 _swept_at = 0
-_captured: defaultdict[int, set[int | None]] = defaultdict(set)
-"""Where each stream capture's graph writes."""
+_exposed: set[Block] = set()
+"""The exposed blocks that have been given values since the latest launch."""
 
 
 def find(address: int) -> Block | None:
@@ -66,7 +91,7 @@ def add(storage: Any, *, on_host: bool) -> Block:
         if len(_starts) > 2 * _swept_at + 1024:
             _starts[:] = [start for start in _starts if _blocks[start].is_current()]
             for start in _blocks.keys() - _starts:
-                del _blocks[start]
+                _exposed.discard(_blocks.pop(start))
             _swept_at = len(_starts)
         first = bisect_left(_starts, block.address)
         if first and _starts[first - 1] + _blocks[_starts[first - 1]].size > block.address:
@@ -78,27 +103,27 @@ def add(storage: Any, *, on_host: bool) -> Block:
     return block
 
 
-def note_write(address: int | None) -> None:
-    """A kernel wrote through this pointer, so all of its storage is made up. None is anywhere."""
-    note_captured(address)
-    if address is None:
-        with _lock:
-            written = [block for block in _blocks.values() if not block.on_host]
-    else:
-        written = [block] if (block := find(address)) else []
+def reach(address: int) -> Block | None:
+    """The block that a kernel finds at an address, on a device or in the host's pinned memory."""
+    if (block := find(address)) or not core.pinned_from(address):
+        return block
+    storage = sharing.host_storage_at(address)
+    return None if storage is None else add(storage, on_host=True)
+
+
+def make_up_exposed() -> None:
+    for block in _exposed.copy():
+        if block.is_current():
+            block.make_up()
+        else:
+            _exposed.discard(block)
+
+
+def make_up_devices() -> None:
+    with _lock:
+        written = [block for block in _blocks.values() if not block.on_host]
     for block in written:
-        block.write_all(False)
-        block.stale = True
-
-
-def note_captured(address: int | None) -> None:
-    if capture := core.capture.value:
-        _captured[capture].add(address)
-
-
-def note_replay(capture: int) -> None:
-    for address in list(_captured[capture]):
-        note_write(address)
+        block.make_up()
 
 
 def content(address: int, size: int) -> Any:

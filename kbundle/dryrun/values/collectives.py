@@ -3,11 +3,13 @@
 Every rank can tell a large one by its count, so those wait for nobody.
 """
 
+import ctypes
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy
@@ -16,8 +18,8 @@ import torch
 from kbundle.dryrun import errors
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.validity import is_small
-from kbundle.dryrun.values import blocks
-from kbundle.dryrun.values.exchange import Exchange, Post
+from kbundle.dryrun.values import blocks, pointers
+from kbundle.dryrun.values.exchange import Exchange, Post, Topic
 from kbundle.model.encoding import digest
 
 _DTYPES = [
@@ -41,6 +43,8 @@ _TO_ONE = ("reduce", "gather")
 @dataclass(frozen=True)
 class _Transfer:
     kind: str
+    handle: int
+    """The `ncclComm_t`."""
     key: int
     size: int
     rank: int
@@ -55,9 +59,13 @@ class _Transfer:
     def of(cls, given: core.Transfer) -> "_Transfer":
         own = given.communicator.contents
         buffers = given.source or 0, given.target or 0, given.count, _DTYPES[given.type]
-        return cls(
-            given.kind.decode(), own.key, own.size, own.rank, *buffers, given.reduction, given.peer
-        )
+        communicator = ctypes.addressof(own), own.key, own.size, own.rank
+        return cls(given.kind.decode(), *communicator, *buffers, given.reduction, given.peer)
+
+    @property
+    def partners(self) -> Sequence[int]:
+        """The ranks that it posts to, or whose posts it reads."""
+        return [self.peer] if self.kind in ("send", "receive") else range(self.size)
 
     @property
     def part(self) -> int:
@@ -109,7 +117,9 @@ class _Collectives:
         topic = self._next(f"{transfer.key:x}-{pair}", (rank, kind == "receive"))
         if kind != "receive":
             given = _flagged(transfer.source, transfer.given)
-            self._exchange.post(topic, rank, Post(transfer.label, given.tobytes()))
+            self._exchange.post(
+                topic, rank, transfer.partners, Post(transfer.label, given.tobytes())
+            )
         if kind != "send":
             self._pending.append(lambda: self._finish(transfer, topic))
 
@@ -121,8 +131,9 @@ class _Collectives:
     def split(self, pointer: Any, color: int, key: int) -> None:
         own = pointer.contents
         topic = self._next(f"{own.key:x}-all", (own.rank, False))
-        self._exchange.post(topic, own.rank, Post("split", f"{color} {key}".encode()))
-        posts = self._gather(topic, range(own.size), "split")
+        ranks = range(own.size)
+        self._exchange.post(topic, own.rank, ranks, Post("split", f"{color} {key}".encode()))
+        posts = self._gather(topic, own.rank, ranks, "split", None)
         choices = [tuple(map(int, data.split())) for data in posts]
         members = sorted((c[1], rank) for rank, c in enumerate(choices) if c[0] == color)
         own.rank, own.size = members.index((key, own.rank)), len(members)
@@ -134,16 +145,19 @@ class _Collectives:
         self._counts[channel, end] += 1
         return channel, self._counts[channel, end]
 
-    def _gather(self, topic: tuple[str, int], ranks: Any, label: str) -> list[bytes]:
-        posts = [self._exchange.wait(topic, rank, label) for rank in ranks]
+    def _gather(
+        self, topic: Topic, rank: int, ranks: Sequence[int], label: str, handle: int | None
+    ) -> list[bytes]:
+        posts = self._exchange.take(topic, rank, ranks, label, partial(_timeout, handle))
         if other := next((post.label for post in posts if post.label != label), None):
             errors.fail(f"this rank's {label} meets another's {other}. Correct the program.")
         return [post.data for post in posts]
 
     def _finish(self, transfer: _Transfer, topic: tuple[str, int]) -> None:
         kind = transfer.kind
-        ranks = [transfer.peer] if kind == "receive" else range(transfer.size)
-        posts = self._gather(topic, ranks, transfer.label)
+        posts = self._gather(
+            topic, transfer.rank, transfer.partners, transfer.label, transfer.handle
+        )
         parts = [numpy.frombuffer(data, _FLAGGED) for data in posts]
         if kind in _FROM_ONE and kind != "receive":
             parts = [parts[transfer.peer]]
@@ -156,6 +170,21 @@ class _Collectives:
 def install(exchange: Exchange) -> None:
     collectives = _Collectives(exchange)
     core.set_hooks(post=collectives.post, complete=collectives.complete, split=collectives.split)
+
+
+def _timeout(handle: int | None) -> float:
+    """The timeout, in seconds, of the process group that owns a communicator.
+
+    torch tells of only one communicator for each group. Any other gets the longest timeout.
+    """
+    c10d, timeouts = torch.distributed.distributed_c10d, []
+    for group in list(c10d._world.pg_map):
+        with suppress(RuntimeError, AttributeError):
+            backend = group._get_backend(torch.device("cuda"))
+            timeouts.append(backend.options._timeout)
+            if handle and backend._comm_ptr() == handle:
+                return float(timeouts[-1].total_seconds())
+    return float(max(timeouts, default=c10d.default_pg_timeout).total_seconds())
 
 
 def _flagged(address: int, size: int) -> Any:
@@ -187,11 +216,10 @@ def _deliver(transfer: _Transfer, flagged: Any) -> None:
     keeps_its_own = transfer.kind == "broadcast" and transfer.rank == transfer.peer
     if not transfer.taken or (keeps_its_own and transfer.source == transfer.target):
         return
-    blocks.note_captured(transfer.target)
+    pointers.note_captured(transfer.target)
     if block := blocks.find(transfer.target):
         real = False
         if flagged is not None and flagged["real"].any():
             blocks.content(transfer.target, transfer.taken)[:] = flagged["byte"]
             real = bool(flagged["real"].all()) or flagged["real"]
         block.write(block.bytes_at(transfer.target, transfer.taken), real)
-        block.stale |= real is not True

@@ -1,22 +1,22 @@
 """How the ranks of a dry run hand each other bytes: through files in a folder that they share.
 
-A wait ends when the other rank's process does, however it ends.
+A file lasts only until it is read. A wait ends when the other rank's process does, however it ends.
 """
 
 import fcntl
 import os
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from kbundle.dryrun import errors
-from kbundle.system.files import write_file
 
 Topic = tuple[str, int]
 """A channel, and the number of a transfer on it."""
 
-_PATIENCE = 1800
-"""Seconds. One rank may have to wait while another compiles."""
+_LONGEST_PAUSE = 0.02
+"""Seconds between two looks for a post."""
 
 
 class Post(NamedTuple):
@@ -38,22 +38,45 @@ class Exchange:
             fcntl.lockf(self._held[path], fcntl.LOCK_EX)
             draft.rename(path)
 
-    def post(self, topic: Topic, rank: int, post: Post) -> None:
-        write_file(self._path(topic, rank), post.label.encode() + b"\n" + post.data, durable=False)
+    def post(self, topic: Topic, rank: int, readers: Iterable[int], post: Post) -> None:
+        """Each reader gets a link of its own to one file, which goes when the last has read it."""
+        draft = self._path(topic, rank, "draft")
+        draft.write_bytes(post.label.encode() + b"\n" + post.data)
+        for reader in readers:
+            os.link(draft, self._path(topic, rank, reader))
+        draft.unlink()
 
-    def wait(self, topic: Topic, rank: int, label: str) -> Post:
-        path, began, pause = self._path(topic, rank), time.monotonic(), 1e-4
-        while not path.exists():
-            if self._has_left(topic[0].partition("-")[0], rank) and not path.exists():
-                errors.fail(f"rank {rank} ended without its part in this {label}. See its output.")
-            if time.monotonic() - began > _PATIENCE:
-                errors.fail(f"rank {rank} never came to this {label}. Correct the program.")
-            time.sleep(pause := min(pause * 2, 0.02))
-        name, _, data = path.read_bytes().partition(b"\n")
-        return Post(name.decode(), data)
+    def take(
+        self,
+        topic: Topic,
+        reader: int,
+        ranks: Iterable[int],
+        label: str,
+        timeout: Callable[[], float],
+    ) -> list[Post]:
+        """Wait for these ranks' posts. `timeout` gives the seconds that all of them may take."""
+        posts, began, pause = [], time.monotonic(), 1e-4
+        for rank in ranks:
+            path = self._path(topic, rank, reader)
+            while not path.exists():
+                if self._has_left(topic[0].partition("-")[0], rank) and not path.exists():
+                    errors.fail(
+                        f"rank {rank} ended without its part in this {label}. See its output."
+                    )
+                if pause == _LONGEST_PAUSE and time.monotonic() - began > (limit := timeout()):
+                    errors.fail(
+                        f"rank {rank} did not come to this {label} within the process group's "
+                        f"timeout of {limit:g} s. If it hangs, correct the program. If it was "
+                        "still compiling, give the process group a longer `timeout`."
+                    )
+                time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
+            name, _, data = path.read_bytes().partition(b"\n")
+            path.unlink()
+            posts.append(Post(name.decode(), data))
+        return posts
 
-    def _path(self, topic: Topic, rank: int) -> Path:
-        return self._folder / f"{topic[0]}-{topic[1]}-{rank}"
+    def _path(self, topic: Topic, rank: int, reader: int | str) -> Path:
+        return self._folder / f"{topic[0]}-{topic[1]}-{rank}-{reader}"
 
     def _has_left(self, key: str, rank: int) -> bool:
         path = self._folder / f"{key}-{rank}.alive"

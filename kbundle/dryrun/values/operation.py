@@ -53,6 +53,11 @@ class Operation:
     def inputs(self) -> Iterator[Any]:
         return self.traits.inputs(self.bound)
 
+    def operands(self) -> Iterator[Any]:
+        """Its input tensors and its integer arguments."""
+        yield from self.inputs()
+        yield from (value for value in self.bound.values() if type(value) is int)
+
     def outputs(self, result: Any) -> list[Any]:
         """The arguments that it wrote, and the tensors that it made."""
         written = list(self.traits.outputs(self.bound))

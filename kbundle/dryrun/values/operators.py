@@ -14,7 +14,7 @@ import torch
 
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.traits import Traits, traits_of
-from kbundle.dryrun.values import rules, tensors
+from kbundle.dryrun.values import blocks, rules
 from kbundle.dryrun.values.operation import Operation
 from kbundle.hooks.watching import after_import
 
@@ -71,7 +71,7 @@ class _Kernel:
 
 def install() -> None:
     _wrap("CUDA")
-    tensors.on_reaching_host.append(partial(_wrap, "CPU"))
+    blocks.on_reaching_host.append(partial(_wrap, "CPU"))
     after_import("torch._dynamo", _hide_from_dynamo)
 
 

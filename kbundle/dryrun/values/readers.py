@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from kbundle.dryrun.values import tensors
+from kbundle.dryrun.values import sharing, tensors
+from kbundle.dryrun.values.sharing import has_memory
 from kbundle.hooks.patching import patch
 
 _READERS = {
@@ -32,14 +33,19 @@ def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:
         # Another library can get at device memory only through the stand-ins.
         if torch.compiler.is_dynamo_compiling() or (exports and self.is_cuda):
             return original(self, *args, **kwargs)
-        return original(_read(self, reader), *args, **kwargs)
+        show = functools.partial(original, _read(self, reader), *args, **kwargs)
+        if (exports or reader == _READERS["numpy"]) and (
+            storage := _host_storage(self)
+        ) is not None:
+            return sharing.lend(storage, show, for_good=exports)
+        return show()
 
     return method
 
 
 def _read(tensor: Any, reader: str) -> Any:
     with torch._C.DisableTorchFunction():
-        if _has_memory(tensor):
+        if has_memory(tensor):
             tensors.read(tensor, reader)
             # torch's own copy to the host would be made up as a whole.
             if reader == _READERS["tolist"] and type(tensor) is torch.Tensor:
@@ -47,14 +53,10 @@ def _read(tensor: Any, reader: str) -> Any:
     return tensor
 
 
-def _has_memory(tensor: Any) -> bool:
-    """A subclass that wraps other tensors is read when they are."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return False
-    try:
-        return bool(tensor.data_ptr()) and not tensor.is_nested and not tensor.is_meta
-    except RuntimeError:
-        return False
+def _host_storage(tensor: Any) -> Any:
+    """Its storage, if that is in the host's memory."""
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if tensor.is_cpu and has_memory(tensor) else None
 
 
 def _drawing_once(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,7 +66,7 @@ def _drawing_once(original: Callable[..., Any]) -> Callable[..., Any]:
     def trunc_normal_(tensor: Any, *args: Any, **kwargs: Any) -> Any:
         if tensor.is_cuda:
             with torch.no_grad():
-                if not (_has_memory(tensor.zero_()) and tensors.is_real(tensor)):
+                if not (has_memory(tensor.zero_()) and tensors.is_real(tensor)):
                     return tensor.normal_()
         return original(tensor, *args, **kwargs)
 

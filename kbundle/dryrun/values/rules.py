@@ -12,19 +12,23 @@ from kbundle.dryrun import errors
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.traits import SCATTERS, tensors_in
 from kbundle.dryrun.validity import is_inexact, is_small
-from kbundle.dryrun.values import tensors
+from kbundle.dryrun.values import pointers, tensors
 from kbundle.dryrun.values.operation import Operation
 from kbundle.dryrun.values.tensors import is_real, on_host, set_real
 
 
 def run(operation: Operation) -> Any:
     name = operation.traits.name
+    if operation.on_device:
+        pointers.note_operands(operation.operands(), on_device=True)
     if name in _ALWAYS:
         return _ALWAYS[name](operation)
     if operation.traits.view:
         return operation.stock()
     # What goes into a graph is not run now, and its inputs may be other ones by the time it is.
     real = all(map(is_real, operation.inputs())) and not _is_captured(operation)
+    if not (real or operation.on_device):
+        pointers.note_operands(operation.operands(), on_device=False)
     own_rule = None if real else _IF_MADE_UP.get(name)
     if own_rule and (result := own_rule(operation)) is not NotImplemented:
         return result
@@ -58,8 +62,11 @@ def _on_host(operation: Operation, real: bool) -> Any:
         _read(operation)
         return operation.stock()
     operation.read_masks()
+    # What it updates in place ends up made up anyway, and may be far larger than the update.
+    updated = list(operation.traits.outputs(operation.bound))
     for tensor in operation.inputs():
-        tensors.clear(tensor)
+        if _follows_from_zeros(operation, updated) or not any(tensor is t for t in updated):
+            tensors.clear(tensor)
     try:
         result, ran = operation.stock(), True
     except (RuntimeError, IndexError):

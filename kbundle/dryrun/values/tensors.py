@@ -1,6 +1,5 @@
 """Which of a tensor's values are real, and a way to them from the host."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -10,11 +9,8 @@ from kbundle.dryrun import errors
 from kbundle.dryrun.libraries import core
 from kbundle.dryrun.shapes import Layout
 from kbundle.dryrun.validity import Elements
-from kbundle.dryrun.values import blocks
+from kbundle.dryrun.values import blocks, pointers
 from kbundle.dryrun.values.blocks import Block
-
-on_reaching_host: list[Callable[[], None]] = []
-"""Each is called once, before the host's memory first holds a made-up value."""
 
 
 def is_real(tensor: Any) -> bool:
@@ -22,7 +18,7 @@ def is_real(tensor: Any) -> bool:
         return True
     if (block := blocks.find(address)) is None:
         return not tensor.is_cuda
-    return block.real if type(block.real) is bool else block.holds(_elements(tensor, block))
+    return block.holds(_elements(tensor, block))
 
 
 def real_elements(tensor: Any) -> Any:
@@ -32,30 +28,27 @@ def real_elements(tensor: Any) -> Any:
     return numpy.full(tensor.shape, not tensor.is_cuda)
 
 
-def set_real(tensor: Any, real: bool | Any) -> None:
+def set_real(tensor: Any, real: bool | Any, *, settled: bool = False) -> None:
     """Record a write to the elements of `tensor`. `real` is for all, or an array for each."""
     if not (address := tensor.data_ptr()):
         return
-    blocks.note_captured(address)
+    pointers.note_captured(address)
     block = blocks.find(address)
     if block is None and (tensor.is_cuda or real is not True):
         block = _track(tensor)
     if block:
-        block.write(_elements(tensor, block), real)
-        block.stale |= real is not True
+        block.write(_elements(tensor, block), real, settled=settled)
 
 
 def set_derived(tensor: Any, real: bool | Any = False) -> None:
     """Record a write of values that are made up, and yet are what follows from reading zeros."""
-    set_real(tensor, real)
-    if block := blocks.find(tensor.data_ptr()):
-        block.stale = False
+    set_real(tensor, real, settled=True)
 
 
 def clear(tensor: Any) -> None:
     """Zero what is made up."""
     if block := blocks.find(tensor.data_ptr()):
-        block.clear()
+        block.clear(_elements(tensor, block))
     elif tensor.is_cuda:
         core.zero(tensor.data_ptr(), Layout.of(tensor).extent * tensor.element_size())
 
@@ -93,11 +86,10 @@ def _alias(tensor: Any) -> Any:
 def _track(tensor: Any) -> Block | None:
     """Even a made-up tensor gets a block, since a collective may fill it and knows no storage."""
     storage = tensor.untyped_storage()
-    if tensor.is_cuda:
-        return blocks.add(storage, on_host=False) if blocks.is_worth_tracking(storage) else None
-    while on_reaching_host:
-        on_reaching_host.pop()()
-    return blocks.add(storage, on_host=True)
+    if tensor.is_cuda and not blocks.is_worth_tracking(storage):
+        # It may be a device's view of pinned memory.
+        return blocks.reach(tensor.data_ptr())
+    return blocks.add(storage, on_host=not tensor.is_cuda)
 
 
 def _elements(tensor: Any, block: Block) -> Elements:

@@ -35,6 +35,19 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
+def possible_addresses(function: Function, values: Any) -> Iterator[tuple[int, bool]]:
+    """Each word of a launch's arguments that may be an address, and whether it is only read.
+
+    An address may be passed as an integer or inside a struct, so no type rules one out. `values`
+    has a pointer to each argument.
+    """
+    for parameter, value in zip(function.parameters, values, strict=False):
+        if count := parameter.size // 8:
+            for word in (ctypes.c_uint64 * count).from_address(value):
+                if word:
+                    yield word, parameter.const
+
+
 class _NoMemory:
     borrow = give_back = keep_for_graph = trim = _nothing
 
@@ -104,10 +117,10 @@ class DryDevice(Device):
 
     def _drop(self, node: Node) -> tuple[int]:
         require_reachable(self)
-        for position, parameter in enumerate(node.function.parameters if self.on_pointer else ()):
-            if self.on_pointer and (parameter.may_be_address or parameter.kind == "tensormap"):
-                value = ctypes.c_uint64.from_address(node.parameters + 8 * position).value
-                self.on_pointer(ctypes.c_uint64.from_address(value).value, parameter.const)
+        if self.on_pointer:
+            values = ctypes.cast(node.parameters, ctypes.POINTER(ctypes.c_void_p))
+            for address, const in possible_addresses(node.function, values):
+                self.on_pointer(address, const)
         return SUCCESS
 
 

@@ -136,8 +136,8 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph,
 }
 
 CUresult cuGraphLaunch(CUgraphExec instance, CUstream stream) {
-    if (dry_hooks.replay) dry_hooks.replay((uintptr_t)instance);
-    return CUDA_SUCCESS;
+    bool failed = dry_hooks.replay && dry_hooks.replay((uintptr_t)instance);
+    return failed ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
 }
 
 CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, unsigned count,

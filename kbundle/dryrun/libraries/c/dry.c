@@ -36,8 +36,12 @@ int dry_refuse(const char *what, int status) {
 }
 
 int dry_write(void *address) {
-    if (!in_operator && dry_hooks.write) dry_hooks.write(address);
-    return 0;
+    return !in_operator && dry_hooks.write && dry_hooks.write(address) ? NOT_SUPPORTED : 0;
+}
+
+int dry_upload(const void *from, size_t size) {
+    if (in_operator || !dry_hooks.upload || dry_find(from).place >= DEVICE) return 0;
+    return dry_hooks.upload(from, size) ? NOT_SUPPORTED : 0;
 }
 
 bool dry_output(void *address) {
@@ -47,7 +51,7 @@ bool dry_output(void *address) {
 
 int dry_copy(void *to, const void *from, size_t size) {
     if (!size) return 0;
-    if (dry_find(to).place >= DEVICE) return dry_write(to);
+    if (dry_find(to).place >= DEVICE) return dry_upload(from, size) ?: dry_write(to);
     if (dry_find(from).place >= DEVICE) {
         if (in_operator || !dry_hooks.read)
             return dry_refuse("read a kernel's result", NOT_SUPPORTED);
@@ -60,8 +64,7 @@ int dry_copy(void *to, const void *from, size_t size) {
 int dry_launch(const Kernel *kernel, void **arguments) {
     if (in_operator) return 0;
     if (!dry_hooks.launch) return dry_refuse("launch a kernel without torch", NOT_SUPPORTED);
-    dry_hooks.launch(kernel, arguments);
-    return 0;
+    return dry_hooks.launch(kernel, arguments) ? NOT_SUPPORTED : 0;
 }
 
 void *dry_handle(void) {

@@ -34,11 +34,12 @@ typedef struct {
 /* Each that returns an int gives 0 for success. All are NULL until torch is imported. */
 typedef struct {
     void (*refuse)(const char *what);
-    void (*write)(const void *address); /* NULL: it may be anywhere. */
+    int (*write)(const void *address); /* NULL: it may be anywhere. */
+    int (*upload)(const void *address, size_t size); /* These bytes go to a device. */
     int (*read)(const void *address, size_t size);
-    void (*launch)(const Kernel *kernel, void **arguments);
+    int (*launch)(const Kernel *kernel, void **arguments);
     void (*describe)(const Kernel *kernel, Resources *resources);
-    void (*replay)(uint64_t capture);
+    int (*replay)(uint64_t capture);
     int (*post)(const Transfer *transfer);
     int (*complete)(void);
     int (*split)(Communicator *communicator, int color, int key);
@@ -61,6 +62,8 @@ typedef struct {
     size_t size;
     Place place;
     int device;
+    bool registered; /* The program had it already, and asked for it to be pinned. */
+    unsigned long long id;
 } Allocation;
 
 /* These give a CUresult, which for these errors is the cudaError_t too. */
@@ -70,6 +73,7 @@ int dry_unpin(void *address);
 int dry_free(void *address);
 int dry_copy(void *to, const void *from, size_t size);
 int dry_write(void *address);
+int dry_upload(const void *from, size_t size);
 int dry_launch(const Kernel *kernel, void **arguments);
 
 Allocation dry_find(const void *address);

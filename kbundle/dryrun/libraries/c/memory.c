@@ -15,6 +15,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *allocations;
 static size_t used[MOST_DEVICES];
 
+/* All the memory that a kernel can reach lies between these. */
+uintptr_t dry_lowest = UINTPTR_MAX, dry_highest;
+
 static void acquire(void) { pthread_mutex_lock(&lock); }
 
 static void release(void) { pthread_mutex_unlock(&lock); }
@@ -32,7 +35,11 @@ static int compare(const void *left, const void *right) {
 static int add(Allocation allocation) {
     Allocation *kept = malloc(sizeof *kept);
     *kept = allocation;
+    kept->id = (uintptr_t)dry_handle();
+    uintptr_t start = (uintptr_t)allocation.start, end = start + allocation.size;
     acquire();
+    if (start < dry_lowest) dry_lowest = start;
+    if (end > dry_highest) dry_highest = end;
     bool added = *(Allocation **)tsearch(kept, &allocations, compare) == kept;
     if (allocation.place == DEVICE) used[allocation.device] += allocation.size;
     release();
@@ -56,6 +63,18 @@ static Allocation find(const void *address, bool removing) {
 
 Allocation dry_find(const void *address) { return find(address, false); }
 
+/* Whether CUDA allocated the memory at this address. */
+bool dry_is_allocated(const void *address) {
+    Allocation found = dry_find(address);
+    return found.start && !found.registered;
+}
+
+/* How many bytes of pinned memory there are from this address to the end of its allocation. */
+size_t dry_pinned_from(const char *address) {
+    Allocation found = dry_find(address);
+    return found.place == PINNED ? found.start + found.size - address : 0;
+}
+
 /* Never less than a tenth, since a program that sizes a cache by it must get one. */
 size_t dry_available(int device, size_t total) {
     return used[device] < total - total / 10 ? total - used[device] : total / 10;
@@ -78,7 +97,9 @@ int dry_free(void *address) {
     return munmap(address, find(address, true).size) ? INVALID_VALUE : 0;
 }
 
-int dry_pin(void *address, size_t size) { return add((Allocation){address, size, PINNED}); }
+int dry_pin(void *address, size_t size) {
+    return add((Allocation){address, size, PINNED, .registered = true});
+}
 
 int dry_unpin(void *address) { return find(address, true).start ? 0 : INVALID_VALUE; }
 
