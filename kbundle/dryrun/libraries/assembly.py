@@ -33,7 +33,7 @@ _DRIVER_POLICY = Policy(
     801,
     harmless=rf"cu({_SETTINGS}|{_WAITS}|{_GRAPHS}|FuncLoad|(Module|Library)Unload"
     r"|LogsUnregisterCallback|DevicePrimaryCtxRelease_v2|Mem(Map|Unmap|Release|SetAccess))",
-    writing=r"cuMem(cpy[HD]toD|setD\d+)(Async)?(_v2)?",
+    writing=r"cuMem(cpyDtoD|setD\d+)(Async)?(_v2)?",
 )
 
 
@@ -48,8 +48,7 @@ _LIBRARIES = {
         Policy(
             801,
             harmless=rf"cuda({_SETTINGS}|{_WAITS}|{_GRAPHS}|PeekAtLastError|Profiler(Start|Stop)"
-            r"|Device(En|Dis)ablePeerAccess|MemPrefetchAsync\w*|MemAdvise\w*|MemPoolTrimTo"
-            r"|MemcpyToSymbol(Async)?)"
+            r"|Device(En|Dis)ablePeerAccess|MemPrefetchAsync\w*|MemAdvise\w*|MemPoolTrimTo)"
             r"|__cuda(RegisterFatBinaryEnd|UnregisterFatBinary|Register(Host)?Var)",
             writing=r"cudaMem(set(2D)?|cpyPeer)(Async)?",
         ),
@@ -119,12 +118,21 @@ def _build_driver(header: Path, folder: Path) -> None:
     attributes = dict.fromkeys(re.findall(r"\bCU_DEVICE_ATTRIBUTE_(\w+)\s*=", text))
     rows = (f'{{"{name}", CU_DEVICE_ATTRIBUTE_{name}}},\n' for name in attributes)
     (folder / "attributes.inc").write_text("".join(rows))
+    (folder / "releases.inc").write_text("".join(_first_releases(header.parent)))
     declared = prototypes(text)
     names = [name for name in declared if re.match("cu[A-Z]", name)]
     rest = _write(folder / "driver.c", "cuda.h", definitions(names, declared, _DRIVER_POLICY))
     sources = [*sorted(_SOURCES.glob("driver_*.c")), rest]
     link(folder / DRIVER, *flags, *sources, folder / CORE, "-Wl,-rpath,$ORIGIN", "-ldl")
     (folder / "libcuda.so").symlink_to(DRIVER)
+
+
+def _first_releases(include: Path) -> Iterator[str]:
+    """A row of C for each of the driver's entry points, with the CUDA version that brought it."""
+    text = "".join(path.read_text(errors="replace") for path in include.glob("cuda*Typedefs.h"))
+    found = [(name, int(version)) for name, version in re.findall(r"\*\s*PFN_(\w+)_v(\d+)", text)]
+    for name, version in dict(sorted(found, reverse=True)).items():
+        yield f'{{"{name}", {version}}},\n'
 
 
 def _build_libraries(real: dict[str, Path], driver_folder: Path, folder: Path) -> None:

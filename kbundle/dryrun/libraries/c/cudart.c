@@ -62,7 +62,10 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **address, u
 
 cudaError_t cudaGetDriverEntryPoint(const char *name, void **address, unsigned long long flags,
                                     enum cudaDriverEntryPointQueryResult *status) {
-    return cudaGetDriverEntryPointByVersion(name, address, CUDART_VERSION, flags, status);
+    int version;
+    TRY(cuDriverGetVersion(&version));
+    if (version > CUDART_VERSION) version = CUDART_VERSION;
+    return cudaGetDriverEntryPointByVersion(name, address, version, flags, status);
 }
 
 cudaError_t cudaGetDeviceCount(int *count) {
@@ -214,6 +217,17 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyK
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
     return cudaMemcpy(to, from, size, kind);
+}
+
+/* A variable's value is not kept, but kernels may find addresses in it. */
+cudaError_t cudaMemcpyToSymbol(const void *symbol, const void *from, size_t size, size_t offset,
+                               enum cudaMemcpyKind kind) {
+    return dry_upload(from, size);
+}
+
+cudaError_t cudaMemcpyToSymbolAsync(const void *symbol, const void *from, size_t size,
+                                    size_t offset, enum cudaMemcpyKind kind, cudaStream_t stream) {
+    return dry_upload(from, size);
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {

@@ -28,24 +28,38 @@ static int visible;
 static __thread CUcontext stack[DEEPEST];
 static __thread int top;
 
-static const struct {
+typedef struct {
     const char *name;
     int number;
-} attribute_names[] = {
+} Named;
+
+static const Named attribute_names[] = {
 #include "attributes.inc"
 };
+
+/* The version of CUDA that brought each entry point. */
+static const Named first_releases[] = {
+#include "releases.inc"
+};
+
+#define LOOK_UP(table, name) look_up(table, sizeof table / sizeof *table, name)
+
+/* Gives 0 for a name that is not there. */
+static int look_up(const Named *table, size_t count, const char *name) {
+    while (count--)
+        if (!strcmp(table[count].name, name)) return table[count].number;
+    return 0;
+}
 
 /* The variable reads "VERSION COUNT MEMORY NAME|ATTRIBUTE=VALUE ATTRIBUTE=VALUE ...". */
 static void read_card(void) {
     const char *text = getenv("KBUNDLE_DRY_DRIVER") ?: "";
     char name[128];
-    int length = 0, value;
+    int length = 0, value, number;
     sscanf(text, "%d %d %zu %255[^|]|%n", &card.version, &card.count, &card.memory, card.name,
            &length);
     while (sscanf(text += length, " %127[^=]=%d%n", name, &value, &length) == 2)
-        for (size_t i = 0; i < sizeof attribute_names / sizeof *attribute_names; i++)
-            if (!strcmp(attribute_names[i].name, name))
-                card.attributes[attribute_names[i].number] = value;
+        if ((number = LOOK_UP(attribute_names, name))) card.attributes[number] = value;
 }
 
 static void describe(void) {
@@ -53,17 +67,42 @@ static void describe(void) {
     pthread_once(&once, read_card);
 }
 
-/* As with the real driver, the list ends at its first entry that names no GPU. */
+/* The GPU that an entry of CUDA_VISIBLE_DEVICES names, or -1. A UUID may be cut short, so long as
+ * only one GPU's starts that way. */
+static int gpu_named(const char *entry, bool by_uuid) {
+    int found = -1;
+    if (!by_uuid) return sscanf(entry, "%d", &found) == 1 && found < card.count ? found : -1;
+    size_t length = strcspn(entry, ",");
+    for (int number = 0; number < card.count && length > strlen("GPU-"); number++) {
+        const unsigned char bytes[] = DRY_UUID(number);
+        char uuid[48] = "GPU", *end = uuid + strlen(uuid);
+        for (int i = 0; i < 16; i++) {
+            bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+            end += sprintf(end, starts_group ? "-%02x" : "%02x", bytes[i]);
+        }
+        if (strncmp(uuid, entry, length)) continue;
+        if (found >= 0) return -1;
+        found = number;
+    }
+    return found;
+}
+
+/* The list ends at its first entry that names no GPU. One that names a GPU twice leaves none. */
 static void find_visible(void) {
     describe();
-    const char *list = getenv("CUDA_VISIBLE_DEVICES");
-    for (int number = 0, length; visible < card.count && visible < MOST_DEVICES; number++) {
-        if (list) {
-            if (sscanf(list, "%d%n", &number, &length) != 1 || number < 0 || number >= card.count)
-                break;
-            list += length + (list[length] == ',');
-        }
+    const char *entry = getenv("CUDA_VISIBLE_DEVICES");
+    if (!entry)
+        for (; visible < card.count && visible < MOST_DEVICES; visible++)
+            contexts[visible].number = visible;
+    bool by_uuid = entry && !strncmp(entry, "GPU-", strlen("GPU-"));
+    for (int number; entry && (number = gpu_named(entry, by_uuid)) >= 0;) {
+        for (int earlier = 0; earlier < visible; earlier++)
+            if (contexts[earlier].number == number) {
+                visible = 0;
+                return;
+            }
         contexts[visible++].number = number;
+        if ((entry = strchr(entry, ','))) entry++;
     }
 }
 
@@ -199,25 +238,55 @@ CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *size, CUdeviceptr addr
     return found.start ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
-CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
-    Allocation found = dry_find((void *)address);
-    if (!found.start) return CUDA_ERROR_INVALID_VALUE;
+/* Every attribute of an address that CUDA does not know is zero. */
+static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, void *address) {
+    Allocation found = dry_find(address);
+    bool known = found.start;
+    CUmemorytype type = found.place == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE;
+#define CASE(name, Type, answer) \
+    case CU_POINTER_ATTRIBUTE_##name: GIVE((Type *)value, known ? (answer) : 0)
     switch (attribute) {
-    case CU_POINTER_ATTRIBUTE_DEVICE_POINTER: GIVE((CUdeviceptr *)value, address);
-    case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: GIVE((int *)value, found.device);
-    case CU_POINTER_ATTRIBUTE_CONTEXT: GIVE((CUcontext *)value, &contexts[found.device]);
-    case CU_POINTER_ATTRIBUTE_IS_MANAGED: GIVE((bool *)value, found.place == MANAGED);
-    case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        GIVE((unsigned *)value, found.place == PINNED ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+        CASE(CONTEXT, CUcontext, &contexts[found.device]);
+        CASE(MEMORY_TYPE, unsigned, type);
+        CASE(DEVICE_POINTER, void *, address);
+        CASE(HOST_POINTER, void *, found.place == DEVICE ? NULL : address);
+        CASE(SYNC_MEMOPS, bool, false);
+        CASE(BUFFER_ID, unsigned long long, found.id);
+        CASE(IS_MANAGED, bool, found.place == MANAGED);
+        CASE(DEVICE_ORDINAL, int, found.device);
+        CASE(RANGE_START_ADDR, void *, found.start);
+        CASE(RANGE_SIZE, size_t, found.size);
+        CASE(MAPPED, bool, true);
+        CASE(IS_LEGACY_CUDA_IPC_CAPABLE, bool, false);
+        CASE(ALLOWED_HANDLE_TYPES, unsigned, CU_MEM_HANDLE_TYPE_NONE);
+        CASE(MEMPOOL_HANDLE, CUmemoryPool, NULL);
+#if CUDA_VERSION >= 12080
+        CASE(IS_HW_DECOMPRESS_CAPABLE, bool, false);
+#endif
     default: return dry_refuse("give that attribute of a pointer", CUDA_ERROR_NOT_SUPPORTED);
     }
+}
+
+CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    Place place = dry_find((void *)address).place;
+    if (place == PAGEABLE || (place == DEVICE && attribute == CU_POINTER_ATTRIBUTE_HOST_POINTER))
+        return CUDA_ERROR_INVALID_VALUE;
+    return pointer_attribute(value, attribute, (void *)address);
 }
 
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes, void **values,
                                 CUdeviceptr address) {
     for (unsigned i = 0; i < count; i++)
-        TRY(cuPointerGetAttribute(values[i], attributes[i], address));
+        TRY(pointer_attribute(values[i], attributes[i], (void *)address));
     return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) {
+    return dry_upload(from, size) ?: dry_write((void *)to);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
+    return cuMemcpyHtoD(to, from, size);
 }
 
 CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
@@ -248,33 +317,37 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) {
     return dry_refuse(what, CUDA_ERROR_NOT_SUPPORTED);
 }
 
-/* Gives the newest version of an entry point, but for those whose callers still ask for an older.
- */
-CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint64_t flags,
-                          CUdriverProcAddressQueryResult *status) {
-    static const struct {
-        const char *name;
-        int since;
-    } newer[] = {
+static CUresult undeclared_entry_point(void) {
+    return dry_refuse("call an entry point that cuda.h does not declare", CUDA_ERROR_NOT_SUPPORTED);
+}
+
+/* The newest version of an entry point, except for those whose callers still ask for an older. */
+static void *entry_point(const char *name, int version) {
+    static const Named newer[] = {
         {"cuCtxGetDevice_v2", 13000},
         {"cuStreamGetCaptureInfo_v3", 12030},
         {"cuStreamGetCtx_v2", 12050},
     };
-    void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
-    *address = NULL;
-    for (int revision = 4; revision && !*address; revision--) {
+    void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), *address;
+    for (int revision = 4; revision; revision--) {
         char symbol[256];
         snprintf(symbol, sizeof symbol, revision > 1 ? "%s_v%d" : "%s", name, revision);
-        *address = dlsym(self, symbol);
-        for (size_t i = 0; i < sizeof newer / sizeof *newer; i++)
-            if (version < newer[i].since && !strcmp(symbol, newer[i].name)) *address = NULL;
+        if (version >= LOOK_UP(newer, symbol) && (address = dlsym(self, symbol))) return address;
     }
-    /* Some callers will not start unless all that they ask for is there. */
-    *address = *address ?: dlsym(self, "dry_unknown_entry_point");
-    if (status) *status = CU_GET_PROC_ADDRESS_SUCCESS;
-    return CUDA_SUCCESS;
+    return undeclared_entry_point;
 }
 
-CUresult dry_unknown_entry_point(void) {
-    return dry_refuse("call an entry point that cuda.h does not declare", CUDA_ERROR_NOT_SUPPORTED);
+CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint64_t flags,
+                          CUdriverProcAddressQueryResult *status) {
+    describe();
+    *address = NULL;
+    if (version > card.version) return CUDA_ERROR_INVALID_VALUE;
+    CUdriverProcAddressQueryResult result = CU_GET_PROC_ADDRESS_SUCCESS;
+    int since = LOOK_UP(first_releases, name);
+    /* The installed headers may be older than this driver, and so not know all that it has. */
+    if (!since && version <= CUDA_VERSION) result = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+    else if (version < since) result = CU_GET_PROC_ADDRESS_VERSION_NOT_SUFFICIENT;
+    else *address = entry_point(name, version);
+    if (status) *status = result;
+    return CUDA_SUCCESS;
 }

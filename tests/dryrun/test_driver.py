@@ -1,0 +1,89 @@
+"""The stand-in for libcuda answers as cuda.h says that NVIDIA's does."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import uuid
+
+import pytest
+
+from kbundle.dryrun import libraries
+from kbundle.model.devices import BUILT_IN
+
+DRIVER = """
+from ctypes import *
+
+cuda = CDLL("libcuda.so.1")
+"""
+
+
+def python(program, **variables):
+    environment = os.environ | libraries.environment(BUILT_IN["h100"], 3, os.environ) | variables
+    command = [sys.executable, "-c", DRIVER + textwrap.dedent(program)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def uuid_of(number):
+    return f"GPU-{uuid.UUID(bytes=b'kbundle-dry-run' + bytes([number]))}"
+
+
+@pytest.mark.parametrize(
+    ("listed", "visible"),
+    [
+        (f"{uuid_of(2)},{uuid_of(0)}", [2, 0]),
+        (f"{uuid_of(1)},{uuid_of(3)},{uuid_of(0)}", [1]),
+        (uuid_of(1)[:12], []),
+        (f"{uuid_of(1)},{uuid_of(1)}", []),
+        ("2, 0,-1,1", [2, 0]),
+        ("1gpu,2", [1, 2]),
+        ("0,1,0", []),
+        ("3", []),
+        ("", []),
+    ],
+)
+def test_visible_devices_are_named_by_number_or_by_uuid(listed, visible):
+    program = """
+        count, uuid = c_int(), create_string_buffer(16)
+        cuda.cuInit(0), cuda.cuDeviceGetCount(byref(count))
+        print([cuda.cuDeviceGetUuid_v2(uuid, n) or uuid.raw[-1] for n in range(count.value)])
+    """
+    assert python(program, CUDA_VISIBLE_DEVICES=listed) == f"{visible}\n"
+
+
+def test_an_entry_point_is_found_only_if_that_version_of_cuda_has_it():
+    python("""
+        def look_up(name, version):
+            address, status, flags = c_void_p(1), c_int(-1), c_uint64()
+            result = cuda.cuGetProcAddress_v2(name, byref(address), version, flags, byref(status))
+            return result, address.value, status.value
+
+        assert look_up(b"cuMemAlloc", 12000) == (0, cast(cuda.cuMemAlloc_v2, c_void_p).value, 0)
+        assert look_up(b"cuNoSuchThing", 12000) == look_up(b"malloc", 12000) == (0, None, 1)
+        assert look_up(b"cuLaunchKernelEx", 11030) == (0, None, 2)
+        assert look_up(b"cuMemAlloc", 99000)[:2] == (1, None)
+        # Another header declares this one, so it is there, and refuses when it is called.
+        assert CFUNCTYPE(c_int)(look_up(b"cuProfilerStart", 12000)[1])() == 801
+    """)
+
+
+def test_the_attributes_of_an_unknown_pointer_are_null():
+    python("""
+        # Context, memory type, device pointer, host pointer, ordinal, range start and range size.
+        names = (c_int * 7)(1, 2, 3, 4, 9, 11, 12)
+        types = [c_uint64, c_uint, c_uint64, c_uint64, c_uint, c_uint64, c_uint64]
+
+        def attributes(address):
+            values = [kind(99) for kind in types]
+            places = (c_void_p * 7)(*map(addressof, values))
+            assert cuda.cuPointerGetAttributes(7, names, places, c_uint64(address)) == 0
+            return [value.value for value in values]
+
+        start = addressof(memory := create_string_buffer(64))
+        assert attributes(start) == [0] * 7
+        assert cuda.cuPointerGetAttribute(byref(c_uint()), 2, c_uint64(start)) == 1
+        CDLL("libkbundle-dry.so").dry_pin(memory, c_size_t(64))
+        assert attributes(start + 8)[1:] == [1, start + 8, start + 8, 0, start, 64]
+    """)
