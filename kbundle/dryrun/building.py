@@ -4,7 +4,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,12 +32,11 @@ def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
     if folder.exists():
         return folder
     try:
-        with (
-            FileLock(folder.with_suffix(".lock")),
-            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
-        ):
+        with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                (draft := Path(scratch, "draft")).mkdir()
+                # Beside it, since before Linux 5.19 Landlock lets nothing move to another folder.
+                shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
+                draft.mkdir()
                 build(draft)
                 draft.rename(folder)
     except OSError as error:

@@ -39,7 +39,9 @@ class Overlay(Level):
     name = "overlay"
 
     def __init__(self, places: Places) -> None:
+        """Raises OSError in a container that forbids namespaces, which saves a fork."""
         super().__init__()
+        call("unshare", 0)
         self.places, self._mounts = places, _mounts()
         self._above_mounts = {folder for point in self._mounts for folder in point.parents}
         self._on_the_way = {folder for path in places.named for folder in (path, *path.parents)}
@@ -212,18 +214,21 @@ def _imitate(folder: Path, copy: Path) -> None:
 def _unshare_as_user() -> None:
     """Take a user namespace too, which grants the right to mount. Ids stay as they are."""
     user, group, own = os.geteuid(), os.getegid(), Path(f"/proc/{os.getpid()}")
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    if user == 0:
-        # Root keeps its rights over everybody's files, which only a process outside can grant.
-        known = {name: (own / name).read_text() for name in ("uid_map", "gid_map")}
-        maps = {name: re.sub(r"(\d+) +\d+ +", r"\1 \1 ", text) for name, text in known.items()}
+    if user:
+        call("unshare", _NEW_MOUNTS | _NEW_USERS)
+        (own / "setgroups").write_text("deny")
+        (own / "uid_map").write_text(f"{user} {user} 1")
+        (own / "gid_map").write_text(f"{group} {group} 1")
+        return
+    # Root keeps its rights over everybody's files, which only a process outside can grant.
+    known = {path: path.read_text() for path in (own / "uid_map", own / "gid_map")}
     waiting, ready = os.pipe()
     if not (outsider := os.fork()):
         with suppress(BaseException):
             os.close(ready)
             os.read(waiting, 1)
-            for name, text in maps.items():
-                (own / name).write_text(text)
+            for path, ranges in known.items():
+                path.write_text(re.sub(r"(\d+) +\d+ +", r"\1 \1 ", ranges))
             os._exit(0)
         os._exit(1)
     try:
@@ -232,4 +237,4 @@ def _unshare_as_user() -> None:
         os.close(ready)
         _, status = os.waitpid(outsider, 0)
     if status:
-        raise OSError(errno.EPERM, "a user namespace gets no rights")
+        raise PermissionError(errno.EPERM, "a user namespace gets no rights")

@@ -34,7 +34,11 @@ def start(
         return group.start(command, cwd=cwd, env=env, **options), Level()
     places, reasons = Places.of(command, cwd, env, group.scratch, writes), []
     for kind in (Overlay, Landlock):
-        level: Overlay | Landlock = kind(places)
+        try:
+            level: Overlay | Landlock = kind(places)
+        except OSError as error:
+            reasons.append(error.strerror)
+            continue
         variables = {**env, **places.variables(level.lets_write)}
         ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
         with ours, theirs:

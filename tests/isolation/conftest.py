@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from tests.isolation.machines import USER
+from tests.isolation.machines import USER, on
 from tests.project import ROOT, Project
 
 RECIPE = """
@@ -34,10 +34,6 @@ import kbundle
 kbundle.load(os.environ["BUNDLE"])["clear"](kbundle.empty(32))
 home = Path.home()
 """
-
-
-def on(machine, *command):
-    return [sys.executable, "-m", "tests.isolation.machines", machine, *map(str, command)]
 
 
 @cache

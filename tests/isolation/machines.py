@@ -1,6 +1,8 @@
 """Runs a command as on a machine that allows less than this one, or as another user.
 
-    python -m tests.isolation.machines MACHINE[+user] COMMAND...
+    python -m tests.isolation.machines MACHINE[+user|+powerless] COMMAND...
+
+MACHINE is a key of FORBIDDEN. `user` is an ordinary user, and `powerless` is root in a container.
 
 A seccomp filter takes the features away, as a container's does, so kbundle has no switch for tests.
 """
@@ -25,6 +27,10 @@ FORBIDDEN = {
     "neither": {_UNSHARE: errno.EPERM, _LANDLOCK: errno.ENOSYS},
 }
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+def on(machine, *command):
+    return [sys.executable, "-m", "tests.isolation.machines", machine, *map(str, command)]
 
 
 def check(result):

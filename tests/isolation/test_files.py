@@ -12,7 +12,8 @@ import time
 import pytest
 
 from tests.isolation import operations
-from tests.isolation.conftest import machines, on, with_either, with_landlock, with_overlay
+from tests.isolation.conftest import machines, with_either, with_landlock, with_overlay
+from tests.isolation.machines import on
 
 SEEDS = range(int(os.environ.get("SEEDS", 1)))
 EVERY_MACHINE = machines("full", "full+user", "full+powerless", "docker", "ubuntu+user")

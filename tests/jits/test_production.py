@@ -128,3 +128,9 @@ def test_a_failed_workload_is_reported_by_its_exception(app, launcher):
     app.program(launcher or "import fail")
     app.write({"fail.py": "raise OSError('the cause\\n\\nAdvice.')"})
     assert app.json("replay", status=1)["error"].endswith("status 1: OSError: the cause")
+
+
+def test_a_failure_also_names_a_release_that_is_not_supported(app, site):
+    app.program("raise RuntimeError('a static runtime')")
+    app.write({"toy.py": (site / "toy.py").read_text().replace('"1.0"', '"2.0"')})
+    assert "this is Toy 2.0, and kbundle supports" in app.json("replay", status=1)["error"]

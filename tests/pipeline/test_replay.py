@@ -106,7 +106,8 @@ def test_a_failed_workload_leaves_the_earlier_trace(project, replayed, body, com
 
 def test_a_timeout_stops_the_workload_and_its_children(project):
     sample.write(project).write({"slow.sh": "sleep 600 & echo $! > pid; wait"})
-    project.edit("kbundle.toml", '["python", "workload.py"]', '["sh", "slow.sh"]\ntimeout = 1')
+    slow = '["sh", "slow.sh"]\ntimeout = 1\nwrites = ["."]'
+    project.edit("kbundle.toml", '["python", "workload.py"]', slow)
     project.run("build")
     assert "passed its timeout of 1 s" in project.fails("replay")
     pid = int((project / "pid").read_text())
