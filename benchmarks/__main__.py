@@ -10,14 +10,14 @@ GROUPS = (
     "build",
     "bundle",
     "candidates",
-    "capture",
+    "isolation",
     "launch",
     "nvcc",
     "race",
     "ready",
     "scale",
 )
-WHEN_NAMED = ("compiled", "dry_run", "dsl", "flashinfer")
+WHEN_NAMED = ("capture", "compiled", "dry_run", "dsl", "every_config", "flashinfer")
 """These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 
 
