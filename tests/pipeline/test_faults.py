@@ -19,7 +19,7 @@ STALL = """
     import os, pathlib, time
     scale("int32", 8)
     if pathlib.Path("stall").exists():
-        os.fork() or pathlib.Path("stalled").touch()
+        os.fork() or pathlib.Path("signals/stalled").touch()
         time.sleep(600)
 """
 # Each level doubles the instantiations, so this outlasts any test.
@@ -109,7 +109,8 @@ def test_an_interrupted_build_keeps_its_finished_batches(shipped, cold_cache, ho
 def test_an_interrupted_workload_goes_with_its_children(shipped, stage, how):
     earlier = contents(shipped)
     (shipped / "stall").touch()
-    interrupt(shipped, [stage], lambda _: (shipped / "stalled").exists(), how)
+    words = stage, "--writes", "signals"
+    interrupt(shipped, words, lambda _: (shipped / "signals/stalled").exists(), how)
     assert contents(shipped) == earlier
 
 

@@ -124,7 +124,7 @@ def is_gone(pid):
 def test_a_timeout_stops_children_in_sessions_of_their_own(shipped, start):
     shipped.write({"slow.sh": f"{start} echo $! > pid{')' * start.count('(')}; sleep 600"})
     shipped.edit("kbundle.toml", '["python", "workload.py"]', '["sh", "slow.sh"]\ntimeout = 1')
-    assert "passed its timeout" in shipped.fails("replay")
+    assert "passed its timeout" in shipped.fails("replay", "--writes", ".")
     assert is_gone(int((shipped / "pid").read_text()))
 
 
