@@ -82,6 +82,8 @@ class Capture(CaptureSettings):
     """A digest of its decisions, or empty. None if its traces did not record them."""
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that the workloads had compiled, and never used."""
+    releases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Of each JIT that the workloads used, those that they were replayed with."""
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:

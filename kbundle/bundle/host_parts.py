@@ -1,59 +1,99 @@
-"""Host code as a bundle stores it: one part for each name, with its entries one after another."""
+"""Builds as a bundle stores them: one part for each name, with its artifacts one after another."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from kbundle.bundle.format import Key, Part
+from kbundle.model.builds import Artifact, Build
+from kbundle.model.code import StoredImage
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import typed
-from kbundle.model.host_code import HostCode, HostEntry
+from kbundle.model.records import decoded
 
 MAX_HOST_PART = 1 << 30
+MAX_HOST_TOTAL = 2 << 30
+"""Of all parts together, unpacked."""
 _BASE_SIZE = 1 << 17
 """Enough to share much, and little to unpack before each other part."""
 
 
 @dataclass(frozen=True)
 class HostPart:
-    jit: str
+    tool: str
     name: str
-    part: Part
-    spans: list[tuple[HostEntry, slice]]
-    base: Part | None
-    """Another's part, which this one's frame copies from."""
+    builds: list[Build]
+    """They come without their inputs, which only a miss needs."""
+    part: Part | None
+    """None if none of them has an artifact."""
 
     @classmethod
-    def read(cls, key: Key, data: Any) -> "HostPart":
-        jit, name = typed(key[1], str), typed(key[2], str)
-        entries = [
-            HostEntry.from_json(item | {"jit": jit, "name": name}) for item in data["entries"]
-        ]
-        ends = list(accumulate(typed(item["size"], int) for item in data["entries"]))
-        spans = map(slice, [0, *ends], ends)
-        part, base = Part.from_json(data["part"]), data["base"] and Part.from_json(data["base"])
-        return cls(jit, name, part, [*zip(entries, spans, strict=True)], base or None)
+    def read(cls, key: Key, data: Any, unpack: Callable[[Part, Part | None], bytes]) -> "HostPart":
+        """`unpack` takes a part and another's, which the first one's frame copies from."""
+        tool, name = typed(key[1], str), typed(key[2], str)
+        part, base = (data[field] and Part.from_json(data[field]) for field in ("part", "base"))
+        if "entries" in data:
+            named = ((e | {"jit": tool, "name": name}, e["size"]) for e in data["entries"])
+            builds = [of_version_3(entry, f"#{n}", size) for n, (entry, size) in enumerate(named)]
+        else:
+            builds = [Build.from_json(b | {"tool": tool, "name": name}) for b in data["builds"]]
+        sizes = {item.sha256: item.size for item in _artifacts(builds)}
+        if sum(sizes.values()) != (part.size if part else 0):
+            raise ValueError(f"the artifacts of {name} do not fill their part")
+        starts = dict(zip(sizes, accumulate([0, *sizes.values()]), strict=False))
+
+        def read(item: Artifact) -> bytes:
+            return unpack(part, base)[(start := starts[item.sha256]) : start + item.size]
+
+        for number, build in enumerate(builds):
+            stored = (
+                replace(a, data=StoredImage(a.size, partial(read, a))) for a in build.artifacts
+            )
+            builds[number] = replace(build, artifacts=tuple(stored))
+        return cls(tool, name, builds, part)
+
+
+def of_version_3(entry: Any, sha256: str, size: int) -> Build:
+    """It has a key and no inputs. With no device, it is a launcher, under its kernel's digest."""
+    device = decoded(Profile | None, entry["device"])
+    tool, name, key, variant = (typed(entry[f], str) for f in ("jit", "name", "key", "variant"))
+    artifact = Artifact("version 3" if device else "launcher", sha256, typed(size, int))
+    return Build(
+        tool, name, key, device=device, variant=variant, code=variant, artifacts=(artifact,)
+    )
 
 
 class HostRecord(NamedTuple):
     key: Key
-    entries: list[Any]
+    builds: list[Any]
     data: bytes
 
 
-def host_records(code: Iterable[HostCode]) -> Iterator[list[HostRecord]]:
-    """For each JIT. The first is the best base for the rest: a JIT's host code is much alike."""
-    ordered = sorted(code, key=_key)
-    for _, own in groupby(ordered, key=lambda item: item.entry.jit):
-        records = (_record(key, list(items)) for key, items in groupby(own, key=_key))
-        yield sorted(records, key=lambda record: abs(len(record.data) - _BASE_SIZE))
+def host_records(builds: Iterable[Build]) -> Iterator[list[HostRecord]]:
+    """For each tool. The first is the best base for the rest: a tool's artifacts are much alike."""
+    ordered = sorted((build for build in builds if build.artifacts or build.cause), key=_key)
+    for _, own in groupby(ordered, key=lambda build: build.tool):
+        records = (_record(key, list(named)) for key, named in groupby(own, key=_key))
+        yield sorted(records, key=lambda r: (not r.data, abs(len(r.data) - _BASE_SIZE)))
 
 
-def _key(item: HostCode) -> Key:
-    return ["host", item.entry.jit, item.entry.name]
+def input_records(builds: Iterable[Build]) -> Iterator[tuple[Key, Any]]:
+    unique = {(b.tool, b.name, b.key): b.inputs for b in builds if b.inputs}
+    return ((["inputs", *place], inputs) for place, inputs in unique.items())
 
 
-def _record(key: Key, items: list[HostCode]) -> HostRecord:
-    entries = [item.entry.to_json() | {"size": len(item.data)} for item in items]
-    listed = [{k: v for k, v in entry.items() if k not in ("jit", "name")} for entry in entries]
-    return HostRecord(key, listed, b"".join(item.data for item in items))
+def _key(build: Build) -> Key:
+    return ["host", build.tool, build.name]
+
+
+def _artifacts(builds: Iterable[Build]) -> Iterable[Artifact]:
+    """Each once, in the order of their part."""
+    return {item.sha256: item for build in builds for item in build.artifacts}.values()
+
+
+def _record(key: Key, builds: list[Build]) -> HostRecord:
+    apart = ("tool", "name", "inputs")
+    listed = [{k: v for k, v in build.to_json().items() if k not in apart} for build in builds]
+    return HostRecord(key, listed, b"".join(bytes(item.data) for item in _artifacts(builds)))

@@ -19,11 +19,13 @@ from kbundle.bundle.format import (
     variant_from_record,
 )
 from kbundle.bundle.groups import Group, with_members
-from kbundle.bundle.host_parts import MAX_HOST_PART, HostPart
+from kbundle.bundle.host_parts import MAX_HOST_PART, MAX_HOST_TOTAL, HostPart
+from kbundle.model.builds import Build, Inputs
 from kbundle.model.captured import evidence_of
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variable, Variant
 from kbundle.model.encoding import typed
+from kbundle.model.records import decoded
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 
@@ -43,6 +45,7 @@ class Bundle:
         self._families: dict[tuple[str, str], Family] = {}
         self._variants: dict[tuple[str, Target, int], Variant | None] = {}
         self._spans: dict[tuple[str, Target, range], tuple[int, ...]] = {}
+        self._latest: tuple[Part, bytes] | None = None
         self.name = self._table.name
         self.pruned = self._table.pruned
         self.size = self._table.size
@@ -159,12 +162,29 @@ class Bundle:
     @cached_property
     def host_parts(self) -> list[HostPart]:
         with self._table.decoding():
-            return [HostPart.read(*record) for record in self._table.scan(["host"])]
+            records = self._table.scan(["host"])
+            found = [HostPart.read(key, record, self._host_bytes) for key, record in records]
+        if (total := sum(each.part.size for each in found if each.part)) > MAX_HOST_TOTAL:
+            raise self._table.damaged(
+                f"its host code unpacks to {total:,} bytes and the limit is {MAX_HOST_TOTAL:,}"
+            )
+        return found
 
-    def host_bytes(self, found: HostPart) -> bytes:
+    @cached_property
+    def builds(self) -> list[Build]:
+        """Those that have artifacts, or a cause for having none. Each is read when asked for."""
+        return [build for each in self.host_parts for build in each.builds]
+
+    def inputs(self, tool: str, name: str, *key: str) -> dict[str, Inputs]:
+        """By key, those of the builds that have this name. A captured kernel's are among them."""
         with self._table.decoding():
-            base = found.base and self._table.unpack(found.base, MAX_HOST_PART)
-            return self._table.unpack(found.part, MAX_HOST_PART, base or None)
+            records = self._table.scan(["inputs", tool, name, *key])
+            return {typed(place[3], str): decoded(Inputs, inputs) for place, inputs in records}
+
+    def with_inputs(self, build: Build) -> Build:
+        return replace(
+            build, inputs=self.inputs(build.tool, build.name, build.key).get(build.key, {})
+        )
 
     def variables(self, name: str) -> list[Variable]:
         with self._table.decoding():
@@ -178,7 +198,8 @@ class Bundle:
                 f"it unpacks to {total:,} bytes and the limit is {MAX_TOTAL:,}"
             )
         with self._table.decoding():
-            self._table.check_layout([*parts.values(), *(each.part for each in self.host_parts)])
+            hosted = (each.part for each in self.host_parts if each.part)
+            self._table.check_layout([*parts.values(), *hosted])
             for _, record in self._table.scan(["variable"]):
                 Variable.from_json(record)
         _ = self.origin, self.capture
@@ -187,8 +208,9 @@ class Bundle:
                 self.family(name, tag)
         for number in parts:
             self.module(number)
-        for each in self.host_parts:
-            self.host_bytes(each)
+        for build in self.builds:
+            for artifact in self.with_inputs(build).artifacts:
+                bytes(artifact.data)
         for variant in self.variants():
             if variant.module not in parts:
                 raise self._table.damaged(f"the module of {variant.candidate} is missing")
@@ -196,6 +218,15 @@ class Bundle:
     @cached_property
     def _members(self) -> dict[str, Group]:
         return {name: group for group in self.groups for name in group.names}
+
+    def _host_bytes(self, part: Part, base: Part | None) -> bytes:
+        """One name's artifacts are asked for one after another."""
+        if not (latest := self._latest) or latest[0] != part:
+            with self._table.decoding():
+                history = base and self._table.unpack(base, MAX_HOST_PART)
+                latest = part, self._table.unpack(part, MAX_HOST_PART, history or None)
+            self._latest = latest
+        return latest[1]
 
     def _scan(self, kernel: str, target: Target, span: range) -> Iterator[int]:
         under = ["candidate", kernel, str(target)]

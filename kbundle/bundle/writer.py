@@ -25,12 +25,12 @@ from kbundle.bundle.format import (
     variant_record,
 )
 from kbundle.bundle.groups import Group, without_members
-from kbundle.bundle.host_parts import MAX_HOST_PART, host_records
+from kbundle.bundle.host_parts import MAX_HOST_PART, MAX_HOST_TOTAL, host_records, input_records
+from kbundle.model.builds import Build
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.encoding import compact
 from kbundle.model.errors import BundleError
-from kbundle.model.host_code import HostCode
 from kbundle.model.tags import NEWEST_VERSION
 
 _RECORDS_PER_PAGE = 64
@@ -52,7 +52,7 @@ class Contents:
     capture: Capture | None = None
     groups: Sequence[Group] = ()
     """Their kernels are not among the `families`."""
-    host_code: Sequence[HostCode] = ()
+    builds: Sequence[Build] = ()
 
     @property
     def built(self) -> int:
@@ -72,7 +72,7 @@ class Contents:
             modules=[*self.modules, *other.modules],
             kinds=[*self.kinds, *other.kinds],
             capture=self.capture or other.capture,
-            host_code=[*self.host_code, *other.host_code],
+            builds=[*self.builds, *other.builds],
             groups=[*self.groups, *other.groups],
         )
 
@@ -107,12 +107,16 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
             }
             records.append((["module", number], record))
 
-    for first, *rest in host_records(contents.host_code):
-        base = append(_compress(first.data, MAX_HOST_PART, level), len(first.data))
-        records.append((first.key, {"part": base, "base": None, "entries": first.entries}))
-        for key, entries, data in rest:
-            part = append(_compress(data, MAX_HOST_PART, level, first.data), len(data))
-            records.append((key, {"part": part, "base": base, "entries": entries}))
+    hosted = list(host_records(contents.builds))
+    if (total := sum(len(record.data) for own in hosted for record in own)) > MAX_HOST_TOTAL:
+        raise _too_large("the host code has", total, MAX_HOST_TOTAL)
+    for own in hosted:
+        base = None
+        for key, builds, data in own:
+            frame = data and _compress(data, MAX_HOST_PART, level, base and own[0].data)
+            part = append(frame, len(data)) if data else None
+            records.append((key, {"part": part, "base": part and base, "builds": builds}))
+            base = base or part
 
     records.sort(key=lambda record: record[0])
     pages = []
@@ -136,6 +140,7 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
         yield ["group", group.table, number], group.to_json()
     yield from map(family_record, contents.families)
     yield from map(variant_record, contents.variants)
+    yield from input_records(contents.builds)
     if contents.capture:
         yield ["capture"], contents.capture.to_json()
     variables = dict.fromkeys(v for module in contents.modules for v in module.variables)

@@ -1,5 +1,6 @@
 """What is asked of a compiler and what it answers. A job is self-contained, so it runs anywhere."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any
 import zstandard
 
 from kbundle.compiler.source_files import Snapshot
+from kbundle.model.builds import Artifact
 from kbundle.model.candidates import Value
 from kbundle.model.code import Function, Module, Variable
 from kbundle.model.encoding import compact, digest
@@ -114,8 +116,8 @@ class Outcome(Record):
     asked: Mapping[str, int] = field(default_factory=dict)
     """The attributes of the device that the kernel read as it compiled, with the answers."""
     translation: Translation | None = None
-    host: str = ""
-    """The code for the host that launches the module, if the compiler makes the two together."""
+    artifacts: tuple[Artifact, ...] = ()
+    """The code for the host that the compiler made together with the module."""
 
     def after(self, earlier: "Outcome") -> "Outcome":
         """This, as made from an `earlier` outcome, and so from all that that was made from."""
@@ -131,14 +133,17 @@ class Outcome(Record):
     def to_bytes(self) -> bytes:
         module, rest = self.module, replace(self, module=None, seen_outside={})
         head = compact(encoded([rest, module and [module.cuda, module.variables]]))
-        return zstandard.compress(head + b"\n" + bytes(module.image if module else b""))
+        parts = *(item.data for item in self.artifacts), module.image if module else b""
+        return zstandard.compress(b"".join([head, b"\n", *map(bytes, parts)]))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Outcome":
-        head, _, image = zstandard.decompress(data).partition(b"\n")
-        rest, about = json.loads(head)
-        module = about and Module(image, about[0], tuple(map(Variable.from_json, about[1])))
-        return replace(cls.from_json(rest), module=module)
+        parts = io.BytesIO(zstandard.decompress(data))
+        fields, about = json.loads(parts.readline())
+        outcome = cls.from_json(fields)
+        artifacts = tuple(replace(item, data=parts.read(item.size)) for item in outcome.artifacts)
+        module = about and Module(parts.read(), about[0], tuple(map(Variable.from_json, about[1])))
+        return replace(outcome, module=module, artifacts=artifacts)
 
 
 class CrashError(Exception):

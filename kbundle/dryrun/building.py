@@ -12,6 +12,8 @@ from filelock import FileLock
 from kbundle.compiler.cache import Cache
 from kbundle.model.encoding import digest
 
+COMPILER_VARIABLE = "KBUNDLE_DRY_CC"
+"""Names the C compiler where the program itself is to find none."""
 _GET_COMPILER = "Run `apt-get install build-essential`, or set CC to a compiler that works"
 
 
@@ -47,7 +49,7 @@ def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
 
 def cc(*arguments: str | Path) -> str:
     """Run the C compiler, and give its output."""
-    program, *flags = shlex.split(os.environ.get("CC") or "cc")
+    program, *flags = shlex.split(os.environ.get(COMPILER_VARIABLE) or os.environ.get("CC") or "cc")
     if not shutil.which(program):
         raise CannotBuild(f"there is no C compiler named {program}", _GET_COMPILER)
     done = subprocess.run(

@@ -20,8 +20,8 @@ class Jit:
         compiles_with: str | None = None,
         prefix: str = "",
         package: str | None = None,
-        traces: bool = False,
-        needs_host_code: bool = False,
+        is_optional: bool = False,
+        telltale: str | None = None,
     ) -> None:
         """`module` is the one whose import wakes it, and is part of `package` unless that is given.
         The first of `distributions` names what the versions are of, and the rest are others that
@@ -30,14 +30,14 @@ class Jit:
         `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
         The names of all its kernels start with `prefix`.
 
-        One that `traces` runs a kernel's Python for each specialization, so the definitions alone
-        decide the code. Without its host code, one that `needs_host_code` cannot launch a cubin.
+        If it `is_optional`, an unsupported release is only reported, and fails no replay. A file in
+        its cache that matches `telltale` shows a process that capture did not reach.
         """
         self.title, self.module, self.distributions = title, module, distributions
         self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
         self.prefix, self.package = prefix, package or module.partition(".")[0]
-        self.traces, self.needs_host_code = traces, needs_host_code
+        self.is_optional, self.telltale = is_optional, telltale
 
 
 JITS = {
@@ -48,6 +48,7 @@ JITS = {
         "3.6",
         "3.9",
         cache_variable="TRITON_CACHE_DIR",
+        telltale="*.cubin",
     ),
     "inductor": Jit(
         "torch",
@@ -67,8 +68,7 @@ JITS = {
         "4.9",
         "4.9",
         cache_variable="CUTE_DSL_CACHE_DIR",
-        traces=True,
-        needs_host_code=True,
+        is_optional=True,
     ),
     "quack": Jit(
         "quack",
@@ -78,7 +78,7 @@ JITS = {
         "0.6",
         cache_variable="QUACK_CACHE_DIR",
         compiles_with="cute",
-        traces=True,
+        is_optional=True,
     ),
     "flash_attn": Jit(
         "FlashAttention",
@@ -89,7 +89,7 @@ JITS = {
         cache_variable="FLASH_ATTENTION_CUTE_DSL_CACHE_DIR",
         compiles_with="cute",
         prefix="flash_attn.",
-        traces=True,
+        is_optional=True,
     ),
     "tilelang": Jit(
         "TileLang",
@@ -98,6 +98,6 @@ JITS = {
         "0.1.16",
         "0.1.16",
         cache_variable="TILELANG_CACHE_DIR",
-        traces=True,
+        is_optional=True,
     ),
 }

@@ -13,14 +13,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build
 from kbundle.model.candidates import Value
 from kbundle.model.code import Variant
+from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.errors import Error
 from kbundle.model.specializations import Constant, Specialization
+from kbundle.model.targets import Target
 from kbundle.model.winners import TuningKey
-from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.answers import Answers, Code, Obstacle
 from kbundle.runtime.devices.current import current_device
 from kbundle.system.frames import calling_line
 from kbundle.system.locks import once
@@ -53,16 +55,6 @@ def passing_over() -> Iterator[None]:
         return
 
 
-def takes(answers: Answers, jit: str, kernel: str) -> bool:
-    """Whether a kernel is to be brought to `answers`, and not left to its JIT."""
-    if answers.skips(kernel):
-        return False
-    if not (captures := answers.captures(jit)):
-        cause = f"{JITS[jit].title} needs its host code. Set `host_code = true` in [capture]."
-        leave(answers, jit, kernel, cause)
-    return captures
-
-
 def leave(answers: Answers, jit: str, kernel: str, cause: str) -> None:
     """Say why a kernel is left to its JIT."""
     answers.cannot_capture(jit, Obstacle(kernel, *calling_line(), cause, tolerated=True))
@@ -82,8 +74,18 @@ class Traced:
     def front_end(self) -> str:
         return ""
 
-    def confirms(self, found: Variant) -> bool:
-        return True
+    def objection(self, found: Variant) -> str | None:
+        return None
+
+
+def shortcut(answers: Answers, build: Build) -> tuple[Build, Code] | None:
+    """The shipped build that stands in for tracing, and the machine code that it was made with."""
+    for found in answers.get(build):
+        target, definitions = Target.native(current_device().profile.sm), Definitions(found.code)
+        wanted = Specialization(found.tool, target, definitions, found.name, {}, is_traced=True)
+        if code := answers.code(Traced(wanted, stock=lambda: None)):
+            return found, code
+    return None
 
 
 class Pending:

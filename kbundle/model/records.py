@@ -14,7 +14,10 @@ _PLAIN = (bool, int, float, str, NoneType)
 
 
 def stored(name: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
-    """A field's metadata: its name in JSON, and whether it is left out when it has its default."""
+    """A field's metadata: its name in JSON, and whether it is left out when it has its default.
+
+    One whose name is empty is never stored.
+    """
     return {"name": name, "sparse": sparse}
 
 
@@ -63,9 +66,17 @@ def _layout(kind: Any) -> list[tuple[str, str, Any]]:
     """Each field's name in JSON, its own, and the value at which it is left out."""
     every = getattr(kind, "is_sparse", False)
     return [
-        (_key(item), item.name, item.default if every or item.metadata.get("sparse") else MISSING)
-        for item in fields(kind)
+        (_key(item), item.name, _default(item) if every or item.metadata.get("sparse") else MISSING)
+        for item in _fields(kind)
     ]
+
+
+def _fields(kind: Any) -> list[Field[Any]]:
+    return [item for item in fields(kind) if item.metadata.get("name") != ""]
+
+
+def _default(item: Field[Any]) -> Any:
+    return item.default if item.default_factory is MISSING else item.default_factory()
 
 
 def _key(item: Field[Any]) -> str:
@@ -76,7 +87,7 @@ def _key(item: Field[Any]) -> str:
 def _readers(kind: Any) -> tuple[set[str], dict[str, tuple[str, Callable[[Any], Any]]]]:
     """The names that JSON must have, and by its name there, each field's own and its reader."""
     required = {_key(f) for f in fields(kind) if f.default is f.default_factory is MISSING}
-    return required, {_key(f): (f.name, _reader(cast(Any, f.type))) for f in fields(kind)}
+    return required, {_key(f): (f.name, _reader(cast(Any, f.type))) for f in _fields(kind)}
 
 
 @cache

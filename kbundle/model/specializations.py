@@ -89,6 +89,9 @@ class Specialization:
     """Where this machine has each file whose digest is given. No key covers it."""
     asked: Mapping[str, int] = field(default_factory=dict)
     """The attributes of the device that were read as it compiled. A call does not know them."""
+    is_traced: bool = False
+    """Whether the definitions alone decide the code, so that the arguments only describe it. Only
+    a live call says so."""
 
     @cached_property
     def candidate(self) -> Candidate:

@@ -7,7 +7,7 @@ from kbundle.model.targets import Target
 
 UNNAMED_JIT = "triton"
 """A captured kernel's record that names no JIT is of this one, and has its device's own target."""
-NEWEST_VERSION = 3
+NEWEST_VERSION = 4
 """The format version that every file is written with. Readers take any up to this one."""
 
 

@@ -1,12 +1,13 @@
 """`check`: the coverage gate. It needs only the recipe's workloads and the shipped bundle."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.model.errors import StaleError
+from kbundle.model.errors import StaleError, listing
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.gates import size_verdict
@@ -54,15 +55,20 @@ def check(
     writes: Sequence[str] = (),
     fresh: bool = False,
     host_code: bool = False,
+    retraces: bool = True,
     progress: Progress = SILENT,
 ) -> CheckReport:
-    """`host_code` is the consent to run the bundle's."""
+    """`host_code` is the consent to run the bundle's.
+
+    With `retraces`, a workload that did so runs once more and makes its own, to compare the two.
+    """
     chosen = workloads.select(recipe, names, command, "check", writes)
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
     project = Project.built(recipe, bundle)
-    runs = list(workloads.run_all(project, chosen, "check", on_device, progress, host_code))
+    rehearse = partial(_rehearse, host_code=host_code, retraces=retraces)
+    runs = list(workloads.run_all(project, chosen, "check", on_device, progress, rehearse))
     problems = [str(run.failure) for run in runs if run.failure]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:
@@ -78,9 +84,31 @@ def check(
     error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
     entries = [entry for run in runs for entry in run.entries]
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
+    notes += dict.fromkeys(_needs_compilers(run) for run in runs if run.compilers)
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
     discarded = remarks.discarded(entries, recipe.folder)
     return CheckReport(recipe.output, len(runs), launches, *found, discarded)
+
+
+def _rehearse(
+    run: Callable[..., workloads.Run], *, host_code: bool, retraces: bool
+) -> workloads.Run:
+    """Run a workload as production would, with no compiler, unless it turns out to need one."""
+    whole = run(host_code=host_code, has_compilers=False)
+    if whole.failure and whole.compilers:
+        whole = replace(run(host_code=host_code), compilers=whole.compilers)
+    if retraces and not whole.failure and any(of_kind("loaded", whole.entries)):
+        again = run(host_code=False)
+        changed = ((entry, 0) for entry in of_kind("changed", again.entries))
+        whole = replace(whole, entries=[*whole.entries, *changed], failure=again.failure)
+    return whole
+
+
+def _needs_compilers(run: workloads.Run) -> str:
+    return (
+        f"Workload {run.workload.name} fails without {listing(run.compilers)}, so it was checked "
+        "with its compilers. Production needs them too."
+    )
 
 
 def _findings(kind: str, runs: list[workloads.Run]) -> list[Finding]:

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
+from kbundle.model.builds import from_nearest
 from kbundle.model.candidates import Value, what_varies
 from kbundle.model.encoding import compact
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
+from kbundle.pipeline import inputs
 from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
 
 _COMPARED = ("registers", "local", "code_bytes")
@@ -60,6 +62,13 @@ class HostCodeChange:
 
 
 @dataclass(frozen=True)
+class InputChange:
+    name: str
+    difference: str
+    """How a build that only the new bundle has differs from the nearest in the old."""
+
+
+@dataclass(frozen=True)
 class DiffReport:
     name: str
     bytes: Change
@@ -74,6 +83,7 @@ class DiffReport:
     varying: dict[str, list[str]]
     """For each kernel, the parameters that tell its candidates apart."""
     host_code: list[HostCodeChange]
+    inputs: list[InputChange]
 
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
@@ -98,6 +108,7 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
         toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
         varying=what_varies([*old.candidates, *new.candidates]),
         host_code=_host_code(old, new),
+        inputs=_inputs(Bundle(old_path), Bundle(new_path)),
     )
 
 
@@ -140,6 +151,13 @@ def _host_code(old: InspectReport, new: InspectReport) -> list[HostCodeChange]:
         for name, (then, now) in pairs.items()
         if not (then and now and then.keys == now.keys)
     ]
+
+
+def _inputs(old: Bundle, new: Bundle) -> list[InputChange]:
+    before, after = inputs.by_name(old), inputs.by_name(new)
+    pairs = ((name, facts) for name in sorted(before.keys() & after) for facts in after[name])
+    changes = (InputChange(name, from_nearest(before[name], facts, "was")) for name, facts in pairs)
+    return [change for change in dict.fromkeys(changes) if change.difference]
 
 
 def _winners(old: InspectReport, new: InspectReport) -> list[WinnerChange]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kbundle.bundle.host_parts import HostPart
 from kbundle.bundle.reader import Bundle
+from kbundle.hooks.table import JITS
 from kbundle.model.candidates import Candidate, Value, describe_bucket
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
@@ -112,10 +113,10 @@ class ListedHostCode:
 
     @classmethod
     def of(cls, found: HostPart) -> "ListedHostCode":
-        entries = [entry for entry, _ in found.spans]
-        devices = sorted({entry.device.id for entry in entries if entry.device})
-        keys = digest([entry.identity for entry in entries])
-        return cls(found.jit, found.name, len(entries), devices, found.part.stored, keys[:16])
+        builds = [build for build in found.builds if build.artifacts]
+        devices = sorted({build.device.id for build in builds if build.device})
+        keys, size = digest([b.identity for b in builds]), found.part.stored if found.part else 0
+        return cls(found.tool, found.name, len(builds), devices, size, keys[:16])
 
 
 @dataclass(frozen=True)
@@ -158,12 +159,19 @@ def inspect(path: Path) -> InspectReport:
         cubin_bytes=sum(part.size for part in parts.values()),
         modules=len(parts),
         built={f.rules.name: f.built for f in families},
-        toolchain=bundle.origin.toolchain,
+        toolchain={**_releases(bundle), **bundle.origin.toolchain},
         sizes=list(by_kernel(weighed).values()),
         candidates=[Listed.of(variant, size) for variant, size in weighed],
         winners=[won for family in families for won in winners_of(family)],
-        host_code=[*map(ListedHostCode.of, bundle.host_parts)],
+        host_code=[ListedHostCode.of(found) for found in bundle.host_parts if found.part],
     )
+
+
+def _releases(bundle: Bundle) -> dict[str, str]:
+    """Of the JITs that compile nothing themselves, each under the name of its package."""
+    own = bundle.capture.releases if bundle.capture else {}
+    others = (jit for jit in own if jit in JITS and jit not in bundle.origin.toolchain)
+    return {JITS[jit].distributions[0]: " and ".join(own[jit]) for jit in others}
 
 
 def winners_of(family: Family) -> Iterator[Won]:
@@ -180,7 +188,7 @@ def verify(path: Path) -> VerifyReport:
     bundle.verify()
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    host = sum(found.part.stored for found in bundle.host_parts)
+    host = sum(found.part.stored for found in bundle.host_parts if found.part)
     return VerifyReport(path, bundle.size, sha256, len(bundle.parts()), host)
 
 

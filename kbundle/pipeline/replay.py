@@ -14,6 +14,7 @@ from kbundle.model.errors import RecordError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
 from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.project import Project
+from kbundle.recording import artifacts
 from kbundle.recording.journal import of_kind
 from kbundle.recording.traces import Trace
 from kbundle.recording.uses import uses_by_device
@@ -146,4 +147,5 @@ def _remove_leftovers(project: Project) -> Iterator[Path]:
             continue
         if leftover(project, trace):
             path.unlink()
+            artifacts.remove_beside(path)
             yield path

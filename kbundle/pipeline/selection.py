@@ -11,12 +11,15 @@ from kbundle.model.requests import is_miss_log, parse_miss_log
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.replay import leftover
 from kbundle.providers.provider import Selection
+from kbundle.recording import artifacts
 from kbundle.recording.traces import Trace
 from kbundle.system.files import read_text
 
 
 def select(project: Project, extra: Sequence[Path], *, skip_unservable: bool) -> Selection:
     given = {path.resolve(): path for item in extra for path in _files(item)}
+    # Each trace names the file of artifacts that is its own.
+    given = {real: path for real, path in given.items() if path.suffix != artifacts.SUFFIX}
     selection, folder = Selection(brought={*given.values()}), project.recipe.trace_folder
     selection.skips_unservable = skip_unservable
     for path in sorted(folder.glob("*.json")):

@@ -70,9 +70,14 @@ def ship(
         )
         report.error = report.prune.error
     if recipe.workloads and not report.error:
-        # Any host code in it is what the workloads have just made.
+        # Any host code in it is what the workloads have just made, so they need not make it again.
         report.check = check(
-            recipe, on_device=on_device, writes=writes, host_code=True, progress=progress
+            recipe,
+            on_device=on_device,
+            writes=writes,
+            host_code=True,
+            retraces=False,
+            progress=progress,
         )
         report.error = report.check.error
     return report

@@ -1,12 +1,15 @@
 """`why`: which workloads and rules keep each of a kernel's candidates."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
+from kbundle.model.builds import Inputs, from_nearest
 from kbundle.model.candidates import Value
+from kbundle.model.catalog import Family
 from kbundle.model.errors import UsageError, suggestion
+from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.pipeline.inspection import Won, winners_of
 
@@ -30,19 +33,33 @@ class Chosen:
 
 
 @dataclass(frozen=True)
+class Made:
+    device: str
+    artifacts: list[str]
+    """Their kinds."""
+    cause: str
+    """Why it has none."""
+    difference: str
+    """How its inputs differ from those of the nearest one that is listed before it."""
+
+
+@dataclass(frozen=True)
 class WhyReport:
     kernel: str
     built: int
     candidates: list[Kept]
     choices: list[Chosen]
     """Of a decision or an autotuner that has no code under its own name."""
+    builds: list[Made]
+    """The host code that has this name."""
 
 
 def why(path: Path, kernel: str) -> WhyReport:
     bundle = Bundle(path)
     if not bundle.pruned:
         raise UsageError(f"{path} is a build, which keeps everything.", "Name the shipped bundle.")
-    names = {family.rules.name: family for family in bundle.families()}
+    names = {build.name: Family(Rules(build.name, ())) for build in bundle.builds}
+    names |= {family.rules.name: family for family in bundle.families()}
     if kernel not in names and len(own := [n for n in names if n.endswith(f".{kernel}")]) == 1:
         (kernel,) = own
     if (known := names.get(kernel)) is None:
@@ -59,4 +76,13 @@ def why(path: Path, kernel: str) -> WhyReport:
         Chosen(winner.device.id, winner.key.values, winner.config, winner.time_us is not None)
         for winner in (() if known.built else known.winners)
     ]
-    return WhyReport(kernel, known.built, kept, choices)
+    return WhyReport(kernel, known.built, kept, choices, [*_made(bundle, kernel)])
+
+
+def _made(bundle: Bundle, name: str) -> Iterator[Made]:
+    earlier: list[Inputs] = []
+    for build in bundle.builds:
+        if build.name == name and build.device:
+            facts, kinds = bundle.with_inputs(build).facts, [a.kind for a in build.artifacts]
+            yield Made(build.device.id, kinds, build.cause, from_nearest(earlier, facts, "there"))
+            earlier.append(facts)

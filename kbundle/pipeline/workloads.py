@@ -22,7 +22,7 @@ from kbundle.isolation.places import existing
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
-from kbundle.pipeline import remarks
+from kbundle.pipeline import compilers, remarks
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import Entries, of_kind, read_journals
 from kbundle.recording.session import Mode, Session
@@ -41,6 +41,8 @@ class Run:
     device: Profile | None
     entries: Entries
     failure: WorkloadError | None
+    compilers: Sequence[str] = ()
+    """Those that it tried to run, where it had none and failed."""
 
 
 def select(
@@ -82,9 +84,12 @@ def run_all(
     mode: Mode,
     on_device: bool,
     progress: Progress,
-    host_code: bool = False,
+    how: Callable[[Callable[..., Run]], Run] = lambda run_once: run_once(),
 ) -> Iterator[Run]:
-    """Each as a dry run for every device, or else once on the real GPUs, which must be there."""
+    """Each as a dry run for every device, or else once on the real GPUs, which must be there.
+
+    `how` is given a function that takes the options of `run`, and may call it more than once.
+    """
     if on_device:
         from kbundle.runtime.devices import driver
 
@@ -93,17 +98,15 @@ def run_all(
     progress.begin(f"{mode.capitalize()}ing", len(chosen) * len(devices))
     for workload, device in itertools.product(chosen, devices):
         progress.status(workload.name + (f" on {device.id}" if device else ""))
-        yield _in_rounds(
-            partial(run, project, workload, mode, device, progress, host_code=host_code)
-        )
+        yield how(partial(_in_rounds, partial(run, project, workload, mode, device, progress)))
         progress.advance()
 
 
-def _in_rounds(run_once: Callable[..., Run]) -> Run:
+def _in_rounds(run_once: Callable[..., Run], **options: Any) -> Run:
     """A program that looks at a race's winner runs again for each rival. Launches count once."""
-    whole, done = run_once(), 1
+    whole, done = run_once(**options), 1
     while not whole.failure and any(e["count"] > done for e in of_kind("rounds", whole.entries)):
-        again, done = run_once(round=done), done + 1
+        again, done = run_once(round=done, **options), done + 1
         whole = replace(again, entries=[*whole.entries, *((e, 0) for e, _ in again.entries)])
     return whole
 
@@ -117,6 +120,7 @@ def run(
     *,
     round: int = 0,
     host_code: bool = False,
+    has_compilers: bool = True,
     tuning: dict[str, Any] | None = None,
     supervise: Callable[[Path], float | None] = lambda _: 0,
 ) -> Run:
@@ -151,6 +155,8 @@ def run(
             paths = [_located(path, recipe.folder) for path in workload.writes] if device else ["/"]
             writes = stack.enter_context(existing(paths))
             environment |= session.publish()
+            if device and not has_compilers:
+                environment |= compilers.hidden(group.scratch, environment)
             process, level = _start(group, recipe, workload, environment, writes)
             stack.callback(level.close)
             stack.callback(group.kill)
@@ -158,6 +164,7 @@ def run(
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
+        asked = compilers.asked_for(group.scratch) if trouble else []
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None
@@ -170,7 +177,7 @@ def run(
         fix = f"It must {how}, in a process that inherits its environment."
         left = "".join(f"\n{note}\n" for note in remarks.of_uncaptured(entries))
         failure = WorkloadError(f"Workload {workload.name} launched nothing{on}.{left}", fix)
-    return Run(workload, device, entries, failure)
+    return Run(workload, device, entries, failure, asked)
 
 
 def _located(path: str, folder: Path) -> str:

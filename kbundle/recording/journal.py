@@ -9,10 +9,13 @@ import json
 import mmap
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from kbundle.model.builds import Build
 from kbundle.model.encoding import compact
+from kbundle.system.files import write_file
 from kbundle.system.locks import Lock
 
 _PAGE = mmap.ALLOCATIONGRANULARITY
@@ -35,6 +38,12 @@ class Journal:
             if (slot := self._slots.get(line)) is None:
                 slot = self._slots[line] = self._append(line)
             self._pages[slot // _PER_PAGE][slot % _PER_PAGE] += count
+
+    def add_build(self, build: Build) -> None:
+        """The line has the digests of its artifacts, and their bytes go into files beside it."""
+        for item in build.artifacts:
+            write_file(self._folder / f"{item.sha256}.artifact", bytes(item.data), durable=False)
+        self.add(entry("build", build=build.to_json()))
 
     def _begin(self) -> None:
         self._stem = self._folder / f"{os.getpid()}-{os.urandom(6).hex()}"
@@ -64,7 +73,15 @@ def read_journals(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
     for path in sorted(folder.glob("*.lines")):
         *lines, _unfinished = path.read_bytes().split(b"\n")
         counts = array.array("Q", path.with_suffix(".counts").read_bytes())
-        yield from zip(map(json.loads, lines), counts, strict=False)
+        for item, count in zip(map(json.loads, lines), counts, strict=False):
+            if item["kind"] == "build":
+                item["build"] = _with_bytes(Build.from_json(item["build"]), folder)
+            yield item, count
+
+
+def _with_bytes(build: Build, folder: Path) -> Build:
+    paths = ((item, folder / f"{item.sha256}.artifact") for item in build.artifacts)
+    return replace(build, artifacts=tuple(replace(a, data=path.read_bytes()) for a, path in paths))
 
 
 def of_kind(kind: str, entries: Entries) -> Iterator[dict[str, Any]]:

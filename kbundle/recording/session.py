@@ -56,7 +56,7 @@ class Session:
     round: int = 0
     """Which of its rivals wins each race that is not held."""
     host_code: bool = False
-    """Whether the bundle's may be run."""
+    """Whether a check runs the bundle's. If not, it makes its own and compares the two."""
     tuning: dict[str, Any] | None = None
 
     def publish(self) -> dict[str, str]:

@@ -1,23 +1,24 @@
 """Traces: what one workload launched on one device, as sorted and diffable JSON."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from kbundle.model.builds import Build
 from kbundle.model.candidates import bucket_order
 from kbundle.model.catalog import Exemptions
 from kbundle.model.definitions import Definitions
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest, parse_record, reading_record, typed
 from kbundle.model.errors import StaleError
-from kbundle.model.host_code import HostCode
 from kbundle.model.records import Record, stored
 from kbundle.model.rules import Rules
 from kbundle.model.tags import NEWEST_VERSION
 from kbundle.model.targets import fitting
 from kbundle.model.winners import Winner, applicable
+from kbundle.recording import artifacts
 from kbundle.recording.uses import Use
 from kbundle.system.files import read_text, write_record
 
@@ -63,9 +64,18 @@ class CaptureDigest(Record):
     winners: tuple[Winner, ...] = field(metadata=stored("decisions"))
     decides: bool = field(default=False, metadata=stored(sparse=True))
     """Whether `winners` includes every choice that a JIT would make by its own timer."""
-    host_code: tuple[HostCode, ...] = field(default=(), metadata=stored(sparse=True))
+    builds: tuple[Build, ...] = field(default=(), metadata=stored(sparse=True))
+    """The host code that the JITs made. As read from a file, these may lack inputs and bytes."""
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that were compiled, and never used."""
+    releases: Mapping[str, str] = field(default_factory=dict)
+    """Of each JIT that it used."""
+    beside: str | None = field(default=None, metadata=stored("artifacts", sparse=True))
+    """The name of the file that has the inputs and bytes of the builds."""
+
+    def whole_builds(self, path: Path) -> Sequence[Build]:
+        """`path` is the trace's."""
+        return artifacts.read_beside(path, self.beside, self.builds) if self.beside else self.builds
 
 
 @dataclass(frozen=True)
@@ -100,13 +110,20 @@ class Trace(Record):
         return StaleError(f"{path} {cause}.", f"Run `{shlex.join(words)}`.")
 
     def write(self, path: Path) -> None:
-        uses, fields = sorted(self.uses, key=_order), replace(self, uses=()).to_json()
+        capture, beside = self.capture, None
+        if capture and capture.builds:
+            beside = artifacts.write_beside(path, capture.builds)
+            listed = tuple(replace(build, inputs={}) for build in capture.builds)
+            capture = replace(capture, builds=listed, beside=beside)
+        uses = sorted(self.uses, key=_order)
+        fields = replace(self, uses=(), capture=capture).to_json()
         fields["launches"] = [use.to_json() for use in uses if not use.jit]
         if part := fields.get("captured"):
             definitions = (use.specialization.definitions for use in uses if use.specialization)
             part["launches"] = [use.to_json() for use in uses if use.jit]
             part["sources"] = {item.digest: item.to_json() for item in definitions}
         write_record(path, FORMAT, NEWEST_VERSION, fields)
+        artifacts.remove_beside(path, but=beside)
 
     @classmethod
     def read(cls, path: Path, text: str | None = None) -> "Trace":
@@ -120,6 +137,9 @@ class Trace(Record):
             uses = tuple(Use.from_json(item, definitions, trace.device.sm) for item in launches)
             if orphans := {u.candidate.kernel for u in uses if not u.jit} - trace.kernels.keys():
                 raise ValueError(f"it does not say under which rules {min(orphans)} was chosen")
+            if trace.capture and "host_code" in part:
+                inside = artifacts.inside_version_3(part["host_code"])
+                trace = replace(trace, capture=replace(trace.capture, builds=inside))
             return replace(trace, uses=uses)
 
 

@@ -81,6 +81,7 @@ def _sections(report: DiffReport) -> Iterator[_Section]:
         ("Winners", ["Bucket", "Device", "Old", "New"], winners),
         ("Rules", ["Kernel", "Key", "Old", "New"], [astuple(rule) for rule in report.rules]),
         ("Host code", ["Name", ">Old", ">New"], hosted),
+        ("Inputs", ["Name", "Difference"], [astuple(change) for change in report.inputs]),
         ("Toolchain", ["Tool", "Old", "New"], tools),
     ]
     return (section for section in sections if section[2])

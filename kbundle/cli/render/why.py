@@ -5,6 +5,13 @@ from kbundle.pipeline.why import WhyReport
 
 
 def render(report: WhyReport) -> None:
+    for build in report.builds:
+        made = f"is traced, since {build.cause}" if build.cause else listing(build.artifacts)
+        say(f"{report.kernel} on {build.device}: {made}")
+        if build.difference:
+            quote(f"From the nearest one above, {build.difference}")
+    if report.builds and not report.built:
+        return
     if report.choices:
         for choice in report.choices:
             chosen = "a race" if choice.config is None else describe(choice.config)

@@ -28,7 +28,7 @@ class Cute(TracedBackend):
                 host, cubin = lowered.split(module.operation.get_asm())
             except Exception as error:  # MLIR's, and its own of several kinds.
                 return self.rejection(wanted, tools, f"{error!s:.2000}")
-        return self.outcome(wanted, tools, cubin, host=host)
+        return self.outcome(wanted, tools, cubin, launcher=host.encode())
 
 
 BACKEND = Cute()

@@ -15,14 +15,15 @@ from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.cute import NAME, describing, launching, lowered
-from kbundle.jits.traced import Traced, leave, probing, setting, takes
+from kbundle.jits.traced import Traced, leave, probing, setting
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
-from kbundle.providers.captured.answers import Answers, Code
+from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.devices.current import current_device, is_dry_run
 
 _OF_ONE_COMPILE = ("compile_options", "kernel_info", "num_kernels")
 """What the DSL forgets as soon as it has compiled."""
+_NO_HOST_CODE = "CuTe DSL needs its host code. Set `host_code = true` in [capture]."
 _served: ContextVar[Code | None] = ContextVar("served", default=None)
 
 Listener = Callable[[Specialization, Code | None, Any], None]
@@ -115,7 +116,8 @@ def install(answers: Answers, *, is_replay: bool) -> None:
         if not self.num_kernels:
             return stock(self, *args, **kwargs)
         job = _Compile(stock, signature.bind(self, *args, **kwargs), not is_replay)
-        if (is_taken := takes(answers, NAME, job.kernel)) and (cause := job.obstacle()):
+        cause = _NO_HOST_CODE if answers.mode is Mode.OFF else job.obstacle()
+        if (is_taken := not answers.skips(job.kernel)) and cause:
             leave(answers, NAME, job.kernel, cause)
             is_taken = False
         if not is_taken:
@@ -124,7 +126,7 @@ def install(answers: Answers, *, is_replay: bool) -> None:
 
         def finish() -> Any:
             code = answers.code(traced)
-            function = job.served(code) if code and code.host else traced.stock()
+            function = job.served(code) if code and code.launcher else traced.stock()
             if listener:
                 listener(traced.wanted, code, function)
             return launching.watched(function, traced.wanted, code)
@@ -134,9 +136,9 @@ def install(answers: Answers, *, is_replay: bool) -> None:
         return finish()
 
     def compile(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not ((code := _served.get()) and code.host):
+        if not ((code := _served.get()) and code.launcher):
             return stock_compile(self, module, *args, **kwargs)
-        made = ir.Module.parse(lowered.join(code.host.decode(), bytes(code.module.image)))
+        made = ir.Module.parse(lowered.join(code.launcher.decode(), bytes(code.module.image)))
         if self._post_compile_hook:
             self._post_compile_hook(made)
         return made

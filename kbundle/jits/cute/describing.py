@@ -49,7 +49,7 @@ def specialization(
     payload = {"module": text, "pipeline": options, "cuda": cuda_version()}
     definitions = Definitions.of(payload, {kernel: place_of(function)})
     arguments = {name: constant(value) for name, value in _arguments(signature, args)}
-    return Specialization(NAME, target, definitions, kernel, arguments)
+    return Specialization(NAME, target, definitions, kernel, arguments, is_traced=True)
 
 
 def cuda_version() -> str:

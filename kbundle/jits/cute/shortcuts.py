@@ -5,7 +5,6 @@ import inspect
 import pickle
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +16,10 @@ from kbundle.jits.cute import NAME, describing, keys
 from kbundle.jits.cute.compiling import compiling
 from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
 from kbundle.jits.cute.walking import Unvouched
-from kbundle.jits.traced import finished, setting
+from kbundle.jits.traced import finished, setting, shortcut
+from kbundle.model.builds import Build
 from kbundle.model.specializations import Specialization
-from kbundle.providers.captured.answers import Answers, Code
+from kbundle.providers.captured.answers import Answers, Code, Mode
 
 _ENTRY = "kbundle"
 
@@ -42,29 +42,35 @@ def install(answers: Answers) -> None:
 
     def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         function, arguments = _unbound(func, args)
-        key, cause = None, ""
         kernel = describing.kernel_name(function, arguments) if function else ""
-        if kernel and answers.use_of_host_code() != "none" and not answers.skips(kernel):
+        build = Build(NAME, kernel)
+        if kernel and answers.mode in (Mode.LOAD, Mode.RECORD) and not answers.skips(kernel):
             try:
                 key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
+                build = Build.of(NAME, kernel, {"the call": key}, "the processor") if key else build
             except Unvouched as error:
-                cause = str(error)
+                build = build.failing(str(error))
             except Exception as error:  # Any object may object to being looked at.
-                cause = f"its arguments cannot be spelled out ({error!r:.100})"
+                build = build.failing(f"its arguments cannot be spelled out ({error!r:.100})")
 
         def offer(wanted: Specialization, code: Code | None, compiled: Any) -> None:
-            if key and code and _is_plain(compiled):
-                answers.note_shortcut(wanted, key, partial(_export, compiled, code))
-            elif code and (key or cause):
-                why = cause or "it is not a plain call through TVM FFI"
-                answers.note_tracing(NAME, wanted.kernel, None, why)
+            if not (code and (build.key or build.cause)):
+                return
+            if build.key and not _is_plain(compiled):
+                answers.put(build.failing("it is not a plain call through TVM FFI"))
+            elif build.key and answers.mode is Mode.RECORD and (made := _export(compiled, code)):
+                answers.put(build.giving(wanted.definitions.digest, object=made))
+            else:
+                answers.put(build)
 
         def trace() -> Any:
             with setting(compiling, offer):
                 return stock(self, func, *args, **kwargs)
 
-        code = key and answers.shortcut(NAME, kernel, key)
-        return _Shortcut(code, loaded, trace) if code and (loaded := _load(code)) else trace()
+        found = shortcut(answers, build) if build.key else None
+        return (
+            _Shortcut(found[1], loaded, trace) if found and (loaded := _load(*found)) else trace()
+        )
 
     patch(CompileCallable, _compile=compile)
 
@@ -109,13 +115,13 @@ def _export(compiled: Any, code: Code) -> bytes | None:
     return pickle.dumps(parts) if cubin else None
 
 
-def _load(code: Code) -> Callable[..., Any] | None:
+def _load(build: Build, code: Code) -> Callable[..., Any] | None:
     """None if the object was made around another cubin."""
     import tvm_ffi
     from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
     from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper
 
-    before, digest, after, keywords = pickle.loads(code.host or b"")
+    before, digest, after, keywords = pickle.loads(build.read("object"))
     if hashlib.sha256(cubin := bytes(code.module.image)).digest() != digest:
         return None
     engine = BinaryExecutionEngine(

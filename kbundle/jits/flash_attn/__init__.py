@@ -6,7 +6,7 @@ from kbundle.hooks.patching import patch
 from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import is_tested
 from kbundle.jits.cute import keys
-from kbundle.providers.captured.answers import Answers
+from kbundle.providers.captured.answers import Answers, Mode
 
 
 def install(answers: Answers, cache: str | None) -> None:
@@ -14,5 +14,5 @@ def install(answers: Answers, cache: str | None) -> None:
         return
     keys.vouch("flash_attn.cute", traces=["quack"], prefixes=["FA_", "FLASH_ATTENTION_"])
     # Its own key leaves out quack's source.
-    if cache or answers.use_of_host_code() == "runs":
+    if cache or answers.mode is Mode.LOAD:
         patch(sys.modules[row.module], CUTE_DSL_CACHE_ENABLED=False)

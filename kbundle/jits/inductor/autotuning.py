@@ -127,7 +127,7 @@ def install(answers: Answers) -> None:
 
     def choose(call: _Call) -> None:
         autotuner, search = call.autotuner, call.autotuner._kbundle_search
-        if search.is_on and not skips(autotuner) and answers.decided("inductor") is not None:
+        if search.is_on and not skips(autotuner):
             precompile = partial(stock_precompile, autotuner)
             if found := search.decide(answers, call.key, precompile, call.args, call.kwargs):
                 autotuner.configs = [found]

@@ -52,11 +52,11 @@ class Search:
     ) -> Any:
         """The config at which Inductor's search ends. None until it is tuned."""
         question = asking("search", key.kernel, [vars(key)], {"searched": False})
-        if (decision := answers.decision(question)) is None:
+        if (decision := answers.decide(question)) is None:
             if cannot_benchmark(key.kernel):
                 return None
             with timing():
-                answers.note_decision(question, decision := self._run(precompile, args, kwargs))
+                answers.decide(question, decision := self._run(precompile, args, kwargs))
         if not decision.timings:
             return None
         found = copy.deepcopy(self._configs[0])

@@ -45,7 +45,7 @@ def install_padding(answers: Answers) -> None:
         times = (
             {"padded": padded, "default": plain} if pads else {"default": plain, "padded": padded}
         )
-        answers.note_decision(question(key), Decision({"pad": pads}, microseconds(times)))
+        answers.decide(question(key), Decision({"pad": pads}, microseconds(times)))
         return pads
 
     patch(pad_mm, get_cached_should_pad=get_cached_should_pad, is_padded_faster=is_padded_faster)
@@ -77,7 +77,7 @@ def install_templates(answers: Answers) -> None:
             found = stock_autotune(self, *args, **kwargs)
         ranked = sorted(((n, found[c]) for n, c in named.items() if c in found), key=lambda i: i[1])
         if times := microseconds(dict(ranked)):
-            answers.note_decision(asked, Decision({"choice": _label(named[ranked[0][0]])}, times))
+            answers.decide(asked, Decision({"choice": _label(named[ranked[0][0]])}, times))
         return found
 
     patch(selector, do_autotuning=do_autotuning, make_precompile_fn=make_precompile_fn)
@@ -97,7 +97,7 @@ def install_fusion(answers: Answers) -> None:
         with timing():
             time, path = stock_benchmark(self, module, *args, **kwargs)
         times = microseconds({"kernel": time}) or {"failed": 0}
-        answers.note_decision(asked, Decision({"runs": math.isfinite(time)}, times))
+        answers.decide(asked, Decision({"runs": math.isfinite(time)}, times))
         return time, path
 
     def compile_kernel(*args: Any, **kwargs: Any) -> Any:
@@ -112,7 +112,7 @@ def _ask(answers: Answers, question: Question) -> Decision | None:
     """What is skipped is timed in production. A dry run cannot, and takes the default."""
     if answers.skips(question.key.kernel):
         return Decision(question.default) if is_dry_run() else None
-    return answers.decision(question)
+    return answers.decide(question)
 
 
 def _name(choice: Any) -> str:

@@ -9,7 +9,7 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import is_tested
 from kbundle.hooks.watching import after_import
 from kbundle.jits.cute import keys
-from kbundle.providers.captured.answers import Answers
+from kbundle.providers.captured.answers import Answers, Mode
 
 
 def install(answers: Answers, cache: str | None) -> None:
@@ -17,7 +17,7 @@ def install(answers: Answers, cache: str | None) -> None:
         return
     keys.vouch("quack", prefixes=["QUACK_"])
     # Its own key leaves out the architecture.
-    if cache or answers.use_of_host_code() == "runs":
+    if cache or answers.mode is Mode.LOAD:
         patch(sys.modules[row.module], CACHE_ENABLED=False)
     after_import("quack.autotuner", partial(_install_autotuning, answers))
 

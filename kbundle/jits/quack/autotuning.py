@@ -20,7 +20,7 @@ from kbundle.jits.traced import passing_over, probing, setting, spelled, tensor_
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.model.winners import Config, TuningKey
-from kbundle.providers.captured.answers import Answers
+from kbundle.providers.captured.answers import Answers, Mode
 from kbundle.runtime.devices.current import current_device, is_dry_run
 
 _arguments: ContextVar[tuple[Any, Any]] = ContextVar("arguments")
@@ -89,15 +89,15 @@ def install(answers: Answers) -> None:
     stock_call, stock_prune, stock_check = kind.__call__, kind.prune_configs, kind.check_disk_cache
 
     def is_taken(tuner: Any) -> bool:
-        return not answers.skips(_name(tuner)) and answers.captures(NAME)
+        return not answers.skips(_name(tuner)) and answers.mode is not Mode.OFF
 
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         with setting(_arguments, (args, kwargs)):
             result = stock_call(self, *args, **kwargs)
         # Its key need not tell apart all calls that launch different kernels.
         if rivals := getattr(self.best_config, "kbundle_rivals", None):
-            answers.cover(call := _Call(self, rivals, args, kwargs))
-            for config in range(len(rivals)):
+            rivals.cover(call := _Call(self, rivals.configs, args, kwargs))
+            for config in range(len(rivals.configs)):
                 call.runs(config)
         return result
 
@@ -112,7 +112,7 @@ def install(answers: Answers) -> None:
         if is_taken(self):
             entrants, rivals = answers.narrow(call)
         elif is_dry_run():
-            entrants, rivals = [next(filter(call.runs, range(len(allowed))), 0)], ()
+            entrants, rivals = [next(filter(call.runs, range(len(allowed))), 0)], None
         else:
             stock_check(self, key, allowed, benchmark)
             return
@@ -121,7 +121,7 @@ def install(answers: Answers) -> None:
             benchmark()
             return
         chosen = self.cache[key] = copy.copy(allowed[entrants[0]])
-        chosen.kbundle_rivals = [allowed[config] for config in rivals]
+        chosen.kbundle_rivals = rivals and rivals.among(allowed)
         self.configs_timings, self.bench_time = {chosen: [float("nan")] * 3}, 0
 
     patch(kind, __call__=__call__, prune_configs=prune_configs, check_disk_cache=check_disk_cache)

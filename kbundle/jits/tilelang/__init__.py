@@ -12,6 +12,6 @@ NAME = "tilelang"
 def install(answers: "Answers", cache: str | None) -> None:
     from kbundle.jits.tilelang import autotuning, compiling, lowering
 
-    lowering.install(answers)
+    lowering.install()
     compiling.install(answers)
     autotuning.install(answers)

@@ -110,7 +110,7 @@ def install(answers: Answers) -> None:
     stock_run = stock.AutoTuner.run
 
     def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-        is_taken = not answers.skips(name := name_of(_function(self))) and answers.captures(NAME)
+        is_taken = not answers.skips(name := name_of(_function(self)))
         if not (is_taken or is_dry_run()):
             return stock_run(self, *args, **kwargs)
         if callable(self.configs):
@@ -122,15 +122,16 @@ def install(answers: Answers) -> None:
             return stock_run(self, *args, **kwargs)
         call = _Call(self)
         running = filter(call.runs, range(len(self.configs)))
-        entrants, rivals = answers.narrow(call) if is_taken else ([next(running, 0)], ())
+        entrants, rivals = answers.narrow(call) if is_taken else ([next(running, 0)], None)
         if len(entrants) > 1:
             # The tuner would take a miss for a config that does not compile.
             call.runs(entrants[0])
             self.configs = [self.configs[config] for config in entrants]
             return stock_run(self, *args, **{**kwargs, "enable_grouped_compile": False})
         # A program that runs the tuner itself may go on to compile with the config that it is told.
-        if len(running_rivals := [*filter(call.runs, rivals)]) > 1 and not self._kernel_parameters:
-            answers.note_dependence(name, len(running_rivals))
+        count = sum(map(call.runs, rivals.configs if rivals else ()))
+        if rivals and count > 1 and not self._kernel_parameters:
+            rivals.reveal(name, count)
         config = dict(self.configs[entrants[0]])
         kernel = call.kernel(entrants[0]).update_tuner_result(math.nan, config, math.nan)
         source = kernel.get_kernel_source()

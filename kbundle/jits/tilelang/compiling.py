@@ -13,9 +13,10 @@ from kbundle.hooks.patching import patch
 from kbundle.jits.tilelang import NAME, describing, lowering, shortcuts
 from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.headers import Unfollowable
-from kbundle.jits.traced import Pending, Traced, finished, leave, probing, takes
+from kbundle.jits.traced import Pending, Traced, finished, leave, probing, shortcut
+from kbundle.model.builds import Build
 from kbundle.model.specializations import Specialization
-from kbundle.providers.captured.answers import Answers, Code
+from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.launch.uses import note_use
 
 _OPTIONS = "out_idx", "pass_configs", "compile_flags", "backend_context"
@@ -40,10 +41,12 @@ class _Compile:
             return self._stock()
 
     def _by_shortcut(self, key: str) -> Any:
-        code = self._answers.shortcut(NAME, self._origin.kernel, key)
-        if not (code and code.host and (made := code.variant.specialization)):
+        if not (found := shortcut(self._answers, Build(NAME, self._origin.kernel, key))):
             return None
-        lowered, library = shortcuts.unpack(code.host)
+        build, code = found
+        made = code.variant.specialization
+        assert made is not None
+        lowered, library = shortcuts.unpack(bytes(build.artifacts[0].data))
         # Which headers there are is known only from the source.
         if describing.definitions_of(lowered, self._origin)[0].digest != made.definitions.digest:
             return None
@@ -66,9 +69,11 @@ class _Compile:
             if not (code := answers.code(traced)):
                 return _watched(self._stock(), traced.wanted, None)
             if key:
-                answers.note_shortcut(
-                    traced.wanted, key, partial(shortcuts.export, kernel, lowered)
-                )
+                build = Build(NAME, self._origin.kernel, key, {"the call": key})
+                if answers.mode is Mode.RECORD:
+                    library = shortcuts.export(kernel, lowered)
+                    build = build.giving(traced.wanted.definitions.digest, library=library)
+                answers.put(build)
             lowered.attach(kernel.artifact.rt_mod, bytes(code.module.image))
             return _watched(kernel, traced.wanted, code)
 
@@ -97,7 +102,7 @@ def install(answers: Answers) -> None:
         if not (context and context.target.kind.name == "cuda"):
             return stock()
         origin = origins.pop(func, None) or Origin.of_function(func)
-        if not takes(answers, NAME, origin.kernel):
+        if answers.skips(origin.kernel):
             return stock()
         if context.execution_backend.name != "tvm_ffi":
             leave(answers, NAME, origin.kernel, _OTHER_ROUTE)

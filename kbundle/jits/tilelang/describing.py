@@ -73,6 +73,7 @@ def specialization(func: Any, lowered: Lowered, origin: Origin) -> Specializatio
         {name: constant(value) for name, value in shown.items()},
         assembler=_nvcc(),
         files=files,
+        is_traced=True,
     )
 
 

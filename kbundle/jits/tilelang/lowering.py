@@ -11,9 +11,7 @@ from tilelang.contrib import nvcc
 from tilelang.cuda import target
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.tilelang import NAME
 from kbundle.jits.traced import setting
-from kbundle.providers.captured.answers import Answers
 
 _PLACEHOLDER = b"kbundle has the cubin"
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
@@ -57,7 +55,7 @@ def lower(make: Callable[[], Any]) -> tuple[Any, Lowered] | None:
     return kernel, Lowered(source, " ".join(arch), flags, shared, head)
 
 
-def install(answers: Answers) -> None:
+def install() -> None:
     def unless_lowering(stock: Callable[..., Any], instead: Callable[..., Any]) -> Any:
         return lambda *args, **named: (stock if _calls.get() is None else instead)(*args, **named)
 
@@ -75,8 +73,7 @@ def install(answers: Answers) -> None:
         unused = unless_lowering(getattr(CUDABinaryCache, name), lambda *_: None)
         patch(CUDABinaryCache, **{name: staticmethod(unused)})
     # Without a toolkit it would take the machine for one that has no GPU.
-    has_toolkit = target.check_cuda_availability
-    patch(target, check_cuda_availability=lambda: answers.captures(NAME) or has_toolkit())
+    patch(target, check_cuda_availability=lambda: True)
 
 
 def _sized(data: bytes) -> bytes:

@@ -7,7 +7,7 @@ arguments where other threads would overwrite them. Later calls go straight to t
 import copy
 import sys
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from kbundle.jits.triton.driver import active_device
 from kbundle.jits.triton.naming import kernel_name
 from kbundle.jits.triton.tuned_calls import AutotunerCall, cannot_benchmark, function_of
 from kbundle.model.devices import Profile
-from kbundle.providers.captured.answers import Answers
+from kbundle.providers.captured.answers import Answers, Rivals
 from kbundle.runtime.devices.current import is_dry_run
 
 _stock_run = Autotuner.run
@@ -32,8 +32,7 @@ _OWN_TO_A_CALL = ("cache", "nargs", "_kbundle_alone", "_kbundle_rivals")
 class _Choice:
     config: Any
     card: Profile | None = None
-    rivals: Sequence[Any] = ()
-    """The configs that could have won, where no race was held."""
+    rivals: Rivals | None = None
     covered: set[Hashable] = field(default_factory=set)
 
 
@@ -57,8 +56,8 @@ class _State:
         self.kernel = kernel_name(function) if isinstance(function, JITFunction) else None
         self.names = frozenset(autotuner.arg_names)
         self.choices: dict[Hashable, _Choices] = {}
-        self.rivals = 0
-        """How many the latest call's config had."""
+        self.rivals: Rivals | None = None
+        """Those of the latest call's config."""
 
     def choice(self, key: Hashable, cached: Any, ordinal: int) -> _Choice | None:
         if cached is None:
@@ -88,10 +87,10 @@ def install(answers: Answers) -> None:
         if (choice := state.choice(key, self.cache.get(key), ordinal)) is None:
             return _first_call(self, key, ordinal, args, kwargs)
         if choice.rivals and (facts := _call_facts(named)) not in choice.covered:
-            answers.cover(AutotunerCall(self, positional, kwargs, choice.rivals))
+            choice.rivals.cover(AutotunerCall(self, positional, kwargs, choice.rivals.configs))
             choice.covered.add(facts)
         config = self.__dict__["best_config"] = choice.config
-        state.rivals, meta = len(choice.rivals), config.all_kwargs()
+        state.rivals, meta = choice.rivals, config.all_kwargs()
         if config.pre_hook is not None:
             config.pre_hook(named | meta)
         return self.fn.run(*args, **kwargs, **meta)
@@ -105,12 +104,12 @@ def install(answers: Answers) -> None:
             if len(entrants) > 1 and cannot_benchmark(call.key.kernel):
                 entrants = [next(filter(call.runs, entrants), entrants[0])]
             if "_kbundle_rivals" in vars(self):
-                self._kbundle_rivals = [allowed[config] for config in rivals]
+                self._kbundle_rivals = rivals and rivals.among(allowed)
             elif rivals and "warmup" in kwargs:
                 # A subclass with a `run` of its own, whose later calls are out of sight.
-                answers.note_dependence(call.key.kernel, len(rivals))
+                rivals.reveal(call.key.kernel, len(rivals.configs))
             if "warmup" in kwargs and (self.user_defined_pre_hook or self.user_defined_post_hook):
-                call.rehearse(rivals)
+                call.rehearse(rivals.configs if rivals else ())
             if len(entrants) == 1 and "warmup" in kwargs:
                 call.finish(entrants[0])
             allowed = [allowed[config] for config in entrants]
@@ -140,7 +139,7 @@ def install(answers: Answers) -> None:
         if "best_config" not in vars(self):
             raise AttributeError("best_config")
         if (state := _state(self)).kernel and state.rivals and "_kbundle_rivals" not in vars(self):
-            answers.note_dependence(state.kernel, state.rivals)
+            state.rivals.reveal(state.kernel, len(state.rivals.configs))
         return vars(self)["best_config"]
 
     watched = property(best_config, lambda self, config: vars(self).update(best_config=config))
@@ -157,7 +156,7 @@ def _state(autotuner: Any) -> _State:
 def _first_call(autotuner: Any, key: Hashable, ordinal: int, args: Any, kwargs: Any) -> Any:
     state, own = _state(autotuner), copy.copy(autotuner)
     before = vars(own).copy()
-    own.cache, own._kbundle_rivals = {}, ()
+    own.cache, own._kbundle_rivals = {}, None
     try:
         return _stock_run(own, *args, **kwargs)
     finally:
@@ -170,7 +169,7 @@ def _first_call(autotuner: Any, key: Hashable, ordinal: int, args: Any, kwargs: 
                 choices = state.choices[key] = _Choices(config)
                 autotuner.cache[key] = config
             choices.by_gpu[ordinal] = _Choice(config, active_device().profile, own._kbundle_rivals)
-            state.rivals = len(own._kbundle_rivals)
+            state.rivals = own._kbundle_rivals
 
 
 def _call_facts(named: dict[str, Any]) -> Hashable:

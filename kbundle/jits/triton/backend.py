@@ -11,6 +11,7 @@ from kbundle.compiler.triton.compiled import describe_compiled
 from kbundle.compiler.triton.invocation import compile_source, prepare
 from kbundle.jits.triton import renaming
 from kbundle.jits.triton.front_end import EVIDENCE, PINNED_OPTIONS, module_digest, source_of
+from kbundle.model.builds import hidden
 from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import JitBackend
@@ -60,11 +61,25 @@ class CapturedTriton(JitBackend):
             raise ValueError("a kernel's source has no function")
         return texts
 
+    def inputs(self, definitions: Definitions) -> Mapping[str, object]:
+        found: dict[str, object] = {}
+        for name, item in definitions.payload["defined"].items():
+            found[f"the definition of {name}"] = hidden({**item, "scope": None})
+            for read, value in item.get("scope", {}).items():
+                is_number = isinstance(number := _unwrapped(value), int | float)
+                found[f"{read} in {name}"] = number if is_number else hidden(value)
+        return found
+
     def anonymous(self, definitions: Definitions) -> tuple[str, list[str]] | None:
         return renaming.anonymous(definitions)
 
     def renamed(self, wanted: Specialization, modules: Mapping[str, str]) -> Specialization:
         return renaming.renamed(wanted, modules)
+
+
+def _unwrapped(value: Any) -> Any:
+    """What an encoded `tl.constexpr` holds."""
+    return value.get("constexpr", value) if isinstance(value, dict) else value
 
 
 BACKEND = CapturedTriton()

@@ -53,20 +53,24 @@ class Compilation:
     def front_end(self) -> str:
         return front_end_digest(self.src, self.target, self.options)
 
-    def confirms(self, found: Variant) -> bool:
+    def objection(self, found: Variant) -> str | None:
         """Triton's front end is run only if there is a doubt."""
         made, evidence = found.specialization, evidence_of(found)
         if not (made and evidence):
-            return False
+            return "it was shipped without the digests that prove it right"
         language, ir, back_end = evidence
         if back_end != back_end_digest():
-            return False
+            return "the program has patched Triton's NVIDIA back end"
         is_renamed = made.definitions.digest != self.wanted.definitions.digest
         is_patched = not language.startswith(language_digest(self.src.fn.is_gluon()))
         if not (self.described.is_doubtful or is_renamed or is_patched):
-            return True
+            return None
         src = source_of(self.src.fn, made, lambda path, _: self.src.constants.get(path))
-        return front_end_digest(src, self.target, self.options).startswith(ir)
+        if front_end_digest(src, self.target, self.options).startswith(ir):
+            return None
+        if is_patched:
+            return "the program has patched triton.language"
+        return "Triton's front end makes other IR of the same source and globals"
 
     def stock(self) -> Any:
         return _stock_compile(self.src, target=self.target, options=self.options)

@@ -3,6 +3,7 @@
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from kbundle.hooks.patching import all_or_none
 from kbundle.hooks.table import JITS
@@ -13,8 +14,13 @@ from kbundle.providers.captured.options import ServeOptions, environment_with, i
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Served, Server
 from kbundle.recording import session
+from kbundle.recording.journal import entry
 from kbundle.system import frames
 from kbundle.system.locks import once
+from kbundle.system.versions import installed_version
+
+if TYPE_CHECKING:
+    from kbundle.providers.captured.recorder import Recorder
 
 _seen: set[tuple[str, bool]] = set()
 _tried: set[str] = set()
@@ -34,15 +40,18 @@ def on_import(module: str, has_run: bool) -> None:
     for name, jit in JITS.items():
         # A JIT whose kernels nobody serves is left alone, until a later `serve` wants it.
         is_due = has_run and jit.module == module and name not in _tried
-        if is_due and _answers().may_serve(jit.prefix):
+        if is_due and (participant or _server().may_serve(jit.prefix)):
             _tried.add(name)
             # What turns up in the cache that the command named was compiled out of capture's reach.
             cache = os.path.join(participant.session.folder, name) if participant else None
             try:
                 install(name, _answers(), cache)
+                if participant:
+                    release = installed_version(*jit.distributions)
+                    participant.journal.add(entry("release", jit=name, release=release))
             except UnsupportedError as error:
                 place = sys.modules[module].__file__ or module, 1
-                obstacle = Obstacle("any kernel", *place, str(error), tolerated=jit.traces)
+                obstacle = Obstacle("any kernel", *place, str(error), tolerated=jit.is_optional)
                 _answers().cannot_capture(name, obstacle)
 
 
@@ -60,15 +69,13 @@ def install(name: str, answers: Answers, cache: str | None = None) -> None:
 
 
 def serve(options: ServeOptions) -> Served:
-    answers = _answers()
     if participant := _capturing():
         participant.pinned(options.sha256)
         if isinstance(participant, session.Checker):
             options.warn_of_idle_patterns(participant.bundle)
-        return Served(answers.stats)
-    assert isinstance(answers, Server)
+        return Served(_answers().stats)
     options.warn_of_idle_patterns(opened := options.open())
-    served = answers.add(ServedBundle(options, opened))
+    served = _server().add(ServedBundle(options, opened))
     os.environ.update(environment_with(options))
     watch_imports(JITS, on_import)
     return Served(served.stats)
@@ -80,9 +87,14 @@ def _capturing() -> session.Participant | None:
 
 
 @once
-def _answers() -> Answers:
+def _server() -> Server:
+    return Server([ServedBundle(options, options.open()) for options in inherited()])
+
+
+@once
+def _answers() -> "Server | Recorder":
     if (participant := _capturing()) is None:
-        return Server([ServedBundle(options, options.open()) for options in inherited()])
+        return _server()
     if isinstance(participant, session.Checker):
         from kbundle.providers.captured.checking import CheckedServer
 

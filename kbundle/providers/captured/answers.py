@@ -1,13 +1,16 @@
 """The seam between kbundle and a JIT's adapter, which brings each compile and each autotuner here.
 
-`Answers` record in a replay, race under `tune`, and serve in production. An adapter cannot tell.
+It is two protocols: `Artifacts` for code, and `Tuning` for choices. Together they are `Answers`,
+which record in a replay, race under `tune`, and serve in production.
 """
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import Any, NamedTuple, Protocol
 
+from kbundle.model.builds import Build
 from kbundle.model.catalog import Catalog, Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.devices import Profile
@@ -21,8 +24,18 @@ from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.residency import Residency
 
-HostCodeUse = Literal["none", "runs", "keeps"]
-"""Whether it may give some, or wants to be told of what is made."""
+
+class Mode(IntEnum):
+    """What becomes of host code in this process."""
+
+    OFF = auto()
+    """The recipe ships none."""
+    WITHHELD = auto()
+    """The recipe ships it, and it is neither run nor kept here."""
+    LOAD = auto()
+    """`get` gives the bundle's."""
+    RECORD = auto()
+    """`put` keeps it, or compares it with the bundle's."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +47,8 @@ class Code:
     residency: Residency
     choice: Choice | None = None
     """What the adapter gives to `note_use` at each launch, if there are `listeners`."""
-    host: bytes | None = None
-    """Its outcome's `host`, if that may be run. Of a shortcut, what `note_shortcut` was given."""
+    launcher: bytes | None = None
+    """The host code that was compiled together with it, if that may be run."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +77,8 @@ class Compilation(Protocol):
     def front_end(self) -> str:
         """A digest of what the JIT's front end makes of the live kernel. Raises its errors."""
 
-    def confirms(self, found: Variant) -> bool:
-        """False if something that no key covers would make other code than a bundle's."""
+    def objection(self, found: Variant) -> str | None:
+        """What would make other code than a bundle's, although no key covers it."""
 
     def stock(self) -> Any:
         """Let the JIT compile it."""
@@ -110,75 +123,77 @@ class Question:
     """What stands until it is tuned."""
 
 
+@dataclass(frozen=True)
+class Rivals:
+    """Where a race is not held, the configs that could win it in production. All must ship."""
+
+    configs: Sequence[Any]
+    """Their places among the call's, until `among` puts the adapter's own objects there."""
+    cover: Callable[[TunedCall], None]
+    """Give it each later call with the same key, with these as its configs."""
+    reveal: Callable[[str, int], None]
+    """Tell it the kernel and the number of rivals, if the program learns which one won."""
+
+    def among(self, configs: Sequence[Any]) -> "Rivals":
+        return replace(self, configs=[configs[place] for place in self.configs])
+
+
 class Narrowed(NamedTuple):
     entrants: Sequence[int]
     """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
-    rivals: Sequence[int] = ()
-    """Where that one stands in for a race: all that could win it in production."""
+    rivals: Rivals | None = None
 
 
-class Answers(Protocol):
+class Artifacts(Protocol):
+    """Where a JIT gets machine code and host code."""
+
+    @property
+    def mode(self) -> Mode: ...
+
     def skips(self, kernel: str) -> bool:
         """Whether a kernel is left to its JIT."""
-
-    def captures(self, jit: str) -> bool:
-        """Whether the kernels of a JIT that traces are any of kbundle's business."""
-
-    def code(self, compilation: Compilation) -> Code | None:
-        """None leaves it to the JIT."""
-
-    def can_wait(self, compilation: Compilation) -> bool:
-        """Whether to ask for its `code` only when the program first uses it, if it ever does."""
-
-    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
-        """What tracing would give, by a key that was taken before it."""
-
-    def note_shortcut(
-        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
-    ) -> None:
-        """Tracing gave this for a key. `host` makes what stands in for tracing, if it can."""
-
-    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
-        """Unless this raises, the kernel is left to the JIT."""
-
-    def narrow(self, call: TunedCall) -> Narrowed:
-        """For an autotuner's first call with a key."""
-
-    def cover(self, call: TunedCall) -> None:
-        """For each later call with a key that has `rivals`, which are then its `configs`."""
-
-    def note_dependence(self, kernel: str, rivals: int) -> None:
-        """What the program launches later may depend on which of so many rivals won."""
 
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         """Whether it is sure that the JIT will be left to compile all of a kernel's candidates."""
 
-    def expect(self, call: TunedCall) -> None:
-        """A hint that it will soon be launched."""
+    def can_wait(self, compilation: Compilation) -> bool:
+        """Whether to ask for its `code` only when the program first uses it, if it ever does."""
 
-    def decided(self, jit: str) -> str:
+    def code(self, compilation: Compilation) -> Code | None:
+        """None leaves it to the JIT."""
+
+    def get(self, build: Build) -> Sequence[Build]:
+        """The shipped builds that have these inputs, with artifacts that may be run here."""
+
+    def put(self, build: Build) -> None:
+        """The JIT has made host code itself. Call this in every mode, so that users learn why.
+
+        It needs inputs only under LOAD and RECORD, and artifacts or a cause only under RECORD.
+        """
+
+    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
+        """Unless this raises, the kernel is left to the JIT."""
+
+
+class Tuning(Protocol):
+    """Where a JIT gets the choices that it would make by timing."""
+
+    @property
+    def decided(self) -> str:
         """A digest of the decisions that will be given. It is empty if there are none."""
 
-    def decision(self, question: Question) -> Decision | None:
-        """None has the JIT time it, and give the outcome to `note_decision`."""
+    def narrow(self, call: TunedCall) -> Narrowed:
+        """For an autotuner's first call with a key."""
 
-    def note_decision(self, question: Question, decision: Decision) -> None: ...
+    def expect(self, call: TunedCall) -> None:
+        """A hint that this call will soon be made."""
 
-    def use_of_host_code(self) -> HostCodeUse: ...
+    def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
+        """None has the JIT time it. It then asks again, with the outcome as `timed`."""
 
-    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
-        """What may be run for a key on the current device. It is empty without consent."""
 
-    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
-        """The JIT has made this, on the current device."""
-
-    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
-        """The JIT is about to make host code. With no `key`, it can never be shipped."""
-
-    def may_serve(self, prefix: str) -> bool:
-        """Whether any kernel whose name starts so could be other than skipped."""
-
-    def stats(self) -> Stats: ...
+class Answers(Artifacts, Tuning, Protocol):
+    pass
 
 
 def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Choice:

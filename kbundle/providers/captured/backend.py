@@ -14,6 +14,7 @@ from kbundle.compiler.ready.parameters import from_symbol
 from kbundle.compiler.revision import revision
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.hooks.table import JITS
+from kbundle.model.builds import Artifact, hidden
 from kbundle.model.code import Module
 from kbundle.model.definitions import Definitions
 from kbundle.model.encoding import typed
@@ -50,8 +51,13 @@ class JitBackend(Backend):
     def texts(self, definitions: Definitions) -> Mapping[str, str]:
         """By name, what an edit changes and another closure from the same factory does not.
 
-        Raises as decoding JSON does, if the payload is not one of this JIT's.
+        If that is nothing, a call is never carried over to edited definitions. Raises as decoding
+        JSON does, if the payload is not one of this JIT's.
         """
+
+    def inputs(self, definitions: Definitions) -> Mapping[str, object]:
+        """The payload under labels for people, by which a miss says what has changed."""
+        return {f"its {name}": hidden(value) for name, value in definitions.payload.items()}
 
     def anonymous(self, definitions: Definitions) -> tuple[str, list[str]] | None:
         """A digest that renaming modules does not change, and those modules in a fixed order."""
@@ -69,21 +75,23 @@ class TracedBackend(JitBackend):
     """The key of the payload that has the compiler's input."""
 
     def texts(self, definitions: Definitions) -> Mapping[str, str]:
-        return {self.text: typed(definitions.payload[self.text], str)}
+        typed(definitions.payload[self.text], str)
+        return {}
 
     def outcome(
         self,
         wanted: Specialization,
         tools: Toolchain,
         image: bytes,
-        host: str = "",
+        launcher: bytes = b"",
         shared: int = 0,
     ) -> Outcome:
         """The largest kernel stands for all."""
         symbol = max((cubin := Cubin(image)).kernels, key=lambda k: len(cubin.machine_code(k)))
         function = cubin.function(symbol, from_symbol(symbol, cubin.parameter_slots(symbol)))
         found = {wanted.kernel: replace(function, dynamic_shared=shared)}
-        return Outcome(tools, Module(image, cubin.cuda), found, host=host)
+        artifacts = (Artifact.of("launcher", launcher),) if launcher else ()
+        return Outcome(tools, Module(image, cubin.cuda), found, artifacts=artifacts)
 
     def rejection(
         self, wanted: Specialization, tools: Toolchain, cause: str, *, cacheable: bool = True

@@ -7,13 +7,13 @@ from dataclasses import replace
 from kbundle.bundle.format import Capture, Origin
 from kbundle.bundle.writer import Contents
 from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build, distinct, labels
 from kbundle.model.captured import shortage
 from kbundle.model.catalog import Exemptions, Family
 from kbundle.model.code import Module, Variant
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
-from kbundle.model.host_code import HostCode, HostEntry, distinct
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Specialization
 from kbundle.model.winners import Winner
@@ -68,8 +68,8 @@ def lay_out(
     for _, winner in sorted(needs.winners.items()):
         winners[winner.key.kernel].append(winner)
     decisions = [w for own in winners.values() for w in own if w.timings is not None]
-    # A decision has no code, and a traced kernel's autotuner may have another name than it.
-    built.update({name: 0 for name, own in winners.items() if _outlives_its_code(own[0])})
+    # A decision has no code, and an autotuner may have another name than its kernel.
+    built.update(dict.fromkeys(winners, 0))
     families = [
         Family(
             Rules(kernel, ()),
@@ -89,22 +89,21 @@ def lay_out(
         aliases=_aliases(variants),
         decided=decided,
         idle=needs.idle - {result.wanted.definitions.digest for result in results},
+        releases={jit: tuple(sorted(own)) for jit, own in needs.releases.items()},
     )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)
 
 
-def host_code_of(needs: Needs, results: Sequence[Compiled]) -> tuple[HostCode, ...]:
-    """What the workloads' JITs made, and what was compiled with the cubins."""
-    compiled = (
-        HostCode(HostEntry(made.jit, made.kernel, made.definitions.digest, "", None), host.encode())
-        for result in results
-        if (made := result.wanted) and (host := result.outcome.host)
-    )
-    return distinct([*needs.host_code, *compiled]) if needs.settings.host_code else ()
-
-
-def _outlives_its_code(winner: Winner) -> bool:
-    return winner.timings is not None or bool(winner.jit in JITS and JITS[winner.jit].traces)
+def builds_of(needs: Needs, results: Sequence[Compiled]) -> tuple[Build, ...]:
+    """The host code that the workloads' JITs made, and a build for each kernel's definitions."""
+    compiled = {(r.wanted.kernel, r.wanted.definitions.digest): r for r in results if r.variant()}
+    kernels = []
+    for (kernel, key), result in compiled.items():
+        jit, definitions = result.wanted.jit, result.wanted.definitions
+        inputs = labels(backend_of(jit).inputs(definitions))
+        artifacts = result.outcome.artifacts if needs.settings.host_code else ()
+        kernels.append(Build(jit, kernel, key, inputs, artifacts=artifacts))
+    return *distinct(needs.builds), *kernels
 
 
 def _aliases(variants: list[Variant]) -> dict[str, tuple[tuple[str, ...], ...]]:
@@ -122,6 +121,12 @@ def notes_on(needs: Needs, results: Sequence[Compiled]) -> Iterator[str]:
     for (jit, kernel), count in rejected.items():
         title = JITS[jit].title
         yield f"{title} rejects {count} of the candidates of {kernel}, so they are not shipped."
+    unshipped = defaultdict(set)
+    for build in distinct(needs.builds):
+        unshipped[build.cause].add(build.name)
+    for cause, names in unshipped.items():
+        if cause:
+            yield f"Production will trace {listing(sorted(names), most=4)}, since {cause}."
     for kernel, name, values in needs.varying_constants():
         yield (
             f"The constant {name} of {kernel} took {len(values)} values "

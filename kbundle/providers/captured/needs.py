@@ -4,9 +4,10 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, reading_record
@@ -42,9 +43,12 @@ class Needs:
         self._today: defaultdict[tuple[str, str], dict[str, Specialization]] = defaultdict(dict)
         """By JIT and kernel, a call with each of the definitions that are known to be current."""
         traces = selection.traces
-        captures = [trace.capture for trace in traces.values() if trace.capture]
-        self.host_code = [code for capture in captures for code in capture.host_code]
-        self.idle = frozenset[str]().union(*(capture.idle for capture in captures))
+        self._captures = {path: trace.capture for path, trace in traces.items() if trace.capture}
+        self.idle = frozenset[str]().union(*(item.idle for item in self._captures.values()))
+        self.releases: defaultdict[str, set[str]] = defaultdict(set)
+        for capture in self._captures.values():
+            for jit, release in capture.releases.items():
+                self.releases[jit].add(release)
         states = {path: _file_states(trace, folder) for path, trace in traces.items()}
         for path, trace in traces.items():
             # A file that this machine lacks says nothing, so only its own traces get the benefit.
@@ -77,15 +81,20 @@ class Needs:
                     self.logged |= dict.fromkeys(todays := self._as_today(asked), place)
                     self._add(todays, request.device, f"miss log on {request.device.id}")
 
+    @cached_property
+    def builds(self) -> list[Build]:
+        """The host code that the workloads' JITs made."""
+        return [b for path, capture in self._captures.items() for b in capture.whole_builds(path)]
+
     def varying_constants(self) -> Iterator[tuple[str, str, list[str]]]:
         """Each kernel and constant that took many values, where no autotuner chose them."""
         tuned = {(w.key.kernel, name) for w in self.winners.values() for name in w.config or ()}
-        values: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
+        values: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
         for wanted, need in self.kept.items():
-            for name, argument in () if JITS[wanted.jit].traces else wanted.arguments.items():
+            for name, argument in wanted.arguments.items():
                 if isinstance(argument, Constant) and not need.optional:
-                    values[wanted.kernel, name].add(str(argument))
-        for (kernel, name), seen in sorted(values.items()):
+                    values[wanted.kernel, name, wanted.definitions.digest].add(str(argument))
+        for (kernel, name, _), seen in sorted(values.items()):
             if len(seen) >= _MANY_VALUES and (kernel, name) not in tuned:
                 yield kernel, name, sorted(seen, key=lambda text: (len(text), text))
 
@@ -121,7 +130,7 @@ class Needs:
         """
         today, texts = self._today[asked.jit, asked.kernel], backend_of(asked.jit).texts
         own = texts(asked.definitions)
-        if asked.definitions.digest in today or JITS[asked.jit].traces:
+        if asked.definitions.digest in today or not own:
             return [asked]
         alike = [call for call in today.values() if _named(call) == _named(asked)]
         current = (texts(call.definitions) for call in alike if _same_file(call, asked))

@@ -6,14 +6,13 @@ import re
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from kbundle.bundle.opening import check_pin, open_bundle
 from kbundle.bundle.reader import Bundle
-from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.errors import (
     BundleDamagedError,
@@ -23,8 +22,8 @@ from kbundle.model.errors import (
     NotABundleError,
     UsageError,
 )
+from kbundle.providers.captured.releases import other_versions
 from kbundle.system.frames import calling_line
-from kbundle.system.versions import ABSENT, installed_version
 
 VARIABLE = "KBUNDLE_SERVE"
 
@@ -107,23 +106,6 @@ def why_unproven(bundle: Bundle) -> KernelMissingError | None:
         "to prove that they are what Triton would compile here.\n",
         "Run `kbundle ship` again.",
     )
-
-
-def why_other_version(bundle: Bundle, jit: str) -> KernelMissingError | None:
-    title, found = JITS[jit].title, installed_version(*JITS[jit].distributions)
-    if (built := bundle.origin.toolchain.get(jit, found)) == found:
-        return None
-    return KernelMissingError(
-        f"{bundle.label} was compiled by {title} {built}, and this is {title} {found}.\n",
-        "Install that one, or run `kbundle ship` with this one.",
-    )
-
-
-def other_versions(bundle: Bundle) -> Iterator[KernelMissingError]:
-    """Of the JITs that are installed. A program need not use all that its bundle has."""
-    used = (name for name in JITS if name in bundle.origin.toolchain)
-    here = (name for name in used if installed_version(*JITS[name].distributions) != ABSENT)
-    return filter(None, (why_other_version(bundle, name) for name in here))
 
 
 def inherited() -> list[ServeOptions]:

@@ -11,22 +11,23 @@ from typing import Any
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.hooks.table import JITS
+from kbundle.model.builds import differences, distinct, this_machine
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, digest
 from kbundle.model.errors import Error, RecordError, StaleError, WorkloadError, listing
-from kbundle.model.host_code import HostCode, distinct
 from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.records import encoded
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
-from kbundle.providers.captured.layout import compile_needs, host_code_of, lay_out, notes_on
+from kbundle.providers.captured.layout import builds_of, compile_needs, lay_out, notes_on
 from kbundle.providers.captured.needs import Needs, sha256_of
-from kbundle.providers.captured.options import why_other_version, why_unproven
+from kbundle.providers.captured.options import why_unproven
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
+from kbundle.providers.captured.releases import makers_of, why_other_release, why_other_version
 from kbundle.providers.captured.winners import still_stands
 from kbundle.providers.provider import (
     BucketName,
@@ -142,11 +143,16 @@ class Captured(Provider):
         paths = {path for wanted in asked for path in wanted.definitions.files}
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
         own = tuple(winner for winner in winners if winner.device == trace.device)
-        made = (HostCode.from_json(entry["code"]) for entry in of_kind("host code", entries))
-        hosted = distinct(code for code in made if code.entry.device == trace.device)
+        made = (entry["build"] for entry in of_kind("build", entries))
+        builds = distinct(build for build in made if build.device == trace.device)
+        used = {jit for wanted in asked for jit in makers_of(wanted.jit, wanted.kernel)}
+        used |= {build.tool for build in builds}
+        releases = {e["jit"]: e["release"] for e in of_kind("release", entries) if e["jit"] in used}
         waited = frozenset(entry["digest"] for entry in of_kind("waited", entries))
         idle = waited - {wanted.definitions.digest for wanted in asked}
-        capture = CaptureDigest(self._digest(trace.device), files, own, True, hosted, idle)
+        capture = CaptureDigest(
+            self._digest(trace.device), files, own, True, builds, idle, releases
+        )
         return replace(trace, capture=capture)
 
     def notes(self, entries: Entries, *, is_whole: bool) -> Iterator[str]:
@@ -189,7 +195,7 @@ class Captured(Provider):
         contents = lay_out(self.recipe.name, needs, results, replayed)
         winners, notes = needs.winners.values(), [*notes_on(needs, results)]
         untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
-        contents = replace(contents, host_code=host_code_of(needs, results))
+        contents = replace(contents, builds=builds_of(needs, results))
         return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
 
     def shortcomings(self, shipped: Bundle) -> Iterator[str]:
@@ -215,7 +221,15 @@ class Captured(Provider):
         if problem := why_unproven(bundle):
             return [problem]
         jits = {v.specialization.jit for v in bundle.variants() if v.specialization} & JITS.keys()
-        return filter(None, (why_other_version(bundle, jit) for jit in sorted(jits)))
+        problems: dict[str, Error | None] = {jit: why_other_version(bundle, jit) for jit in jits}
+        for jit in JITS.keys() & (bundle.capture.releases if bundle.capture else ()):
+            problems[jit] = problems.get(jit) or why_other_release(bundle, jit)
+        needed = {item for build in bundle.builds for item in build.environment.items()}
+        here = this_machine()
+        if unmet := differences(dict(needed), {label: here.get(label, "") for label, _ in needed}):
+            cause = f"{bundle.label} has host code for another machine: {listing(unmet)}."
+            problems["host"] = Error(cause, "Run `kbundle ship` on a machine like this one.")
+        return filter(None, (problems[name] for name in sorted(problems)))
 
     @property
     def _winners(self) -> list[Winner]:

@@ -8,9 +8,10 @@ from kbundle.model.captured import shortage
 from kbundle.model.encoding import compact, digest
 from kbundle.model.targets import Target
 from kbundle.model.winners import Decision
-from kbundle.providers.captured.answers import HostCodeUse, Narrowed, Question, TunedCall
+from kbundle.providers.captured.answers import Mode, Narrowed, Question, TunedCall
 from kbundle.providers.captured.recorder import Recorder
 from kbundle.providers.captured.winners import compiler_of, position, still_stands
+from kbundle.recording.session import Participant
 from kbundle.runtime.devices import driver
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.driver import Gpu
@@ -20,11 +21,17 @@ from kbundle.tuning.tuner import Tuner, session_tuner
 
 
 class RacingRecorder(Recorder):
-    def decision(self, question: Question) -> Decision | None:
+    def __init__(self, participant: Participant) -> None:
+        super().__init__(participant)
+        self.mode = Mode.WITHHELD if self._settings.host_code else Mode.OFF
+
+    def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
+        if timed:
+            self._save(question, timed)
         found = session_tuner(self._participant.session).decided(question.key, question.device)
         return Decision(found.winner.tune, found.timings or {}) if found else None
 
-    def note_decision(self, question: Question, decision: Decision) -> None:
+    def _save(self, question: Question, decision: Decision) -> None:
         """The first of its timings is the winner's, and the one named "default" the default's."""
         timings, device = decision.timings, question.device
         default = timings.get("default")
@@ -41,9 +48,6 @@ class RacingRecorder(Recorder):
             timings=timings,
         )
         session_tuner(self._participant.session).save(result)
-
-    def use_of_host_code(self) -> HostCodeUse:
-        return "none"
 
     def narrow(self, call: TunedCall) -> Narrowed:
         tuner = session_tuner(self._participant.session)

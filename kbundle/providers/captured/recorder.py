@@ -6,17 +6,16 @@ cache. The configs that an autotuner would only try keep the other cores busy me
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.pool import usable_cores
-from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings, shortage
 from kbundle.model.code import Module
 from kbundle.model.devices import Profile
 from kbundle.model.errors import WorkloadError
-from kbundle.model.host_code import HostCode, HostEntry
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
@@ -24,10 +23,11 @@ from kbundle.model.winners import Decision, Winner
 from kbundle.providers.captured.answers import (
     Code,
     Compilation,
-    HostCodeUse,
+    Mode,
     Narrowed,
     Obstacle,
     Question,
+    Rivals,
     TunedCall,
     choice_of,
     new_residency,
@@ -47,6 +47,9 @@ from kbundle.system.locks import Lock
 
 
 class Recorder:
+    decided = ""
+    """A replay has caches of its own, so nothing needs the digest."""
+
     def __init__(self, participant: Participant) -> None:
         self._participant, self._journal = participant, participant.journal
         described = participant.session.providers["captured"]
@@ -57,6 +60,7 @@ class Recorder:
         self._compilers: dict[int, Compiler] = {}
         self._lock = Lock()
         self._compiles = 0
+        self.mode = Mode.RECORD if self._settings.host_code else Mode.OFF
 
     def stats(self) -> Stats:
         return stats_of(self._residency, self._compiles, 0)
@@ -66,9 +70,6 @@ class Recorder:
             self._journal.add(entry("skipped", kernel=kernel))
         return skipped
 
-    def captures(self, jit: str) -> bool:
-        return self._settings.host_code or not JITS[jit].needs_host_code
-
     def can_wait(self, compilation: Compilation) -> bool:
         """It is compiled all the same, so that an error comes where the program expects it."""
         (result,) = self.compile([wanted := compilation.wanted], compilation.device)
@@ -76,14 +77,12 @@ class Recorder:
             self._journal.add(entry("waited", digest=wanted.definitions.digest))
         return compiles
 
-    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
-        return None
+    def get(self, build: Build) -> Sequence[Build]:
+        return ()
 
-    def note_shortcut(
-        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
-    ) -> None:
-        if self.use_of_host_code() == "keeps" and (data := host()):
-            self.note_host_code(wanted.jit, wanted.kernel, key, wanted.definitions.digest, data)
+    def put(self, build: Build) -> None:
+        if self.mode is Mode.RECORD:
+            self._journal.add_build(replace(build, device=current_device().profile))
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
@@ -93,7 +92,7 @@ class Recorder:
             # This raises what the program expects, unless the fault is in the kernel's description.
             compilation.stock()
             cause = f"it does not compile apart from its program: {result.rejection}"
-        elif result.outcome.front_end != compilation.front_end() or not _confirmed(
+        elif result.outcome.front_end != compilation.front_end() or _is_doubted(
             compilation, result
         ):
             cause = (
@@ -106,7 +105,8 @@ class Recorder:
             assert variant is not None
             note_use(choice := choice_of(Request.of(wanted, compilation.device), variant, None), 0)
             self._journal.add(entry("symbols", symbols=Cubin(bytes(module.image)).kernels))
-            return Code(variant, module, self._residency, choice, result.outcome.host.encode())
+            launcher = next((bytes(item.data) for item in result.outcome.artifacts), None)
+            return Code(variant, module, self._residency, choice, launcher)
         place = wanted.definitions.places.get(wanted.kernel) or calling_line()
         self.cannot_capture(wanted.jit, Obstacle(wanted.kernel, *place, cause))
         return None
@@ -121,16 +121,10 @@ class Recorder:
         self._journal.add(entry("winner", winner=winner.to_json()))
         return narrowed
 
-    def cover(self, call: TunedCall) -> None:
+    def _cover(self, call: TunedCall) -> None:
         for wanted in filter(None, map(call.wanted, range(len(call.configs)))):
             self._participant.note(Use.of(wanted, raced=True), call.device)
             self._compiler().submit(wanted, call.device, PERHAPS)
-
-    def note_dependence(self, kernel: str, rivals: int) -> None:
-        self._participant.ask_for_rounds(kernel, rivals)
-
-    def may_serve(self, prefix: str) -> bool:
-        return True
 
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         return False
@@ -140,33 +134,13 @@ class Recorder:
         if (is_alone or not self._winners) and (wanted := call.wanted(0)):
             self._compiler().submit(wanted, call.device, SOON)
 
-    def decided(self, jit: str) -> str:
-        """A replay has caches of its own, so nothing needs the digest."""
-        return ""
-
-    def decision(self, question: Question) -> Decision | None:
+    def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
         device, default = question.device, Decision(question.default)
         target, found = Target.native(device.sm), decision_among(self._winners, question)
         untuned = Winner(question.key, device, target, default.config, jit=question.jit, timings={})
         winner = replace(found, device=device, target=target) if found else untuned
         self._journal.add(entry("winner", winner=winner.to_json()))
         return Decision(winner.config or {}, winner.timings or {})
-
-    def note_decision(self, question: Question, decision: Decision) -> None:
-        """A replay leaves nothing to be timed."""
-
-    def use_of_host_code(self) -> HostCodeUse:
-        return "keeps" if self._settings.host_code else "none"
-
-    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
-        return ()
-
-    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
-        made = HostCode(HostEntry(jit, name, key, variant, current_device().profile), data)
-        self._journal.add(entry("host code", code=made.to_json()))
-
-    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
-        """`check` lists those that production would trace."""
 
     def compile(self, wanted: Sequence[Specialization], device: Profile) -> list[Compiled]:
         futures = [self._compiler().submit(item, device, NOW) for item in wanted]
@@ -197,8 +171,9 @@ class Recorder:
         if self._settings.untuned == "first":
             first = next(running, 0)
             return replace(untuned, config=call.configs[first]), Narrowed([first])
-        self.cover(call)
-        return untuned, Narrowed([self._participant.pick(running, 0)], everything)
+        self._cover(call)
+        rivals = Rivals(everything, self._cover, self._participant.ask_for_rounds)
+        return untuned, Narrowed([self._participant.pick(running, 0)], rivals)
 
     def _runs(self, call: TunedCall, config: int) -> bool:
         if (wanted := call.wanted(config)) is None:
@@ -208,5 +183,5 @@ class Recorder:
         return variant is not None and not shortage(variant, call.device)
 
 
-def _confirmed(compilation: Compilation, result: Compiled) -> bool:
-    return (variant := result.variant()) is not None and compilation.confirms(variant)
+def _is_doubted(compilation: Compilation, result: Compiled) -> bool:
+    return (variant := result.variant()) is None or bool(compilation.objection(variant))

@@ -5,8 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
+from kbundle.bundle.format import Capture
 from kbundle.bundle.reader import Bundle
 from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build, from_nearest, labels
 from kbundle.model.candidates import describe, describe_only, differing
 from kbundle.model.captured import answers_alike
 from kbundle.model.catalog import Family
@@ -17,9 +19,17 @@ from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner
-from kbundle.providers.captured.answers import Code, TunedCall, choice_of, new_residency, stats_of
-from kbundle.providers.captured.options import ServeOptions, why_other_version, why_unproven
+from kbundle.providers.captured.answers import (
+    Code,
+    Mode,
+    TunedCall,
+    choice_of,
+    new_residency,
+    stats_of,
+)
+from kbundle.providers.captured.options import ServeOptions, why_unproven
 from kbundle.providers.captured.other_cards import recipe_entry, why_no_target, why_not_replayed
+from kbundle.providers.captured.releases import makers_of, why_other_release, why_other_version
 from kbundle.providers.captured.served_host_code import ServedHostCode
 from kbundle.providers.captured.shipped import Shipped
 from kbundle.providers.captured.winners import nearest_first
@@ -27,6 +37,7 @@ from kbundle.recording.misses import MissLog
 from kbundle.runtime.launch.library import Stats
 
 _SHIP = "Run `kbundle ship`."
+_CONSENT = "If you trust the bundle, pass --host-code or host_code=True."
 
 
 class ServedBundle:
@@ -43,24 +54,25 @@ class ServedBundle:
         self._kernels: dict[tuple[str, Target], Shipped] = {}
         self._sources: dict[tuple[str, str], bool] = {}
         self._anonymous: dict[str, tuple[str, list[str]]] = {}
-        self.host = (
-            ServedHostCode(opened, has_consent=options.host_code)
-            if isinstance(opened, Bundle)
-            else None
-        )
+        self.host = ServedHostCode(opened) if isinstance(opened, Bundle) else None
         self._residency = new_residency(lambda number: self._bundle.module(number))
 
     def stats(self) -> Stats:
         return stats_of(self._residency, self.compiles, self.misses)
 
     def skips(self, kernel: str) -> bool:
-        capture = self._opened.capture if isinstance(self._opened, Bundle) else None
-        return bool(capture and capture.skips(kernel))
+        return bool(self._capture and self._capture.skips(kernel))
 
-    def captures(self, jit: str) -> bool:
-        if not (capture := self._opened.capture if isinstance(self._opened, Bundle) else None):
-            return True
-        return capture.host_code or not JITS[jit].needs_host_code
+    @property
+    def mode(self) -> Mode:
+        if isinstance(self._opened, Bundle) and not (self._capture and self._capture.host_code):
+            return Mode.OFF
+        return Mode.LOAD if self.options.host_code else Mode.WITHHELD
+
+    @property
+    def expects_host_code(self) -> bool:
+        """Whether somebody would be surprised that a JIT makes its own."""
+        return self.options.host_code or (self.mode is not Mode.OFF and bool(self.host))
 
     def has_other_version(self, jit: str) -> bool:
         return not self.damage and why_other_version(self._bundle, jit) is not None
@@ -69,32 +81,38 @@ class ServedBundle:
         capture = None if self.damage else self._bundle.capture
         return bool(capture and wanted.definitions.digest in capture.idle)
 
-    def shortcut(self, jit: str, kernel: str, key: str, device: Profile) -> Code | None:
-        """A key that the workloads saw lead to two kernels is not to be trusted."""
-        try:
-            digests = self.host.variants(jit, key, device) if self.host else set()
-            if len(digests) != 1 or not (hosts := self.host_code(jit, key, device)):
-                return None
-            found = self._traced(jit, kernel, digests.pop(), device)
-        except BundleError as error:
-            self.damage = error
-            return None
-        if not (found and found.specialization):
-            return None
-        return self.code(Request.of(found.specialization, device), found, *hosts)
-
     @property
     def decided(self) -> str:
-        capture = self._opened.capture if isinstance(self._opened, Bundle) else None
-        return (capture and capture.decided) or ""
+        return (self._capture and self._capture.decided) or ""
 
-    def host_code(self, jit: str, key: str, device: Profile) -> list[bytes]:
+    def builds(self, asked: Build) -> list[Build]:
+        """With their bytes, which are read here so that damage is a miss."""
+        if not (self.host and self.options.host_code) or self._why_no_builds(asked):
+            return []
         try:
-            is_usable = not self.why_unusable(JITS[jit].compiles_with or jit, device)
-            return self.host.code(jit, key, device) if self.host and is_usable else []
+            return [_in_memory(build) for build in self.host.alike(asked) if build.artifacts]
         except BundleError as error:
             self.damage = error
             return []
+
+    def has_build(self, asked: Build) -> bool:
+        with suppress(BundleError):
+            return not self.damage and bool(self._bundle.inputs(asked.tool, asked.name))
+        return False
+
+    def why_traced(self, asked: Build) -> str:
+        """Completes "NAME is traced, since ..."."""
+        if problem := self._why_no_builds(asked):
+            return problem.cause.rstrip(".")
+        if self.mode is Mode.OFF:
+            return f"{self._bundle.label} has no host code. Ship it with `host_code = true`"
+        if not self.is_trusted:
+            return f"the host code in {self._bundle.label} is left unused. {_CONSENT[:-1]}"
+        assert self.host is not None
+        try:
+            return self.host.why_lacking(asked)
+        except BundleError as error:
+            return error.cause.rstrip(".")
 
     def family(self, kernel: str) -> Family | None:
         with suppress(BundleError):
@@ -104,16 +122,12 @@ class ServedBundle:
 
     def why_unusable(self, jit: str, device: Profile) -> Error | None:
         """Why the bundle can serve nothing at all of one JIT's on `device`."""
-        problem: Error | None
-        if problem := self.damage or why_unproven(self._bundle):
-            return problem
-        problem = why_no_target(f"{self._bundle.label} has nothing", self._bundle, device)
-        if JITS[jit].needs_host_code and not self.is_trusted:
-            problem = problem or KernelMissingError(
-                f"{self._bundle.label} has {JITS[jit].title} kernels, which need its host code.\n",
-                "If you trust the bundle, pass --host-code or host_code=True.",
-            )
-        return problem or why_other_version(self._bundle, jit)
+        return (
+            self.damage
+            or why_unproven(self._bundle)
+            or why_no_target(f"{self._bundle.label} has nothing", self._bundle, device)
+            or why_other_version(self._bundle, jit)
+        )
 
     def as_shipped(self, wanted: Specialization) -> Specialization:
         """The call as this bundle would know it: its modules may have had other names."""
@@ -136,7 +150,7 @@ class ServedBundle:
     def find(self, wanted: Specialization, device: Profile) -> Variant | None:
         """The exact candidate, or else the one that assumes the most and nothing false."""
         try:
-            if JITS[wanted.jit].traces:
+            if wanted.is_traced:
                 return self._traced(wanted.jit, wanted.kernel, wanted.definitions.digest, device)
             for target in self._targets(wanted.jit, device):
                 exact = self._bundle.compiled_for(wanted, target)
@@ -146,16 +160,16 @@ class ServedBundle:
             self.damage = error
         return None
 
-    def code(self, request: Request, found: Variant, host: bytes | None = None) -> Code | None:
-        assert self.host is not None
+    def code(self, request: Request, found: Variant) -> Code | None:
         try:
-            module, made = self._bundle.module(found.module), found.specialization
-            if made and JITS[made.jit].needs_host_code and not host:
-                host = next(iter(self.host.code(made.jit, made.definitions.digest, None)), None)
+            module, launcher = self._bundle.module(found.module), self._launcher(found)
+            data = launcher.read("launcher") if launcher and self.options.host_code else None
         except BundleError as error:
             self.damage = error
             return None
-        return Code(found, module, self._residency, choice_of(request, found, self._bundle), host)
+        if launcher and not self.is_trusted:
+            return None
+        return Code(found, module, self._residency, choice_of(request, found, self._bundle), data)
 
     def known_unusable(self, wanted: Specialization, device: Profile) -> bool:
         """Whether the workloads asked for this too, and found that it cannot be compiled or run."""
@@ -173,15 +187,40 @@ class ServedBundle:
         found = nearest_first(family.winners, key, call.device, (tuned or targets)[0])
         return (replace(w, key=replace(w.key, kernel=call.key.kernel)) for w in found)
 
-    def explain(self, wanted: Specialization, device: Profile) -> Error:
+    def explain(self, wanted: Specialization, device: Profile, objection: str | None) -> Error:
         """Names only what differs from the nearest candidate that is shipped."""
-        if problem := self.why_unusable(wanted.jit, device):
+        found = self.find(wanted, device)
+        problem = self.why_unusable(wanted.jit, device)
+        if found and not (problem or self.is_trusted) and self._launcher(found):
+            cause = f"has {JITS[wanted.jit].title} kernels, which need its host code.\n"
+            problem = KernelMissingError(f"{self._bundle.label} {cause}", _CONSENT)
+        makers = makers_of(wanted.jit, wanted.kernel)
+        releases = (why_other_release(self._bundle, jit) for jit in makers)
+        if problem := problem or next(filter(None, releases), None):
             self.flaws.add(problem.cause)
             return problem
+        if objection:
+            return KernelMissingError(
+                f"{self._bundle.label} has other code for {wanted.kernel} than its JIT would make "
+                f"here: {objection}.\n",
+                "Undo that, or add the kernel to `skip` and run `kbundle ship`.",
+            )
         cause, fix = self._cause_and_fix(wanted, device)
         # On another card the usual fix would not help: the workload launches it already.
         card = why_not_replayed(self._bundle, device) if fix != _SHIP else None
         return KernelMissingError(f"{cause}\n", card or fix)
+
+    @property
+    def _capture(self) -> Capture | None:
+        return self._opened.capture if isinstance(self._opened, Bundle) else None
+
+    def _why_no_builds(self, asked: Build) -> Error | None:
+        assert asked.device is not None
+        return self.why_unusable(JITS[asked.tool].compiles_with or asked.tool, asked.device)
+
+    def _launcher(self, found: Variant) -> Build | None:
+        made = found.specialization
+        return self.host.launcher(made.jit, made.definitions.digest) if self.host and made else None
 
     @property
     def _bundle(self) -> Bundle:
@@ -238,25 +277,19 @@ class ServedBundle:
                 "about as it compiled.",
                 f"Add {recipe_entry(device)} to `devices`, then run `kbundle ship`.",
             )
-        if JITS[wanted.jit].traces:
-            return (
-                f"{label} has {kernel} as it was traced from something else: an argument, an "
-                "option, its source, a helper, a header or a value that it reads is different.",
-                "Run `kbundle ship`, with a workload that makes this call.",
-            )
-        if wanted.assembler not in (None, nearest.assembler):
+        if nearest.definitions.digest == wanted.definitions.digest:
             return (
                 f"{label} has {kernel} from another assembler.",
                 "Run `kbundle ship` with this one.",
             )
-        if nearest.definitions.digest == wanted.definitions.digest:
-            return (
-                f"{label} has other code for {kernel} than its JIT would make here: the program "
-                "has patched the JIT, or given an attribute to something that the kernel reads.",
-                "Undo that, or add the kernel to `skip` and run `kbundle ship`.",
-            )
-        return (
-            f"{label} has {kernel} from other source: the kernel, a function that it calls or a "
-            "value that they read has changed.",
-            _SHIP,
-        )
+        from kbundle.providers.captured.jobs import backend_of
+
+        shipped = self._bundle.inputs(wanted.jit, kernel).values()
+        now = labels(backend_of(wanted.jit).inputs(wanted.definitions))
+        difference = from_nearest(shipped, now) or "the bundle does not record which part differs"
+        return f"{label} has {kernel} from other source: {difference}.", _SHIP
+
+
+def _in_memory(build: Build) -> Build:
+    artifacts = tuple(replace(item, data=bytes(item.data)) for item in build.artifacts)
+    return replace(build, artifacts=artifacts)

@@ -1,54 +1,53 @@
-"""The host code of one served bundle. Without consent, only its index is ever read."""
+"""The builds of one served bundle: finds those that fit, or says which input differs."""
 
 from collections import defaultdict
 from functools import cached_property
 
-from kbundle.bundle.host_parts import HostPart
 from kbundle.bundle.reader import Bundle
+from kbundle.model.builds import Build, from_nearest
 from kbundle.model.devices import Profile
-from kbundle.model.host_code import HostEntry
-
-_Found = tuple[HostPart, HostEntry, slice]
+from kbundle.providers.captured.releases import other_release
 
 
 class ServedHostCode:
-    def __init__(self, bundle: Bundle, *, has_consent: bool) -> None:
-        self._bundle, self._has_consent = bundle, has_consent
-        self._latest: tuple[HostPart, bytes] | None = None
+    """It reads no artifact. Whoever does must have consent."""
 
-    def variants(self, jit: str, key: str, device: Profile) -> set[str]:
-        return {entry.variant for _, entry, _ in self._index.get((jit, key, device), ())}
+    def __init__(self, bundle: Bundle) -> None:
+        self._bundle = bundle
 
-    def code(self, jit: str, key: str, device: Profile | None) -> list[bytes]:
-        found = self._index.get((jit, key, device), ()) if self._has_consent else ()
-        return [self._unpacked(part)[span] for part, _, span in found]
+    def alike(self, asked: Build) -> list[Build]:
+        """Those that were made from the same inputs, on the same card, for a machine like this."""
+        found = self._by_key.get((asked.tool, asked.key, asked.device), ()) if asked.key else ()
+        return [build for build in found if build.environment == asked.environment]
 
-    def why_traced(self, name: str, cause: str) -> str | None:
-        """None if nobody has reason to expect anything else."""
-        label, is_shipped = (
-            self._bundle.label,
-            self._bundle.capture and self._bundle.capture.host_code,
-        )
-        if is_shipped and self._has_consent:
-            return f"{name} is traced afresh, since {cause}. `kbundle check` lists all that are."
-        if is_shipped:
+    def launcher(self, jit: str, definitions: str) -> Build | None:
+        """The host code that was compiled together with a kernel's cubin."""
+        return next(iter(self.alike(Build(jit, "", definitions))), None)
+
+    def why_lacking(self, asked: Build) -> str:
+        """Completes "NAME is traced, since ..."."""
+        named = [b for b in self._bundle.builds if (b.tool, b.name) == (asked.tool, asked.name)]
+        named = [self._bundle.with_inputs(build) for build in named if build.device]
+        if any(build.artifacts and not build.inputs for build in named):
             return (
-                f"the host code in {label} is left unused, so {name} and any others are traced "
-                "afresh. If you trust the bundle, pass --host-code or host_code=True."
+                f"{self._bundle.label} is from an earlier kbundle, whose keys could not prove its "
+                "host code right. Run `kbundle ship` again"
             )
-        lacking = f"{label} has no host code. Ship it with `host_code = true` in [capture]."
-        return lacking if self._has_consent else None
+        if known := next((build.cause for build in (asked, *self.alike(asked)) if build.cause), ""):
+            return known
+        if not named:
+            return "no workload made it"
+        if release := other_release(self._bundle, asked.tool):
+            return release
+        comparable = (build.facts for build in named if build.key)
+        return from_nearest(comparable, asked.facts) or named[0].cause or _OTHER_SIZES
 
     @cached_property
-    def _index(self) -> dict[tuple[str, str, Profile | None], list[_Found]]:
+    def _by_key(self) -> dict[tuple[str, str, Profile | None], list[Build]]:
         index = defaultdict(list)
-        for part in self._bundle.host_parts:
-            for entry, span in part.spans:
-                index[entry.jit, entry.key, entry.device].append((part, entry, span))
+        for build in self._bundle.builds:
+            index[build.tool, build.key, build.device].append(build)
         return index
 
-    def _unpacked(self, part: HostPart) -> bytes:
-        """One name's entries are asked for one after another."""
-        if not (latest := self._latest) or latest[0] is not part:
-            latest = self._latest = part, self._bundle.host_bytes(part)
-        return latest[1]
+
+_OTHER_SIZES = "the bundle has it only for other sizes"

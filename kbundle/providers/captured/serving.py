@@ -3,8 +3,10 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from kbundle.hooks.table import JITS
+from kbundle.model.builds import Build
 from kbundle.model.captured import shortage
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
@@ -15,7 +17,7 @@ from kbundle.model.winners import Decision
 from kbundle.providers.captured.answers import (
     Code,
     Compilation,
-    HostCodeUse,
+    Mode,
     Narrowed,
     Obstacle,
     Question,
@@ -28,7 +30,8 @@ from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
 
-NO_SHORTCUT = "the bundle has no shortcut for these arguments, sources and variables, and this GPU"
+_MOST_CAUSES = 10
+"""How many reasons for tracing get a warning. `check` lists them all."""
 
 
 class Served:
@@ -50,6 +53,7 @@ class Server:
         self._bundles = bundles
         self._skipped: dict[str, bool] = {}
         self._warned: set[object] = set()
+        self._causes: set[str] = set()
 
     def add(self, bundle: ServedBundle) -> ServedBundle:
         if known := next((old for old in self._bundles if old.options == bundle.options), None):
@@ -62,7 +66,16 @@ class Server:
         return self._bundles[0].stats()
 
     def may_serve(self, prefix: str) -> bool:
-        return bool(self._covering_any(prefix))
+        """Whether any kernel whose name starts so could be other than skipped."""
+        return any(bundle.options.may_cover(prefix) for bundle in self._bundles)
+
+    @property
+    def mode(self) -> Mode:
+        return max((bundle.mode for bundle in self._bundles), default=Mode.OFF)
+
+    @property
+    def decided(self) -> str:
+        return "".join(bundle.decided for bundle in self._bundles)
 
     def skips(self, kernel: str) -> bool:
         if (skipped := self._skipped.get(kernel)) is None:
@@ -73,30 +86,32 @@ class Server:
             )
         return skipped
 
-    def captures(self, jit: str) -> bool:
-        return any(bundle.captures(jit) for bundle in self._bundles)
-
     def can_wait(self, compilation: Compilation) -> bool:
         wanted = compilation.wanted
         return any(bundle.was_idle(wanted) for bundle in self._covering(wanted.kernel))
 
-    def shortcut(self, jit: str, kernel: str, key: str) -> Code | None:
-        device = current_device().profile
-        found = (bundle.shortcut(jit, kernel, key, device) for bundle in self._covering(kernel))
-        if (code := next(filter(None, found), None)) and code.choice:
-            note_use(code.choice, 0)
-        return code
+    def get(self, build: Build) -> Sequence[Build]:
+        asked = replace(build, device=current_device().profile)
+        return [found for bundle in self._of_tool(build.tool) for found in bundle.builds(asked)]
 
-    def note_shortcut(
-        self, wanted: Specialization, key: str, host: Callable[[], bytes | None]
-    ) -> None:
-        self.note_tracing(wanted.jit, wanted.kernel, key, NO_SHORTCUT)
+    def put(self, build: Build) -> None:
+        """There is one warning for each cause."""
+        if not (bundles := [b for b in self._of_tool(build.tool) if b.expects_host_code]):
+            return
+        asked = replace(build, device=current_device().profile)
+        bundle = next((b for b in bundles if b.has_build(build)), bundles[-1])
+        if (cause := bundle.why_traced(asked)) not in self._causes:
+            self._causes.add(cause)
+            if len(self._causes) <= _MOST_CAUSES:
+                message = f"kbundle: {build.name} is traced afresh, since {cause}."
+                warnings.warn_explicit(message, RuntimeWarning, *calling_line())
 
     def code(self, compilation: Compilation) -> Code | None:
-        wanted, device = compilation.wanted, compilation.device
+        wanted, device, objection = compilation.wanted, compilation.device, None
         request = Request.of(wanted, device)
         for bundle, found in self._finds(wanted, device):
-            if compilation.confirms(found) and (code := bundle.code(request, found)):
+            objection = compilation.objection(found)
+            if not objection and (code := bundle.code(request, found)):
                 assert code.choice is not None
                 if bundle.log:
                     bundle.log.chose(code.choice)
@@ -106,7 +121,7 @@ class Server:
             # The program expects the JIT's own error, which its front end gives with no assembler.
             compilation.front_end()
         else:
-            self._miss(wanted, device)
+            self._miss(wanted, device, objection)
         return None
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
@@ -122,12 +137,6 @@ class Server:
     def narrow(self, call: TunedCall) -> Narrowed:
         return Narrowed(self._entrants(call))
 
-    def cover(self, call: TunedCall) -> None:
-        """Production holds its races, so no key has rivals."""
-
-    def note_dependence(self, kernel: str, rivals: int) -> None:
-        pass
-
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         has = (b.family(kernel) and not b.why_unusable(jit, device) for b in self._covering(kernel))
         return self._bundle_to_blame(kernel).options.on_miss == "compile" and not any(has)
@@ -135,10 +144,7 @@ class Server:
     def expect(self, call: TunedCall) -> None:
         """There is nothing to compile."""
 
-    def decided(self, jit: str) -> str:
-        return "".join(bundle.decided for bundle in self._covering_any(JITS[jit].prefix))
-
-    def decision(self, question: Question) -> Decision | None:
+    def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
         """What no workload asked is timed as it always was, unless a miss is an error."""
         bundles = self._covering(kernel := question.key.kernel)
         families = filter(None, (bundle.family(kernel) for bundle in bundles))
@@ -147,29 +153,8 @@ class Server:
         is_strict = any(bundle.options.on_miss == "error" for bundle in bundles)
         return Decision(question.default) if is_strict else None
 
-    def note_decision(self, question: Question, decision: Decision) -> None:
-        """Only `tune` keeps them."""
-
-    def use_of_host_code(self) -> HostCodeUse:
-        return "runs" if any(bundle.options.host_code for bundle in self._bundles) else "none"
-
-    def host_code(self, jit: str, key: str) -> Sequence[bytes]:
-        device = current_device().profile
-        return [data for bundle in self._bundles for data in bundle.host_code(jit, key, device)]
-
-    def note_host_code(self, jit: str, name: str, key: str, variant: str, data: bytes) -> None:
-        """Only a replay keeps it."""
-
-    def note_tracing(self, jit: str, name: str, key: str | None, cause: str) -> None:
-        """There is one warning for each bundle."""
-        for bundle in self._covering_any(JITS[jit].prefix):
-            reason = bundle.host and bundle.host.why_traced(name, cause)
-            if reason and (bundle, jit) not in self._warned:
-                self._warned.add((bundle, jit))
-                warnings.warn_explicit(f"kbundle: {reason}", RuntimeWarning, *calling_line())
-
-    def _covering_any(self, prefix: str) -> list[ServedBundle]:
-        return [bundle for bundle in self._bundles if bundle.options.may_cover(prefix)]
+    def _of_tool(self, tool: str) -> list[ServedBundle]:
+        return [bundle for bundle in self._bundles if bundle.options.may_cover(JITS[tool].prefix)]
 
     def _entrants(self, call: TunedCall) -> Sequence[int]:
         """The nearest key's choice that is allowed and shipped for this call."""
@@ -204,10 +189,11 @@ class Server:
         bundles = self._covering(wanted.kernel)
         return any(bundle.known_unusable(bundle.as_shipped(wanted), device) for bundle in bundles)
 
-    def _miss(self, wanted: Specialization, device: Profile) -> None:
+    def _miss(self, wanted: Specialization, device: Profile, objection: str | None = None) -> None:
         bundle = self._bundle_to_blame(wanted.kernel)
-        error = bundle.explain(bundle.as_shipped(wanted), device)
-        if bundle.log:
+        error = bundle.explain(bundle.as_shipped(wanted), device, objection)
+        # What a shortcut asks for has only the digest of its definitions.
+        if bundle.log and wanted.definitions.payload:
             bundle.log.missed(Request.of(wanted, device), error)
         self._missed(bundle, wanted.jit, wanted.kernel, error)
 

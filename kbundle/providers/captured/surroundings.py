@@ -51,7 +51,5 @@ def _note_foreign(loaded: set[str], scratch: Path) -> None:
 
 def escaped(scratch: Path) -> list[str]:
     """What was compiled out of reach: a process that takes part has caches of its own."""
-    # A JIT that traces is left alone in a release that is not supported, and may then use its own.
-    variables = (jit.cache_variable for jit in JITS.values() if not jit.traces)
-    folders = (scratch / _UNREACHED / variable for variable in filter(None, variables))
-    return sorted({path.stem for folder in folders for path in folder.rglob("*.cubin")})
+    patterns = (f"{jit.cache_variable}/**/{jit.telltale}" for jit in JITS.values() if jit.telltale)
+    return sorted({path.stem for each in patterns for path in (scratch / _UNREACHED).glob(each)})
