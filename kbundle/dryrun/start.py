@@ -22,6 +22,13 @@ PRIVATE_NAMES = (
     "torch.library._impls",
 )
 """What the dry run needs of torch, beside its public interface."""
+NCCL_PRIVATE_NAMES = (
+    "torch.distributed.ProcessGroup._get_backend",
+    "torch.distributed.ProcessGroupNCCL.Options._timeout",
+    "torch.distributed.ProcessGroupNCCL._comm_ptr",
+    "torch.distributed.distributed_c10d._world",
+)
+"""What it also needs of a build that has NCCL."""
 
 _TOO_LATE = CannotBuild(
     "torch was imported before kbundle could start", "Remove the .pth file that imports it"
@@ -71,6 +78,8 @@ class DryRun:
             refusal.install(self.obstacle, self.gpus)
             return None
         require(*PRIVATE_NAMES)
+        if hasattr(sys.modules["torch"].distributed, "ProcessGroupNCCL"):
+            require(*NCCL_PRIVATE_NAMES)
         from kbundle.dryrun import values
 
         values.install(self.shared)

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from kbundle.dryrun.start import PRIVATE_NAMES
+from kbundle.dryrun.start import NCCL_PRIVATE_NAMES, PRIVATE_NAMES
 from tests.project import ROOT
 
 _FOR_META_TENSORS = ROOT / "kbundle/dryrun/custom_ops.py"
@@ -19,6 +19,7 @@ def test_the_private_attributes_that_are_used_are_the_ones_that_are_checked_for(
         and re.match("_[^_]", node.attr)
         and ast.unparse(node.value) not in ("self", "sys", "os")
     }
-    listed = {part for name in PRIVATE_NAMES for part in name.split(".") if part[0] == "_"}
+    names = PRIVATE_NAMES + NCCL_PRIVATE_NAMES
+    listed = {part for name in names for part in name.split(".") if part[0] == "_"}
     assert listed - used == {"_guards"}  # That module is taken from `sys.modules`, by a string.
     assert used - listed == {"_schema", "_index_put_impl_"}
