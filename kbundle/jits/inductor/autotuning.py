@@ -109,7 +109,7 @@ def install(answers: Answers) -> None:
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
         """Of configs that tie, Inductor takes the first."""
         is_the_programs = self.device_props.type == "cuda" and not is_timing()
-        if is_the_programs and cannot_benchmark(kernel_name(self.fn)):
+        if is_the_programs and cannot_benchmark(self.fn.__name__):
             return 0.0
         return stock_bench(self, *args, **kwargs)
 

@@ -127,6 +127,17 @@ def active_device() -> Device:
     return current_device(triton.runtime.driver.active.get_current_device())
 
 
+def has_started_cuda() -> bool:
+    """Whether it is harmless to ask which device is active."""
+    if is_dry_run():
+        return True
+    if torch := sys.modules.get("torch"):
+        return bool(torch.cuda.is_initialized())
+    from kbundle.runtime.devices.driver.api import initialised_in
+
+    return bool(initialised_in)
+
+
 def is_active_target(target: Any) -> bool:
     """False for code that a program compiles for some other machine."""
     return (

@@ -3,7 +3,7 @@
 import importlib
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,12 @@ from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.triton.describing import Described, describe
-from kbundle.jits.triton.driver import active_device, is_active_target, stands_aside
+from kbundle.jits.triton.driver import (
+    active_device,
+    has_started_cuda,
+    is_active_target,
+    stands_aside,
+)
 from kbundle.jits.triton.front_end import front_end_digest, source_of
 from kbundle.jits.triton.kernels import Kernel
 from kbundle.jits.triton.namespaces import back_end_digest, language_digest
@@ -36,6 +41,8 @@ class Compilation:
     src: Any
     target: Any
     options: dict[str, Any] | None
+    likely_device: Profile | None = None
+    """What stands for the device in a process that has not started CUDA."""
 
     @cached_property
     def described(self) -> Described:
@@ -48,7 +55,7 @@ class Compilation:
 
     @cached_property
     def device(self) -> Profile:
-        return active_device().profile
+        return self.likely_device or active_device().profile
 
     def front_end(self) -> str:
         return front_end_digest(self.src, self.target, self.options)
@@ -95,7 +102,11 @@ def install(answers: Answers) -> None:
         compilation = Compilation(src, target, options)
         if getattr(_this_thread, "intercepting", False):
             raise _Intercepted(compilation)
-        if stands_aside.is_set() or not is_active_target(target):
+        if stands_aside.is_set():
+            return compilation.stock()
+        if not has_started_cuda():
+            return _before_cuda(answers, compilation) or compilation.stock()
+        if not is_active_target(target):
             return compilation.stock()
         if kernel := _answered(answers, compilation):
             return kernel
@@ -107,6 +118,18 @@ def install(answers: Answers) -> None:
     # A function that has run already keeps the compiler in an attribute, which this outranks.
     current = property(lambda _: triton.compiler.compile, lambda *_: None)
     patch(JITFunction, ["compile"], compile=current)
+
+
+def _before_cuda(answers: Answers, compilation: Compilation) -> Any:
+    """Triton compiles for a target that it is given without starting CUDA, so this must too."""
+    target = compilation.target
+    if not (likely := target.backend == "cuda" and answers.likely_device(int(target.arch))):
+        return None
+    kernel = _answered(answers, replace(compilation, likely_device=likely))
+    if kernel and kernel.depends_on_the_card:
+        # Triton's own compile would have asked the device as well.
+        return _answered(answers, compilation) if is_active_target(target) else None
+    return kernel
 
 
 def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:

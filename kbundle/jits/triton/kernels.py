@@ -77,6 +77,11 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         return twin
 
     @property
+    def depends_on_the_card(self) -> bool:
+        """Whether it asked about the device as it compiled."""
+        return bool((made := self._code.variant.specialization) and made.asked)
+
+    @property
     def takes_a_constant(self) -> bool:
         """Whether the code takes an integer that the call's signature has as the constant 1."""
         made = self._code.variant.specialization

@@ -153,6 +153,9 @@ class Answers(Protocol):
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         """Whether it is sure that the JIT will be left to compile all of a kernel's candidates."""
 
+    def likely_device(self, sm: int) -> Profile | None:
+        """A card to look up code by, until CUDA starts. None if this machine should have none."""
+
     def expect(self, call: TunedCall) -> None:
         """A hint that it will soon be launched."""
 

@@ -135,6 +135,10 @@ class Recorder:
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         return False
 
+    def likely_device(self, sm: int) -> Profile | None:
+        """A trace must name the very card."""
+        return device if (device := current_device().profile).sm == sm else None
+
     def expect(self, call: TunedCall) -> None:
         is_alone = len(call.configs) == 1
         if (is_alone or not self._winners) and (wanted := call.wanted(0)):

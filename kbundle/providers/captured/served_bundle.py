@@ -1,6 +1,6 @@
 """One served bundle: finds the code for a call in it, or says why there is none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -11,7 +11,7 @@ from kbundle.model.candidates import describe, describe_only, differing
 from kbundle.model.captured import answers_alike
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
-from kbundle.model.devices import Profile
+from kbundle.model.devices import Profile, typical_device
 from kbundle.model.errors import BundleError, Error, KernelMissingError
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
@@ -61,6 +61,13 @@ class ServedBundle:
         if not (capture := self._opened.capture if isinstance(self._opened, Bundle) else None):
             return True
         return capture.host_code or not JITS[jit].needs_host_code
+
+    def device_of(self, sm: int) -> Profile | None:
+        """A card of this capability that it serves: one that was replayed, if there is any."""
+        capture = None if self.damage else self._bundle.capture
+        if not (capture and fitting(capture.targets, sm)):
+            return None
+        return next((card for card in capture.devices if card.sm == sm), typical_device(sm))
 
     def has_other_version(self, jit: str) -> bool:
         return not self.damage and why_other_version(self._bundle, jit) is not None
@@ -116,10 +123,12 @@ class ServedBundle:
         return problem or why_other_version(self._bundle, jit)
 
     def as_shipped(self, wanted: Specialization) -> Specialization:
-        """The call as this bundle would know it: its modules may have had other names."""
+        """The call as this bundle would know it: its modules or its tool may have other names."""
         capture = None if self.damage else self._bundle.capture
         digest = wanted.definitions.digest
         with suppress(BundleError):
+            if capture and wanted.assembler:
+                wanted = replace(wanted, assembler=self._assembler_name(wanted, capture.targets))
             if capture and capture.aliases and not self._has_source(wanted):
                 from kbundle.providers.captured.jobs import backend_of
 
@@ -203,6 +212,11 @@ class ServedBundle:
             variants = self._bundle.variants(kernel, str(target), tags=["specialization"])
             self._kernels[key] = Shipped(variants)
         return self._kernels[key]
+
+    def _assembler_name(self, wanted: Specialization, targets: Iterable[Target]) -> str | None:
+        """`files` has every name of the call's assembler, and a kernel was shipped under one."""
+        known = {name for t in targets for name in self._shipped(wanted.kernel, t).assemblers}
+        return next((name for name in wanted.files if name in known), wanted.assembler)
 
     def _has_source(self, wanted: Specialization) -> bool:
         capture, kernel, digest = self._bundle.capture, wanted.kernel, wanted.definitions.digest

@@ -132,6 +132,9 @@ class Server:
         has = (b.family(kernel) and not b.why_unusable(jit, device) for b in self._covering(kernel))
         return self._bundle_to_blame(kernel).options.on_miss == "compile" and not any(has)
 
+    def likely_device(self, sm: int) -> Profile | None:
+        return next(filter(None, (bundle.device_of(sm) for bundle in self._bundles)), None)
+
     def expect(self, call: TunedCall) -> None:
         """There is nothing to compile."""
 

@@ -13,6 +13,7 @@ from kbundle.model.specializations import Specialization
 class Shipped:
     def __init__(self, variants: Iterable[Variant]) -> None:
         self._all = {made: item for item in variants if (made := item.specialization)}
+        self.assemblers = {made.assembler for made in self._all}
         self._params: dict[Specialization, frozenset[tuple[str, str]]] = {}
         self._alike: defaultdict[tuple[str, bytes], list[Specialization]] = defaultdict(list)
         for made in self._all:

@@ -43,12 +43,14 @@ def environment(
     folder.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=folder))
     variables = os.environ | management.environment(find_device(device), gpus, folder, os.environ)
+    nvml = variables["LD_LIBRARY_PATH"]
     variables |= libraries.environment(find_device(device), gpus, variables)
     if strict:
         from tests import double
         from tests.extras.capture.program import GPUS
 
         variables |= double.environment([GPUS[device]] * gpus)
+        variables["LD_LIBRARY_PATH"] += os.pathsep + nvml
     order = {
         "folder": str(folder),
         "strict": strict,

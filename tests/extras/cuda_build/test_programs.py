@@ -51,7 +51,11 @@ def stock_and_served(program, command):
     ],
     ids=["ddp", "fsdp2 and tp", "compiled"],
 )
-def test_each_served_launch_is_the_one_that_stock_torch_makes(program, name, launcher, kernels):
+def test_each_served_launch_is_the_one_that_stock_torch_makes(
+    program, monkeypatch, name, launcher, kernels
+):
+    # A served program races a halved reduction block in more places than stock tries one.
+    monkeypatch.setenv("TORCHINDUCTOR_DYNAMIC_SCALE_RBLOCK", "0")
     stock, served, traced = stock_and_served(program, start(program, name, *launcher))
     assert not traced
     assert all(any(kernel in launch.name for launch in stock) for kernel in kernels), stock
