@@ -10,7 +10,8 @@ from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.triton.compiled import describe_compiled
 from kbundle.compiler.triton.invocation import compile_source, prepare
 from kbundle.jits.triton import renaming
-from kbundle.jits.triton.front_end import EVIDENCE, PINNED_OPTIONS, module_digest, source_of
+from kbundle.jits.triton.front_end import PINNED_OPTIONS, module_digest, source_of
+from kbundle.model.captured import EVIDENCE
 from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import JitBackend
@@ -74,14 +75,14 @@ def _use_files(wanted: Specialization) -> str | None:
     """Point Triton at the tools that take the place of its own. Gives one that is not here."""
     from triton.backends.nvidia import compiler
 
-    from kbundle.jits.triton.tools import LIBDEVICE, assembler_knob, content_of
+    from kbundle.jits.triton.tools import LIBDEVICE, assembler_knob, names_of
 
     assembler = assembler_knob(wanted.target.sm).key
     contents = {LIBDEVICE: wanted.environment.get(LIBDEVICE), assembler: wanted.assembler}
     for variable, content in contents.items():
         if content:
             os.environ[variable] = path = wanted.files.get(str(content), "")
-            if content_of(path) != content:
+            if content not in names_of(path):
                 return path or variable
     # It holds the PTX version of whichever assembler an earlier job had.
     compiler.get_features.cache_clear()

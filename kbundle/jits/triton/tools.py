@@ -1,7 +1,11 @@
-"""A `ptxas` or a libdevice that takes the place of Triton's own is known by its content."""
+"""A `ptxas` or a libdevice that takes the place of Triton's own is known by its content.
+
+The `ptxas` in torch's wheel is known by its release, since each kind of CPU has its own build.
+"""
 
 import hashlib
 import os
+import re
 import shutil
 from functools import cache
 from pathlib import Path
@@ -13,6 +17,8 @@ from triton.backends.nvidia import compiler
 
 LIBDEVICE = "TRITON_LIBDEVICE_PATH"
 OWN_LIBDEVICE = str(Path(compiler.__file__).parent / "lib" / "libdevice.10.bc")
+_TORCHS = "/torch/bin/ptxas"
+_RELEASE = re.compile(rb"Cuda compilation tools, release [\d.]+, (V[\d.]+)")
 
 
 def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str, str]]:
@@ -20,15 +26,11 @@ def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str,
     knob = assembler_knob(sm)
     path = vars(knobs.nvidia).get(knob.name) or os.environ.get(knob.key)
     # torch names its own from its first compile on. That must not make a miss of another order.
-    if path and path.endswith("/torch/bin/ptxas") and not is_generated:
+    if path and path.endswith(_TORCHS) and not is_generated:
         path = None
     # Triton too passes over one that is not there.
-    if (
-        path
-        and path != knob.default_path
-        and (content := content_of(path := shutil.which(path) or ""))
-    ):
-        return content, {content: os.path.abspath(path)}
+    if path and path != knob.default_path and (names := names_of(path := shutil.which(path) or "")):
+        return names[0], dict.fromkeys(names, os.path.abspath(path))
     return "" if os.path.exists(knob.default_path) else None, {}
 
 
@@ -37,6 +39,20 @@ def assembler_knob(sm: int) -> Any:
     """Triton has two, and its releases differ in which serves what. Reading one would run it."""
     unread = SimpleNamespace(nvidia=SimpleNamespace(**vars(type(knobs.nvidia))))
     return FunctionType(compiler.get_ptxas.__code__, {"knobs": unread})(sm)
+
+
+def names_of(path: str) -> list[str]:
+    """What a bundle may know a tool by, the best first. It is empty if the file cannot be read."""
+    if not (content := content_of(path)):
+        return []
+    release = _release(path, content) if path.endswith(_TORCHS) else None
+    return [release, content] if release else [content]
+
+
+@cache
+def _release(path: str, content: str) -> str | None:
+    found = _RELEASE.search(Path(path).read_bytes())
+    return f"ptxas {found[1].decode()}" if found else None
 
 
 def content_of(path: str) -> str | None:
