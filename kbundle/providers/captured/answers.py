@@ -156,6 +156,9 @@ class Artifacts(Protocol):
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         """Whether it is sure that the JIT will be left to compile all of a kernel's candidates."""
 
+    def likely_device(self, sm: int) -> Profile | None:
+        """A card to look up code by, until CUDA starts. None if this machine should have none."""
+
     def can_wait(self, compilation: Compilation) -> bool:
         """Whether to ask for its `code` only when the program first uses it, if it ever does."""
 
