@@ -1,181 +1,242 @@
 """Compiled graphs as host code: the entries of AOTAutograd's and Inductor's caches.
 
-torch makes the keys and tests the guards. A bundle's entries are offered before those on disk.
+A bundle's entries are found by kbundle's keys and offered before those on disk, and torch tests
+their guards. While they are recorded, torch is given kbundle's keys in place of its own, so an
+entry of AOTAutograd's names Inductor's entries by keys that mean the same in production.
 """
 
 import json
 import pickle
 import re
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import CompileContext
-from torch._inductor import codecache
+from torch._inductor import codecache, compile_fx, output_code
 from torch._inductor.runtime import triton_compat
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.inductor import lookups, pieces
+from kbundle.jits.inductor import entries, lookups, pieces
 from kbundle.jits.inductor.lookups import Lookup
-from kbundle.jits.inductor.operators import Unseen, code_outside_the_key
 from kbundle.jits.triton.naming import GENERATED
-from kbundle.model.encoding import compact, digest
-from kbundle.providers.captured.answers import Answers, HostCodeUse
+from kbundle.model.builds import Build
+from kbundle.model.encoding import digest
+from kbundle.providers.captured.answers import Answers, Mode
 from kbundle.runtime.devices.current import is_dry_run
 
 _AUTOGRAD, _INDUCTOR = autograd_cache.AOTAutogradCache, codecache.FxGraphCache
-_TRITON = "Triton's digest"
-_NOT_THERE = "the bundle has none for this source, these inputs and options, and this torch and GPU"
-_DIRECTIONS = "compiled_fw", "compiled_bw"
-_this_thread = threading.local()
-_scales: dict[str, list[int]] = {}
-"""By torch's key, how many bits each dynamic size had when it was last looked up."""
+_by_key: dict[str, Lookup] = {}
+"""By the key that torch was given."""
+_made: defaultdict[str, list[Build]] = defaultdict(list)
+"""What this process has recorded. It trusts no cache on disk, whose keys are too weak."""
 
 
 def install(answers: Answers) -> None:
+    _make_keys(answers)
     _offer(answers)
+    _observe(answers)
     _keep(answers)
-    _report(answers)
-    if decided := answers.decided(GENERATED):
+    if decided := answers.decided:
         # A graph that is on disk may follow other decisions, and so want other kernels.
         for kind in (_AUTOGRAD, _INDUCTOR):
             folder = kind._get_tmp_dir
             patch(kind, _get_tmp_dir=staticmethod(lambda own=folder: f"{own()}-{decided}"))
 
 
-def _offer(answers: Answers) -> None:
-    stock_candidates = codecache.GuardedCache.iterate_over_candidates.__func__
-    stock_find = codecache.GuardedCache.find_guarded_entry.__func__
-    stock_triton_key = triton_compat.triton_key
+def _make_keys(answers: Answers) -> None:
+    stock_autograd, stock_inductor = autograd_cache.autograd_cache_key, _INDUCTOR.prepare_key
+    stock_dumps, stock_triton = codecache.FxGraphCachePickler.dumps, triton_compat.triton_key
 
-    def find(cls: Any, key: str, local: bool, remote: Any, evaluate: Any, hints: Any) -> Any:
-        _scales[key] = [int(hint).bit_length() for hint in hints]
-        return stock_find(cls, key, local, remote, evaluate, hints)
+    def dumps(self: Any, value: Any) -> Any:
+        data = stock_dumps(self, value)
+        if isinstance(value, codecache.FxGraphHashDetails) and _mode(answers) >= Mode.LOAD:
+            is_outer = isinstance(value, autograd_cache.AOTAutogradCacheDetails)
+            (lookups.current() if is_outer else lookups.current("Inductor")).learn(value, self)
+        return data
 
-    def candidates(cls: Any, local: bool, remote: Any, key: str) -> Iterator[tuple[Any, ...]]:
-        def distance(pair: tuple[list[int], bytes]) -> int:
-            return sum(abs(a - b) for a, b in zip(pair[0], _scales.get(key, ()), strict=False))
+    def chosen(lookup: Lookup, key: str) -> str:
+        if lookup.build.key:
+            key = lookup.build.key if _mode(answers) is Mode.RECORD else key
+            _by_key[key := key + "_piece" * lookup.is_piece] = lookup
+        return key
 
-        own = lookup.key if (lookup := lookups.by_key.get(key)) else key
-        # A dynamic graph's kernels are made for the sizes that it was traced with.
-        for _, content in sorted(map(_unpacked, shipped(own)), key=distance):
-            if lookup:
-                lookup.cause = "the bundle has it for other sizes"
-            # One may name a class of the program's that has gone.
-            with suppress(Exception):
-                if hasattr(entry := pickle.loads(content), "guards_expr"):
-                    yield entry, content, True
-        if not (lookup and lookup.is_piece):
-            yield from stock_candidates(cls, local, remote, key)
+    def autograd_key(*args: Any, **kwargs: Any) -> Any:
+        lookup = lookups.begin()
+        try:
+            with pieces.cacheable(lookup) if _mode(answers) >= Mode.LOAD else nullcontext():
+                key, lines = stock_autograd(*args, **kwargs)
+        except Exception as error:
+            lookup.cause, lookup.is_piece, lookup.held = _uncacheable(error), False, None
+            raise
+        return chosen(lookup, key), lines
 
-    def shipped(key: str | None) -> Sequence[bytes]:
-        return answers.host_code(GENERATED, key) if key and _uses(answers) == "runs" else ()
+    def inductor_key(*args: Any, **kwargs: Any) -> Any:
+        lookup = lookups.begin("Inductor")
+        found, facts = stock_inductor(*args, **kwargs)
+        if not found and not (outer := lookups.current()).cause:
+            outer.cause = _uncacheable(facts.get("cache_bypass_reason"))
+        return found and (chosen(lookup, found[0]), found[1]), facts
 
     @cache
     def triton_key() -> str:
         """It hashes hundreds of megabytes. A bundle serves only the release that it has this of."""
-        key = next((data.decode() for data in shipped(_TRITON)), None) or str(stock_triton_key())
-        if _uses(answers) == "keeps":
-            answers.note_host_code(GENERATED, _TRITON, _TRITON, "", key.encode())
+        build, mode = Build.of(GENERATED, "Triton's digest", {"of": "Triton"}), _mode(answers)
+        shipped = answers.get(build) if mode is Mode.LOAD else ()
+        key = shipped[0].read("digest").decode() if shipped else str(stock_triton())
+        if mode is Mode.RECORD:
+            answers.put(build.giving("", digest=key.encode()))
         return key
 
-    patch(codecache.GuardedCache, find_guarded_entry=classmethod(find))
-    patch(codecache.GuardedCache, iterate_over_candidates=classmethod(candidates))
+    patch(codecache.FxGraphCachePickler, dumps=dumps)
+    patch(autograd_cache, autograd_cache_key=autograd_key)
+    patch(_INDUCTOR, prepare_key=staticmethod(inductor_key))
     patch(triton_compat, triton_key=triton_key)
     patch(codecache, ["triton_key"], triton_key=triton_key)
 
 
+def _offer(answers: Answers) -> None:
+    stock_candidates = codecache.GuardedCache.iterate_over_candidates.__func__
+    stock_find = codecache.GuardedCache.find_guarded_entry.__func__
+    stock_load = output_code.CompiledFxGraph.after_deserialization
+
+    def find(cls: Any, key: str, local: bool, remote: Any, evaluate: Any, hints: Any) -> Any:
+        if is_named := key not in _by_key and _mode(answers) is Mode.LOAD:
+            named = replace(Build.of(GENERATED, "", {}, "Python"), key=key)
+            _by_key[key] = Lookup(named, cause="")
+        if lookup := _by_key.get(key):
+            lookup.sizes = [*map(int, hints)]
+        found = stock_find(cls, key, local, remote, evaluate, hints)
+        if is_named and found[0] is None and len(key) == len(digest("")):
+            outer = lookups.current()
+            outer.cause = _by_key[key].cause or "the bundle lacks the code that Inductor made of it"
+        if is_named:
+            del _by_key[key]
+        return found
+
+    def candidates(cls: Any, local: bool, remote: Any, key: str) -> Iterator[tuple[Any, ...]]:
+        mode, lookup = _mode(answers), _by_key.get(key)
+        if lookup:
+            builds = _made[key] if mode is Mode.RECORD else answers.get(lookup.build)
+            # A dynamic graph's kernels are made for the sizes that it was traced with.
+            for build in sorted(builds, key=lambda build: _distance(build, lookup.sizes)):
+                try:
+                    entry = pickle.loads(content := build.read("graph"))
+                except Exception as error:
+                    lookup.cause = f"it does not unpickle here ({_in_one_line(error)})"
+                    continue
+                if hasattr(entry, "guards_expr"):
+                    yield entry, content, True
+        if not (lookup and (lookup.is_piece or mode is Mode.RECORD)):
+            yield from stock_candidates(cls, local, remote, key)
+
+    def after_deserialization(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock_load(*args, **kwargs)
+        except OSError as error:
+            lookups.current().cause = f"Inductor's folder cannot take its code ({error.strerror})"
+            raise
+
+    patch(codecache.GuardedCache, find_guarded_entry=classmethod(find))
+    patch(codecache.GuardedCache, iterate_over_candidates=classmethod(candidates))
+    patch(output_code.CompiledFxGraph, after_deserialization=after_deserialization)
+
+
+def _observe(answers: Answers) -> None:
+    """Tracing is always watched. The passes are too, if foreign code is registered with torch."""
+
+    def watch(owner: Any, name: str, cache: str = "AOTAutograd", always: bool = False) -> None:
+        stock = getattr(owner, name)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            is_on = _mode(answers) is Mode.RECORD
+            with lookups.current(cache).watched(always) if is_on else nullcontext():
+                return stock(*args, **kwargs)
+
+        patch(owner, **{name: watched})
+
+    watch(compile_fx, "run_pre_grad_passes")
+    watch(aot_autograd, "create_aot_state", always=True)
+    watch(aot_autograd, "aot_stage1_graph_capture", always=True)
+    watch(aot_autograd, "aot_stage2_compile")
+    watch(compile_fx, "fx_codegen_and_compile", "Inductor")
+    compile_graph = aot_autograd.aot_stage2_compile
+
+    def aot_stage2_compile(*args: Any, **kwargs: Any) -> Any:
+        """A trace that Dynamo gives up and begins again does not get to the end of this."""
+        lookup, mode = lookups.current(), _mode(answers)
+        if mode is Mode.RECORD:
+            lookup.cause = lookup.cause or lookup.unseen
+        compiled = compile_graph(*args, **kwargs)
+        if CompileContext.current_compile_id() and not lookup.is_traced and _has_gpu():
+            lookup.is_traced = True
+            if mode is not Mode.RECORD or (lookup.cause and not lookup.is_saved):
+                answers.put(lookup.build.failing(lookup.cause))
+            else:
+                Finalize(None, if_unsaved, (lookup,), exitpriority=0)
+        return compiled
+
+    def if_unsaved(lookup: Lookup) -> None:
+        if not lookup.is_saved:
+            never = "torch never saved it, which it does once the backward pass has run"
+            answers.put(lookup.build.failing(lookup.cause or never))
+
+    patch(aot_autograd, aot_stage2_compile=aot_stage2_compile)
+
+
 def _keep(answers: Answers) -> None:
-    def keep(kind: Any, save: str) -> None:
-        stock_save, stock_write = getattr(kind, save), kind._write_to_local_cache
-
-        def saving(key: str, entry: Any, *rest: Any, **named: Any) -> None:
-            _this_thread.entry = entry
-            try:
-                stock_save(key, entry, *rest, **named)
-            finally:
-                _this_thread.entry = None
-
+    def keeping(stock_write: Callable[[str, bytes], None]) -> Any:
         def write(key: str, content: bytes) -> None:
-            if (entry := getattr(_this_thread, "entry", None)) and _uses(answers) == "keeps":
-                _ship(answers, key, entry, content)
+            if _mode(answers) is Mode.RECORD and (lookup := _by_key.get(key)):
+                if not (build := _build_of(lookup, content)).cause:
+                    _made[key].append(build)
+                lookup.cause, lookup.is_saved = build.cause, True
+                answers.put(build) if lookup.held is None else lookup.held.append(build)
             stock_write(key, content)
 
-        patch(kind, **{save: staticmethod(saving)}, _write_to_local_cache=staticmethod(write))
+        return staticmethod(write)
 
-    keep(_AUTOGRAD, "save")
-    keep(_INDUCTOR, "_save_graph")
-
-
-def _ship(answers: Answers, key: str, entry: Any, content: bytes) -> None:
-    lookup, scales = (
-        lookups.by_key.get(key) or Lookup(lookups.current_name(), key),
-        _scales.get(key),
-    )
-    if cause := _why_not_shipped(entry):
-        answers.note_tracing(GENERATED, lookup.name, None, cause)
-    elif lookup.key and lookup.may_ship is not False:
-        variant = f"{digest(entry.guards_expr)[:16]}/{scales or ''}"
-        data = compact(scales or []) + b"\n" + content
-        ship = partial(answers.note_host_code, GENERATED, lookup.name, lookup.key, variant, data)
-        ship() if lookup.may_ship else lookup.waiting.append(ship)
+    for kind in (_AUTOGRAD, _INDUCTOR):
+        patch(kind, _write_to_local_cache=keeping(kind._write_to_local_cache))
 
 
-def _unpacked(data: bytes) -> tuple[list[int], bytes]:
-    scales, _, content = data.partition(b"\n")
-    return json.loads(scales), content
+def _build_of(lookup: Lookup, content: bytes) -> Build:
+    entry = pickle.loads(content)
+    directions = (getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw"))
+    parts = [d.fx_graph_cache_info[0] for d in directions if hasattr(d, "fx_graph_cache_info")]
+    causes = (lookup.cause, *(_by_key[key].cause for key in parts))
+    if cause := next(filter(None, causes), None):
+        return lookup.build.failing(cause)
+    data, sources = entries.cleaned(entry)
+    if any("async_compile.cpp" in source for source in sources):
+        return lookup.build.failing("it has C++ for the CPU that it was made on")
+    guards, sizes = digest(entry.guards_expr), json.dumps(lookup.sizes)
+    made = lookup.build.giving(digest([parts, sources]), graph=data)
+    return replace(made, guards=guards, variant=sizes)
 
 
-def _report(answers: Answers) -> None:
-    stock_key, stock_trace = autograd_cache.autograd_cache_key, aot_autograd.create_aot_state
-
-    def autograd_cache_key(module: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
-        lookup, is_used = lookups.begin(), _uses(answers) != "none"
-        try:
-            with pieces.cacheable(lookup) if is_used else nullcontext():
-                key, lines = stock_key(module, inputs, *rest, **named)
-        except Exception as error:
-            lookup.cause = f"torch cannot cache it ({_in_one_line(error):.200})"
-            raise
-        if is_used:
-            key += "_piece" * lookup.is_piece
-            lookup.cause, lookups.by_key[key] = _NOT_THERE, lookup
-            try:
-                lookup.key = key + code_outside_the_key(getattr(module, "gm", module), inputs)
-            except Unseen as cause:
-                lookup.cause = str(cause)
-        return key, lines
-
-    def create_aot_state(*args: Any, **kwargs: Any) -> Any:
-        # Inductor traces its own patterns too, in the course of a graph.
-        if CompileContext.current_compile_id() and not (lookup := lookups.current()).is_traced:
-            lookup.is_traced = True
-            if _has_gpu():
-                answers.note_tracing(GENERATED, lookup.name, lookup.key, lookup.cause)
-        return stock_trace(*args, **kwargs)
-
-    patch(autograd_cache, autograd_cache_key=autograd_cache_key)
-    patch(aot_autograd, create_aot_state=create_aot_state)
+def _distance(build: Build, sizes: list[int]) -> int:
+    pairs = zip(json.loads(build.variant), sizes, strict=False)
+    return sum(abs(shipped.bit_length() - size.bit_length()) for shipped, size in pairs)
 
 
-def _why_not_shipped(entry: Any) -> str | None:
-    bundled = (getattr(getattr(entry, name, None), "result", None) for name in _DIRECTIONS)
-    if any("async_compile.cpp" in getattr(part, "source_code", "") for part in (entry, *bundled)):
-        return "it has C++ for the CPU that it was made on"
-    return None
+def _uncacheable(reason: object) -> str:
+    return f"torch cannot cache it ({_in_one_line(reason)})"
 
 
-def _in_one_line(error: Exception) -> str:
-    return " ".join(re.sub(" at 0x[0-9a-f]+", "", str(error)).split())
+def _in_one_line(error: object) -> str:
+    return " ".join(re.sub(r" at 0x[0-9a-f]+|/\S*/", "", str(error)).split())[:200]
 
 
-def _uses(answers: Answers) -> HostCodeUse:
-    return use if (use := answers.use_of_host_code()) != "none" and _has_gpu() else "none"
+def _mode(answers: Answers) -> Mode:
+    return mode if (mode := answers.mode) > Mode.OFF and _has_gpu() else Mode.OFF
 
 
 def _has_gpu() -> bool:

@@ -18,8 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor import lookups
-from kbundle.jits.triton.naming import GENERATED
-from kbundle.providers.captured.answers import Answers
+from kbundle.providers.captured.answers import Answers, Mode
 
 _installed: list[bool] = []
 
@@ -37,17 +36,17 @@ def install(answers: Answers) -> None:
         return compiled
 
     def run_node(self: Any, node: Any) -> Any:
-        if node.op != "call_module" or answers.use_of_host_code() != "keeps":
+        if node.op != "call_module" or answers.mode is not Mode.RECORD:
             return stock_run(self, node)
         piece, (args, _) = self.fetch_attr(str(node.target)), self.fetch_args_kwargs_from_env(node)
         outputs = stock_run(self, node)
         if (lookup := lookups.current()).is_piece:
-            lookup.may_ship = _layouts(outputs) == _layouts(_on_fakes(piece, args, self.fake_mode))
-            for ship in lookup.waiting if lookup.may_ship else ():
-                ship()
-            if not lookup.may_ship:
-                cause = "DDP cuts it where Inductor changes an output's strides"
-                answers.note_tracing(GENERATED, lookup.name, None, cause)
+            held, lookup.held = lookup.held or [], None
+            if _layouts(outputs) != _layouts(_on_fakes(piece, args, self.fake_mode)):
+                lookup.cause = "DDP cuts it where Inductor changes an output's strides"
+                held = [lookup.build.failing(lookup.cause)]
+            for build in held:
+                answers.put(build)
         return outputs
 
     patch(compiler, compile_submod=compile_submod, run_node=run_node)
@@ -61,9 +60,9 @@ def cacheable(lookup: lookups.Lookup) -> Iterator[None]:
     if not (_installed and context and context.fakify_first_call):
         yield
         return
+    lookup.is_piece, lookup.held = True, []
     with mock.patch.object(context, "fakify_first_call", False):
         yield
-    lookup.is_piece, lookup.may_ship = True, None
 
 
 def _on_fakes(piece: Any, args: Any, mode: Any) -> Any:

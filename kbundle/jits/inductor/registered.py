@@ -1,0 +1,172 @@
+"""What a program has given torch or changed in it, as inputs of a graph.
+
+A hit runs none of it, so production must have registered just what the workload had.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch._inductor import config, decomposition, lowering, pattern_matcher
+from torch._inductor.codegen import common
+from torch._library import custom_ops, simple_registry
+from torch.utils import _python_dispatch, flop_counter
+
+from kbundle.jits.inductor.foreign import is_foreign
+from kbundle.jits.triton.tools import content_of
+
+_PACKAGES = tuple(
+    f"torch.{name}"
+    for name in (
+        *("_inductor", "_functorch", "_decomp", "_refs", "_prims", "_subclasses", "_tensor"),
+        *("_higher_order_ops", "_meta_registrations", "fx", "functional", "nn.functional"),
+        *("autograd", "utils.checkpoint", "distributed.tensor", "distributed._functional"),
+    )
+)
+"""Those that run between Dynamo's graph and the generated code."""
+_HOOKS = [name for name in config._config if "custom" in name or name.endswith(("passes", "class"))]
+_TRACED_KEYS = ("Autograd", "Composite", "Functionalize", "Autocast")
+_OWN_OPERATORS = ("aten", "prims", "inductor", "c10d", "_c10d", "_dtensor", "symm_mem", "fsdp")
+_LOWERED = {op for op in lowering.lowerings if op not in lowering.fallbacks}
+
+
+def foreign_code() -> dict[str, str]:
+    """Under each place in torch that holds any, what it is."""
+    found = {}
+    for label, table in _tables():
+        for key, value in [*table.items()]:
+            if callable(value) or type(value) in (staticmethod, classmethod):
+                if own := _foreign_in(value):
+                    found[f"{label}{key}"] = _described(own)
+    modes = torch.overrides._get_current_function_mode_stack()
+    for mode in (*modes, *_python_dispatch._get_current_dispatch_mode_stack()):
+        if is_foreign(type(mode).__module__):
+            found[f"the mode {type(mode).__name__}"] = "active"
+    return found
+
+
+def changed_tables() -> dict[str, object]:
+    """These changes bring no function that could be seen to be foreign."""
+    kernels = (name for name in torch.library._impls if name.startswith(("aten/", "prims/")))
+    traced = (name for name in kernels if name.rpartition("/")[2].startswith(_TRACED_KEYS))
+    return {
+        "the set of ATen's kernels in Python": sorted(traced),
+        "the set of Inductor's fallbacks": sorted(map(str, _LOWERED & {*lowering.fallbacks})),
+    }
+
+
+def foreign_operators(nodes: list[Any]) -> dict[Any, list[Any]]:
+    """Each with the nodes that may call it."""
+    found: dict[Any, list[Any]] = {}
+    for node in nodes:
+        for target in (node.target, *node.args[:2]):
+            is_packet = isinstance(target, torch._ops.OpOverloadPacket)
+            if is_packet or isinstance(target, torch._ops.OpOverload):
+                if not str(target).partition(".")[0].startswith(_OWN_OPERATORS):
+                    for op in [getattr(target, n) for n in target] if is_packet else [target]:
+                        found.setdefault(op, []).append(node)
+    return found
+
+
+def operator_inputs(operator: Any, nodes: list[Any]) -> Iterator[tuple[str, object]]:
+    """A fake function gives only shapes, so it is known by its file and by those."""
+    name = operator.name()
+    defined, entry = custom_ops.OPDEFS.get(name), simple_registry.singleton.find(name)
+    fake = getattr(defined, "_abstract_fn", None) or getattr(entry.fake_impl.kernel, "func", None)
+    yield f"the schema of {name}", (str(operator._schema), sorted(map(str, operator.tags)))
+    yield f"the fake function of {name}", (own := _foreign_in(fake)) and _described(own)
+    yield f"the result of {name}", [*map(_layout, _results(nodes))]
+    keys = [*_traced_keys(operator), *map(str, operator.py_kernels)]
+    rules = len(operator.python_key_table), len(entry.torch_dispatch_rules._data)
+    yield f"what is registered for {name}", (keys, rules, bool(defined and defined._backward_fn))
+
+
+def is_traced_into(operator: Any, nodes: list[Any]) -> bool:
+    """Whether the graph will hold the work of its kernels, which may be C++ and so run unseen."""
+    keys = " ".join(_traced_keys(operator))
+    has_gradient = any(result.requires_grad for result in _results(nodes))
+    return "CompositeImplicit" in keys or (has_gradient and "Autograd" in keys)
+
+
+def _traced_keys(operator: Any) -> list[str]:
+    lines = torch._C._dispatch_dump(operator.name()).splitlines()
+    keys = (line.partition(":")[0] for line in lines if "fallthrough" not in line)
+    return [key for key in keys if key.startswith(_TRACED_KEYS) and "Explicit" not in key]
+
+
+def _results(nodes: list[Any]) -> list[torch.Tensor]:
+    values = [node.meta.get("val", node.meta.get("example_value")) for node in nodes]
+    return [v for v in torch.utils._pytree.tree_leaves(values) if isinstance(v, torch.Tensor)]
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {[*tensor.shape]} {tensor.stride()} {tensor.device}"
+
+
+def _tables() -> Iterator[tuple[str, Any]]:
+    yield "the lowering of ", lowering.lowerings
+    yield "the decomposition of ", decomposition.decompositions
+    yield "the layout constraint of ", lowering._maybe_layout_constraints
+    yield "the FLOP formula of ", flop_counter.flop_registry
+    yield "Inductor's pass for ", common.custom_backend_passes
+    yield (
+        "Inductor's back end, in its ",
+        getattr(common.device_codegens.get("cuda"), "__dict__", {}),
+    )
+    yield "Inductor's ", {"choices": type(torch._inductor.virtualized.V.choices)}
+    for stage, table in torch._decomp.global_decomposition_table.items():
+        yield f"the {stage} decomposition of ", table
+    for name in _HOOKS:
+        hooks = functools.reduce(getattr, name.split("."), config)
+        yield f"{name} ", dict(enumerate(hooks if isinstance(hooks, list | tuple) else [hooks]))
+    for packet in [*vars(torch.ops.aten).values()]:
+        for op in getattr(packet, "__dict__", {}).values():
+            if isinstance(op, torch._ops.OpOverload) and op.py_kernels:
+                yield f"{op.name()} for ", op.py_kernels
+    for name, module in [*sys.modules.items()]:
+        if module and (name == "torch" or name.startswith(_PACKAGES)):
+            yield f"{name}.", (scope := vars(module))
+            for value in [*scope.values()]:
+                if issubclass(type(value), type) and value.__module__ == name:
+                    yield f"{name}.{value.__name__}.", vars(value)
+                elif "fx_passes" in name:
+                    yield from _patterns(value)
+    yield "torch.Tensor.", vars(torch.Tensor)
+
+
+def _patterns(value: Any) -> Iterator[tuple[str, Any]]:
+    held = value.values() if type(value) is dict else value if type(value) is list else [value]
+    for matcher in held:
+        if type(matcher) is pattern_matcher.PatternMatcherPass:
+            for entry in (entry for entries in matcher.patterns.values() for entry in entries):
+                # A replacement's functions are in the closure of its check.
+                cells = getattr(entry.extra_check, "__closure__", None) or ()
+                parts = [*vars(entry).values(), *(cell.cell_contents for cell in cells)]
+                own = filter(None, map(_foreign_in, filter(callable, parts)))
+                yield "the pattern ", {part.__qualname__: part for part in own}
+
+
+def _foreign_in(value: Any) -> Any:
+    """The foreign function or class that is `value` or lies within it, if any is."""
+    kind = type(value)
+    if kind is FunctionType:
+        if is_foreign(value.__globals__.get("__name__")):
+            return value
+        return (wrapped := value.__dict__.get("__wrapped__")) and _foreign_in(wrapped)
+    if kind in (MethodType, staticmethod, classmethod, functools.partial):
+        return _foreign_in(value.func if kind is functools.partial else value.__func__)
+    kind = value if issubclass(kind, type) else kind
+    return kind if is_foreign(kind.__module__) else None
+
+
+def _described(own: Any) -> str:
+    """With a digest of its file, since an edit could make it apply where it did not."""
+    module = sys.modules.get(own.__module__)
+    file = own.__code__.co_filename if inspect.isfunction(own) else getattr(module, "__file__", "")
+    return (
+        f"{own.__name__} of {(file or '').rpartition('/')[2]} {(content_of(file or '') or '')[:16]}"
+    )
