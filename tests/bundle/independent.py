@@ -13,7 +13,7 @@ def read(data):
     unpack = functools.partial(_unpack, data)
     magic, version, offset, stored, _ = struct.unpack_from("<8sIQII", data)
     assert (magic, offset + stored) == (b"\x89KBUNDLE", len(data))
-    assert version in (1, 2, 3)
+    assert version in (1, 2, 3, 4)
     assert hashlib.sha256(data[:28] + data[offset:]).digest() == data[28:60]
     pages = json.loads(zstandard.decompress(data[offset:]))["pages"]
     records = {tuple(key): value for _, part in pages for key, value in json.loads(unpack(part))}
@@ -25,7 +25,7 @@ def read(data):
 
 
 def host_code(data, records):
-    """The bytes of each entry, by its JIT, key and variant."""
+    """In version 3, the bytes of each entry, by its JIT, key and variant."""
     found = {}
     for (_, jit, _), record in (item for item in records.items() if item[0][0] == "host"):
         rest = _unpack(data, record["part"], record["base"] and _unpack(data, record["base"]))
@@ -98,3 +98,18 @@ def _stable_hash(kernel, params):
             fields += [name, f"{tag}:{str(value).lower() if tag == 'b' else value}"]
     text = b"".join(b"%d:%b," % (len(field.encode()), field.encode()) for field in fields)
     return hashlib.sha256(text).hexdigest()[:32]
+
+
+def artifacts(data, records):
+    """By its digest, each artifact of a bundle's builds."""
+    found = {}
+    for key, record in records.items():
+        if key[0] == "host" and record["part"]:
+            base = record["base"] and _unpack(data, record["base"])
+            whole, own = _unpack(data, record["part"], base), {}
+            for item in (item for build in record["builds"] for item in build.get("artifacts", ())):
+                if item["sha256"] not in own:
+                    own[item["sha256"]], whole = whole[: item["size"]], whole[item["size"] :]
+            found |= own
+    assert all(hashlib.sha256(content).hexdigest() == name for name, content in found.items())
+    return found

@@ -3,6 +3,7 @@ import hashlib
 import json
 import os
 import struct
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,10 +13,16 @@ from hypothesis import strategies as st
 
 from kbundle import BundleDamagedError, BundleError, BundleVersionError, NotABundleError
 from kbundle.bundle.reader import Bundle
+from kbundle.model.builds import Build
 from tests.bundle import independent
 from tests.bundle.synthetic import TARGET, contents, encode
 
-SMALL = contents(3)
+BUILDS = [
+    Build.of("jit", name, {"size": size}).giving("code", graph=b"same", object=b"%d" % size)
+    for name, size in [("a", 1), ("a", 2), ("b", 3)]
+]
+BUILDS.append(Build.of("jit", "c", {"size": 4}).failing("it cannot ship"))
+SMALL = replace(contents(3), builds=BUILDS)
 GOOD = encode(SMALL)
 
 
@@ -128,6 +135,13 @@ def test_a_bundle_that_claims_too_much_in_all_is_refused_unread():
         Bundle(_sealed([[["module", number], module] for number in range(100)])).verify()
 
 
+def test_a_bundle_that_claims_too_much_host_code_is_refused_unread():
+    entry = {"key": "k", "variant": "", "device": None, "size": 1 << 30}
+    record = {"part": [60, 1, 1 << 30, ""], "base": None, "entries": [entry]}
+    with pytest.raises(BundleDamagedError, match="host code unpacks to 214,748,364,800 bytes"):
+        Bundle(_sealed([[["host", "jit", f"{n:03}"], record] for n in range(200)])).verify()
+
+
 def test_a_module_that_is_its_own_base_is_refused():
     with pytest.raises(BundleDamagedError, match="too many others"):
         Bundle(_module(zstandard.compress(b"x"), 1, base=0)).module(0)
@@ -141,7 +155,7 @@ def _paths(value, path=()):
 
 
 _RECORDS = [[list(key), value] for key, value in independent.read(GOOD)[0].items()]
-_BODY = GOOD[60 : max(sum(r["part"][:2]) for key, r in _RECORDS if key[0] == "module")]
+_BODY = GOOD[60 : max(sum(r["part"][:2]) for _, r in _RECORDS if r.get("part"))]
 _JUNK = st.sampled_from(
     [None, True, -1, 0, 2**70, 0.5, "", "__import__('os')", [], [[]], {}, ["x"]]
 )
@@ -164,3 +178,5 @@ def test_the_unaltered_records_seal_into_a_valid_bundle():
     bundle = Bundle(_sealed(_RECORDS, _BODY))
     bundle.verify()
     assert bundle.module(2) == SMALL.modules[2]
+    assert [*map(bundle.with_inputs, bundle.builds)] == BUILDS
+    assert [build.read("object") for build in bundle.builds[:3]] == [b"1", b"2", b"3"]

@@ -2,7 +2,7 @@
 
 Each folder has its recipe beside the files: for version 1, that of `tests.sample`. The winners are
 made up, so that the bundles have some. `tests/extras/capture` serves and prunes version 2, and
-`tests/jits` version 3.
+`tests/jits` versions 3 and 4.
 
 | Files | Written by |
 | --- | --- |
@@ -29,7 +29,7 @@ from tests import sample
 from tests.bundle import independent
 from tests.project import Project
 
-V1, V2, V3 = (Path(__file__).with_name(name) for name in ("v1", "v2", "v3"))
+V1, V2, V3, V4 = (Path(__file__).with_name(f"v{version}") for version in range(1, 5))
 
 
 def test_a_version_1_bundle_opens_whole_and_launches(double):
@@ -70,7 +70,7 @@ def test_every_file_is_written_with_the_newest_version_however_little_it_holds(t
     texts = [(project / name).read_text() for name in (sample.TRACE, "again.json")]
     versions = [json.loads(text)["version"] for text in (*texts, request.log_line(bundle, "miss"))]
     versions += [path.read_bytes()[8] for path in project.folder.rglob("*.kbundle")]
-    assert versions == [3] * 5
+    assert versions == [4] * 5
 
 
 def test_a_version_2_bundle_opens_whole_and_launches(double):
@@ -132,14 +132,29 @@ def test_a_version_3_bundle_and_trace_with_host_code_and_decisions_open_whole():
     """They are of a program with two CuTe DSL kernels and a compiled graph."""
     (bundle := Bundle(path := V3 / "hosted" / "app.kbundle")).verify()
     ours = {
-        (entry.jit, entry.key, entry.variant): bundle.host_bytes(part)[span]
-        for part in bundle.host_parts
-        for entry, span in part.spans
+        (build.tool, build.key, build.variant): bytes(build.artifacts[0].data)
+        for build in bundle.builds
     }
     data, trace = path.read_bytes(), Trace.read(V3 / "hosted" / "trace.json").capture
     assert independent.host_code(data, independent.read(data)[0]) == ours
     assert {jit for jit, _, _ in ours} == {"cute", "inductor"}
-    assert {code.data for code in trace.host_code} < set(ours.values())
+    assert {build.artifacts[0].data for build in trace.builds} < set(ours.values())
     assert len(bundle.capture.idle) == 1
     assert trace.idle == bundle.capture.idle
     assert [winner.timings for winner in trace.winners if winner.jit == "inductor"] == [{}]
+
+
+def test_a_version_4_bundle_and_trace_with_builds_open_whole():
+    bundle, data = Bundle(V4 / "app.kbundle"), (V4 / "app.kbundle").read_bytes()
+    ours = {item.sha256: bytes(item.data) for b in bundle.builds for item in b.artifacts}
+    assert independent.artifacts(data, independent.read(data)[0]) == ours
+    (path,) = V4.glob("main.*.json")
+    builds = Trace.read(path).capture.whole_builds(path)
+    assert [bundle.with_inputs(build) for build in bundle.builds if build.device] == sorted(
+        builds, key=lambda build: build.name
+    )
+    assert {item.kind for b in bundle.builds for item in b.artifacts} == {
+        "graph",
+        "launcher",
+        "object",
+    }

@@ -34,6 +34,10 @@ TEXT = '''extern "C" __global__ void fill(float* x, int n) {
 }'''
 fill, X = toy.Kernel("fill", TEXT), 1 << 60
 """
+FRAME = (
+    "JITS['frame'] = Jit('Frame', 'toy', ('frame-jit',), '1.0', '1.9', compiles_with='toy', "
+    "prefix='toy.framed')"
+)
 WATCH = """
 import json, runpy, sys, zlib
 from tests.double import Double
@@ -46,7 +50,7 @@ print(json.dumps([[zlib.crc32(one.cubin), one.block[0], one.integer(1)] for one 
 
 @pytest.fixture(scope="session")
 def site(shared_folder):
-    """`twin` is a second JIT, made of the same files."""
+    """`twin` is a second JIT, made of the same files. `frame` writes kernels for the first."""
     folder = shared_folder / "toy-site"
     with FileLock(shared_folder / "toy.lock"):
         if not folder.exists():
@@ -60,6 +64,9 @@ def site(shared_folder):
                     )
                 shutil.copy(TOY / "library.py", folder / f"{name}.py")
                 Project(folder).write(release_of(name, "1.0"))
+            Project(folder).write({"kbundle/jits/frame/__init__.py": "def install(*_): pass"})
+            with (folder / "kbundle/hooks/table.py").open("a") as table:
+                print(FRAME, file=table)
             compileall.compile_dir(folder, quiet=1)
     return folder
 
@@ -100,10 +107,10 @@ class App(Project):
         """Each launch's cubin, block and `n`."""
         return json.loads(self.python("-c", WATCH, "main.py", *words, gpus=[double.H100]).stdout)
 
-    def served(self, *words, on_miss="error", status=0, **env):
+    def served(self, *words, on_miss="error", status=0, flags=(), gpu=double.H100, **env):
         """The same and what was printed, or with a `status`, only that."""
-        serve = "run", "app.kbundle", "--on-miss", on_miss, "--", sys.executable, "-c", WATCH
-        done = self.run(*serve, "main.py", *words, gpus=[double.H100], status=status, **env)
+        serve = "run", "app.kbundle", "--on-miss", on_miss, *flags, "--", sys.executable
+        done = self.run(*serve, "-c", WATCH, "main.py", *words, gpus=[gpu], status=status, **env)
         return done.stderr if status else (json.loads(done.stdout), done.stderr)
 
 

@@ -40,8 +40,8 @@ def test_a_miss_follows_on_miss_fails_check_and_is_added_from_its_log(app):
     assert "no toy.fill with BLOCK=64 for sm_90 (the nearest has BLOCK=32)" in error
     lines = [json.loads(line) for line in log.read_text().splitlines()]
     assert [(line["reason"], line["version"]) for line in lines] == [
-        ("fewer assumptions", 3),
-        ("miss", 3),
+        ("fewer assumptions", 4),
+        ("miss", 4),
     ]
     launches, printed = app.served(calls, on_miss="compile")
     assert (launches[1], printed.count("Toy compiles instead")) == (app.stock(calls)[1], 1)
@@ -59,7 +59,7 @@ def test_a_miss_follows_on_miss_fails_check_and_is_added_from_its_log(app):
 def test_an_edit_is_a_miss_and_makes_the_trace_stale(app):
     app.program(CALLS).json("ship")
     app.edit("main.py", "+ BLOCK", "- BLOCK")
-    assert "has toy.fill from other source" in app.served(status=1)
+    assert "has toy.fill from other source: its text differs." in app.served(status=1)
     assert "was made before main.py changed" in app.fails("prune")
 
 
@@ -108,7 +108,8 @@ def test_a_collection_sees_captured_launches(app):
 def test_a_release_that_is_not_supported_or_lacks_a_name_is_left_whole_and_named(app, site):
     app.program(CALLS).json("ship")
     listed = app.json("doctor", "--patches")["patches"]
-    assert listed["jits.toy"] == ["toy.Kernel.build", "toy.Tuned.__call__", "toy.Tuned.entrants"]
+    own = "Kernel.build", "Tuned.__call__", "Tuned.entrants", "generate", "pads", "write_plan"
+    assert listed["jits.toy"] == [f"toy.{name}" for name in own]
     for old, new, cause in [
         ('"1.0"', '"2.0"', "this is Toy 2.0, and kbundle supports Toy 1.0 to 1.9"),
         ("build", "make", "'Kernel' has no attribute 'build'"),

@@ -95,7 +95,7 @@ TOML = "kbundle.toml"
         (TOML, "[workloads", '[workloads.b]\nrun = "true"\n[workloads', False, "--workload b"),
         (TOML, '"workload.py"', '"workload.py", "-x"', False, "before workloads.main changed"),
         (sample.TRACE, '"THREADS": 128', '"THREADS": 256', False, "not that of its parameters"),
-        (sample.TRACE, '"version": 3', '"version": 99', False, "upgrade kbundle"),
+        (sample.TRACE, '"version": 4', '"version": 99', False, "upgrade kbundle"),
         (sample.TRACE, '"launches": [', '"launches": ', False, "not a valid trace"),
     ],
 )

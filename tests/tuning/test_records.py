@@ -39,7 +39,7 @@ def test_file_of_version_1_opens_whole(tmp_path):
     found = [(r.device.sm, r.bucket, r.winner.tune["V"], r.gain) for r in results]
     assert found == [(80, (64,), 2, 8), (90, (64,), 3, 4), (90, (1024,), 4, 2)]
     update_results(tmp_path / "again.json", tmp_path, lambda _: reversed(results))
-    rewritten = SAMPLE.read_text().replace('"version": 1', '"version": 3')
+    rewritten = SAMPLE.read_text().replace('"version": 1', '"version": 4')
     assert (tmp_path / "again.json").read_text() == rewritten
 
 

@@ -203,7 +203,7 @@ def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Ch
     """A JIT sizes each launch itself, so the geometry says nothing."""
     family, made = Family(Rules(request.kernel, ()), captured=True), variant.specialization
     asked = request.specialization
-    exact = bool(made and asked and made.assumed == asked.assumed)
+    exact = bool(made and asked and (asked.is_traced or made.assumed == asked.assumed))
     return Choice(catalog, family, request, variant, (), Geometry(ONE, ONE), False, exact)
 
 

@@ -4,6 +4,7 @@ A kernel is `extern "C" __global__ void NAME(float* x, int n)`. `N_MULTIPLE` is 
 """
 
 import ctypes
+import subprocess
 import sys
 
 from cuda.bindings import driver, nvrtc
@@ -67,3 +68,29 @@ class Tuned:
 
     def entrants(self, key, x, n):
         return self.configs
+
+
+def generate(template, size):
+    """Traces a function that writes a kernel's text, and gives a function that launches it."""
+    kernel = Kernel(template.__name__, template(size))
+    return lambda x: kernel(x, 64, BLOCK=size)
+
+
+def plan(function, **options):
+    """Makes host code of the Python that a function writes. That needs the C compiler."""
+    return load_plan(write_plan(function, options))
+
+
+def write_plan(function, options):
+    subprocess.run(["cc", "--version"], check=True, capture_output=True)
+    print("planned", file=sys.stderr)
+    return function(**options)
+
+
+def load_plan(text):
+    return lambda **names: exec(text, names)
+
+
+def pads(size, clock):
+    """Chooses by its own timer, which gives the time of each choice."""
+    return clock(True) < clock(False)

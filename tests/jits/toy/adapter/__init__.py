@@ -3,13 +3,16 @@
 import importlib
 from contextlib import nullcontext
 from functools import partial
+from operator import itemgetter
 
 from kbundle.hooks.patching import patch
+from kbundle.jits.traced import Traced
 from kbundle.model.definitions import Definitions
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Constant, Passed, Specialization
 from kbundle.model.targets import Target
-from kbundle.model.winners import TuningKey
+from kbundle.model.winners import Decision, TuningKey
+from kbundle.providers.captured.answers import Question
 from kbundle.runtime.arguments.packing import Field, Packing
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.geometry import Geometry
@@ -20,21 +23,13 @@ NAME = __name__.rpartition(".")[2]
 toy = importlib.import_module(NAME)
 
 
-class Compilation:
-    def __init__(self, kernel, multiple, constants):
-        self.device, name = current_device().profile, f"{NAME}.{kernel.name}"
-        definitions = Definitions.of({"text": kernel.text}, {name: kernel.place})
-        arguments = {"x": Passed("*f32"), "n": Passed("i32", multiple)}
-        arguments |= {name: Constant(value) for name, value in constants.items()}
-        self.wanted = Specialization(NAME, Target(self.device.sm), definitions, name, arguments)
-        macros = {"N_MULTIPLE": multiple, **constants}
-        self.stock = partial(toy.compile_cubin, kernel.text, macros, self.device.sm)
-
-    def front_end(self):
-        return ""
-
-    def confirms(self, found):
-        return True
+def compilation_of(kernel, multiple, constants):
+    sm, name = current_device().profile.sm, f"{NAME}.{kernel.name}"
+    definitions = Definitions.of({"text": kernel.text}, {name: kernel.place})
+    arguments = {"x": Passed("*f32"), "n": Passed("i32", multiple)}
+    arguments |= {name: Constant(value) for name, value in constants.items()}
+    stock = partial(toy.compile_cubin, kernel.text, {"N_MULTIPLE": multiple, **constants}, sm)
+    return Traced(Specialization(NAME, Target(sm), definitions, name, arguments), stock)
 
 
 class Call:
@@ -47,7 +42,7 @@ class Call:
         self.key = TuningKey(f"{NAME}.{self.kernel.name}", {}, ("key",), (key,))
 
     def wanted(self, config):
-        return Compilation(self.kernel, self.multiple, self.configs[config]).wanted
+        return compilation_of(self.kernel, self.multiple, self.configs[config]).wanted
 
     def runs(self, config):
         try:
@@ -63,25 +58,36 @@ def install(answers, cache):
     stock_build, stock_call = toy.Kernel.build, toy.Tuned.__call__
 
     def build(self, multiple, constants):
-        compilation = Compilation(self, multiple, constants)
+        compilation = compilation_of(self, multiple, constants)
         code = None if answers.skips(compilation.wanted.kernel) else answers.code(compilation)
-        return _launcher(code) if code else stock_build(self, multiple, constants)
+        return launcher_of(code) if code else stock_build(self, multiple, constants)
 
     def entrants(self, key, x, n):
         chosen, rivals = answers.narrow(Call(self, self.configs, key, x, n))
-        vars(self).setdefault("rivals", {})[key] = [self.configs[config] for config in rivals]
+        vars(self).setdefault("rivals", {})[key] = rivals and rivals.among(self.configs)
         return [self.configs[config] for config in chosen]
 
     def call(self, key, x, n):
         if rivals := vars(self).get("rivals", {}).get(key):
-            answers.cover(Call(self, rivals, key, x, n))
+            rivals.cover(Call(self, rivals.configs, key, x, n))
         stock_call(self, key, x, n)
 
+    def pads(size, clock):
+        key = TuningKey(f"{NAME}.padding", {}, ("size",), (size,))
+        question = Question(NAME, key, current_device().profile, {"pad": False})
+        if not (decision := answers.decide(question)):
+            times = sorted([("padded", clock(True)), ("default", clock(False))], key=itemgetter(1))
+            decision = Decision({"pad": times[0][0] == "padded"}, dict(times))
+            answers.decide(question, decision)
+        return decision.config["pad"]
+
+    importlib.import_module(f"{__name__}.hosting").install(answers)
+    patch(toy, pads=pads)
     patch(toy.Kernel, build=build)
     patch(toy.Tuned, entrants=entrants, __call__=call)
 
 
-def _launcher(code):
+def launcher_of(code):
     device, function = current_device(), code.variant.function
     fields = [Field(n, n, function.parameters[n], kind, None) for n, kind in enumerate("Qi")]
     packing = Packing(Rules(function.symbol, ()), function, fields)

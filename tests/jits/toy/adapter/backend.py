@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.jobs import Outcome
+from kbundle.model.builds import Artifact
 from kbundle.model.code import Module, Parameter
 from kbundle.providers.captured.backend import JitBackend
 
@@ -29,7 +30,9 @@ class Toy(JitBackend):
             )
         function = (cubin := Cubin(image)).function(wanted.kernel.partition(".")[2], ())
         function = replace(function, parameters=PARAMETERS, block=(macros["BLOCK"], 1, 1))
-        return Outcome(tools, Module(image, cubin.cuda), {wanted.kernel: function})
+        module, found = Module(image, cubin.cuda), {wanted.kernel: function}
+        launcher = (Artifact.of("launcher", b"the launcher"),) if "// Hosted" in text else ()
+        return Outcome(tools, module, found, artifacts=launcher)
 
     def texts(self, definitions):
         return {"text": definitions.payload["text"]}
