@@ -19,7 +19,7 @@ class CannotBuild(Exception):
     """The stand-ins cannot be built or loaded. By default, torch's installation is at fault."""
 
     def __init__(self, cause: str, fix: str = "Run `pip install --force-reinstall torch`") -> None:
-        super().__init__(f"{cause}. {fix}, or add `--on-device` on a machine with a GPU.")
+        super().__init__(f"{cause}. {fix}.")
 
 
 def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:

@@ -54,7 +54,7 @@ class DryRun:
         folder = Path(spec.origin or "").parent
         try:
             if not (folder / "lib/libtorch_cuda.so").exists():
-                raise CannotBuild("that needs the CUDA build of torch, and this is another")
+                raise CannotBuild("the torch that is installed is not a CUDA build")
             libraries.load_driver(self.profile, self.gpus)
             management.load(self.profile, self.gpus)
             libraries.load_for(folder)
