@@ -104,7 +104,7 @@ class Driver(CudaDriver):  # type: ignore[misc]
         torch = sys.modules["torch"]
         torch.cuda.init()
         self.get_current_device = torch._C._cuda_getDevice
-        return self.get_current_device()
+        return int(self.get_current_device())
 
 
 def install() -> None:

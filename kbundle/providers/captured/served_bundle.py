@@ -127,7 +127,7 @@ class ServedBundle:
         capture = None if self.damage else self._bundle.capture
         digest = wanted.definitions.digest
         with suppress(BundleError):
-            if capture and wanted.assembler:
+            if capture and wanted.assembler and len(wanted.files) > 1:
                 wanted = replace(wanted, assembler=self._assembler_name(wanted, capture.targets))
             if capture and capture.aliases and not self._has_source(wanted):
                 from kbundle.providers.captured.jobs import backend_of
