@@ -88,7 +88,7 @@ def test_a_graph_that_is_compiled_on_one_rank_runs_on_each_gpu(runs):
 
 
 def test_an_untuned_kernel_is_not_benchmarked_in_a_stream_capture(runs):
-    names = "triton_poi_fused_sin_0", "shift"
+    names = "triton_red_fused_sum_0", "shift"
     assert [(launch.name, launch.from_graph) for launch in runs.in_capture] == [
         (name, True) for name in names
     ]

@@ -101,10 +101,13 @@ def one_rank():
 
 
 def first_in_capture():
-    """Stock runs this only if its caches on disk have the winners."""
+    """Stock has one config for the sum, to which kbundle adds one with half the block.
+
+    Stock gets past `shift` only if it has the winner on disk.
+    """
     torch._dynamo.config.enable_aot_compile = True  # It is off by default in 2.11.
-    x = empty(4096)
-    function = torch.compile(lambda x: x.sin(), fullgraph=True).aot_compile(((x,), {}))
+    x = empty(4096, 2048)
+    function = torch.compile(lambda x: x.sum(-1), fullgraph=True).aot_compile(((x,), {}))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         shifted(function(x))
     graph.replay()
