@@ -168,7 +168,7 @@ def run(
     elif not any(entry["kind"] in ("use", "miss") for entry, _ in entries):
         how = project.providers[0].how_to_launch.format(bundle=recipe.output.name)
         fix = f"It must {how}, in a process that inherits its environment."
-        left = "".join(f"\n{note}\n" for note in remarks.of_uncaptured(entries))
+        left = "".join(f"\n{note}\n" for note in remarks.causes("", entries, recipe.folder))
         failure = WorkloadError(f"Workload {workload.name} launched nothing{on}.{left}", fix)
     return Run(workload, device, entries, failure)
 

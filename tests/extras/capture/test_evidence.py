@@ -32,6 +32,7 @@ def test_every_way_of_launching(tmp_path, device):
     ],
     ids=["recipe", "llama", "gla"],
 )
+@pytest.mark.cuda_build
 def test_programs_on_torch(program, path, readback, kernels):
     program.capture({"main.py": path.read_bytes()}, workload=f'readback = "{readback}"')
     assert not program.json("ship")["check"]["approximate"]
