@@ -47,11 +47,6 @@ def refuse(what: str) -> NoReturn:
     fail(f"a dry run cannot {what}. Run `kbundle replay --on-device`.")
 
 
-def refusing(what: str) -> Callable[..., NoReturn]:
-    """A stand-in for a function that needs a real device."""
-    return lambda *args, **kwargs: refuse(what)
-
-
 def fail(message: str) -> NoReturn:
     error = DryRunError(f"{_program_line()}: {message}")
     for listener in listeners:
