@@ -10,7 +10,6 @@ from kbundle.dryrun.traits import traits_of
 
 _META = torch.device("meta")
 _Generator = type(torch.default_generator)
-_aten = torch.ops.aten
 
 
 class Layout(NamedTuple):
@@ -52,22 +51,6 @@ def filled(result: Any, make: Callable[[Layout], Any]) -> Any:
     if isinstance(result, list | tuple):
         return type(result)(filled(item, make) for item in result)
     return result
-
-
-def without_masks(op: Any, args: Any, count: Callable[[Any], int]) -> tuple[Any, Any]:
-    """Selecting by a mask has a known shape once the mask is counted, whatever it selects from."""
-    if op is _aten.masked_select.default:
-        values, mask = torch.broadcast_tensors(*args)
-        op, args = _aten.index.Tensor, (values, [mask])
-    if op is not _aten.index.Tensor:
-        return op, args
-    indices = []
-    for index in args[1]:
-        if index is not None and index.dtype in (torch.bool, torch.uint8):
-            indices += [torch.empty(count(index), dtype=torch.int64, device=_META)] * index.ndim
-        else:
-            indices.append(index)
-    return op, (args[0], indices)
 
 
 @functools.lru_cache(8192)

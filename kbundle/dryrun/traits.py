@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
-_UPDATES_STATISTICS = re.compile(r"(native|cudnn)_batch_norm|batch_norm_(gather|update)_stats\w*")
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _FILL_THEIRS = ("_cummax_helper", "_cummin_helper")
 _IGNORES_FIRST = re.compile(
@@ -48,22 +47,6 @@ class Traits:
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.data_dependent = bool(tags & _DEPENDS_ON_DATA)
         """Values decide its result's shape, or its result is a Python value."""
-
-    def bind(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.arguments, args, strict=False)) | kwargs
-
-    def inputs(self, bound: dict[str, Any]) -> Iterator[Any]:
-        # A product such as `addmv` ignores what it adds to if that has no weight.
-        unread = (
-            (*self.unread, "self") if self.adds_to_self and bound.get("beta") == 0 else self.unread
-        )
-        return tensors_in(value for name, value in bound.items() if name not in unread)
-
-    def outputs(self, bound: dict[str, Any]) -> Iterator[Any]:
-        # The schemas of batch normalisation do not say that it updates these.
-        updates = _UPDATES_STATISTICS.fullmatch(self.name) and bound.get("training", True)
-        statistics = ("running_mean", "running_var") if updates else ()
-        return tensors_in(map(bound.get, self.written + statistics))
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Any]:

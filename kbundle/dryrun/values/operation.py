@@ -1,5 +1,6 @@
 """One call of an operator, and the ways in which a dry run can carry it out."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -16,10 +17,12 @@ from kbundle.dryrun.values.equivalents import EQUIVALENTS
 from kbundle.dryrun.values.tensors import on_host
 from kbundle.system.locks import Lock
 
+_aten = torch.ops.aten
 _borrowing = Lock()
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 _READ_LITTLE = ("index", "masked_select", "_ctc_loss")
 """Only a mask or lengths decide these results' shapes, and torch's kernel asks for just those."""
+_UPDATES_STATISTICS = re.compile(r"(native|cudnn)_batch_norm|batch_norm_(gather|update)_stats\w*")
 
 
 class _NeedsValues(Exception):
@@ -40,7 +43,7 @@ class Operation:
             if place < len(args) and type(args[place]) in _NUMBERS:
                 args = (*args[:place], _as_tensor(args[place], args), *args[place + 1 :])
         self.op, self.traits, self.args, self.kwargs = op, traits, args, kwargs
-        self.bound = traits.bind(args, kwargs)
+        self.bound = dict(zip(traits.arguments, args, strict=False)) | kwargs
         self.stock, self.on_device = partial(stock, *args, **kwargs), on_device
 
     @property
@@ -51,7 +54,19 @@ class Operation:
         return traits.data_dependent and traits.name not in _READ_LITTLE and not by_size
 
     def inputs(self) -> Iterator[Any]:
-        return self.traits.inputs(self.bound)
+        unread = self.traits.unread
+        # A product such as `addmv` ignores what it adds to if that has no weight.
+        if self.traits.adds_to_self and self.bound.get("beta") == 0:
+            unread += ("self",)
+        return tensors_in(value for name, value in self.bound.items() if name not in unread)
+
+    def written(self) -> list[Any]:
+        """The tensors among its arguments that it writes."""
+        names = self.traits.written
+        # The schemas of batch normalisation do not say that it updates these.
+        if _UPDATES_STATISTICS.fullmatch(self.traits.name) and self.bound.get("training", True):
+            names += ("running_mean", "running_var")
+        return list(tensors_in(map(self.bound.get, names)))
 
     def operands(self) -> Iterator[Any]:
         """Its input tensors and its integer arguments."""
@@ -60,7 +75,7 @@ class Operation:
 
     def outputs(self, result: Any) -> list[Any]:
         """The arguments that it wrote, and the tensors that it made."""
-        written = list(self.traits.outputs(self.bound))
+        written = self.written()
         if all(self.traits.returned):
             return written
         given = {tensor.data_ptr() for tensor in tensors_in(self.bound.values())}
@@ -96,8 +111,25 @@ class Operation:
         return NotImplemented
 
     def read_masks(self) -> tuple[Any, Any]:
-        """Gives an operator and arguments that select as much, without a mask."""
-        return shapes.without_masks(self.op, self.args, _count)
+        """Gives an operator and arguments that select as much, without a mask.
+
+        Selecting by a mask has a known shape once the mask is counted, whatever it selects from.
+        """
+        op, args = self.op, self.args
+        if op is _aten.masked_select.default:
+            values, mask = torch.broadcast_tensors(*args)
+            op, args = _aten.index.Tensor, (values, [mask])
+        if op is not _aten.index.Tensor:
+            return op, args
+        indices = []
+        for index in args[1]:
+            if index is not None and index.dtype in (torch.bool, torch.uint8):
+                tensors.read(index, "selecting by a mask")
+                count = int(on_host(index).count_nonzero())
+                indices += [torch.empty(count, dtype=torch.int64, device="meta")] * index.ndim
+            else:
+                indices.append(index)
+        return op, (args[0], indices)
 
     def infer(self) -> Any:
         op, args = self.read_masks()
@@ -120,7 +152,7 @@ class Operation:
         except RuntimeError:
             # The host may have no kernel for this operator, or none for these arguments.
             return []
-        filled = list(self.traits.outputs(self.bound))
+        filled = self.written()
         if not all(self.traits.returned):
             for tensor, values in _paired(result, computed):
                 if tensor.shape == values.shape:
@@ -180,11 +212,6 @@ def _as_tensor(number: Any, args: tuple[Any, ...]) -> Any:
     wanted = torch.result_type(other, number)
     exact = dtype != torch.uint64 and operands and torch.result_type(other, tensor) == wanted
     return tensor if exact else tensor.to(wanted)
-
-
-def _count(mask: Any) -> int:
-    tensors.read(mask, "selecting by a mask")
-    return int(on_host(mask).count_nonzero())
 
 
 def _paired(result: Any, computed: Any) -> Iterator[tuple[Any, Any]]:

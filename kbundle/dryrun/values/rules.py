@@ -55,7 +55,7 @@ def run(operation: Operation) -> Any:
 def _on_host(operation: Operation, real: bool) -> Any:
     if real:
         result = operation.stock()
-        for tensor in operation.traits.outputs(operation.bound):
+        for tensor in operation.written():
             set_real(tensor, True)
         return result
     if operation.needs_values:
@@ -63,7 +63,7 @@ def _on_host(operation: Operation, real: bool) -> Any:
         return operation.stock()
     operation.read_masks()
     # What it updates in place ends up made up anyway, and may be far larger than the update.
-    updated = list(operation.traits.outputs(operation.bound))
+    updated = operation.written()
     for tensor in operation.inputs():
         if _follows_from_zeros(operation, updated) or not any(tensor is t for t in updated):
             tensors.clear(tensor)
