@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from kbundle.compiler.source_files import NOTHING, Snapshot, SourceFiles, tidied
+from kbundle.model.encoding import digest
 
 HERE = "/proc/self/cwd/"
 PRIVATE = f"{HERE}.kbundle/"
@@ -65,6 +66,15 @@ class Sandbox:
         if not os.path.islink(link := self.private(name)):
             os.symlink(folder, link)
         return link
+
+    def mount_texts(self, prefix: str, texts: Mapping[str, str]) -> str:
+        """Mount a folder that has these texts, each at its path. A worker writes it only once."""
+        name = f"{prefix}-{digest(dict(texts))[:8]}"
+        if not (folder := self.scratch / name).exists():
+            for relative, text in texts.items():
+                (path := folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, "latin-1")
+        return self.mount(name, str(folder))
 
     def rename(self, name: str, folder: str) -> str:
         """Another path to a folder of the real tree, for a compiler that chokes on its own."""

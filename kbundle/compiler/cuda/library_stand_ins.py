@@ -8,14 +8,13 @@ log: any macro that is then tested and undefined might have been the header's.
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.compiler.cuda import directives, libraries
 from kbundle.compiler.cuda.doubts import Doubt
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.model.encoding import digest
 
 _MARK = "kbundle-absent"
 _MARKED = re.compile(rf"warning.*#warning.* {_MARK} ([\w./+-]+)")
@@ -49,15 +48,6 @@ class StandIns:
 
 def find(name: str, folders: Iterable[str]) -> str | None:
     return next(filter(os.path.isfile, (f"{folder}/{name}" for folder in folders)), None)
-
-
-def mount(sandbox: Sandbox, texts: Mapping[str, str]) -> str:
-    name = f"unused-{digest(dict(texts))[:8]}"
-    if not (folder := sandbox.scratch / name).exists():
-        for header, text in texts.items():
-            (path := folder / header).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, "latin-1")
-    return sandbox.mount(name, str(folder))
 
 
 def doubts(log: str, sandbox: Sandbox) -> list[Doubt]:

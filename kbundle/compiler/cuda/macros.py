@@ -8,13 +8,11 @@ A source that could test none is compiled as it stands.
 import platform
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from kbundle.compiler.cuda import directives, macro_table
 from kbundle.compiler.cuda.directives import RENAMED
 from kbundle.compiler.cuda.macro_table import UNKNOWN, Macro
 from kbundle.compiler.sandbox import Sandbox
-from kbundle.model.encoding import digest
 
 _NVRTC_ONLY = re.compile(
     r"__cpp_\w+|__EDG\w+|__CUDA_(?:FTZ|PREC_DIV|PREC_SQRT)|__USE_FAST_MATH__|__CUDANVVM__|__RTTI"
@@ -71,12 +69,7 @@ class HostMacros:
     def mount_headers(self, sandbox: Sandbox) -> str:
         """A folder to search before the stand-ins, whose headers add what they would under nvcc."""
         texts = {header: self._wrapped(header) for header in macro_table.headers()}
-        name = f"macros-{digest(texts)[:8]}"
-        if not (folder := sandbox.scratch / name).exists():
-            for header, text in texts.items():
-                (path := Path(folder, header)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(text)
-        return sandbox.mount(name, str(folder))
+        return sandbox.mount_texts("macros", texts)
 
     def supply(self, undefined: Iterable[str]) -> bool:
         """Add those of the names that code has missed, and say whether there were any.

@@ -65,7 +65,7 @@ class Nvcc:
         if stand_ins:
             self._source = directives.reporting(self._source)
             left_out += ("--disable-warnings", "--Werror")
-            folder = library_stand_ins.mount(sandbox, stand_ins.texts())
+            folder = sandbox.mount_texts("unused", stand_ins.texts())
             reporting = [f"-I{folder}", "--compiler-options=-Wundef"]
         self._command = [
             nvcc.path,

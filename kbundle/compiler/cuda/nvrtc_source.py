@@ -58,7 +58,7 @@ class NvrtcSource:
         self.folders.append(sandbox.mount("std", STAND_INS))
         if stand_ins:
             renamed = {name: self.macros.rename(text) for name, text in made_up.items()}
-            self.folders.append(library_stand_ins.mount(sandbox, renamed))
+            self.folders.append(sandbox.mount_texts("unused", renamed))
         self.folders += installed
 
     def closing(self, implicit: Sequence[str], epilogue: str) -> str:
