@@ -1,7 +1,7 @@
 """Answers what a kernel asks of the device as it compiles in a worker, and keeps each answer."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import astuple
 from typing import Any
 
@@ -11,25 +11,12 @@ from triton.runtime import driver
 from kbundle.compiler.triton.device import PROPERTIES
 from kbundle.model.cards import attributes_of
 from kbundle.model.devices import typical_device
+from kbundle.model.lazy import Lazy
 from kbundle.model.specializations import Specialization
 
 _NOT_IN_A_PROFILE = re.compile("CLOCK|BUS")
 _ARCH = re.compile(r"\boptions\b.*\barch\b", re.DOTALL)
 """A builtin can read it from the compiler's options, unseen by the driver."""
-
-
-class _Properties(Mapping[str, int]):
-    def __init__(self, ask: Callable[[str], int]) -> None:
-        self._ask = ask
-
-    def __getitem__(self, name: str) -> int:
-        return self._ask(PROPERTIES[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(PROPERTIES)
-
-    def __len__(self) -> int:
-        return len(PROPERTIES)
 
 
 class Driver:
@@ -45,7 +32,7 @@ class Driver:
 
     def get_device_properties(self, ordinal: int) -> Mapping[str, int]:
         self.was_numbered = True
-        return _Properties(self._ask)
+        return Lazy(PROPERTIES, lambda name: self._ask(PROPERTIES[name]))
 
     def get_device_capability(self, ordinal: int | None = None) -> tuple[int, int]:
         if self._runs_on_one_capability:
