@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from kbundle.model.devices import BUILT_IN, Profile
-from kbundle.model.occupancy import most_blocks_per_sm
+from kbundle.model.occupancy import most_blocks_per_sm, threads_per_sm
 
 
 class Card(NamedTuple):
@@ -52,7 +52,7 @@ def attributes_of(profile: Profile) -> dict[str, int]:
         "COMPUTE_CAPABILITY_MAJOR": profile.sm // 10,
         "COMPUTE_CAPABILITY_MINOR": profile.sm % 10,
         "MULTIPROCESSOR_COUNT": profile.sm_count,
-        "MAX_THREADS_PER_MULTIPROCESSOR": profile.threads_per_sm,
+        "MAX_THREADS_PER_MULTIPROCESSOR": threads_per_sm(profile.sm),
         "MAX_BLOCKS_PER_MULTIPROCESSOR": most_blocks_per_sm(profile.sm),
         "MAX_SHARED_MEMORY_PER_BLOCK": 48 << 10,
         "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": profile.max_shared,

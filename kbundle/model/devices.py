@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from kbundle.model.errors import suggestion
-from kbundle.model.occupancy import threads_per_sm
 from kbundle.model.records import Record
 from kbundle.model.targets import Target
 
@@ -32,10 +31,6 @@ class Profile(Record):
     def id(self) -> str:
         """The short name used in recipes and trace file names."""
         return _IDS.get(self.name) or re.sub(r"\W+", "-", self.name.lower()).strip("-")
-
-    @property
-    def threads_per_sm(self) -> int:
-        return threads_per_sm(self.sm)
 
 
 # The first card of each capability is its typical device.
