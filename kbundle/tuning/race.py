@@ -41,13 +41,12 @@ def race(
     measure: Callable[[int], float],
     out_of_time: Callable[[], bool] = lambda: False,
     on_heat: Callable[[list[Standing]], None] = lambda _: None,
-    seed: int = 0,
 ) -> list[Standing]:
     """Contestants 0 to `count - 1`, the winner first and then by how long they lasted.
 
     One round is always run. After that, `out_of_time` ends the race at the next launch.
     """
-    shuffler, sheet = random.Random(seed), _Sheet(count)
+    shuffler, sheet = random.Random(0), _Sheet(count)
     active, out = list(range(count)), list[int]()
     launches = max(LAUNCHES_EACH * count, MIN_LAUNCHES)
 
