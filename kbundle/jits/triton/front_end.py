@@ -6,7 +6,6 @@ from collections import namedtuple
 from collections.abc import Callable
 from typing import Any
 
-from kbundle.model.captured import EVIDENCE as EVIDENCE
 from kbundle.model.encoding import digest
 from kbundle.model.specializations import Argument, Constant, Group, Path, Specialization
 

@@ -13,11 +13,10 @@ from triton.runtime.errors import OutOfResources
 
 from kbundle.jits.triton.arguments import flattener, packing_of, scratch_allocator
 from kbundle.jits.triton.driver import active_device
-from kbundle.jits.triton.front_end import EVIDENCE
 from kbundle.jits.triton.naming import target_of
 from kbundle.model.bounded import remember
 from kbundle.model.candidates import Candidate
-from kbundle.model.captured import shortage
+from kbundle.model.captured import EVIDENCE, shortage
 from kbundle.model.code import Variant
 from kbundle.model.errors import DriverError
 from kbundle.model.specializations import Passed
