@@ -11,8 +11,9 @@ CONDA := micromamba create --quiet --yes --channel conda-forge
 
 .PHONY: demo test test-heavy test-extras test-torch test-dsl test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl gallery clean
 
+# Its workload writes no file, so it may also run on a machine that cannot isolate a dry run.
 demo: .venv/ready
-	$(BIN)/kbundle ship recipes/llm
+	$(BIN)/kbundle ship recipes/llm --writes /
 
 test: .venv/ready
 	$(BIN)/python -m compileall -q kbundle

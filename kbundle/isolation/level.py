@@ -3,6 +3,9 @@
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kbundle.isolation.supervisor import Supervisor
+from kbundle.model.errors import listing
+
 WRITES_KEY = "the workload's `writes`, or give --writes PATH"
 
 
@@ -10,18 +13,34 @@ class Level:
     """How one run of a workload is isolated. This base isolates nothing, so every write is real."""
 
     name = "none"
+    _advice = "Have the program save elsewhere than in a store of downloads."
 
     def __init__(self) -> None:
         self.discarded: list[Path] = []
-        """The files that the workload changed in vain. They are known once this is closed."""
+        """The files whose changes were thrown away. They are known once this is closed."""
+        self._supervisor: Supervisor | None = None
 
     def close(self) -> None:
         """Call this when all of the workload's processes have ended."""
+        if self._supervisor:
+            self._supervisor.stop()
+
+    def denials(self) -> Iterator[str]:
+        """Name the writes that failed for the workload, the latest first."""
+        denied = noteworthy(reversed(self._supervisor.denied if self._supervisor else {}))
+        if paths := listing(map(str, denied), most=3):
+            yield (
+                f"The dry run was denied writing to {paths}, because what it saves is made up. "
+                f"{self._advice} If made-up results may really replace what is there, add the "
+                f"path to {WRITES_KEY}."
+            )
 
     def explain(self, failure: str) -> Iterator[str]:
-        """Say how the isolation may have caused the workload's failure."""
+        """Say how else the isolation may have caused the workload's failure."""
         return iter(())
 
-    def _discard(self, paths: Iterable[Path]) -> None:
-        # Every Python program writes bytecode, and none needs it.
-        self.discarded = [path for path in paths if "__pycache__" not in path.parts]
+
+def noteworthy(paths: Iterable[Path]) -> list[Path]:
+    """Leave out the caches of Python and pytest, which every program writes and none needs."""
+    unneeded = "__pycache__", ".pytest_cache", "pytest-cache-files-"
+    return [path for path in paths if not any(part.startswith(unneeded) for part in path.parts)]

@@ -13,9 +13,10 @@ from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
-from kbundle.isolation.level import WRITES_KEY, Level
+from kbundle.isolation import supervisor
+from kbundle.isolation.level import WRITES_KEY, Level, noteworthy
 from kbundle.isolation.linux import call
-from kbundle.isolation.places import Places
+from kbundle.isolation.places import SHARED_MEMORY, Places
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE = 1 << 12, 1 << 13, 1 << 14, 1 << 17, 1 << 18
@@ -23,7 +24,6 @@ _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = -100, 0x8000, struct.pack("4Q", 1, 0, 0, 
 
 _KERNELS = Path("/proc"), Path("/sys"), Path("/dev")
 """These hold nobody's files, apart from shared memory."""
-_SHARED_MEMORY = Path("/dev/shm")
 _MOST_ENTRIES = 128
 """Of a folder that has a mount inside it, how many get a layer although nothing names them."""
 _LIMITS = {
@@ -54,8 +54,8 @@ class Overlay(Level):
         is_covered = self._mounts[mount] and nearest not in self._above_mounts
         return is_covered or any(map(folder.is_relative_to, self.places.kept))
 
-    def enter(self) -> int:
-        """Confine this process, and return a descriptor of the folder that has the layers."""
+    def enter(self) -> list[int]:
+        """Confine this process, and return the descriptors that `follow` takes."""
         try:
             call("unshare", _NEW_MOUNTS)
         except PermissionError:
@@ -82,12 +82,20 @@ class Overlay(Level):
         call("mount", ".", "/", None, _MOVE, None)
         os.chroot(".")
         os.chdir(self.places.start)
-        return layers
+        # A process can have one supervisor, and its container may have given it one.
+        with suppress(OSError):
+            if self.places.has_downloads:
+                return [layers, supervisor.install()]
+        return [layers]
 
-    def follow(self, descriptor: int) -> None:
-        self._layers = descriptor
+    def follow(self, layers: int, listener: int | None = None) -> None:
+        self._layers = layers
+        if listener is not None:
+            is_downloaded = self.places.is_downloaded
+            self._supervisor = supervisor.Supervisor(listener, lambda path: not is_downloaded(path))
 
     def close(self) -> None:
+        super().close()
         changed = []
         for lower in Path(f"/proc/self/fd/{self._layers}").glob("*/lower"):
             upper = lower.with_name("upper")
@@ -95,7 +103,7 @@ class Overlay(Level):
                 real = lower.readlink() / os.path.relpath(folder, upper)
                 changed += [real / name for name in names]
         os.close(self._layers)
-        self._discard(changed)
+        self.discarded = noteworthy(changed)
 
     def explain(self, failure: str) -> Iterator[str]:
         for limit in (text for code, text in _LIMITS.items() if os.strerror(code) in failure):
@@ -175,12 +183,12 @@ class Overlay(Level):
 
 def _mounts() -> dict[Path, bool]:
     """Each mount point, before those inside it, and whether it can be written."""
-    found = {Path("/"): True, _SHARED_MEMORY: True}
+    found = {Path("/"): True, SHARED_MEMORY: True}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         _, _, _, _, escaped, options, *_ = line.split(b" ")
         text = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)
         point = Path(os.fsdecode(text))
-        if point.is_relative_to(_SHARED_MEMORY) or {*_KERNELS}.isdisjoint(point.parents):
+        if point.is_relative_to(SHARED_MEMORY) or {*_KERNELS}.isdisjoint(point.parents):
             found[point] = options.startswith(b"rw") and b" - autofs " not in line
     return dict(sorted(found.items()))
 

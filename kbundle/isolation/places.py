@@ -1,9 +1,11 @@
 """Where a dry workload's writes are real, and where its caches go if they cannot be written."""
 
 import os
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import filterfalse
 from pathlib import Path
@@ -13,6 +15,7 @@ from kbundle.compiler import cache
 from kbundle.hooks.table import JITS
 from kbundle.model.errors import UsageError
 
+SHARED_MEMORY = Path("/dev/shm")
 _USUAL = {
     "TMPDIR": "/tmp",
     "XDG_CACHE_HOME": "$HOME/.cache",
@@ -45,6 +48,7 @@ _STORES = {
     "$UV_CACHE_DIR": None,
 }
 """Folders of downloads and of compiled code. One is made if the package beside it is installed."""
+_MODEL_FOLDERS = frozenset({"blobs", "checkpoints", "snapshots"})
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,9 @@ class Places:
     named: tuple[Path, ...]
     """Paths that the workload's command and variables mention, so it may well write there."""
     caches: Mapping[str, Path]
+    models: tuple[Path, ...]
+    """The stores of models, unless `writes` names them. A program may save where it loaded from."""
+    began: int = field(default_factory=time.time_ns)
 
     @classmethod
     def of(
@@ -81,7 +88,23 @@ class Places:
         words = (word.rpartition("=")[2] for word in (*command, *environment.values()))
         named = (_real(word, start) for word in words if "/" in word and os.pathsep not in word)
         kept = scratch, *stores, *writes
-        return cls(scratch, start, kept, (*own, Path("/var/tmp"), *named), caches)
+        stores_of_models = caches["HF_HUB_CACHE"], _real(caches["TORCH_HOME"] / "hub")
+        unnamed = (s for s in stores_of_models if not any(map(s.is_relative_to, writes)))
+        models = tuple(store for store in unnamed if store in kept)
+        return cls(scratch, start, kept, (*own, Path("/var/tmp"), *named), caches, models)
+
+    @property
+    def has_downloads(self) -> bool:
+        return any(next(store.glob("*"), None) for store in self.models)
+
+    def is_downloaded(self, path: Path) -> bool:
+        """Whether this is a model's file that was fetched before this run, and must not change."""
+        inside = next((path.relative_to(s) for s in self.models if s in path.parents), Path())
+        if _MODEL_FOLDERS.isdisjoint(inside.parts) or path.suffix in (".incomplete", ".partial"):
+            return False
+        with suppress(OSError):
+            return path.lstat().st_ctime_ns < self.began
+        return False
 
     def variables(self, lets_write: Callable[[Path], bool]) -> dict[str, str]:
         """Move each cache that cannot be written into the scratch folder."""
@@ -108,6 +131,9 @@ def existing(writes: Sequence[str]) -> Iterator[list[Path]]:
     made = []
     try:
         for text in filterfalse(os.path.exists, writes):
+            if re.search(r"[$*?]|/~", text):
+                cause = f"`writes` names {text}, which does not exist."
+                raise UsageError(cause, "It takes no pattern or variable, so name the folder.")
             is_file, path = os.path.splitext(text)[1], _real(text)
             try:
                 (path.parent if is_file else path).mkdir(parents=True, exist_ok=True)

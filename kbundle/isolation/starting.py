@@ -49,7 +49,7 @@ def start(
             except subprocess.SubprocessError:
                 reasons.append(os.fsdecode(ours.recv(4096)))
             else:
-                level.follow(*socket.recv_fds(ours, 1, 1)[1])
+                level.follow(*socket.recv_fds(ours, 1, 2)[1])
                 return process, level
     raise NoIsolationError(
         "A dry run saves made-up results, and this machine cannot keep those out of your files. "
@@ -72,10 +72,10 @@ def best_level() -> str | None:
         return level.name
 
 
-def _enter(enter: Callable[[], int], channel: socket.socket) -> None:
+def _enter(enter: Callable[[], list[int]], channel: socket.socket) -> None:
     """This runs between fork and exec, from where no exception's text reaches the parent."""
     try:
-        socket.send_fds(channel, [b"."], [enter()])
+        socket.send_fds(channel, [b"."], enter())
     except Exception as error:
         channel.send(os.fsencode(getattr(error, "strerror", None) or repr(error)))
         raise

@@ -1,7 +1,8 @@
 """Sees each system call by which a workload would change a file, and denies it or lets it go on.
 
 Landlock does not guard a file's mode, owner, times or attributes, nor its length before Linux 6.2,
-and it does not say what it denied. A seccomp filter sends such calls here, to kbundle's process.
+and it does not say what it denied. Nor can a mount let a store gain files and keep the old ones
+safe. So a seccomp filter sends such calls here, to kbundle's process.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kbundle.isolation.linux import ARCHITECTURE, Numbers, call, native
+from kbundle.system.versions import release
 
 _CALLS: dict[str, tuple[str, Numbers]] = {
     "chmod": ("p", (90, None)),
@@ -75,11 +77,8 @@ _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
 _REQUEST = struct.Struct("QI4xi12x6Q")
 
 
-def install(*, uninterrupted: bool) -> int:
-    """Filter this process's calls, and return the descriptor on which they arrive.
-
-    Unless they are `uninterrupted`, a signal can make one fail with EINTR while it is judged.
-    """
+def install() -> int:
+    """Filter this process's calls, and return the descriptor on which they arrive."""
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, ARCHITECTURE), _ALLOW, (_LOAD, 0, 0, 0)]
     for number, signature in _SIGNATURES.items():
         then = [_NOTIFY]
@@ -89,7 +88,9 @@ def install(*, uninterrupted: bool) -> int:
         steps += [(_IF_EQUAL, 0, len(then), number), *then]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *s) for s in [*steps, _ALLOW]))
     program = struct.pack("HP", len(steps) + 1, ctypes.addressof(code))
-    return call("seccomp", _SET_FILTER, _NEW_LISTENER | _WAIT_KILLABLE * uninterrupted, program)
+    # Before Linux 5.19, a signal can make a call fail with EINTR while it is judged.
+    is_recent = release(os.uname().release) >= (5, 19)
+    return call("seccomp", _SET_FILTER, _NEW_LISTENER | _WAIT_KILLABLE * is_recent, program)
 
 
 class Supervisor:

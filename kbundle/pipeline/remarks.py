@@ -54,6 +54,8 @@ def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
     yield from texts("note", entries)
     yield from of_uncaptured(entries)
     yield from _of_zeros(entries, folder)
+    if paths := listing(discarded(entries, folder), most=3):
+        yield f"What it wrote to {paths} was thrown away. To keep a log, name it in `writes`."
 
 
 def _of_zeros(entries: Entries, folder: Path) -> Iterator[str]:

@@ -55,7 +55,7 @@ def select(
     `writes` are paths from the current folder, which each gets beside its own.
     """
     if not all(writes):
-        raise UsageError("--writes: the path is empty.", "Name a file or folder.")
+        raise UsageError("--writes or KBUNDLE_WRITES has an empty path.", "Name a file or folder.")
     added = tuple(_located(path, Path.cwd()) for path in writes)
     if command:
         if len(names) > 1:
@@ -158,6 +158,7 @@ def run(
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
+        entries += (({"kind": "note", "text": text}, 1) for text in level.denials())
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None

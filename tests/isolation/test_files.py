@@ -131,11 +131,13 @@ def test_what_shared_memory_held_is_safe_and_programs_can_still_use_it(site):
         import multiprocessing
         with multiprocessing.Lock():
             subprocess.run("echo zeros > {theirs}/model; mv {theirs} {theirs}.old", shell=True)
+        Path("{theirs}.new").touch()
     """)
     try:
         subprocess.run(f"umask 0; mkdir {theirs}; echo trained > {theirs}/model", shell=True)
         site.hand_over().output("replay")
         assert subprocess.check_output(["cat", f"{theirs}/model"]) == b"trained\n"
+        assert not os.path.exists(f"{theirs}.new")
     finally:
         shutil.rmtree(theirs)
 

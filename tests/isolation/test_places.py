@@ -23,7 +23,10 @@ def test_only_what_writes_names_is_kept(site):
     new = {path for path in site.files().keys() - before if (site.root / path).is_file()}
     assert new == {f"home/{path}" for path in kept}
     assert {(site.home / path).read_text() for path in kept} == {"real\n"}
-    assert report["discarded"] == ["lost"]
+    if site.machine.startswith("full"):
+        assert (report["discarded"], report["notes"]) == (["lost"], [])
+    else:
+        assert f"denied writing to {site / 'lost'}, because" in report["notes"][0]
 
     site.output("check", "--writes", "x", "--", "python", "main.py", "x/a", "reports/b")
     assert (site / "x/a").exists()
@@ -56,6 +59,30 @@ def test_downloads_are_kept_and_computed_results_are_not(site):
     site.output("replay")
     stores = ("huggingface/hub", "torch/hub", "pip")
     assert site.files().keys() - before == {f"home/.cache/{store}/new" for store in stores}
+
+
+@with_either
+def test_a_model_that_was_downloaded_before_cannot_be_saved_over(site):
+    model = site.home / ".cache/huggingface/hub/models--a--b"
+    site.write({model / "blobs/old": "trained", model / "refs/main": "1"})
+    (model / "snapshots/1").mkdir(parents=True)
+    (model / "snapshots/1/weights").symlink_to("../../blobs/old")
+    (site / "base").symlink_to(model / "snapshots/1")
+    site.program(f"""
+        for line in ("echo 0 > base/weights", "echo 0 > base/.new; mv base/.new base/weights"):
+            assert subprocess.run(line, shell=True).returncode
+        os.chdir({str(model)!r})
+        Path("blobs/new.incomplete").write_text("fetched")
+        os.rename("blobs/new.incomplete", "blobs/new")
+        os.symlink("../../blobs/new", "snapshots/1/config")
+        Path("refs/main").write_text("2")
+    """)
+    (note,) = site.hand_over().json("replay")["notes"]
+    assert f"{model}/blobs/old" in note
+    assert [(site / "base" / name).read_text() for name in ("weights", "config")] == [
+        "trained",
+        "fetched",
+    ]
 
 
 @machines("full", "docker")
@@ -121,6 +148,7 @@ def test_pytest_runs_with_its_report_and_its_temporary_folders(site):
     ("key", "message"),
     [
         ('writes = [""]', "writes[0]: the path is empty"),
+        ('writes = ["logs/*.log"]', "It takes no pattern or variable"),
         ("writes = 3", "writes: expected a string"),
         ('writes = ["main.py/x"]', "main.py/x, which cannot be made: Not a directory"),
     ],

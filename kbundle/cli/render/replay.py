@@ -18,6 +18,6 @@ def render(report: ReplayReport) -> None:
 def discarded(paths: list[str]) -> None:
     if paths:
         note(
-            f"The dry run's changes to {counted(len(paths), 'file')} were thrown away: "
-            f"{listing(paths, most=3)}. To keep some, name them in `writes`."
+            f"The dry run's changes to {counted(len(paths), 'file')} were thrown away, since its "
+            f"results are made up: {listing(paths, most=3)}. `writes` can keep logs and reports."
         )
