@@ -57,7 +57,7 @@ def select(
     `writes` are paths from the current folder, which each gets beside its own.
     """
     if not all(writes):
-        raise UsageError("--writes: the path is empty.", "Name a file or folder.")
+        raise UsageError("--writes or KBUNDLE_WRITES has an empty path.", "Name a file or folder.")
     added = tuple(_located(path, Path.cwd()) for path in writes)
     if command:
         if len(names) > 1:
@@ -165,6 +165,7 @@ def run(
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
         asked = compilers.asked_for(group.scratch) if trouble else []
+        entries += (({"kind": "note", "text": text}, 1) for text in level.denials())
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None
@@ -175,7 +176,7 @@ def run(
     elif not any(entry["kind"] in ("use", "miss") for entry, _ in entries):
         how = project.providers[0].how_to_launch.format(bundle=recipe.output.name)
         fix = f"It must {how}, in a process that inherits its environment."
-        left = "".join(f"\n{note}\n" for note in remarks.of_uncaptured(entries))
+        left = "".join(f"\n{note}\n" for note in remarks.causes("", entries, recipe.folder))
         failure = WorkloadError(f"Workload {workload.name} launched nothing{on}.{left}", fix)
     return Run(workload, device, entries, failure, asked)
 
