@@ -77,6 +77,7 @@ def check(
     launches = sum(count for run in runs for entry, count in run.entries if entry["kind"] == "use")
     error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
     entries = [entry for run in runs for entry in run.entries]
+    notes += remarks.texts("denied", entries)
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
     discarded = remarks.discarded(entries, recipe.folder)

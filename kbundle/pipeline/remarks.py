@@ -41,7 +41,7 @@ def discarded(entries: Entries, folder: Path) -> list[str]:
 
 def notes(entries: Entries, folder: Path) -> Iterator[str]:
     """For workloads that ran to their end. Files in `folder` are named from there."""
-    yield from texts("note", entries)
+    yield from texts("note", entries) + texts("denied", entries)
     yield from of_uncaptured(entries)
     for error in texts("refused", entries):
         yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
@@ -51,7 +51,7 @@ def notes(entries: Entries, folder: Path) -> Iterator[str]:
 def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
     """What may lie behind a workload's failure. Its last words need not be the dry run's."""
     yield from [cause for cause in texts("refused", entries) if cause[:200] not in failure][:4]
-    yield from texts("note", entries)
+    yield from texts("denied", entries) + texts("note", entries)
     yield from of_uncaptured(entries)
     yield from _of_zeros(entries, folder)
     if paths := listing(discarded(entries, folder), most=3):

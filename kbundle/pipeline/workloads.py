@@ -158,7 +158,7 @@ def run(
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
-        entries += (({"kind": "note", "text": text}, 1) for text in level.denials())
+        entries += (({"kind": "denied", "text": text}, 1) for text in level.denials())
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None

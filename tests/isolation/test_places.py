@@ -28,7 +28,8 @@ def test_only_what_writes_names_is_kept(site):
     else:
         assert f"denied writing to {site / 'lost'}, because" in report["notes"][0]
 
-    site.output("check", "--writes", "x", "--", "python", "main.py", "x/a", "reports/b")
+    report = site.json("check", "--writes", "x", "--", "python", "main.py", "x/a", "reports/b")
+    assert "reports/b" in (report["discarded"] or report["notes"])[0]
     assert (site / "x/a").exists()
     assert not (site / "reports/b").exists()
 
