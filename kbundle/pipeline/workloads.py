@@ -165,7 +165,7 @@ def run(
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
         asked = compilers.asked_for(group.scratch) if trouble else []
-        entries += (({"kind": "note", "text": text}, 1) for text in level.denials())
+        entries += (({"kind": "denied", "text": text}, 1) for text in level.denials())
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)
     failure = None
