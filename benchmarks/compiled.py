@@ -1,7 +1,8 @@
 """A training step of a four-layer GPT under torch.compile: stock, and served with its graphs.
 
 The tensors are real `cuda` ones over the dry run's C libraries, which drop every launch. So no
-time is a GPU's. The stock runs have none of kbundle's hooks.
+time is a GPU's. The stock runs have none of kbundle's hooks. The bundle is built under `CI=true`, and
+is served without it.
 """
 
 import json
@@ -27,6 +28,7 @@ untuned = "first"
 host_code = true
 [workloads.main]
 run = ["python", "-m", "benchmarks.compiled", "train"]
+env = { CI = "true" }
 """
 _PROGRAM = [sys.executable, "-m", "benchmarks.compiled"]
 
@@ -39,7 +41,7 @@ def run() -> Iterator[Row]:
         own = {"KBUNDLE_CACHE": str(folder / "cache"), "TRITON_DEFAULT_FP_FUSION": "1"}
 
         def fresh() -> dict[str, str]:
-            return machine.environment(folder / "machines", bare=True) | own
+            return machine.environment(folder / "machines", bare=True) | own | {"CI": ""}
 
         def timed(variables: dict[str, str], *command: str) -> Any:
             began, used = time.perf_counter(), _children()
@@ -64,9 +66,14 @@ def run() -> Iterator[Row]:
         )
         ours = (folder / "gpt.kbundle").stat().st_size
         theirs = len(zstandard.compress((folder / "artifacts").read_bytes(), 19))
+        own["OWN_OPERATOR"] = plain["OWN_OPERATOR"] = "1"
+        timed(plain, *kbundle, "ship", "--json")
+        stock = timed(fresh(), *_PROGRAM, "train")["first"]
+        stepped = min(timed(fresh(), *serve, *_PROGRAM, "train")["first"] for _ in range(3))
     for unit, name in (("first", "The first step"), ("first cpu", "Its CPU time")):
         yield faster(f"{name}, against stock with no cache", cold[unit], served[unit], 10)
         yield faster(f"{name}, against stock with its cache warm", warm[unit], served[unit], 1)
+    yield faster("The first step, with an operator whose backward is Python", stock, stepped, 3)
     yield at_most("Of the first step, Dynamo's own time", warm["dynamo"], served["dynamo"], None)
     sizes = f"{theirs:,}", f"{ours:,}", f"{theirs / ours:.2f}x smaller"
     yield Row("Bytes, against torch's artifacts at zstd 19", *sizes, "smaller", ours < theirs)
@@ -88,6 +95,20 @@ def _cpu() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in family)
 
 
+def _give_an_operator(model: Any) -> None:
+    """Tracing runs its backward formula, so only Inductor's entries ship."""
+    import torch
+
+    @torch.library.custom_op("own::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halved.register_fake(lambda x: torch.empty_like(x))
+    halved.register_autograd(lambda context, gradient: gradient / 2)
+    forward = model.forward
+    model.forward = lambda *args: halved(forward(*args))
+
+
 def _train(mode: str) -> dict[str, float]:
     import torch
     import torch._inductor.compile_fx
@@ -95,7 +116,10 @@ def _train(mode: str) -> dict[str, float]:
 
     from tests.extras.cuda_build.programs.gpt import GPT, LENGTH, VOCABULARY
 
-    model = torch.compile(GPT(layers=4).cuda())
+    gpt = GPT(layers=4).cuda()
+    if "OWN_OPERATOR" in os.environ:
+        _give_an_operator(gpt)
+    model = torch.compile(gpt)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     tokens, targets = (torch.randint(VOCABULARY, (8, LENGTH)).cuda() for _ in range(2))
 

@@ -16,6 +16,8 @@ from kbundle.dryrun.values.pointers import note_pointer
 from kbundle.model.code import Function
 from kbundle.runtime.devices.dry import possible_addresses
 
+_handed_out: dict[int, tuple[Function, core.Kernel]] = {}
+
 
 def install() -> None:
     core.set_hooks(
@@ -55,8 +57,17 @@ def _describe(kernel: Any, resources: Any) -> None:
         resources[0] = function.registers, function.static_shared, function.local, most
 
 
+def handle_for(function: Function) -> int:
+    """A `CUfunction` for a launcher that is not kbundle's. It starts with its `Kernel`."""
+    address = ctypes.addressof(kernel := core.Kernel())
+    _handed_out[address] = function, kernel
+    return address
+
+
 def function_of(kernel: core.Kernel) -> Function | None:
     """None if there is only PTX."""
+    if known := _handed_out.get(ctypes.addressof(kernel)):
+        return known[0]
     return _function(kernel.image, kernel.size, kernel.name.decode())
 
 

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -22,11 +23,11 @@ _BYSTANDERS = ("importlib", "_frozen_importlib", "logging", "warnings")
 _STANDARD = os.path.dirname(os.__file__)
 
 
+@cache
 def is_foreign(module: object) -> bool:
     """By its name. A program may have a module with the name of one in the standard library."""
-    if not isinstance(module, str) or (package := module.partition(".")[0]) in _OWN:
-        return False
-    if package.startswith("namedtuple_"):
+    package = module.partition(".")[0] if isinstance(module, str) else "torch"
+    if package in _OWN or package.startswith("namedtuple_"):
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD
     return not (package in sys.stdlib_module_names and file.startswith(_STANDARD))

@@ -8,8 +8,7 @@ entry of AOTAutograd's names Inductor's entries by keys that mean the same in pr
 import json
 import pickle
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
@@ -17,6 +16,8 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import aot_autograd
 from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import CompileContext
@@ -28,21 +29,21 @@ from kbundle.jits.inductor import entries, lookups, pieces
 from kbundle.jits.inductor.lookups import Lookup
 from kbundle.jits.triton.naming import GENERATED
 from kbundle.model.builds import Build
-from kbundle.model.encoding import digest
+from kbundle.model.encoding import compact, digest
 from kbundle.providers.captured.answers import Answers, Mode
 from kbundle.runtime.devices.current import is_dry_run
 
 _AUTOGRAD, _INDUCTOR = autograd_cache.AOTAutogradCache, codecache.FxGraphCache
+_OWN_KEY = re.compile("[0-9a-f]{32}")
 _by_key: dict[str, Lookup] = {}
 """By the key that torch was given."""
-_made: defaultdict[str, list[Build]] = defaultdict(list)
-"""What this process has recorded. It trusts no cache on disk, whose keys are too weak."""
 
 
 def install(answers: Answers) -> None:
     _make_keys(answers)
     _offer(answers)
     _observe(answers)
+    _report(answers)
     _keep(answers)
     if decided := answers.decided:
         # A graph that is on disk may follow other decisions, and so want other kernels.
@@ -64,8 +65,10 @@ def _make_keys(answers: Answers) -> None:
 
     def chosen(lookup: Lookup, key: str) -> str:
         if lookup.build.key:
-            key = lookup.build.key if _mode(answers) is Mode.RECORD else key
-            _by_key[key := key + "_piece" * lookup.is_piece] = lookup
+            is_kept = _mode(answers) is Mode.RECORD
+            _by_key[key := lookup.build.key if is_kept else key + "_piece" * lookup.is_piece] = (
+                lookup
+            )
         return key
 
     def autograd_key(*args: Any, **kwargs: Any) -> Any:
@@ -108,23 +111,23 @@ def _offer(answers: Answers) -> None:
     stock_load = output_code.CompiledFxGraph.after_deserialization
 
     def find(cls: Any, key: str, local: bool, remote: Any, evaluate: Any, hints: Any) -> Any:
-        if is_named := key not in _by_key and _mode(answers) is Mode.LOAD:
-            named = replace(Build.of(GENERATED, "", {}, "Python"), key=key)
-            _by_key[key] = Lookup(named, cause="")
+        if is_named := _OWN_KEY.fullmatch(key) and _mode(answers) is Mode.LOAD:
+            _by_key[key] = Lookup(replace(Build.of(GENERATED, "", {}, "Python"), key=key), "")
         if lookup := _by_key.get(key):
             lookup.sizes = [*map(int, hints)]
         found = stock_find(cls, key, local, remote, evaluate, hints)
-        if is_named and found[0] is None and len(key) == len(digest("")):
-            outer = lookups.current()
-            outer.cause = _by_key[key].cause or "the bundle lacks the code that Inductor made of it"
-        if is_named:
-            del _by_key[key]
+        if is_named and found[0] is None:
+            lookups.current().cause = _by_key[key].cause or "the bundle lacks Inductor's part of it"
         return found
 
     def candidates(cls: Any, local: bool, remote: Any, key: str) -> Iterator[tuple[Any, ...]]:
         mode, lookup = _mode(answers), _by_key.get(key)
         if lookup:
-            builds = _made[key] if mode is Mode.RECORD else answers.get(lookup.build)
+            found = lookups.made[key] if mode is Mode.RECORD else answers.get(lookup.build)
+            builds = _with("graph", found)
+            lookup.floats = next(
+                (json.loads(b.read("floats")) for b in _with("floats", found)), None
+            )
             # A dynamic graph's kernels are made for the sizes that it was traced with.
             for build in sorted(builds, key=lambda build: _distance(build, lookup.sizes)):
                 try:
@@ -156,9 +159,16 @@ def _observe(answers: Answers) -> None:
         stock = getattr(owner, name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            is_on = _mode(answers) is Mode.RECORD
-            with lookups.current(cache).watched(always) if is_on else nullcontext():
+            if _mode(answers) is not Mode.RECORD:
                 return stock(*args, **kwargs)
+            try:
+                with (lookup := lookups.current(cache)).watched(always):
+                    return stock(*args, **kwargs)
+            except TensorifyScalarRestartAnalysis:
+                if not (lookup.cause or lookup.unseen):
+                    floats = sorted(TensorifyState.force_specializations)
+                    answers.put(lookup.build.giving(digest(floats), floats=compact(floats)))
+                raise
 
         patch(owner, **{name: watched})
 
@@ -167,38 +177,43 @@ def _observe(answers: Answers) -> None:
     watch(aot_autograd, "aot_stage1_graph_capture", always=True)
     watch(aot_autograd, "aot_stage2_compile")
     watch(compile_fx, "fx_codegen_and_compile", "Inductor")
-    compile_graph = aot_autograd.aot_stage2_compile
+
+
+def _report(answers: Answers) -> None:
+    stock_trace, stock_compile = aot_autograd.create_aot_state, aot_autograd.aot_stage2_compile
+
+    def create_aot_state(*args: Any, **kwargs: Any) -> Any:
+        if floats := lookups.current().floats:
+            TensorifyState.force_specializations.update(floats)
+            raise TensorifyScalarRestartAnalysis
+        return stock_trace(*args, **kwargs)
 
     def aot_stage2_compile(*args: Any, **kwargs: Any) -> Any:
         """A trace that Dynamo gives up and begins again does not get to the end of this."""
-        lookup, mode = lookups.current(), _mode(answers)
-        if mode is Mode.RECORD:
-            lookup.cause = lookup.cause or lookup.unseen
-        compiled = compile_graph(*args, **kwargs)
+        lookup, is_kept = lookups.current(), _mode(answers) is Mode.RECORD
+        compiled = stock_compile(*args, **kwargs)
         if CompileContext.current_compile_id() and not lookup.is_traced and _has_gpu():
             lookup.is_traced = True
-            if mode is not Mode.RECORD or (lookup.cause and not lookup.is_saved):
-                answers.put(lookup.build.failing(lookup.cause))
-            else:
+            if is_kept and not lookup.cause:
                 Finalize(None, if_unsaved, (lookup,), exitpriority=0)
+            else:
+                answers.put(lookup.build.failing(lookup.cause))
         return compiled
 
     def if_unsaved(lookup: Lookup) -> None:
-        if not lookup.is_saved:
+        if not lookups.made[lookup.build.key]:
             never = "torch never saved it, which it does once the backward pass has run"
-            answers.put(lookup.build.failing(lookup.cause or never))
+            answers.put(lookup.build.failing(lookup.cause or lookup.unseen or never))
 
-    patch(aot_autograd, aot_stage2_compile=aot_stage2_compile)
+    patch(aot_autograd, create_aot_state=create_aot_state, aot_stage2_compile=aot_stage2_compile)
 
 
 def _keep(answers: Answers) -> None:
     def keeping(stock_write: Callable[[str, bytes], None]) -> Any:
         def write(key: str, content: bytes) -> None:
             if _mode(answers) is Mode.RECORD and (lookup := _by_key.get(key)):
-                if not (build := _build_of(lookup, content)).cause:
-                    _made[key].append(build)
-                lookup.cause, lookup.is_saved = build.cause, True
-                answers.put(build) if lookup.held is None else lookup.held.append(build)
+                lookup.ship(answers, build := _build_of(lookup, content))
+                lookup.cause = build.cause
             stock_write(key, content)
 
         return staticmethod(write)
@@ -211,7 +226,7 @@ def _build_of(lookup: Lookup, content: bytes) -> Build:
     entry = pickle.loads(content)
     directions = (getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw"))
     parts = [d.fx_graph_cache_info[0] for d in directions if hasattr(d, "fx_graph_cache_info")]
-    causes = (lookup.cause, *(_by_key[key].cause for key in parts))
+    causes = (lookup.cause, lookup.unseen, *(_by_key[key].cause for key in parts))
     if cause := next(filter(None, causes), None):
         return lookup.build.failing(cause)
     data, sources = entries.cleaned(entry)
@@ -220,6 +235,10 @@ def _build_of(lookup: Lookup, content: bytes) -> Build:
     guards, sizes = digest(entry.guards_expr), json.dumps(lookup.sizes)
     made = lookup.build.giving(digest([parts, sources]), graph=data)
     return replace(made, guards=guards, variant=sizes)
+
+
+def _with(kind: str, builds: Sequence[Build]) -> list[Build]:
+    return [build for build in builds if any(item.kind == kind for item in build.artifacts)]
 
 
 def _distance(build: Build, sizes: list[int]) -> int:

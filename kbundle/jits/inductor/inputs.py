@@ -31,17 +31,21 @@ _IDLE = re.compile(
     r"|worker|subproc|compile_threads|(autograd|remote)_cache$"
 )
 """The options that cannot shape the code for an NVIDIA GPU."""
-_SETTINGS = {
+_ATTENTION = {
     "flash_sdp_enabled": "the use of flash attention",
     "mem_efficient_sdp_enabled": "the use of efficient attention",
     "cudnn_sdp_enabled": "the use of cuDNN's attention",
     "math_sdp_enabled": "the use of math attention",
     "sdp_priority_order": "the order of the attention back ends",
-} | {
+    "overrideable_sdp_enabled": "the use of overridable attention",
+    "fa3_sdp_enabled": "the use of FlashAttention 3",
+    "fa4_sdp_enabled": "the use of FlashAttention 4",
+    "math_sdp_allow_fp16_bf16_reduction": "the precision of math attention",
+}
+_SETTINGS = {
     name: f"torch's setting {name}"
     for name in (
-        *("fa3_sdp_enabled", "fa4_sdp_enabled", "overrideable_sdp_enabled", "cudnn_enabled"),
-        *("math_sdp_allow_fp16_bf16_reduction", "cudnn_benchmark", "cudnn_deterministic"),
+        *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic"),
         *("cudnn_depthwise_kernel", "cublas_allow_fp16_accumulation", "blas_preferred_backend"),
         *("cublaslt_prefer_grouped_gemm", "sm_carveout_experimental", "linalg_preferred_backend"),
         *("autograd_fallback_mode", "dtensor_allow_implicit_replication", "default_device"),
@@ -50,18 +54,20 @@ _SETTINGS = {
 """By what follows `torch._C._get_` in the name of its getter. A release may lack some."""
 _VARIABLES = ("TORCH_CUDNN_", "TORCH_BLAS_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "AOTI_RUNTIME_")
 _DISTRIBUTED = re.compile(rb"torch\.distributed|c10d|_dtensor|symm_mem|higher_order\.print")
+_ATTENDS = re.compile(rb"attention|softmax|Softmax|ransformer")
+"""Inductor makes attention of a softmax between two products."""
 _MESH = ("_device_type", "_layout", "_flatten_rank_map", "_mesh_dim_names", "_dim_group_names")
 
 
 def labelled(details: Any, pickler: Any, nodes: list[Any]) -> dict[str, object]:
     """`details` is what torch hashes with `pickler`."""
     _know_meshes(pickler)
-    mentions_ranks = []
+    pickled = []
 
     def spelled(value: object) -> object:
         if _is_plain(value):
             return repr(value) if isinstance(value, str) else value
-        mentions_ranks.append(_DISTRIBUTED.search(data := pickler.dumps(value)))
+        pickled.append(data := pickler.dumps(value))
         return f"#{hashlib.sha256(data).hexdigest()[:32]}"
 
     found = dict(_arguments(details.example_inputs, spelled))
@@ -75,7 +81,9 @@ def labelled(details: Any, pickler: Any, nodes: list[Any]) -> dict[str, object]:
     found |= {"the set-up of an autotuner": spelled([*_autotuners(nodes)]), **dict(_settings())}
     if config := getattr(details, "aot_config", None):
         found["the set of decompositions"] = sorted(map(str, config.decompositions or ()))
-    if any(mentions_ranks) or torch._inductor.config.distributed_max_autotune_gemm:
+    if _ATTENDS.search(text := b"".join(pickled)):
+        found |= _read(_ATTENTION)
+    if _DISTRIBUTED.search(text) or torch._inductor.config.distributed_max_autotune_gemm:
         found |= _place_in_the_world()
     return found
 
@@ -100,22 +108,21 @@ _is_idle = functools.cache(_IDLE.search)
 def _arguments(arguments: list[Any], spelled: Callable[[Any], object]) -> Labelled:
     """The tensors go field by field. A subclass, such as DTensor, counts as those within it."""
     tensors, others, waiting = [], [], [*arguments]
-    for value in waiting:
+    for place, value in enumerate(waiting):
         if is_traceable_wrapper_subclass(value):
             names, context = value.__tensor_flatten__()
             waiting += [getattr(value, name) for name in names]
             outside = str(value.shape), str(value.stride()), value.requires_grad
-            others.append((type(value), names, context, outside))
+            others.append((place, type(value), names, context, outside))
         elif type(value) is FakeTensor:
             tensors.append(torch._inductor.codecache.extract_tensor_metadata_for_cache_key(value))
-            others.append("a tensor")
         else:
-            others.append(value)
+            others.append((place, value))
     yield "an argument that is no plain tensor", spelled(others)
     for field in dataclasses.fields(tensors[0]) if tensors else ():
-        values = [str(getattr(tensor, field.name)) for tensor in tensors]
+        values = [str(getattr(t, field.name)).removeprefix("torch.Size") for t in tensors]
         text = " ".join(values if len({*values}) > 1 else values[:1])
-        yield f"an argument's {field.name}", text.replace("torch.Size", "")
+        yield f"an argument's {field.name}", text
 
 
 def _know_meshes(pickler: Any) -> None:
@@ -139,13 +146,16 @@ def _autotuners(nodes: list[Any]) -> Iterator[list[object]]:
         yield [getattr(kernel, name, None) for name in ("keys", "restore_value", "reset_to_zero")]
 
 
+def _read(settings: dict[str, str]) -> Labelled:
+    return ((label, getattr(torch._C, f"_get_{name}", str)()) for name, label in settings.items())
+
+
 def _settings() -> Labelled:
-    for name, label in _SETTINGS.items():
-        yield label, getattr(torch._C, f"_get_{name}", str)()
+    yield from _read(_SETTINGS)
     yield from ((name, value) for name, value in os.environ.items() if name.startswith(_VARIABLES))
     yield "the release of Triton", triton.__version__
     yield "the CUDA of torch", torch.version.cuda
-    yield "the default dtype", torch.get_default_dtype()
+    yield "torch's default_dtype", torch.get_default_dtype()
     yield "autocast", (torch.is_autocast_enabled("cuda"), torch.get_autocast_dtype("cuda"))
     yield "the precision of convolutions", torch.backends.cudnn.conv.fp32_precision
     yield "the precision of RNNs", torch.backends.cudnn.rnn.fp32_precision

@@ -3,6 +3,7 @@
 Where that launcher would not do, Inductor calls the kernel's own `run`, which is kbundle's.
 """
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -43,13 +44,14 @@ def install() -> None:
 
 
 def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any) -> bool:
-    """Inductor's own test wants a cubin on disk. A dry run has to see each launch's pointers."""
+    """Inductor's own test wants a cubin on disk."""
     config, facts = torch._inductor.config, kernel.metadata
     is_users = kind == HeuristicType.USER_AUTOTUNE
     return bool(
         config.use_static_triton_launcher
         and hasattr(torch._C, "_StaticCudaLauncher")
-        and not (is_dry_run() or config.cpp_wrapper or inductor_meta.get("store_cubin"))
+        and (not is_dry_run() or _is_rehearsal(kernel))
+        and not (config.cpp_wrapper or inductor_meta.get("store_cubin"))
         and not (facts.launch_cooperative_grid or facts.launch_pdl)
         and triton_meta.get("device") is not None
         # It lays out the arguments by the call's signature, and not by the code's.
@@ -58,6 +60,12 @@ def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any
         and not getattr(facts, "tensordesc_meta", None)
         and (config.static_launch_user_defined_triton_kernels or not is_users)
     )
+
+
+def _is_rehearsal(kernel: Kernel) -> bool:
+    """Whether `check` serves it over the stand-in driver, which sees each launch's pointers."""
+    choice = kernel._code.choice
+    return bool(choice and choice.catalog) and "kbundle.dryrun.values.launches" in sys.modules
 
 
 def _on_any_device(kernel: Kernel) -> Callable[..., None]:
@@ -72,6 +80,10 @@ def _static(kernel: Kernel) -> Any:
     def load_kernel(device: int) -> None:
         """It gets the function and not the module, which it would unload."""
         static.function = kernel.handle_for_others()
+        if is_dry_run():
+            from kbundle.dryrun.values.launches import handle_for
+
+            static.function = handle_for(kernel._code.variant.function)
         static.n_regs, static.n_spills = kernel.n_regs, kernel.n_spills
 
     kernel._cubin_path = f"{kernel.name}.cubin"

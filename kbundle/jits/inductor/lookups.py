@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from torch._guards import CompileContext, TracingContext
 from kbundle.jits.inductor import foreign, inputs, registered
 from kbundle.jits.triton.naming import GENERATED
 from kbundle.model.builds import Build
+from kbundle.providers.captured.answers import Answers
 
 
 @dataclass
@@ -29,8 +31,9 @@ class Lookup:
     """The cause, if foreign code will shape it even though none is seen to run."""
     is_suspect: bool = False
     """Whether any foreign code is registered with torch."""
+    floats: list[str] | None = None
+    """Those that its trace found must be constants, whereupon Dynamo began again."""
     is_traced: bool = False
-    is_saved: bool = False
     is_piece: bool = False
     """Whether it is one of those into which DDP's buckets cut a graph."""
     held: list[Build] | None = None
@@ -46,8 +49,16 @@ class Lookup:
             found |= registered.operator_inputs(operator, calls)
             if hasattr(details, "aot_config") and registered.is_traced_into(operator, calls):
                 self.unseen = f"tracing it runs the kernels of {operator.name()}"
+        found |= {"its being a piece of DDP's": True} if self.is_piece else {}
         self.build, self.cause = Build.of(GENERATED, self.build.name, found, "Python"), ""
         self.operators, self.is_suspect = {*map(str, operators)}, bool(code)
+
+    def ship(self, answers: Answers, build: Build) -> None:
+        if self.held is None:
+            made[build.key].append(build)
+            answers.put(build)
+        else:
+            self.held.append(build)
 
     @contextmanager
     def watched(self, always: bool = False) -> Iterator[None]:
@@ -59,6 +70,8 @@ class Lookup:
             yield
 
 
+made: defaultdict[str, list[Build]] = defaultdict(list)
+"""What this process has recorded, by key. It trusts no cache on disk, whose keys are too weak."""
 _names: dict[Any, str] = {}
 _this_thread = threading.local()
 

@@ -46,7 +46,7 @@ def install(answers: Answers) -> None:
                 lookup.cause = "DDP cuts it where Inductor changes an output's strides"
                 held = [lookup.build.failing(lookup.cause)]
             for build in held:
-                answers.put(build)
+                lookup.ship(answers, build)
         return outputs
 
     patch(compiler, compile_submod=compile_submod, run_node=run_node)

@@ -4,9 +4,11 @@ A hit runs none of it, so production must have registered just what the workload
 """
 
 import functools
-import inspect
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -32,16 +34,15 @@ _HOOKS = [name for name in config._config if "custom" in name or name.endswith((
 _TRACED_KEYS = ("Autograd", "Composite", "Functionalize", "Autocast")
 _OWN_OPERATORS = ("aten", "prims", "inductor", "c10d", "_c10d", "_dtensor", "symm_mem", "fsdp")
 _LOWERED = {op for op in lowering.lowerings if op not in lowering.fallbacks}
+_searched: dict[str, tuple[dict[str, Any], list[Any], dict[str, str]]] = {}
 
 
 def foreign_code() -> dict[str, str]:
     """Under each place in torch that holds any, what it is."""
-    found = {}
-    for label, table in _tables():
-        for key, value in [*table.items()]:
-            if callable(value) or type(value) in (staticmethod, classmethod):
-                if own := _foreign_in(value):
-                    found[f"{label}{key}"] = _described(own)
+    found = _search(_tables())
+    for name, module in [*sys.modules.items()]:
+        if module and (name == "torch" or name.startswith(_PACKAGES)):
+            found |= _patches_of(name, vars(module))
     modes = torch.overrides._get_current_function_mode_stack()
     for mode in (*modes, *_python_dispatch._get_current_dispatch_mode_stack()):
         if is_foreign(type(mode).__module__):
@@ -127,15 +128,31 @@ def _tables() -> Iterator[tuple[str, Any]]:
         for op in getattr(packet, "__dict__", {}).values():
             if isinstance(op, torch._ops.OpOverload) and op.py_kernels:
                 yield f"{op.name()} for ", op.py_kernels
-    for name, module in [*sys.modules.items()]:
-        if module and (name == "torch" or name.startswith(_PACKAGES)):
-            yield f"{name}.", (scope := vars(module))
-            for value in [*scope.values()]:
-                if issubclass(type(value), type) and value.__module__ == name:
-                    yield f"{name}.{value.__name__}.", vars(value)
-                elif "fx_passes" in name:
-                    yield from _patterns(value)
-    yield "torch.Tensor.", vars(torch.Tensor)
+    for name in [name for name in sys.modules if name.startswith("torch._inductor.fx_passes")]:
+        for value in vars(sys.modules[name]).values():
+            if type(value) in (dict, list, pattern_matcher.PatternMatcherPass):
+                yield from _patterns(value)
+
+
+def _patches_of(name: str, scope: dict[str, Any]) -> dict[str, str]:
+    """Of a module and its classes. It is searched again only once something in it is replaced."""
+    tables, held, found = _searched.get(name) or ({"": scope}, [], {})
+    now = [*chain.from_iterable(table.values() for table in tables.values())]
+    if len(now) != len(held) or not all(map(is_, now, held)):
+        classes = (v for v in scope.values() if issubclass(type(v), type) and v.__module__ == name)
+        tables = {f"{name}.": scope} | {f"{name}.{c.__name__}.": vars(c) for c in classes}
+        held = [*chain.from_iterable(table.values() for table in tables.values())]
+        _searched[name] = tables, held, (found := _search(tables.items()))
+    return found
+
+
+def _search(tables: Iterable[tuple[str, Any]]) -> dict[str, str]:
+    return {
+        f"{label}{key}": _described(own)
+        for label, table in tables
+        for key, value in [*table.items()]
+        if (callable(value) or type(value) is classmethod) and (own := _foreign_in(value))
+    }
 
 
 def _patterns(value: Any) -> Iterator[tuple[str, Any]]:
@@ -165,8 +182,6 @@ def _foreign_in(value: Any) -> Any:
 
 def _described(own: Any) -> str:
     """With a digest of its file, since an edit could make it apply where it did not."""
-    module = sys.modules.get(own.__module__)
-    file = own.__code__.co_filename if inspect.isfunction(own) else getattr(module, "__file__", "")
-    return (
-        f"{own.__name__} of {(file or '').rpartition('/')[2]} {(content_of(file or '') or '')[:16]}"
-    )
+    file = getattr(sys.modules.get(own.__module__), "__file__", None) or ""
+    file = own.__code__.co_filename if type(own) is FunctionType else file
+    return f"{own.__name__} in {os.path.basename(file)} at {content_of(file) or '':.12}"

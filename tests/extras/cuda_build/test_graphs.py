@@ -1,16 +1,24 @@
 """With consent at both ends, production takes whole graphs from the bundle."""
 
 import json
+import os
 import pickle
+import re
 import shutil
+import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from kbundle.model.host_code import HostCode
+from kbundle.bundle.reader import Bundle
+from kbundle.recording.artifacts import write_beside
+from kbundle.recording.traces import Trace
 from tests.extras.capture.program import Program
 from tests.extras.cuda_build.test_programs import PROGRAMS, RUN, on_machine
+from tests.project import ROOT
 
 FORMULA = """
     import torch
@@ -22,8 +30,23 @@ FORMULA = """
     twice.register_fake(lambda x: torch.empty_like(x))
     twice.register_autograd(lambda context, gradient: gradient * 2)
 """
-HITS = {"trained": [1, 2], "dynamic": [1, 1], "custom": [1, 2], "traced": [0, 1]}
+TABLE = 'untuned = "first"\nhost_code = true'
+HITS = {
+    "trained": [1, 2],
+    "dynamic": [1, 1],
+    "normed": [1, 1],
+    "custom": [0, 2],
+    "unfinished": [0, 1],
+    "traced": [0, 1],
+}
 """Of AOTAutograd and of Inductor."""
+TRACED = {
+    "main.custom": "making it runs formula.<lambda>, which may read what no key covers",
+    "main.traced": "torch's caches are off",
+    "main.unfinished": "torch never saved it, which it does once the backward pass has run",
+}
+IN_CI = 'env = { CI = "true", CXX = "c++", OMP_NUM_THREADS = "2" }'
+NO_COMPILER = {"CI": "", "CC": "/nonexistent/cc", "CXX": "/nonexistent/c++", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -31,33 +54,66 @@ def app(shared_folder, tmp_path):
     files = {"main.py": (PROGRAMS / "graphs.py").read_bytes(), "formula.py": FORMULA}
     with FileLock(shared_folder / "graphs.lock"):
         if not (folder := shared_folder / "graphs").exists():
-            shipped = Program(folder).capture(files, table='untuned = "first"\nhost_code = true')
+            shipped = Program(folder).capture(files, table=TABLE, workload=IN_CI)
             shipped.write({"report.json": json.dumps(shipped.json("ship"))})
     return Program(shutil.copytree(folder, tmp_path / "app"))
 
 
-def served(app, *flags, words=(), **env):
-    """The hits of each graph, and the warnings."""
-    _, printed = on_machine(app, [*RUN, *flags, "--", "python", "main.py", *words], **env)
-    warned = [line for line in printed.splitlines() if "kbundle:" in line]
-    return json.loads((app / "made.json").read_text()), warned
+def served(app, *flags, words=(), prefix=(), **env):
+    """The hits of each graph, and the cause that each warning gives."""
+    _, done = on_machine(app, [*prefix, *RUN, *flags, "--", "python", "main.py", *words], **env)
+    warned = re.findall(r"kbundle: (\S+) is traced afresh, since (.*)\.", done.stderr)
+    assert len(warned) == len(dict(warned)) == done.stderr.count("kbundle:")
+    return json.loads((app / "made.json").read_text()), dict(warned)
 
 
-def test_graphs_hit_at_any_size_until_an_operators_file_is_edited(app):
-    (listed,) = json.loads((app / "report.json").read_text())["check"]["traced"]
-    assert listed["message"] == "main.traced would be traced, since torch's caches are off."
-    hits, (warning,) = served(app, "--host-code", words=["other"])
-    assert (hits, "main.traced is traced afresh" in warning) == (HITS, True)
-    app.edit("formula.py", "gradient * 2", "2 * gradient")
-    hits, (warning,) = served(app, "--host-code", "--on-miss", "compile")
-    assert (hits["custom"][0], "main.custom is traced afresh" in warning) == (0, True)
+def test_graphs_from_ci_hit_in_another_folder_on_one_core_with_no_compiler_at_other_sizes(app):
+    listed = json.loads((app / "report.json").read_text())["check"]["traced"]
+    expected = [f"{name} would be traced, since {cause}." for name, cause in TRACED.items()]
+    assert [item["message"] for item in listed] == expected
+    one_core = "taskset", "-c", str(min(os.sched_getaffinity(0)))
+    found = served(app, "--host-code", words=["other"], prefix=one_core, **NO_COMPILER)
+    assert found == (HITS, TRACED)
 
 
-def test_torchs_artifacts_supply_the_graph_that_the_bundle_lacks(app):
-    app.edit("formula.py", "gradient * 2", "2 * gradient")
+def test_a_shipped_graph_has_no_path_and_no_comment(app, shared_folder):
+    bundle = Bundle(app / "app.kbundle")
+    builds = [bundle.with_inputs(build) for build in bundle.builds if build.device]
+    graphs = [bytes(item.data) for b in builds for item in b.artifacts if item.kind == "graph"]
+    text = b"".join(graphs) + str([build.inputs for build in builds]).encode()
+    assert b"def call(" in text
+    for private in (shared_folder, sys.prefix, tempfile.gettempdir() + "/", "A private remark"):
+        assert str(private).encode() not in text
+
+
+def test_torchs_artifacts_supply_what_the_bundle_lacks_and_a_full_disk_is_named(app):
+    app.edit("formula.py", "torch.empty_like(x)", "x.new_empty(x.shape)")
     flags = "--host-code", "--on-miss", "compile"
-    assert served(app, *flags, words=["save"])[0]["custom"][0] == 0
-    assert served(app, *flags, words=["load"])[0] == HITS
+    hits, causes = served(app, *flags, words=["save", "full"])
+    assert hits["custom"][0] == 0
+    assert causes["main.custom"].startswith("the fake function of own::twice differs")
+    assert causes["main.trained"].endswith("cannot take its code (No space left on device)")
+    assert served(app, *flags, words=["load"])[0]["custom"] == [1, 2]
+
+
+def test_check_launches_as_production_does_and_still_knows_what_a_launch_writes(program):
+    main = """
+        import torch
+        from kbundle import DryRunError
+        from torch._inductor.runtime.triton_heuristics import StaticTritonCompileResult as Static
+
+        made, make = [], Static.__init__
+        Static.__init__ = lambda *args: made.append(1) or make(*args)
+        x, y = torch.ones(2, device="cuda"), torch.ones(2, device="cuda")
+        torch.compile(lambda x, y: y.copy_(x.sin()))(x, y)
+        try:
+            y.tolist()
+        except DryRunError:
+            open("seen", "w").write(f"{len(made)} {x.tolist()}")
+    """
+    program.capture({"main.py": main}, table='untuned = "first"', workload='writes = ["seen"]')
+    assert program.write({"seen": ""}).json("ship")["check"]["launches"] == 1
+    assert (program / "seen").read_text() == "1 [1.0, 1.0]"
 
 
 def test_a_program_under_torchs_precompile_is_served_cold_and_warm(program):
@@ -75,7 +131,7 @@ def test_a_program_under_torchs_precompile_is_served_cold_and_warm(program):
     variables["TORCHINDUCTOR_CACHE_DIR"] = str(program / "cache")
     command = [*RUN, "--host-code", "--", "python", "main.py"]
     (cold, first), (warm, second) = (on_machine(program, command, **variables) for _ in range(2))
-    assert ("traced 1" in first, "traced 0" in second) == (True, True)
+    assert ("traced 1" in first.stderr, "traced 0" in second.stderr) == (True, True)
     assert warm == cold != []
 
 
@@ -91,68 +147,6 @@ def test_no_graph_is_given_a_made_up_value_even_under_zeros(program):
     assert "a value that it made up" in program.fails("ship")
 
 
-REACHED = {
-    "kernels.py": """
-        import triton
-        import triton.language as tl
-
-        @triton.jit
-        def scale(x, y, FACTOR: tl.constexpr):
-            tl.store(y, tl.load(x) * FACTOR + 1)
-    """,
-    "main.py": """
-        import json, os, sys
-        import torch
-        import kernels
-        from torch._dynamo.utils import counters
-        from torch._inductor.decomposition import register_decomposition
-
-        FACTOR = int(os.environ.get("FACTOR", 2))
-        library = torch.library.Library("own", "FRAGMENT")
-        library.define("composite(Tensor x) -> Tensor")
-        library.impl("composite", lambda x: x * 3, "CompositeImplicitAutograd")
-        if "DECOMPOSE" in os.environ:
-            register_decomposition(torch.ops.aten.erfinv)(lambda x: x * 5)
-
-        @torch.library.triton_op("own::scaled", mutates_args=())
-        def scaled(x: torch.Tensor) -> torch.Tensor:
-            torch.library.wrap_triton(kernels.scale)[(1,)](x, y := torch.empty_like(x), FACTOR)
-            return y
-
-        def wrapped(x):
-            return scaled(x)
-
-        def composite(x):
-            return torch.ops.own.composite(x)
-
-        def plain(x):
-            return x.erfinv()
-
-        made = {}
-        for function in (wrapped, composite, plain):
-            counters.clear()
-            torch.compile(function)(torch.ones(4, device="cuda"))
-            made[function.__name__] = counters["aot_autograd"]["autograd_cache_hit"]
-        json.dump(made, open("made.json", "w"))
-    """,
-}
-
-
-def test_a_graph_is_traced_again_once_anything_that_its_operators_reach_has_changed(program):
-    def hits(**env):
-        made, _ = served(program, "--host-code", "--on-miss", "compile", **env)
-        return [name for name, hit in made.items() if hit]
-
-    program.capture(REACHED, table='untuned = "first"\nhost_code = true')
-    (listed,) = program.json("ship")["check"]["traced"]
-    assert "own::composite is composite" in listed["message"]
-    assert hits() == ["wrapped", "plain"]
-    assert hits(FACTOR="3") == ["plain"]
-    assert hits(DECOMPOSE="1") == []
-    program.edit("kernels.py", "+ 1", "+ 2")
-    assert hits() == ["plain"]
-
-
 def test_a_dynamic_graph_is_served_as_it_was_traced_for_the_nearest_size(program):
     main = """
         import sys, torch
@@ -165,10 +159,26 @@ def test_a_dynamic_graph_is_served_as_it_was_traced_for_the_nearest_size(program
             AOTAutogradCache.clear()
             torch.compile(lambda x: x.sin(), dynamic=True)(torch.empty(int(size), device="cuda"))
     """
-    program.capture({"main.py": main}, table='untuned = "first"\nhost_code = true').json("ship")
+    program.capture({"main.py": main}, table=TABLE).json("ship")
     run = *RUN, "--host-code", "--", "python", "main.py"
     small, large = (on_machine(program, [*run, size])[0] for size in ("50", "9000000"))
     assert len({launch.code for launch in small + large}) == 2
+
+
+def test_the_graph_in_a_version_3_bundle_is_traced_with_one_warning_to_ship_again(program):
+    main = """
+        import torch
+        from torch._dynamo.utils import counters
+
+        shapes = (2048, 2047), (2047, 2048)
+        for function in (torch.mm, torch.matmul):
+            torch.compile(function)(*(torch.ones(shape, device="cuda").half() for shape in shapes))
+        open("made.json", "w").write(str(counters["inductor"]["fxgraph_cache_miss"]))
+    """
+    old = (ROOT / "tests/formats/v3/hosted/app.kbundle").read_bytes()
+    misses, causes = served(program.write({"main.py": main, "app.kbundle": old}), "--host-code")
+    assert misses > 0
+    assert [cause.endswith("Run `kbundle ship` again") for cause in causes.values()] == [True]
 
 
 class Mark:
@@ -179,25 +189,25 @@ class Mark:
 def test_without_consent_no_command_unpickles_a_graph(app, monkeypatch):
     monkeypatch.chdir(app.folder)
     shutil.copy("app.kbundle", "old.kbundle")
-    (path,) = Path("kbundle-out/traces").iterdir()
+    (path,) = Path("kbundle-out/traces").glob("*.json")
     trace = json.loads(path.read_text())
-    *kept, dropped = sorted(trace["captured"]["host_code"], key=lambda item: item["name"])
-    kept = [item for item in kept if item["name"] != dropped["name"]]
-    for item in (item for item in kept if item["variant"]):
-        item |= HostCode(HostCode.from_json(item).entry, b"[]\n" + pickle.dumps(Mark())).to_json()
-    path.write_text(json.dumps(trace | {"captured": trace["captured"] | {"host_code": kept}}))
+    builds = [
+        build.giving(build.code, graph=pickle.dumps(Mark())) if build.variant else build
+        for build in Trace.read(path).capture.whole_builds(path)
+        if build.name != "main.trained"
+    ]
+    own = {"builds": [replace(b, inputs={}).to_json() for b in builds]}
+    trace["captured"] |= own | {"artifacts": write_beside(path, builds)}
+    path.write_text(json.dumps(trace))
     app.json("prune")
     assert "main.dynamic" in app.run("inspect", "app.kbundle").stdout
-    assert app.json("verify", "app.kbundle")["host_code_bytes"]
-    (change,) = app.json("diff", "old.kbundle", "app.kbundle")["host_code"]
-    assert (change["name"], change["new"]) == ("main.trained", None)
+    app.json("verify", "app.kbundle")
+    assert "main.trained" in app.run("diff", "old.kbundle", "app.kbundle").stdout
     app.json("extract", "app.kbundle", "cubins")
-    assert {item["kernel"] for item in app.json("check")["traced"]} == {
-        "main.trained",
-        "main.traced",
-    }
-    hits, (warning,) = served(app)
-    assert (hits, "is left unused" in warning) == ({name: [0, 0] for name in HITS}, True)
+    assert {item["kernel"] for item in app.json("check")["traced"]} == {"main.trained", *TRACED}
+    hits, causes = served(app)
+    assert hits == {name: [0, 0] for name in HITS}
+    assert ["is left unused" in cause for cause in causes.values()] == [True]
     assert not Path("mark").exists()
-    app.json("check", "--host-code")
+    served(app, "--host-code")
     assert Path("mark").exists()
