@@ -1,6 +1,7 @@
 """`check`: the coverage gate. It needs only the recipe's workloads and the shipped bundle."""
 
 import hashlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -67,8 +68,11 @@ def check(
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
     project = Project.built(recipe, bundle)
+    # Without consent, a workload makes the host code that production would take from the bundle.
+    makes_its_own = bool(recipe.capture and recipe.capture.host_code and not host_code)
     rehearse = partial(_rehearse, host_code=host_code, retraces=retraces)
-    runs = list(workloads.run_all(project, chosen, "check", on_device, progress, rehearse))
+    how = operator.call if makes_its_own else rehearse
+    runs = list(workloads.run_all(project, chosen, "check", on_device, progress, how))
     problems = [str(run.failure) for run in runs if run.failure]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:

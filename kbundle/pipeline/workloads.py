@@ -1,6 +1,7 @@
 """Runs one workload under the recorder, and collects what its processes journalled."""
 
 import itertools
+import operator
 import os
 import re
 import selectors
@@ -84,7 +85,7 @@ def run_all(
     mode: Mode,
     on_device: bool,
     progress: Progress,
-    how: Callable[[Callable[..., Run]], Run] = lambda run_once: run_once(),
+    how: Callable[[Callable[..., Run]], Run] = operator.call,
 ) -> Iterator[Run]:
     """Each as a dry run for every device, or else once on the real GPUs, which must be there.
 

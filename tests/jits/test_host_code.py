@@ -55,7 +55,8 @@ def test_without_consent_host_code_is_made_afresh_and_a_launcher_is_a_miss(hoste
     (warning,) = warnings(printed)
     assert "toy.step is traced afresh, since the host code in" in warning
     assert "has Toy kernels, which need its host code.\nIf you trust the bundle" in printed
-    assert hosted.json("check")["traced"] == []
+    report = hosted.json("check")
+    assert (report["traced"], report["notes"]) == ([], [])
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,7 @@ from itertools import chain
 from kbundle.bundle.format import Capture
 from kbundle.bundle.reader import Bundle
 from kbundle.hooks.table import JITS
-from kbundle.model.builds import Build, from_nearest, labels
-from kbundle.model.candidates import describe, describe_only, differing
-from kbundle.model.captured import answers_alike
+from kbundle.model.builds import Build
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile, typical_device
@@ -19,6 +17,7 @@ from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner
+from kbundle.providers.captured import explaining
 from kbundle.providers.captured.answers import (
     Code,
     Mode,
@@ -28,7 +27,7 @@ from kbundle.providers.captured.answers import (
     stats_of,
 )
 from kbundle.providers.captured.options import ServeOptions, why_unproven
-from kbundle.providers.captured.other_cards import recipe_entry, why_no_target, why_not_replayed
+from kbundle.providers.captured.other_cards import why_no_target
 from kbundle.providers.captured.releases import makers_of, why_other_release, why_other_version
 from kbundle.providers.captured.served_host_code import ServedHostCode
 from kbundle.providers.captured.shipped import Shipped
@@ -36,7 +35,6 @@ from kbundle.providers.captured.winners import nearest_first
 from kbundle.recording.misses import MissLog
 from kbundle.runtime.launch.library import Stats
 
-_SHIP = "Run `kbundle ship`."
 _CONSENT = "If you trust the bundle, pass --host-code or host_code=True."
 
 
@@ -209,15 +207,12 @@ class ServedBundle:
             self.flaws.add(problem.cause)
             return problem
         if objection:
-            return KernelMissingError(
-                f"{self._bundle.label} has other code for {wanted.kernel} than its JIT would make "
-                f"here: {objection}.\n",
-                "Undo that, or add the kernel to `skip` and run `kbundle ship`.",
-            )
-        cause, fix = self._cause_and_fix(wanted, device)
-        # On another card the usual fix would not help: the workload launches it already.
-        card = why_not_replayed(self._bundle, device) if fix != _SHIP else None
-        return KernelMissingError(f"{cause}\n", card or fix)
+            return explaining.other_code(self._bundle, wanted.kernel, objection)
+        targets = self._targets(wanted.jit, device)
+        similar = (self._shipped(wanted.kernel, target).nearest(wanted) for target in targets)
+        if nearest := next(filter(None, similar), None):
+            return explaining.other_candidate(self._bundle, wanted, nearest, device)
+        return explaining.no_kernel(self._bundle, wanted.kernel, targets[0], device)
 
     @property
     def _capture(self) -> Capture | None:
@@ -266,42 +261,6 @@ class ServedBundle:
             found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
             self._sources[kernel, digest] = any(next(variants, None) for variants in found)
         return self._sources[kernel, digest]
-
-    def _cause_and_fix(self, wanted: Specialization, device: Profile) -> tuple[str, str]:
-        label, kernel, asked = self._bundle.label, wanted.kernel, wanted.candidate.params
-        targets = self._targets(wanted.jit, device)
-        found = (self._shipped(kernel, target).nearest(wanted) for target in targets)
-        if (nearest := next(filter(None, found), None)) is None:
-            return (
-                f"{label} has no {kernel} for {targets[0]}.",
-                "Launch it in a workload or add it to `skip`, then run `kbundle ship`.",
-            )
-        names = [] if nearest.serves(wanted) else differing(asked, nearest.candidate.params)
-        if names:
-            return (
-                f"{label} has no {kernel} with {describe_only(asked, names)} for {nearest.target} "
-                f"(the nearest has {describe_only(nearest.candidate.params, names)}).",
-                "Launch it in a workload, or give the miss log to `kbundle prune --trace`.",
-            )
-        if nearest.definitions.digest == wanted.definitions.digest and not answers_alike(
-            nearest, device
-        ):
-            return (
-                f"{label} has {kernel} for a device with {describe(nearest.asked)}, which it asked "
-                "about as it compiled.",
-                f"Add {recipe_entry(device)} to `devices`, then run `kbundle ship`.",
-            )
-        if nearest.definitions.digest == wanted.definitions.digest:
-            return (
-                f"{label} has {kernel} from another assembler.",
-                "Run `kbundle ship` with this one.",
-            )
-        from kbundle.providers.captured.jobs import backend_of
-
-        shipped = self._bundle.inputs(wanted.jit, kernel).values()
-        now = labels(backend_of(wanted.jit).inputs(wanted.definitions))
-        difference = from_nearest(shipped, now) or "the bundle does not record which part differs"
-        return f"{label} has {kernel} from other source: {difference}.", _SHIP
 
 
 def _in_memory(build: Build) -> Build:
