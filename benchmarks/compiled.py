@@ -1,8 +1,8 @@
 """A training step of a four-layer GPT under torch.compile: stock, and served with its graphs.
 
 The tensors are real `cuda` ones over the dry run's C libraries, which drop every launch. So no
-time is a GPU's. The stock runs have none of kbundle's hooks. The bundle is built under `CI=true`, and
-is served without it.
+time is a GPU's. The stock runs have none of kbundle's hooks. The bundle is built under `CI=true`,
+and is served without it.
 """
 
 import json

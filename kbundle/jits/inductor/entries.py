@@ -28,7 +28,7 @@ class _Cleaner(pickle._Pickler):
         self.sources: list[str] = []
 
     def save(self, value: Any, *rest: Any) -> None:
-        if type(value) is CompiledFxGraph and id(value) not in self.memo:
+        if type(value) is CompiledFxGraph and id(value) not in self.memo:  # type: ignore[attr-defined]
             value.source_code = _STRING_OR_COMMENT.sub(_without_comment, value.source_code)
             value.cache_key, value.cache_linemap = code_hash(value.source_code), None
             self.sources.append(value.source_code)

@@ -6,6 +6,7 @@ entry of AOTAutograd's names Inductor's entries by keys that mean the same in pr
 """
 
 import json
+import os
 import pickle
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,7 @@ from kbundle.runtime.devices.current import is_dry_run
 
 _AUTOGRAD, _INDUCTOR = autograd_cache.AOTAutogradCache, codecache.FxGraphCache
 _OWN_KEY = re.compile("[0-9a-f]{32}")
+_UNTIL = ", which it does once the backward pass has run"
 _by_key: dict[str, Lookup] = {}
 """By the key that torch was given."""
 
@@ -123,7 +125,10 @@ def _offer(answers: Answers) -> None:
     def candidates(cls: Any, local: bool, remote: Any, key: str) -> Iterator[tuple[Any, ...]]:
         mode, lookup = _mode(answers), _by_key.get(key)
         if lookup:
-            found = lookups.made[key] if mode is Mode.RECORD else answers.get(lookup.build)
+            found = answers.get(lookup.build) if mode is Mode.LOAD else lookups.made[key]
+            # A program that has emptied torch's cache expects a trace for the sizes of this call.
+            if mode is Mode.RECORD and not os.path.isdir(cls._get_tmp_dir_for_key(key)):
+                found = []
             builds = _with("graph", found)
             lookup.floats = next(
                 (json.loads(b.read("floats")) for b in _with("floats", found)), None
@@ -195,14 +200,14 @@ def _report(answers: Answers) -> None:
         if CompileContext.current_compile_id() and not lookup.is_traced and _has_gpu():
             lookup.is_traced = True
             if is_kept and not lookup.cause:
-                Finalize(None, if_unsaved, (lookup,), exitpriority=0)
+                Finalize(None, if_unsaved, (lookup, args[0].needs_autograd), exitpriority=0)
             else:
                 answers.put(lookup.build.failing(lookup.cause))
         return compiled
 
-    def if_unsaved(lookup: Lookup) -> None:
+    def if_unsaved(lookup: Lookup, has_backward: bool) -> None:
         if not lookups.made[lookup.build.key]:
-            never = "torch never saved it, which it does once the backward pass has run"
+            never = "torch never saved it" + has_backward * _UNTIL
             answers.put(lookup.build.failing(lookup.cause or lookup.unseen or never))
 
     patch(aot_autograd, create_aot_state=create_aot_state, aot_stage2_compile=aot_stage2_compile)
@@ -224,7 +229,9 @@ def _keep(answers: Answers) -> None:
 
 def _build_of(lookup: Lookup, content: bytes) -> Build:
     entry = pickle.loads(content)
-    directions = (getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw"))
+    directions: Iterator[Any] = (
+        getattr(entry, name, None) for name in ("compiled_fw", "compiled_bw")
+    )
     parts = [d.fx_graph_cache_info[0] for d in directions if hasattr(d, "fx_graph_cache_info")]
     causes = (lookup.cause, lookup.unseen, *(_by_key[key].cause for key in parts))
     if cause := next(filter(None, causes), None):

@@ -7,7 +7,7 @@ import os
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -85,6 +85,9 @@ def labelled(details: Any, pickler: Any, nodes: list[Any]) -> dict[str, object]:
         found |= _read(_ATTENTION)
     if _DISTRIBUTED.search(text) or torch._inductor.config.distributed_max_autotune_gemm:
         found |= _place_in_the_world()
+        # DTensor remembers what a program's rule of sharding chose, so a trace may not run it.
+        results: Iterator[Any] = (node.meta.get("example_value") for node in nodes)
+        found["a placement"] = [str(r.placements) for r in results if hasattr(r, "placements")]
     return found
 
 
@@ -107,7 +110,7 @@ _is_idle = functools.cache(_IDLE.search)
 
 def _arguments(arguments: list[Any], spelled: Callable[[Any], object]) -> Labelled:
     """The tensors go field by field. A subclass, such as DTensor, counts as those within it."""
-    tensors, others, waiting = [], [], [*arguments]
+    tensors, others, waiting = [], list[object](), [*arguments]
     for place, value in enumerate(waiting):
         if is_traceable_wrapper_subclass(value):
             names, context = value.__tensor_flatten__()
@@ -135,7 +138,7 @@ def _know_meshes(pickler: Any) -> None:
         pickler.dispatch_table[spec] = lambda s: (spec, (s.mesh, _less(vars(s), "mesh", "_hash")))
 
 
-def _less(fields: dict[str, Any], *names: str) -> str:
+def _less(fields: Mapping[str, Any], *names: str) -> str:
     return str({name: value for name, value in sorted(fields.items()) if name not in names})
 
 

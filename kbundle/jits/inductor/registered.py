@@ -32,7 +32,7 @@ _PACKAGES = tuple(
 """Those that run between Dynamo's graph and the generated code."""
 _HOOKS = [name for name in config._config if "custom" in name or name.endswith(("passes", "class"))]
 _TRACED_KEYS = ("Autograd", "Composite", "Functionalize", "Autocast")
-_OWN_OPERATORS = ("aten", "prims", "inductor", "c10d", "_c10d", "_dtensor", "symm_mem", "fsdp")
+_OWN_OPERATORS = ("aten.", "prims.", "inductor.", "c10d", "_c10d", "_dtensor.", "symm_mem.")
 _LOWERED = {op for op in lowering.lowerings if op not in lowering.fallbacks}
 _searched: dict[str, tuple[dict[str, Any], list[Any], dict[str, str]]] = {}
 
@@ -66,10 +66,10 @@ def foreign_operators(nodes: list[Any]) -> dict[Any, list[Any]]:
     for node in nodes:
         for target in (node.target, *node.args[:2]):
             is_packet = isinstance(target, torch._ops.OpOverloadPacket)
-            if is_packet or isinstance(target, torch._ops.OpOverload):
-                if not str(target).partition(".")[0].startswith(_OWN_OPERATORS):
-                    for op in [getattr(target, n) for n in target] if is_packet else [target]:
-                        found.setdefault(op, []).append(node)
+            is_operator = is_packet or isinstance(target, torch._ops.OpOverload)
+            if is_operator and not str(target).startswith(_OWN_OPERATORS):
+                for op in [getattr(target, n) for n in target] if is_packet else [target]:
+                    found.setdefault(op, []).append(node)
     return found
 
 
@@ -136,7 +136,7 @@ def _tables() -> Iterator[tuple[str, Any]]:
 
 def _patches_of(name: str, scope: dict[str, Any]) -> dict[str, str]:
     """Of a module and its classes. It is searched again only once something in it is replaced."""
-    tables, held, found = _searched.get(name) or ({"": scope}, [], {})
+    tables, held, found = _searched.get(name) or ({}, [scope], {})
     now = [*chain.from_iterable(table.values() for table in tables.values())]
     if len(now) != len(held) or not all(map(is_, now, held)):
         classes = (v for v in scope.values() if issubclass(type(v), type) and v.__module__ == name)
@@ -173,7 +173,7 @@ def _foreign_in(value: Any) -> Any:
     if kind is FunctionType:
         if is_foreign(value.__globals__.get("__name__")):
             return value
-        return (wrapped := value.__dict__.get("__wrapped__")) and _foreign_in(wrapped)
+        return (wrapped := getattr(value, "__wrapped__", None)) and _foreign_in(wrapped)
     if kind in (MethodType, staticmethod, classmethod, functools.partial):
         return _foreign_in(value.func if kind is functools.partial else value.__func__)
     kind = value if issubclass(kind, type) else kind

@@ -27,7 +27,7 @@ CAUSES = {
     "only lowered": "the lowering of aten.erfinv.default differs (shipped absent, now <lambda> in",
     "only patched": "torch._inductor.compile_fx._recursive_post_grad_passes differs",
     "both passed": "making it runs __main__.Pass.__call__",
-    "shard 1 of 2": "the rank differs (shipped 0, now 1)",
+    "gather 1 of 2": "the rank differs (shipped 0, now 1)",
     "gather 0 of 4": "the world size differs (shipped 2, now 4)",
 }
 
@@ -61,7 +61,10 @@ def test_a_served_graph_is_stocks_after_any_change_and_a_miss_names_the_change(p
     assert [name for name in stock if statements(served[name]) != statements(stock[name])] == []
     unchanged = [name for name in shipped if statements(shipped[name]) == statements(stock[name])]
     assert set(unchanged) == HITS & set(shipped)
-    assert {name for name in served if served[name]["hit"] and "setting" not in name} == HITS
+    assert not [name for name in HITS if served[name]["compiled"]]
+    # torch 2.11 saves no entry of AOTAutograd's that has a DTensor.
+    hits = {name for name in served if served[name]["hit"] and "setting" not in name}
+    assert hits == {name for name in HITS if stock[name]["saved"]}
     assert max(len(outcome["said"]) for outcome in served.values()) == 1
     for name, cause in CAUSES.items():
         assert cause in served[name]["said"][0]

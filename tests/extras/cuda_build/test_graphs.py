@@ -181,6 +181,23 @@ def test_the_graph_in_a_version_3_bundle_is_traced_with_one_warning_to_ship_agai
     assert [cause.endswith("Run `kbundle ship` again") for cause in causes.values()] == [True]
 
 
+def test_a_change_that_no_input_covers_fails_check_and_ships_neither_trace(program):
+    main = """
+        import torch
+        from torch._inductor.lowering import aten, lowerings
+
+        lowerings[aten.erf.default] = lowerings[aten.sin.default]
+        torch.compile(lambda x: x.erf())(torch.ones(64, device="cuda"))
+    """
+    program.capture({"main.py": main}, table=TABLE).json("replay")
+    program.json("prune")
+    program.edit("main.py", "aten.sin", "aten.cos")
+    (changed,) = program.json("check", "--host-code", status=1)["changed"]
+    assert "tracing gives other code from the same inputs" in changed["message"]
+    program.json("replay", "--", "python", "main.py")
+    assert "so neither was shipped" in " ".join(program.run("prune").output.split())
+
+
 class Mark:
     def __reduce__(self):
         return open, ("mark", "w")

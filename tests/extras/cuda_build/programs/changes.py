@@ -356,7 +356,7 @@ def as_rank(graph, rank, size, stack):
     graph()
 
 
-for graph in (shard, gather, tensor_parallel, plain):
+for graph in (gather, shard, tensor_parallel, plain):
     for rank, size in ((0, 2), (1, 2), (0, 4)):
         name = f"{graph.__name__} {rank} of {size}"
         CHANGES[name] = functools.partial(as_rank, graph, rank, size)
@@ -375,6 +375,8 @@ def outcome(change):
     return {
         "code": [*dict.fromkeys(code)],
         "hit": bool(counters["aot_autograd"]["autograd_cache_hit"]),
+        "compiled": bool(counters["inductor"]["fxgraph_cache_miss"]),
+        "saved": bool(counters["aot_autograd"]["autograd_cache_saved"]),
         "said": [str(w.message) for w in warned if "traced afresh" in str(w.message)],
     }
 
