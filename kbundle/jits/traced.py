@@ -6,14 +6,15 @@ Such a JIT hands its program a compiled object, which the program may or may not
 import enum
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from kbundle.model.builds import Build
+from kbundle.model.builds import Build, hidden
 from kbundle.model.candidates import Value
 from kbundle.model.code import Variant
 from kbundle.model.definitions import Definitions
@@ -117,6 +118,23 @@ def variables(*prefixes: str) -> dict[str, str]:
     """Those of the environment that start so, less any that only say where files are kept."""
     named = (item for item in os.environ.items() if item[0].startswith(prefixes))
     return {name: value for name, value in named if not _PLACES.search(name)}
+
+
+def shown(text: str) -> str:
+    """A value as an input of a build. One that may hold a path is compared and never shown."""
+    return hidden(text) if "/" in text else text
+
+
+def variable_inputs(found: Mapping[str, str]) -> dict[str, str]:
+    return {f"the variable {name}": shown(value) for name, value in found.items()}
+
+
+def option_inputs(words: Iterable[str]) -> dict[str, str]:
+    """Each `NAME=VALUE` or bare `NAME` as an input. One that comes again has all its values."""
+    values = defaultdict(list)
+    for name, _, value in (word.partition("=") for word in words):
+        values[f"the option {shown(name)}"].append(value or "given")
+    return {label: shown(" ".join(own)) for label, own in values.items()}
 
 
 def spelled(value: Any) -> Value:

@@ -1,14 +1,30 @@
 """Runs CuTe's compiler on a traced module, in a worker that never sees its program."""
 
+import re
+from collections.abc import Mapping
+
 from kbundle.compiler.jobs import Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.jits.cute import NAME, lowered
+from kbundle.jits.traced import option_inputs
+from kbundle.model.builds import hidden
+from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import TracedBackend
 
 
 class Cute(TracedBackend):
     name, text = NAME, "module"
+
+    def inputs(self, definitions: Definitions) -> Mapping[str, object]:
+        payload = definitions.payload
+        words = re.split(r"[\s{}(),]+", payload["pipeline"])
+        return {
+            "the traced module": hidden(payload["module"]),
+            "CuTe DSL's CUDA": payload["cuda"],
+            "the list of passes": " ".join(word for word in words if word and "=" not in word),
+            **option_inputs(word for word in words if "=" in word),
+        }
 
     def compile(self, wanted: Specialization, sandbox: Sandbox, tools: Toolchain) -> Outcome:
         from cutlass._mlir import ir

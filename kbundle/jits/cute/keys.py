@@ -1,32 +1,28 @@
-"""A key for a `cute.compile` that is taken before tracing, and covers all that tracing reads.
+"""The inputs of a `cute.compile` that are known before tracing, each under a label.
 
-That cannot be known of just any Python. So there is a key only where all the code is that of
-libraries whose adapters vouch that their kernels read nothing but their arguments, their modules'
-globals and their own variables.
+Not all that any Python reads can be known. So only the kernels of some libraries have such a key:
+those whose adapters vouch that they read only their arguments, globals and own variables.
 """
 
-import functools
-import hashlib
 import inspect
-import platform
-import sys
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
-from pathlib import Path
+from functools import cache
+from itertools import count
 from typing import Any
 
 import cutlass
+from cutlass.cute import runtime
 from cutlass.cutlass_dsl import CuTeDSL
 
 from kbundle.jits.cute.describing import cuda_version, is_passed
-from kbundle.jits.cute.walking import Walk, package_of
-from kbundle.jits.traced import variables
-from kbundle.model.encoding import digest
-
-BASELINE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
+from kbundle.jits.reads import Watcher
+from kbundle.jits.spelling import Speller, Unspellable
+from kbundle.jits.traced import option_inputs, shown, variable_inputs, variables
+from kbundle.model.builds import hidden
 
 _vouched: dict[str, tuple[str, ...]] = {}
 _prefixes = {"CUTE_DSL_"}
+_watcher = cache(lambda libraries: Watcher(["cutlass"], libraries, added=["from_str"]))
 
 
 def vouch(package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] = ()) -> None:
@@ -35,41 +31,68 @@ def vouch(package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] =
     _prefixes.update(prefixes)
 
 
-def of_call(
-    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: str
-) -> str | None:
-    """None for a function of no such library. Raises Unvouched."""
-    packages = _vouched.get(package_of(function.__globals__["__name__"], [*_vouched]) or "")
-    if not (packages and _vouched.keys() >= {*packages}):
-        return None
-    walk, parameters = Walk(packages), inspect.signature(function).parameters.values()
-    passed = {n for n, pair in enumerate(zip(parameters, args, strict=False)) if is_passed(*pair)}
-    given = [_kind(value) if n in passed else walk.value(value) for n, value in enumerate(args)]
-    call = [walk.value(function), given, walk.value(dict(kwargs)), options]
-    arch, sources = CuTeDSL._get_dsl().envar.arch, [*map(_source, packages)]
-    return digest([call, walk.scopes(), arch, variables(*_prefixes), _tools(), sources])
+def libraries_of(function: Any) -> tuple[str, ...]:
+    """Those whose code a function runs. There are none unless all of them are vouched for."""
+    module = function.__globals__["__name__"]
+    found = next((own for name, own in _vouched.items() if f"{module}.".startswith(f"{name}.")), ())
+    return found if _vouched.keys() >= {*found} else ()
 
 
-def _kind(number: Any) -> str:
-    is_wide = type(number) is int and number.bit_length() > 31
-    return f"{type(number).__name__}{'64' * is_wide}"
+class Call(Speller):
+    """Spells out a call of a library's function. Raises Unspellable."""
+
+    def __init__(
+        self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: str
+    ) -> None:
+        import tvm_ffi
+
+        super().__init__(["cutlass", *(libraries := libraries_of(function))])
+        self.watcher, self._numbers = _watcher(libraries), count()
+        parameters = dict(enumerate(inspect.signature(function).parameters.values()))
+        texts = {"the function": self.spell(function)}
+        for place, value in enumerate(args):
+            parameter = parameters.get(place)
+            label = f"the argument {parameter.name if parameter else place}"
+            if parameter and is_passed(parameter, value):
+                is_wide = type(value) is int and value.bit_length() > 31
+                texts[label] = f"{type(value).__name__}{'64' * is_wide}"
+            elif label == "the argument self":
+                texts["the class"] = self.spell(type(value))
+                texts |= {f"self.{name}": self.spell(v) for name, v in sorted(vars(value).items())}
+            else:
+                texts[label] = self.spell(value)
+        texts |= {f"the keyword {name}": self.spell(v) for name, v in sorted(kwargs.items())}
+        settings = CuTeDSL._get_dsl().envar
+        self.inputs = {
+            **{label: shown(text) for label, text in texts.items()},
+            **option_inputs(options.split()),
+            **variable_inputs(variables(*_prefixes)),
+            "the architecture": settings.arch,
+            "a setting of CuTe DSL's": hidden(_switches(settings)),
+            "the release of CuTe DSL": cutlass.__version__,
+            "CuTe DSL's CUDA": cuda_version(),
+            "the release of TVM FFI": tvm_ffi.__version__,
+        }
+
+    @property
+    def classes(self) -> list[type]:
+        return [value for _, value in self.met.values() if isinstance(value, type)]
+
+    def instance(self, value: Any) -> str:
+        if isinstance(value, runtime._Tensor):
+            return self.spell((value.__cache_key__, value._use_32bit_stride))
+        if type(value).__name__ == "CUstream":
+            return "a stream"
+        if type(value).__name__ in ("_abc_data", "_tuplegetter", "getset_descriptor"):
+            return "what Python puts on a class"
+        if not (self.owns(type(value).__module__) and hasattr(value, "__dict__")):
+            raise Unspellable(f"a {type(value).__name__}")
+        text = self.once(value, self.attributes)
+        # Two sizes are one to the compiler if they are the same object.
+        self.met[id(value)] = f"the object {next(self._numbers)}", value
+        return text
 
 
-@functools.cache
-def _source(package: str) -> str:
-    spec = find_spec(package)
-    assert spec is not None
-    folder, whole = Path(spec.origin or "").parent, hashlib.sha256()
-    for path in sorted(folder.rglob("*.py")):
-        whole.update(
-            f"{path.relative_to(folder)}:{len(data := path.read_bytes())}:".encode() + data
-        )
-    return whole.hexdigest()
-
-
-@functools.cache
-def _tools() -> list[Any]:
-    import tvm_ffi
-
-    own = CuTeDSL._get_dsl().get_version().hexdigest(), cutlass.__version__, cuda_version()
-    return [*own, tvm_ffi.__version__, sys.version_info[:2], platform.machine()]
+def _switches(settings: object) -> dict[str, bool]:
+    """A program may set these in place of their variables."""
+    return {n: v for n, v in vars(settings).items() if type(v) is bool and "cach" not in n}

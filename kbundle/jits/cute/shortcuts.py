@@ -3,8 +3,10 @@
 import hashlib
 import inspect
 import pickle
+import platform
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,17 @@ from cutlass.cutlass_dsl import CuTeDSL
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.cute import NAME, describing, keys
-from kbundle.jits.cute.compiling import compiling
+from kbundle.jits.cute.compiling import Listener, compiling
 from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
-from kbundle.jits.cute.walking import Unvouched
+from kbundle.jits.reads import Reads
+from kbundle.jits.spelling import Unspellable
 from kbundle.jits.traced import finished, setting, shortcut
 from kbundle.model.builds import Build
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code, Mode
 
 _ENTRY = "kbundle"
+_BASELINE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
 
 
 class _Shortcut(PendingFunction):
@@ -41,38 +45,75 @@ def install(answers: Answers) -> None:
     stock = CompileCallable._compile
 
     def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-        function, arguments = _unbound(func, args)
-        kernel = describing.kernel_name(function, arguments) if function else ""
-        build = Build(NAME, kernel)
-        if kernel and answers.mode in (Mode.LOAD, Mode.RECORD) and not answers.skips(kernel):
-            try:
-                key = keys.of_call(function, arguments, kwargs, self._compile_options.to_str())
-                build = Build.of(NAME, kernel, {"the call": key}, "the processor") if key else build
-            except Unvouched as error:
-                build = build.failing(str(error))
-            except Exception as error:  # Any object may object to being looked at.
-                build = build.failing(f"its arguments cannot be spelled out ({error!r:.100})")
-
-        def offer(wanted: Specialization, code: Code | None, compiled: Any) -> None:
-            if not (code and (build.key or build.cause)):
-                return
-            if build.key and not _is_plain(compiled):
-                answers.put(build.failing("it is not a plain call through TVM FFI"))
-            elif build.key and answers.mode is Mode.RECORD and (made := _export(compiled, code)):
-                answers.put(build.giving(wanted.definitions.digest, object=made))
-            else:
-                answers.put(build)
-
-        def trace() -> Any:
-            with setting(compiling, offer):
+        def trace(listener: Listener = lambda *_: None) -> Any:
+            with setting(compiling, listener):
                 return stock(self, func, *args, **kwargs)
 
-        found = shortcut(answers, build) if build.key else None
-        return (
-            _Shortcut(found[1], loaded, trace) if found and (loaded := _load(*found)) else trace()
-        )
+        function, arguments = _unbound(func, args)
+        if not (function and keys.libraries_of(function)) or answers.mode < Mode.LOAD:
+            return trace()
+        if answers.skips(kernel := describing.kernel_name(function, arguments)):
+            return trace()
+        try:
+            call = keys.Call(function, arguments, kwargs, self._compile_options.to_str())
+        except Exception as error:  # Any object may object to being looked at.
+            other = f"looking at its arguments raises {type(error).__name__}"
+            cause = str(error) if isinstance(error, Unspellable) else other
+            return trace(partial(_offer, answers, Build(NAME, kernel).failing(cause), None))
+        build = Build.of(NAME, kernel, call.inputs, "the processor", "Python")
+        if answers.mode is Mode.RECORD:
+            return _recorded(answers, build, call, trace)
+        if shipped := shortcut(answers, build):
+            found, code = shipped
+            if change := call.watcher.change(Reads(*pickle.loads(found.read("reads")))):
+                answers.put(build.failing(change))
+                return trace()
+            if loaded := _load(found, code):
+                return _Shortcut(code, loaded, trace)
+        return trace(partial(_offer, answers, build, None))
 
     patch(CompileCallable, _compile=compile)
+
+
+def _recorded(answers: Answers, build: Build, call: keys.Call, trace: Callable[..., Any]) -> Any:
+    """Trace while watching. The shortcut is made once the function has its code, maybe later."""
+
+    def offer(*made: Any) -> None:
+        offers.append(made) if is_tracing else _offer(answers, build, reads, *made)
+
+    offers: list[Any] = []
+    is_tracing, reads = True, None
+    with call.watcher.watching():
+        compiled = trace(offer)
+    try:
+        reads = call.watcher.record(call.classes)
+    except Unspellable as error:
+        build = build.failing(str(error))
+    is_tracing = False
+    for made in offers:
+        offer(*made)
+    return compiled
+
+
+def _offer(
+    answers: Answers,
+    build: Build,
+    reads: Reads | None,
+    wanted: Specialization,
+    code: Code | None,
+    compiled: Any,
+) -> None:
+    """Tell `answers` of a function that was traced. With `reads`, that ships its shortcut."""
+    if not code:
+        # It is a miss. `check` must still learn that a shipped shortcut gives other code.
+        if reads:
+            answers.put(build.giving(wanted.definitions.digest))
+        return
+    if not (build.cause or _is_plain(compiled)):
+        build = build.failing("it is not a plain call through TVM FFI")
+    elif reads and (made := _export(compiled, code)):
+        build = build.giving(wanted.definitions.digest, object=made, reads=pickle.dumps((*reads,)))
+    answers.put(build)
 
 
 def install_ffi() -> None:
@@ -107,7 +148,7 @@ def _is_plain(compiled: Any) -> bool:
 
 def _export(compiled: Any, code: Code) -> bytes | None:
     with tempfile.TemporaryDirectory() as folder:
-        options = {"export_only_tvm_ffi_symbols": True, "host_cpu": keys.BASELINE_CPU}
+        options = {"export_only_tvm_ffi_symbols": True, "host_cpu": _BASELINE_CPU}
         compiled.export_to_c(str(path := Path(folder, "host.o")), _ENTRY, **options)
         made = path.read_bytes()
     before, cubin, after = made.partition(bytes(code.module.image))

@@ -1,11 +1,15 @@
 """Runs nvcc as TileLang does, in a worker that never sees the kernel's program."""
 
 import os
+from collections.abc import Mapping
 from unittest import mock
 
 from kbundle.compiler.jobs import Outcome, Toolchain
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.jits.tilelang import NAME, headers
+from kbundle.jits.traced import variable_inputs
+from kbundle.model.builds import hidden
+from kbundle.model.definitions import Definitions
 from kbundle.model.errors import CompileError
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import TracedBackend
@@ -13,6 +17,17 @@ from kbundle.providers.captured.backend import TracedBackend
 
 class TileLang(TracedBackend):
     name, text = NAME, "source"
+
+    def inputs(self, definitions: Definitions) -> Mapping[str, object]:
+        payload = definitions.payload
+        return {
+            "the generated CUDA C++": hidden(payload["source"]),
+            "the architecture": payload["arch"],
+            "the dynamic shared memory": payload["shared"],
+            **headers.flag_inputs(payload["flags"]),
+            **headers.labelled(payload["headers"]),
+            **variable_inputs(payload["variables"]),
+        }
 
     def compile(self, wanted: Specialization, sandbox: Sandbox, tools: Toolchain) -> Outcome:
         from tilelang import env

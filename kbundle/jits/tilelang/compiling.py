@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -10,11 +11,12 @@ from tilelang.cache.kernel_cache import KernelCache
 from tilelang.jit import JITImpl
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.tilelang import NAME, describing, lowering, shortcuts
+from kbundle.jits.spelling import Unspellable
+from kbundle.jits.tilelang import NAME, describing, lowering
 from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.headers import Unfollowable
+from kbundle.jits.tilelang.shortcuts import Call, watcher
 from kbundle.jits.traced import Pending, Traced, finished, leave, probing, shortcut
-from kbundle.model.builds import Build
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.launch.uses import note_use
@@ -26,54 +28,59 @@ _OTHER_ROUTE = "only TileLang's default route is captured, by TVM FFI and nvcc t
 
 
 class _Compile:
-    def __init__(
-        self, answers: Answers, func: Any, options: dict[str, Any], origin: Origin, stock: Any
-    ) -> None:
-        self._answers, self._func, self._options = answers, func, options
-        self._origin, self._stock = origin, cache(stock)
+    def __init__(self, answers: Answers, call: Call, stock: Any) -> None:
+        self._answers, self._call, self._stock = answers, call, cache(stock)
+        self._build = call.build
 
-    def kernel(self, key: str | None) -> Any:
+    def kernel(self) -> Any:
         """A `JITKernel`, or what stands for one."""
         try:
-            return (key and self._by_shortcut(key)) or self._by_lowering(key)
+            may_load = self._answers.mode is Mode.LOAD and self._build.key
+            return (may_load and self._by_shortcut()) or self._by_lowering()
         except Unfollowable as cause:
-            leave(self._answers, NAME, self._origin.kernel, str(cause))
+            leave(self._answers, NAME, self._build.name, str(cause))
             return self._stock()
 
-    def _by_shortcut(self, key: str) -> Any:
-        if not (found := shortcut(self._answers, Build(NAME, self._origin.kernel, key))):
+    def _by_shortcut(self) -> Any:
+        answers, call = self._answers, self._call
+        shipped = shortcut(answers, call.build) or shortcut(answers, call.as_of_version_3())
+        if not shipped:
             return None
-        build, code = found
-        made = code.variant.specialization
+        found, code = shipped
+        if change := call.change(found):
+            answers.put(call.build.failing(change))
+            return self._by_lowering(tells=False)
+        made, kernel = code.variant.specialization, call.load(found, bytes(code.module.image))
         assert made is not None
-        lowered, library = shortcuts.unpack(bytes(build.artifacts[0].data))
-        # Which headers there are is known only from the source.
-        if describing.definitions_of(lowered, self._origin)[0].digest != made.definitions.digest:
-            return None
-        cubin = bytes(code.module.image)
-        kernel = shortcuts.load(self._func, self._options, lowered, library, cubin)
-        whole = Pending(made, lambda: finished(self._by_lowering(None)))
+        whole = Pending(made, lambda: finished(self._by_lowering(tells=False)))
         for name in _OF_THE_HOSTS_SOURCE:
             setattr(kernel, name, partial(_call_method, whole, name))
         return _watched(kernel, made, code)
 
-    def _by_lowering(self, key: str | None) -> Any:
-        answers = self._answers
-        if not (found := lowering.lower(partial(tilelang.JITKernel, self._func, **self._options))):
-            leave(answers, NAME, self._origin.kernel, _OTHER_ROUTE)
+    def _by_lowering(self, *, tells: bool = True) -> Any:
+        """It `tells` the answers that it has made host code, unless they know already."""
+        answers, call, build, reads = self._answers, self._call, self._build, None
+        is_shipping = answers.mode is Mode.RECORD and build.key
+        with watcher.watching() if is_shipping else nullcontext():
+            found = lowering.lower(partial(tilelang.JITKernel, call.func, **call.options))
+        if not found:
+            leave(answers, NAME, build.name, _OTHER_ROUTE)
             return self._stock()
+        try:
+            reads = watcher.record() if is_shipping else None
+        except Unspellable as error:
+            build = build.failing(str(error))
         kernel, lowered = found
-        traced = Traced(describing.specialization(self._func, lowered, self._origin), self._stock)
+        traced = Traced(describing.specialization(call.func, lowered, call.origin), self._stock)
 
         def finish() -> Any:
-            if not (code := answers.code(traced)):
+            code = answers.code(traced)
+            # After a miss, `check` must still learn that a shipped shortcut gives other code.
+            if tells and (code or reads):
+                artifacts = call.export(kernel, lowered, reads) if code and reads else {}
+                answers.put(build.giving(traced.wanted.definitions.digest, **artifacts))
+            if not code:
                 return _watched(self._stock(), traced.wanted, None)
-            if key:
-                build = Build(NAME, self._origin.kernel, key, {"the call": key})
-                if answers.mode is Mode.RECORD:
-                    library = shortcuts.export(kernel, lowered)
-                    build = build.giving(traced.wanted.definitions.digest, library=library)
-                answers.put(build)
             lowered.attach(kernel.artifact.rt_mod, bytes(code.module.image))
             return _watched(kernel, traced.wanted, code)
 
@@ -108,11 +115,12 @@ def install(answers: Answers) -> None:
             leave(answers, NAME, origin.kernel, _OTHER_ROUTE)
             return stock()
         options = {name: call.arguments[name] for name in _OPTIONS}
-        job, key = _Compile(answers, func, options, origin, stock), shortcuts.key_of(func, options)
-        if key is None:
-            return job.kernel(None)
-        if (name := f"{origin.kernel} {key}") not in kernels:
-            kernels[name] = job.kernel(key)
+        job = _Compile(answers, asked := Call(func, options, origin), stock)
+        if not asked.build.key:
+            return job.kernel()
+        # The key does not say which folders the flags name.
+        if (name := f"{origin.kernel} {asked.build.key} {asked.flags}") not in kernels:
+            kernels[name] = job.kernel()
         return kernels[name]
 
     patch(KernelCache, cached=cached)

@@ -6,11 +6,14 @@ Every `#include` is followed, under whatever condition it stands.
 import hashlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
+from kbundle.jits.traced import option_inputs
+from kbundle.model.builds import hidden
 from kbundle.model.encoding import digest
 
 _INCLUDE = re.compile(rb'(?:#[ \t]*include(?:_next)?|__has_include\s*\()[ \t]*([<"]?)([^>"\s]*)')
@@ -73,6 +76,26 @@ def digests(found: Mapping[str, str]) -> dict[str, str]:
     each = {name: _read(path)[0] for name, path in sorted(found.items())}
     own = [each.pop(name) for name in [*each] if name.startswith(OWN)]
     return {OWN: digest(own), **each}
+
+
+def labelled(digests: Mapping[str, str]) -> dict[str, str]:
+    """Digests as inputs of a build. Namesakes in two folders share a label."""
+    found = defaultdict(list)
+    for name, value in digests.items():
+        label = f"the header {os.path.basename(name)}" if "/" in name else "a forced header"
+        found["a header of TileLang's" if name == OWN else label].append((name, value))
+    return {label: hidden(values) for label, values in found.items()}
+
+
+def flag_inputs(flags: Sequence[str]) -> dict[str, str]:
+    """Flags that are `without_paths`, as inputs of a build. Their order matters too."""
+    each = option_inputs(flag for flag in flags if not flag.startswith("<"))
+    return {**each, "the list of flags": hidden(flags)}
+
+
+def directives(source: str) -> str:
+    """As much of a source as `included` needs."""
+    return "\n".join(match[0].decode() for match in _INCLUDE.finditer(source.encode()))
 
 
 def _read(path: str) -> tuple[str, list[tuple[str, str]]]:

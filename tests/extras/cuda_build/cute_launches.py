@@ -3,10 +3,14 @@
 Its host code has a CUDA runtime of its own, which finds no GPU. So a launch is logged with the
 machine code that its object holds. Through TVM FFI the host code does run, and checks its
 arguments, until it asks for the device.
+
+The hooks go in by `patch`, or a shortcut would take them for the program's changes to CuTe DSL.
 """
 
 import json
 import sys
+
+from kbundle.hooks.patching import patch
 
 _objects = []
 
@@ -33,7 +37,7 @@ def _on_executors(module, log):
         return stock(self, _) if is_host_only else _note(log, self.jit_module.cuda_library[0])
 
     stock = module.JitExecutor.run_compiled_program
-    module.JitExecutor.run_compiled_program = run_compiled_program
+    patch(module.JitExecutor, run_compiled_program=run_compiled_program)
 
 
 def _on_functions(module, log):
@@ -41,8 +45,8 @@ def _on_functions(module, log):
         compiled = self.ir_module
         return [lambda: _binary(compiled)]
 
-    module.CudaDialectJitCompiledFunction._load_cuda_library = load
-    module.CudaDialectJitModule.unload = lambda _: None
+    patch(module.CudaDialectJitCompiledFunction, _load_cuda_library=load)
+    patch(module.CudaDialectJitModule, unload=lambda _: None)
 
 
 def _binary(module):
@@ -65,7 +69,8 @@ def _on_engines(module, log):
             log.with_suffix(".compiles").touch()
         return stock(self, traced, *args, **kwargs)
 
-    stock, module.Compiler.compile = module.Compiler.compile, compile
+    stock = module.Compiler.compile
+    patch(module.Compiler, compile=compile)
     engines.BinaryExecutionEngine = Engine
 
 
@@ -76,7 +81,8 @@ def _on_tracer(module, log):
                 print(function.__module__, file=file)
         return stock(self, function, *args, **kwargs)
 
-    stock, module.BaseDSL.generate_mlir = module.BaseDSL.generate_mlir, trace
+    stock = module.BaseDSL.generate_mlir
+    patch(module.BaseDSL, generate_mlir=trace)
 
 
 def _on_wrappers(module, log):

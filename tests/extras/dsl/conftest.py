@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import pytest
 from filelock import FileLock
 
+from kbundle.bundle.reader import Bundle
 from tests.extras.capture.program import Program
 from tests.extras.cuda_build import machine
 from tests.project import ROOT
@@ -15,6 +17,9 @@ from tests.project import ROOT
 PROGRAMS = Path(__file__).with_name("programs")
 GALLERY = ROOT / "gallery"
 STRICT = "--host-code", "--on-miss", "error"
+NO_COMPILER = {"CC": "/nonexistent", "CXX": "/nonexistent"}
+TRACED = "is traced afresh, since "
+ABSOLUTE_PATH = re.compile(rb"(?<![\w.>/])/(tmp|usr|home|root|opt)/|site-packages")
 collect_ignore = ["programs"]
 
 
@@ -51,6 +56,21 @@ class App(Program):
     def served(self, *words, flags=STRICT, **options):
         run = "kbundle", "run", "app.kbundle", *flags, "--"
         return self.on_machine(*run, "python", "main.py", *words, **options)
+
+    def after_each(self, imports, changes):
+        """By name, what the served program says after each change, which is Python."""
+        run = "kbundle", "run", "app.kbundle", *STRICT, "--", "python", PROGRAMS / "changed.py"
+        self.on_machine(*run, imports, json.dumps(changes), PYTORCH_NVML_BASED_CUDA_CHECK="1")
+        return {name: (self / f"{name}.said").read_text() for name in changes}
+
+    def host_code(self):
+        """All of the bundle's artifacts and labelled inputs, as bytes."""
+        bundle = Bundle(self / "app.kbundle")
+        builds = [bundle.with_inputs(build) for build in bundle.builds]
+        inputs = [bundle.inputs(build.tool, build.name) for build in builds]
+        return b"".join(
+            [str(inputs).encode(), *(bytes(a.data) for b in builds for a in b.artifacts)]
+        )
 
     @property
     def report(self):

@@ -36,7 +36,7 @@ def test_only_what_is_launched_ships_and_what_nothing_captures_is_named(routes):
 
 def test_another_helper_global_or_target_is_a_miss_that_a_log_repairs(routes):
     assert "has nothing" in routes.served(device="a100", status=1).printed
-    assert "traced from something else" in routes.served(OFFSET="2", status=1).printed
+    assert "the traced module differs" in routes.served(OFFSET="2", status=1).printed
     routes.edit("helper.py", "x * x", "x + x")
     logged = routes.served(flags=["--host-code"], KBUNDLE_MISS_LOG="misses.jsonl")
     assert logged.compiled

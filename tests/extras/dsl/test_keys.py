@@ -1,5 +1,7 @@
 """The key that is taken before tracing tells apart whatever the libraries make at run time."""
 
+from types import SimpleNamespace
+
 import pytest
 
 
@@ -12,7 +14,7 @@ def key():
     keys.vouch("quack")
     keys.vouch("flash_attn.cute", traces=["quack"])
     function, _ = shortcuts._unbound(FlashAttentionForwardSm90.__call__, ())
-    return lambda value: keys.of_call(function, [value], {}, "")
+    return lambda value: keys.Call(function, [SimpleNamespace(), value], {}, "").inputs
 
 
 def test_a_closure_under_a_decorator_counts(key):
@@ -51,15 +53,15 @@ def test_dynamic_sizes_count_by_their_divisibility_and_by_which_are_the_same(key
         key(tensor(same := any_size(), same)),
         key(tensor(any_size(), any_size(divisibility=8))),
     ]
-    assert len(set(keys)) == 3
+    assert len(set(map(str, keys))) == 3
     assert keys[0] == key(tensor(any_size(), any_size()))
 
 
 def test_the_programs_own_code_has_no_key(key):
     from cutlass import cute
 
-    from kbundle.jits.cute.walking import Unvouched
+    from kbundle.jits.spelling import Unspellable
 
     for own in (lambda: 1, cute.jit(test_namesakes_from_one_factory_differ), object()):
-        with pytest.raises(Unvouched):
+        with pytest.raises(Unspellable):
             key(own)

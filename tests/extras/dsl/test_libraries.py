@@ -6,11 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.extras.dsl.conftest import GALLERY, PROGRAMS
-
-TRACED = "is traced afresh"
-PATCH = "import cutlass.cute as c; c.math.rsqrt = lambda x, **_: x"
-"""Of CuTe DSL itself, which no key that is taken before tracing covers."""
+from tests.extras.dsl.conftest import ABSOLUTE_PATH, GALLERY, PROGRAMS, TRACED
 
 
 @pytest.fixture
@@ -68,42 +64,32 @@ def test_a_gemm_with_a_generated_epilogue_is_served_and_another_is_a_miss(app):
     assert "KernelMissingError" in app.served("relu_sq", status=1).printed
 
 
-def test_a_shortcut_serves_any_size_that_is_not_compiled_in(norm):
-    assert not norm.served(ROWS="7").traced
+def test_a_change_to_quack_is_named_and_is_a_miss_only_if_it_changes_the_code(norm):
+    rmsnorm = "sys.modules['quack.rmsnorm']"
+    changes = {
+        "size": "os.environ['ROWS'] = '7'",
+        "unread": f"{rmsnorm}.SETTING = 2",
+        "variable": "os.environ['QUACK_SETTING'] = '2'",
+        "rsqrt": "cutlass.cute.math.rsqrt = cutlass.cute.math.sqrt",
+        "helper": f"{rmsnorm}.row_reduce = lambda *a, **k: 1.0",
+    }
+    said = norm.after_each("quack", changes)
+    assert said["size"] == said["unread"] == ""
+    assert f"{TRACED}the variable QUACK_SETTING differs (shipped absent, now 2)" in said["variable"]
+    assert "a global or a class of cutlass.cute.math differs" in said["rsqrt"]
+    assert "quack.rmsnorm.row_reduce leads to __main__.<lambda>" in said["helper"]
+    missed = {name for name, text in said.items() if "the traced module differs" in text}
+    assert missed == {"rsqrt", "helper"}
 
 
-@pytest.mark.parametrize(
-    "env",
-    [
-        {"CHANGE": "import quack.reduce as r; r.SETTING = 2"},
-        {"QUACK_SETTING": "2"},
-    ],
-    ids=["global", "variable"],
-)
-def test_a_harmless_change_falls_back_to_the_key_after_tracing(norm, env):
-    served = norm.served(**env)
-    assert (served.compiled, served.traced) == (False, {"quack.rmsnorm"})
-    assert TRACED in served.printed
-
-
-def test_an_edited_or_replaced_helper_is_a_miss(norm):
-    replaced = "import sys; sys.modules['quack.rmsnorm'].row_reduce = lambda *a, **k: 1.0"
-    assert "traced from something else" in norm.served(CHANGE=replaced, status=1).printed
+def test_quack_serves_from_another_folder_until_a_file_that_its_trace_ran_is_edited(norm):
     shutil.copytree(Path(find_spec("quack").origin).parent, norm / "quack")
     assert not norm.served().traced
     norm.edit("quack/rmsnorm.py", "cute.math.rsqrt(", "cute.math.sqrt(")
-    assert "traced from something else" in norm.served(status=1).printed
-
-
-def test_check_fails_where_a_shortcut_and_tracing_disagree(norm, monkeypatch):
-    """The log ships the other code too, so that there is no miss to fail on."""
-    logging = {"CHANGE": PATCH, "QUACK_SETTING": "2", "KBUNDLE_MISS_LOG": "misses.jsonl"}
-    norm.served(flags=["--host-code"], **logging)
-    norm.json("prune", "--trace", "misses.jsonl")
-    monkeypatch.setenv("CHANGE", PATCH)
-    report = norm.json("check", "--host-code", status=1)
-    assert not report["misses"]
-    assert ["gives other code than tracing" in c["message"] for c in report["changed"]] == [True]
+    printed = norm.served(status=1).printed
+    assert f"{TRACED}the source file of quack.rmsnorm differs" in printed
+    assert "the traced module differs" in printed
+    assert not ABSOLUTE_PATH.search(norm.host_code())
 
 
 def test_an_unknown_release_of_the_library_is_traced(norm):

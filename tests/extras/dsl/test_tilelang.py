@@ -4,12 +4,16 @@ import textwrap
 
 import pytest
 
-from tests.extras.dsl.conftest import GALLERY, PROGRAMS
+from tests.extras.dsl.conftest import ABSOLUTE_PATH, GALLERY, NO_COMPILER, PROGRAMS, TRACED
 
 HEADERS = {
     "include/outer_h": '#include "inner.h"\n',
     "include/inner_h": "__device__ inline float shaped(float x) { return x * x; }\n",
 }
+OTHER_PASS = (
+    "tilelang.transform._ffi_api.AnnotateReadOnlyParams = "
+    "tilelang.transform._ffi_api.ConfigIndexBitwidth"
+)
 LOWERING = "TileLang begins to compile"
 NO_TOOLKIT = "import tilelang.contrib.nvcc as nvcc\nnvcc.CUDA_HOME = ''\n"
 
@@ -28,7 +32,7 @@ def test_a_gemm_is_served_with_stock_instructions_and_no_compiler_at_all(app):
     assert app.json("replay")["candidates"] == app.json("prune")["candidates"] == 3
     stock = app.stock()
     app.edit("main.py", "import torch\n", f"import torch\n{NO_TOOLKIT}")
-    served = app.served(CC="/nonexistent", CXX="/nonexistent")
+    served = app.served(**NO_COMPILER)
     assert LOWERING not in served.printed
     assert own(served) == own(stock) != []
 
@@ -48,11 +52,47 @@ def test_without_consent_the_cubin_still_serves(tiles):
     assert own(served) == own(stock) != []
 
 
-def test_another_global_target_or_header_is_a_miss(tiles):
-    assert "traced from something else" in tiles.served(OFFSET="2", status=1).printed
-    assert "has nothing" in tiles.served(device="a100", status=1).printed
-    tiles.edit("include/inner.h", "x * x", "x + x")
-    assert "traced from something else" in tiles.served(status=1).printed
+def test_each_change_is_named_and_is_a_miss_only_if_it_changes_the_code(tiles):
+    tiles.edit("main.py", "idle = shift(512)", "")
+    edit = "open('include/inner.h', 'a').write('int more;')"
+    changes = {
+        "none": "",
+        "global": "os.environ['OFFSET'] = '2'",
+        "variable": "os.environ['TL_SETTING'] = '2'",
+        "nvcc": "os.environ['NVCC_APPEND_FLAGS'] = '-O1'",
+        "pass": "tilelang.transform.Simplify = partial(tilelang.transform.Simplify, True)",
+        "wrapper": "f = tilelang.transform.Simplify; tilelang.transform.Simplify = lambda: f()",
+        "header": edit,
+    }
+    said = tiles.after_each("tilelang.language", changes)
+    assert said["none"] == ""
+    assert "from other source: the generated CUDA C++ differs" in said["global"]
+    assert f"{TRACED}the variable TL_SETTING differs (shipped absent, now 2)" in said["variable"]
+    assert "the variable NVCC_APPEND_FLAGS differs (shipped absent, now -O1)" in said["nvcc"]
+    assert f"{TRACED}a global or a class of tilelang.transform differs" in said["pass"]
+    assert "tilelang.transform.Simplify leads to __main__.<lambda>" in said["wrapper"]
+    assert f"{TRACED}the header inner.h differs" in said["header"]
+    assert "from other source: the header inner.h differs" in said["header"]
+    assert "KernelMissingError" not in said["variable"] + said["wrapper"]
+
+
+def test_a_shortcut_has_no_path_or_comment_and_serves_in_another_folder(tiles):
+    """It was shipped in another folder, which its flags name in full."""
+    assert not ABSOLUTE_PATH.search(code := tiles.host_code())
+    assert b"shaped(" in code
+    assert b"A remark" not in code
+    printed = tiles.served(**NO_COMPILER).printed
+    assert printed.count(LOWERING) == printed.count(TRACED) == 1
+    assert f"{TRACED}the argument n differs (shipped 256, now 512)" in printed
+
+
+def test_check_loads_with_no_compiler_and_fails_if_lowering_gives_other_code(tiles, monkeypatch):
+    """No shortcut can tell one of TVM's compiled functions from another."""
+    tiles.edit("main.py", "idle = shift(512)", "")
+    tiles.edit("main.py", "out = shift", f"{OTHER_PASS}\nout = shift")
+    report = tiles.json("check", "--host-code", status=1)
+    assert (report["traced"], report["notes"], report["misses"]) == ([], [], [])
+    assert ["gives other code" in each["message"] for each in report["changed"]] == [True]
 
 
 def test_a_miss_log_rebuilds_a_kernel_or_names_the_call_and_what_it_lacks(tiles):

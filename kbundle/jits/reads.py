@@ -1,0 +1,241 @@
+"""What a trace has read besides its arguments. A shortcut serves only while all of it is the same.
+
+While a program ships, its traces are watched for the code that they run and the names that this
+code uses. Whatever has one of those names, in a module or a class that the code can reach, counts
+as read. So do those modules' files. Production compares just that, and runs no trace.
+"""
+
+import dis
+import hashlib
+import operator
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+from itertools import accumulate, chain
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+from kbundle.jits.spelling import SCALARS, Speller, Unspellable, is_special
+from kbundle.jits.traced import shown
+from kbundle.model.builds import differences
+from kbundle.model.errors import listing
+
+_PLACES = "HOME", "PATH", "DIR", "ROOT", "ROOTS", "LIBS"
+_CONTAINERS = dict, list, set
+_STORE = dis.opmap["STORE_GLOBAL"]
+
+
+class Reads(NamedTuple):
+    names: str
+    """With a space between each two."""
+    modules: dict[str, tuple[str, str]]
+    """For each, a digest of its file and one of its values."""
+    settings: dict[str, str]
+    """The libraries' plain globals, which a message can show."""
+    late: list[str]
+    """The JIT's modules that tracing itself imported."""
+
+
+class Watcher(Speller):
+    """Watches the packages of one JIT, and those of some libraries that are written in it."""
+
+    def __init__(
+        self, jit: Sequence[str], libraries: Sequence[str] = (), added: Sequence[str] = ()
+    ) -> None:
+        """`added` names the attributes that the JIT gives its own classes as it traces."""
+        super().__init__([*jit, *libraries])
+        self._libraries = tuple(f"{package}." for package in libraries)
+        self._views: dict[str, _View] = {}
+        self._viewed: set[str] = set()
+        # These grow with each trace, since a later one may reuse what an earlier one worked out.
+        self._names: set[str] = set()
+        self._modules: set[str] = set()
+        self._late: set[str] = set()
+        self._assigned = {*added}
+        """Those, and the JIT's private globals that tracing assigns. They are its working state."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        def note(frame: FrameType, *_: object) -> None:
+            ran[id(frame.f_code)] = frame.f_code, frame.f_globals.get("__name__", "")
+
+        ran: dict[int, tuple[CodeType, str]] = {}
+        before, imported = sys.gettrace(), {*sys.modules}
+        sys.settrace(note)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+        self._late.update(
+            m for m in {*sys.modules} - imported if self.owns(m) and not self.is_library(m)
+        )
+        for code, module in ran.values():
+            if self.owns(module) and code.co_name != "<module>":
+                texts = (each for each in code.co_consts if type(each) is str)
+                self._names.update(code.co_names, code.co_qualname.split("."), texts)
+                packages = ["", *accumulate(f"{part}." for part in module.split("."))]
+                imports = (f"{p}{name}".rstrip(".") for p in packages for name in code.co_names)
+                self._modules.update(filter(sys.modules.get, imports), [module])
+                if _STORE in code.co_code[::2] and not self.is_library(module):
+                    stores = (i.argval for i in dis.get_instructions(code) if i.opcode == _STORE)
+                    self._assigned.update(name for name in stores if name.startswith("_"))
+
+    def record(self, classes: Iterable[type] = ()) -> Reads:
+        """`classes` are those of the call's arguments. Raises Unspellable."""
+        scopes = self._reachable([*map(sys.modules.get, self._modules), *classes])
+        known = {name for scope in (*scopes, sys.modules["builtins"]) for name in vars(scope)}
+        own = (scope.__qualname__.split(".") for scope in scopes if isinstance(scope, type))
+        # Python calls special methods with no mention of their names.
+        special = (n for scope in scopes for n, v in vars(scope).items() if is_special(n, v))
+        used = {name for name in self._names & known if not name.startswith("__")}
+        self._look_at(used.union(special, *own) - self._assigned)
+        reads = Reads(" ".join(sorted(self._viewed)), {}, {}, sorted(self._late))
+        for name in sorted(scope.__name__ for scope in scopes if isinstance(scope, ModuleType)):
+            if file := _file_digest(name):
+                reads.modules[name] = file, (view := self._view(name)).digest
+                reads.settings.update(view.settings)
+        return reads
+
+    def change(self, reads: Reads) -> str:
+        """What differs now, or nothing."""
+        for name, (file, _) in reads.modules.items():
+            if _file_digest(name) != file:
+                return f"the source file of {name} differs"
+        self._look_at({*reads.names.split()})
+        # Nobody can have changed those that only a trace would import.
+        modules = [name for name in reads.modules if name in sys.modules or name not in reads.late]
+        try:
+            for name in modules:
+                import_module(name)
+            views = {name: self._view(name) for name in modules}
+        except (ImportError, Unspellable) as error:
+            return str(error)
+        settings = {place: text for v in views.values() for place, text in v.settings.items()}
+        changed = (name for name, view in views.items() if view.digest != reads.modules[name][1])
+        found = (f"a global or a class of {name} differs" for name in changed)
+        return listing([*differences(reads.settings, settings), *found], most=4)
+
+    def instance(self, value: Any) -> str:
+        """An object of the JIT's or of Python's, such as a lock, is known by its type alone."""
+        kind = type(value)
+        is_open = kind is SimpleNamespace or self.is_library(kind.__module__)
+        if not (is_open and hasattr(value, "__dict__")):
+            return self.spell(kind)
+        text = self.once(value, self.attributes)
+        del self.met[id(value)]  # It may have changed by the next call.
+        return text
+
+    def is_library(self, module: str) -> bool:
+        return f"{module}.".startswith(self._libraries)
+
+    def _reachable(self, waiting: list[Any]) -> set[Any]:
+        found = set()
+        while waiting:
+            if issubclass(type(scope := waiting.pop()), type | ModuleType) and scope not in found:
+                is_class = isinstance(scope, type)
+                if self.owns(module := scope.__module__ if is_class else scope.__name__):
+                    found.add(scope)
+                    waiting += (value for n, value in vars(scope).items() if n in self._names)
+                    waiting += (*scope.__bases__, sys.modules.get(module)) if is_class else ()
+        return found
+
+    def _look_at(self, names: set[str]) -> None:
+        """The views are kept between calls, each of which tends to add a few names."""
+        if not names >= self._viewed:
+            self._views.clear()
+        added, self._viewed = names - self._viewed, names
+        for view in self._views.values():
+            view.unread |= added
+
+    def _view(self, module: str) -> "_View":
+        if not ((view := self._views.pop(module, None)) and view.is_current()):
+            view = _View(self, module)
+        view.read(self._viewed)
+        self._views[module] = view
+        return view
+
+
+class _View:
+    """What a module and its classes have under some names, kept so that a recheck is quick."""
+
+    def __init__(self, watcher: Watcher, module: str) -> None:
+        self._spell, self._is_jit, self._module = (
+            watcher.spell,
+            not watcher.is_library(module),
+            module,
+        )
+        self._scopes: dict[str, Any] = {}
+        self._values: list[object] = []
+        self._mutable: list[tuple[object, str]] = []
+        self._texts: list[str] = []
+        self.unread: set[str] = set()
+        self.settings: dict[str, str] = {}
+        self.digest = ""
+
+    def is_current(self) -> bool:
+        now = [*chain.from_iterable([scope.values() for scope in self._scopes.values()])]
+        with suppress(Unspellable):
+            is_same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+            return is_same and all(self._spell(value) == text for value, text in self._mutable)
+        return False
+
+    def read(self, names: set[str]) -> None:
+        count = len(self._texts)
+        for title, scope in [*self._scopes.items()]:
+            for name in scope.keys() & self.unread:
+                self._read(title, name, scope[name], names)
+        self.unread.clear()
+        if not self._scopes:
+            self._enter(self._module, sys.modules[self._module], names)
+        if len(self._texts) > count or not self.digest:
+            self.digest = _digest("\n".join(sorted(self._texts)).encode())
+
+    def _enter(self, title: str, owner: object, names: set[str]) -> None:
+        self._scopes[title] = scope = vars(owner)
+        self._values += scope.values()
+        for name in scope.keys() & names:
+            self._read(title, name, scope[name], names)
+
+    def _read(self, title: str, name: str, value: Any, names: set[str]) -> None:
+        kind, place = type(value), f"{title}.{name}"
+        if kind is not FunctionType and self._is_incidental(place, name, value):
+            return
+        try:
+            text = self._spell(value)
+            if text == place and issubclass(kind, type):
+                self._enter(place, value, names)
+                text = self._spell(value.__bases__)
+            elif kind in _CONTAINERS or not (self._is_jit or kind is FunctionType):
+                self._mutable.append((value, text))
+        except Unspellable as error:
+            error.place = error.place or place
+            raise
+        if kind in SCALARS and title == self._module and not self._is_jit:
+            self.settings[place] = shown(text)
+        else:
+            self._texts.append(f"{place}={text}")
+
+    def _is_incidental(self, place: str, name: str, value: object) -> bool:
+        """Whether it is an imported submodule, a trace's state, or the place of a JIT's files."""
+        if type(value) is ModuleType:
+            return value.__name__ == place
+        is_state = name[0] == "_" and type(value) in _CONTAINERS
+        return self._is_jit and (is_state or name.endswith(_PLACES))
+
+
+@cache
+def _file_digest(module: str) -> str:
+    """The module need not be imported. It is empty for one that is not written in Python."""
+    package, *rest = module.split(".")
+    for root in getattr(sys.modules.get(package), "__path__", ()):
+        for path in (Path(f"{Path(root, *rest)}.py"), Path(root, *rest, "__init__.py")):
+            if path.is_file():
+                return _digest(path.read_bytes())
+    return ""
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
