@@ -5,6 +5,7 @@ code uses. Whatever has one of those names, in a module or a class that the code
 as read. So do those modules' files. Production compares just that, and runs no trace.
 """
 
+import builtins
 import dis
 import hashlib
 import operator
@@ -15,16 +16,18 @@ from functools import cache
 from importlib import import_module
 from itertools import accumulate, chain
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from kbundle.jits.spelling import SCALARS, Speller, Unspellable, is_special
 from kbundle.jits.traced import shown
 from kbundle.model.builds import differences
 from kbundle.model.errors import listing
+from kbundle.system.locks import Lock
 
 _PLACES = "HOME", "PATH", "DIR", "ROOT", "ROOTS", "LIBS"
 _CONTAINERS = dict, list, set
+_PLAIN = "Namespace", "SimpleNamespace"
 _STORE = dis.opmap["STORE_GLOBAL"]
 
 
@@ -48,6 +51,7 @@ class Watcher(Speller):
         """`added` names the attributes that the JIT gives its own classes as it traces."""
         super().__init__([*jit, *libraries])
         self._libraries = tuple(f"{package}." for package in libraries)
+        self._lock = Lock()
         self._views: dict[str, _View] = {}
         self._viewed: set[str] = set()
         # These grow with each trace, since a later one may reuse what an earlier one worked out.
@@ -69,10 +73,13 @@ class Watcher(Speller):
             yield
         finally:
             sys.settrace(before)
-        self._late.update(
-            m for m in {*sys.modules} - imported if self.owns(m) and not self.is_library(m)
-        )
-        for code, module in ran.values():
+        with self._lock:
+            late = filter(self.owns, {*sys.modules} - imported)
+            self._late.update(module for module in late if not self.is_library(module))
+            self._note(ran.values())
+
+    def _note(self, ran: Iterable[tuple[CodeType, str]]) -> None:
+        for code, module in ran:
             if self.owns(module) and code.co_name != "<module>":
                 texts = (each for each in code.co_consts if type(each) is str)
                 self._names.update(code.co_names, code.co_qualname.split("."), texts)
@@ -85,45 +92,44 @@ class Watcher(Speller):
 
     def record(self, classes: Iterable[type] = ()) -> Reads:
         """`classes` are those of the call's arguments. Raises Unspellable."""
-        scopes = self._reachable([*map(sys.modules.get, self._modules), *classes])
-        known = {name for scope in (*scopes, sys.modules["builtins"]) for name in vars(scope)}
-        own = (scope.__qualname__.split(".") for scope in scopes if isinstance(scope, type))
+        with self._lock:
+            scopes = self._reachable([*map(sys.modules.get, self._modules), *classes])
+            names, late = self._names - self._assigned, sorted(self._late)
+        members = [item for scope in (*scopes, builtins) for item in vars(scope).copy().items()]
+        used = {name for name, _ in members if name in names and not name.startswith("__")}
         # Python calls special methods with no mention of their names.
-        special = (n for scope in scopes for n, v in vars(scope).items() if is_special(n, v))
-        used = {name for name in self._names & known if not name.startswith("__")}
-        self._look_at(used.union(special, *own) - self._assigned)
-        reads = Reads(" ".join(sorted(self._viewed)), {}, {}, sorted(self._late))
-        for name in sorted(scope.__name__ for scope in scopes if isinstance(scope, ModuleType)):
-            if file := _file_digest(name):
-                reads.modules[name] = file, (view := self._view(name)).digest
-                reads.settings.update(view.settings)
-        return reads
+        special = (name for name, value in members if is_special(name, value))
+        own = (scope.__qualname__.split(".") for scope in scopes if isinstance(scope, type))
+        modules = sorted(scope.__name__ for scope in scopes if isinstance(scope, ModuleType))
+        reads = self._read(used := used.union(special, *own), filter(_file_digest, modules))
+        return reads._replace(names=" ".join(sorted(used)), late=late)
 
     def change(self, reads: Reads) -> str:
         """What differs now, or nothing."""
         for name, (file, _) in reads.modules.items():
             if _file_digest(name) != file:
                 return f"the source file of {name} differs"
-        self._look_at({*reads.names.split()})
         # Nobody can have changed those that only a trace would import.
         modules = [name for name in reads.modules if name in sys.modules or name not in reads.late]
         try:
             for name in modules:
                 import_module(name)
-            views = {name: self._view(name) for name in modules}
+            now = self._read({*reads.names.split()}, modules)
         except (ImportError, Unspellable) as error:
             return str(error)
-        settings = {place: text for v in views.values() for place, text in v.settings.items()}
-        changed = (name for name, view in views.items() if view.digest != reads.modules[name][1])
+        changed = (name for name in modules if now.modules[name] != reads.modules[name])
         found = (f"a global or a class of {name} differs" for name in changed)
-        return listing([*differences(reads.settings, settings), *found], most=4)
+        return listing([*differences(reads.settings, now.settings), *found], most=4)
 
     def instance(self, value: Any) -> str:
-        """An object of the JIT's or of Python's, such as a lock, is known by its type alone."""
-        kind = type(value)
-        is_open = kind is SimpleNamespace or self.is_library(kind.__module__)
-        if not (is_open and hasattr(value, "__dict__")):
-            return self.spell(kind)
+        """A library's object counts whole. Any other, such as a `Float32`, by its numbers."""
+        kind, attributes = type(value), getattr(value, "__dict__", {})
+        if hasattr(kind, "__array__"):
+            raise Unspellable(f"a {kind.__name__}")
+        if not (attributes and (kind.__name__ in _PLAIN or self.is_library(kind.__module__))):
+            public = (item for item in attributes.items() if item[0][0] != "_")
+            numbers = [item for item in public if type(item[1]) in (int, float)]
+            return self.spell((kind, numbers) if self.owns(kind.__module__) else kind)
         text = self.once(value, self.attributes)
         del self.met[id(value)]  # It may have changed by the next call.
         return text
@@ -138,35 +144,37 @@ class Watcher(Speller):
                 is_class = isinstance(scope, type)
                 if self.owns(module := scope.__module__ if is_class else scope.__name__):
                     found.add(scope)
-                    waiting += (value for n, value in vars(scope).items() if n in self._names)
+                    waiting += (
+                        value for n, value in vars(scope).copy().items() if n in self._names
+                    )
                     waiting += (*scope.__bases__, sys.modules.get(module)) if is_class else ()
         return found
 
-    def _look_at(self, names: set[str]) -> None:
+    def _read(self, names: set[str], modules: Iterable[str]) -> Reads:
         """The views are kept between calls, each of which tends to add a few names."""
-        if not names >= self._viewed:
-            self._views.clear()
-        added, self._viewed = names - self._viewed, names
-        for view in self._views.values():
-            view.unread |= added
-
-    def _view(self, module: str) -> "_View":
-        if not ((view := self._views.pop(module, None)) and view.is_current()):
-            view = _View(self, module)
-        view.read(self._viewed)
-        self._views[module] = view
-        return view
+        reads = Reads("", {}, {}, [])
+        with self._lock:
+            if not names >= self._viewed:
+                self._views.clear()
+            added, self._viewed = names - self._viewed, names
+            for kept in self._views.values():
+                kept.unread |= added
+            for module in modules:
+                if not ((view := self._views.pop(module, None)) and view.is_current()):
+                    view = _View(self, module)
+                view.read(names)
+                self._views[module] = view
+                reads.modules[module] = _file_digest(module), view.digest
+                reads.settings.update(view.settings)
+        return reads
 
 
 class _View:
     """What a module and its classes have under some names, kept so that a recheck is quick."""
 
     def __init__(self, watcher: Watcher, module: str) -> None:
-        self._spell, self._is_jit, self._module = (
-            watcher.spell,
-            not watcher.is_library(module),
-            module,
-        )
+        self._spell, self._module = watcher.spell, module
+        self._is_jit = not watcher.is_library(module)
         self._scopes: dict[str, Any] = {}
         self._values: list[object] = []
         self._mutable: list[tuple[object, str]] = []

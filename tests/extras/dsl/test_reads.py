@@ -13,6 +13,7 @@ CHANGES = {
     ),
     "item": (TOY + "toy._cache['offset'] = 7.0", OF_TOY),
     "attribute": (TOY + "toy.SETTINGS.shift = 7.0", OF_TOY),
+    "numeric": (TOY + "toy.STEP = cutlass.Float32(7.0)", OF_TOY),
     "default": (TOY + "toy.weight.__defaults__ = (7.0,)", OF_TOY),
     "inherited": (TOY + "toy.Base.factor = 7.0", OF_TOY),
     "override": (TOY + "toy.Toy.more = lambda _: 7.0", "quack.toy.Toy.more leads to __main__."),
@@ -39,7 +40,7 @@ CHANGES = {
         "a global or a class of cutlass.",
     ),
     "second": (
-        TOY + "toy.run(torch.ones(1, device='cuda'), 1); toy._cache['offset'] = 7.0",
+        TOY + "runpy.run_path('main.py', run_name='__main__'); toy._cache['offset'] = 7.0",
         OF_TOY,
     ),
 }

@@ -7,6 +7,7 @@ import cutlass
 from cutlass import cute
 
 cache_scale = 2.0
+STEP = cutlass.Float32(8.0)
 _cache = {"offset": 1.0}
 
 
@@ -44,7 +45,7 @@ class Toy(Base):
         own = cache_scale + _cache["offset"] + SETTINGS.shift + weight() + self.factor + self.more()
         unseen = float(os.environ.get("UNSEEN", 0))
         room = cutlass.memory.get_smem_capacity_in_bytes("sm_90")
-        a[0] = cute.math.rsqrt(a[0]) * min(own, 99.0) + (BIAS * SCALE + unseen + room)
+        a[0] = cute.math.rsqrt(a[0]) * min(own, 99.0) + (BIAS * SCALE + unseen + room) + STEP
 
 
 def run(a, threads):
