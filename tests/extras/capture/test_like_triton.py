@@ -262,7 +262,7 @@ def test_a_patch_of_the_back_end_is_a_miss_and_cannot_be_shipped(program):
             CUDABackend.make_ptx = lambda *args: make_ptx(*args).replace("st.", "st.weak.")
         fill[(1,)](Buffer(), 3, 16)
     """
-    assert "has patched the JIT" in shipped(program, body).served("patched", status=1).stderr
+    assert "NVIDIA back end" in shipped(program, body).served("patched", status=1).stderr
     assert "a patch of its JIT" in program.fails("replay", "--", "python", "main.py", "patched")
 
 

@@ -53,17 +53,17 @@ def test_moving_a_function_or_its_project_changes_nothing(app):
 
 
 @pytest.mark.parametrize(
-    "edit",
+    ("edit", "difference"),
     [
-        ("main.py", "* SCALE", "- SCALE"),
-        ("main.py", "constexpr(2)", "constexpr(3)"),
-        ("helpers.py", "x + 1", "x + 2"),
-        ("settings.py", "5", "66"),
+        (("main.py", "* SCALE", "- SCALE"), "the definition of main.fill differs"),
+        (("main.py", "r(2)", "r(3)"), "SCALE in main.fill differs (shipped 2, now 3)"),
+        (("helpers.py", "x + 1", "x + 2"), "the definition of helpers.shift differs"),
+        (("settings.py", "5", "66"), "settings in main.fill differs"),
     ],
 )
-def test_a_changed_kernel_helper_or_global_is_a_miss(app, edit):
+def test_a_changed_kernel_helper_or_global_is_a_miss_that_names_it(app, edit, difference):
     app.edit(*edit)
-    assert "has main.fill from other source" in app.served(status=1).stderr
+    assert f"has main.fill from other source: {difference}." in app.served(status=1).stderr
     assert f"before {edit[0]} changed" in app.fails("prune")
 
 
