@@ -24,6 +24,7 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import CompileContext
 from torch._inductor import codecache, compile_fx, output_code
 from torch._inductor.runtime import triton_compat
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor import entries, lookups, pieces
@@ -217,7 +218,9 @@ def _keep(answers: Answers) -> None:
     def keeping(stock_write: Callable[[str, bytes], None]) -> Any:
         def write(key: str, content: bytes) -> None:
             if _mode(answers) is Mode.RECORD and (lookup := _by_key.get(key)):
-                lookup.ship(answers, build := _build_of(lookup, content))
+                # Under torch's fake mode, a constant would be unpickled as a fake tensor.
+                with _disable_current_modes():
+                    lookup.ship(answers, build := _build_of(lookup, content))
                 lookup.cause = build.cause
             stock_write(key, content)
 
