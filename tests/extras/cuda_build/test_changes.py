@@ -62,7 +62,7 @@ def test_a_served_graph_is_stocks_after_any_change_and_a_miss_names_the_change(p
     unchanged = [name for name in shipped if statements(shipped[name]) == statements(stock[name])]
     assert set(unchanged) == HITS & set(shipped)
     assert not [name for name in HITS if served[name]["compiled"]]
-    # torch 2.11 saves no entry of AOTAutograd's that has a DTensor.
+    # torch 2.11 saves no entry of AOTAutograd's for tensor parallelism.
     hits = {name for name in served if served[name]["hit"] and "setting" not in name}
     assert hits == {name for name in HITS if stock[name]["saved"]}
     assert max(len(outcome["said"]) for outcome in served.values()) == 1
