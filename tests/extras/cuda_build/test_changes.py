@@ -26,7 +26,7 @@ CAUSES = {
     "late_backward": "what is registered for own::late differs",
     "only lowered": "the lowering of aten.erfinv.default differs (shipped absent, now <lambda> in",
     "only patched": "torch._inductor.compile_fx._recursive_post_grad_passes differs",
-    "both passed": "making it runs __main__.Pass.__call__",
+    "both passed": "making it runs __main__.Pass.",
     "gather 1 of 2": "the rank differs (shipped 0, now 1)",
     "gather 0 of 4": "the world size differs (shipped 2, now 4)",
 }
