@@ -20,6 +20,7 @@ from kbundle.model.records import Record, stored
 Inputs = Mapping[str, str]
 """By a label for people, a short value, or else "#" and a digest."""
 _LONGEST_VALUE = 60
+_WORDS = "shipped", "now"
 _CONFLICT = "two traces made different code from the same inputs, so neither was shipped"
 
 
@@ -110,21 +111,21 @@ def this_machine() -> Inputs:
     return {"the processor": platform.machine(), "Python": "{}.{}".format(*sys.version_info)}
 
 
-def differences(shipped: Inputs, now: Inputs, then: str = "shipped") -> list[str]:
+def differences(shipped: Inputs, now: Inputs, words: tuple[str, str] = _WORDS) -> list[str]:
     """Each label whose values differ, with both where they are short. Those come first."""
     found = []
     for label in sorted({*shipped, *now}):
         if (old := shipped.get(label, "absent")) != (new := now.get(label, "absent")):
             is_long = old.startswith("#") or new.startswith("#")
-            values = "" if is_long else f" ({then} {old or 'none'}, now {new or 'none'})"
+            values = "" if is_long else f" ({words[0]} {old or 'none'}, {words[1]} {new or 'none'})"
             found.append((is_long, f"{label} differs{values}"))
     return [text for _, text in sorted(found, key=lambda pair: pair[0])]
 
 
-def from_nearest(shipped: Iterable[Inputs], now: Inputs, then: str = "shipped") -> str:
+def from_nearest(shipped: Iterable[Inputs], now: Inputs, words: tuple[str, str] = _WORDS) -> str:
     """How `now` differs from the most similar of those. It is empty if it does not, or none is."""
     nearest = min(shipped, key=lambda inputs: len(inputs.items() ^ now.items()), default=now)
-    return listing(differences(nearest, now, then), most=4)
+    return listing(differences(nearest, now, words), most=4)
 
 
 def distinct(builds: Iterable[Build]) -> tuple[Build, ...]:

@@ -156,7 +156,7 @@ def _host_code(old: InspectReport, new: InspectReport) -> list[HostCodeChange]:
 def _inputs(old: Bundle, new: Bundle) -> list[InputChange]:
     before, after = inputs.by_name(old), inputs.by_name(new)
     pairs = ((name, facts) for name in sorted(before.keys() & after) for facts in after[name])
-    changes = (InputChange(name, from_nearest(before[name], facts, "was")) for name, facts in pairs)
+    changes = (InputChange(n, from_nearest(before[n], facts, ("old", "new"))) for n, facts in pairs)
     return [change for change in dict.fromkeys(changes) if change.difference]
 
 

@@ -1,5 +1,6 @@
 """`why`: which workloads and rules keep each of a kernel's candidates."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ class Made:
     cause: str
     """Why it has none."""
     difference: str
-    """How its inputs differ from those of the nearest one that is listed before it."""
+    """How its inputs differ from those of the nearest of its kind that is listed before it."""
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ def why(path: Path, kernel: str) -> WhyReport:
 
 
 def _made(bundle: Bundle, name: str) -> Iterator[Made]:
-    earlier: list[Inputs] = []
+    by_kinds: defaultdict[str, list[Inputs]] = defaultdict(list)
     for build in bundle.builds:
         if build.name == name and build.device:
             facts, kinds = bundle.with_inputs(build).facts, [a.kind for a in build.artifacts]
-            yield Made(build.device.id, kinds, build.cause, from_nearest(earlier, facts, "there"))
+            difference = from_nearest(earlier := by_kinds[str(kinds)], facts, ("above", "here"))
+            yield Made(build.device.id, kinds, build.cause, difference)
             earlier.append(facts)

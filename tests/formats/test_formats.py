@@ -9,6 +9,7 @@ made up, so that the bundles have some. `tests/extras/capture` serves and prunes
 | `v2/proved/shipped-*` | `kbundle ship` at commit 39a335e, in `v2`, under the Triton in the name. |
 | `v2/proved/repruned-*` | `kbundle prune` there, from `v2/trace.json`. |
 | `v2/undecided` | `replay` at e0ac3a7, with torch's folder renamed, and then `prune` at 39a335e. |
+| `v3/cute`, `v3/tilelang` | `kbundle ship` at 39a335e. `tests/extras/dsl` serves them. |
 
 A bundle serves one release of Triton, so each supported release needs its own pair in `proved`.
 """

@@ -89,7 +89,7 @@ def test_an_edit_is_named_by_the_warning_check_diff_and_why(hosted):
     assert {"name": "toy.fill", "difference": "its text differs"} in changes
     first, second = hosted.json("why", "app.kbundle", "step")["builds"]
     assert (first["artifacts"], first["difference"]) == (["graph"], "")
-    assert second["difference"] in {f"the rank differs (there {n}, now {1 - n})" for n in (0, 1)}
+    assert second["difference"] in {f"the rank differs (above {n}, here {1 - n})" for n in (0, 1)}
     assert second["difference"] in hosted.run("why", "app.kbundle", "step").stdout
 
 

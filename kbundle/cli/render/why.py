@@ -9,7 +9,7 @@ def render(report: WhyReport) -> None:
         made = f"is traced, since {build.cause}" if build.cause else listing(build.artifacts)
         say(f"{report.kernel} on {build.device}: {made}")
         if build.difference:
-            quote(f"From the nearest one above, {build.difference}")
+            quote(f"Beside the nearest of its kind above, {build.difference}")
     if report.builds and not report.built:
         return
     if report.choices:

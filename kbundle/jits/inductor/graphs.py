@@ -130,14 +130,14 @@ def _offer(answers: Answers) -> None:
             # A program that has emptied torch's cache expects a trace for the sizes of this call.
             if mode is Mode.RECORD and not os.path.isdir(cls._get_tmp_dir_for_key(key)):
                 found = []
-            builds = _with("graph", found)
+            builds = _with(kind := "graph" if issubclass(cls, _AUTOGRAD) else "code", found)
             lookup.floats = next(
                 (json.loads(b.read("floats")) for b in _with("floats", found)), None
             )
             # A dynamic graph's kernels are made for the sizes that it was traced with.
             for build in sorted(builds, key=lambda build: _distance(build, lookup.sizes)):
                 try:
-                    entry = pickle.loads(content := build.read("graph"))
+                    entry = pickle.loads(content := build.read(kind))
                 except Exception as error:
                     lookup.cause = f"it does not unpickle here ({_in_one_line(error)})"
                     continue
@@ -243,7 +243,8 @@ def _build_of(lookup: Lookup, content: bytes) -> Build:
     if any("async_compile.cpp" in source for source in sources):
         return lookup.build.failing("it has C++ for the CPU that it was made on")
     guards, sizes = digest(entry.guards_expr), json.dumps(lookup.sizes)
-    made = lookup.build.giving(digest([parts, sources]), graph=data)
+    kind = "code" if isinstance(entry, output_code.CompiledFxGraph) else "graph"
+    made = lookup.build.giving(digest([parts, sources]), **{kind: data})
     return replace(made, guards=guards, variant=sizes)
 
 

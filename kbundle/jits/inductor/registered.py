@@ -54,10 +54,9 @@ def changed_tables() -> dict[str, object]:
     """These changes bring no function that could be seen to be foreign."""
     kernels = (name for name in torch.library._impls if name.startswith(("aten/", "prims/")))
     traced = (name for name in kernels if name.rpartition("/")[2].startswith(_TRACED_KEYS))
-    return {
-        "the set of ATen's kernels in Python": sorted(traced),
-        "the set of Inductor's fallbacks": sorted(map(str, _LOWERED & {*lowering.fallbacks})),
-    }
+    places = [f"the Python kernel {name}" for name in traced]
+    places += (f"Inductor's fallback for {op}" for op in _LOWERED & {*lowering.fallbacks})
+    return dict.fromkeys(places, "registered")
 
 
 def foreign_operators(nodes: list[Any]) -> dict[Any, list[Any]]:

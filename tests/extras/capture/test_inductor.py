@@ -105,17 +105,18 @@ TUNED = """
     import triton.language as tl
     from kbundle.providers.captured.activation import install
 
+    from kbundle.providers.captured.answers import Mode
+
     class Tuner:
         skips = code = lacks = expect = staticmethod(lambda *_: None)
-        host_code = note_host_code = note_tracing = decided = staticmethod(lambda *_: "")
-        use_of_host_code = staticmethod(lambda: "none")
+        put, decided, mode = skips, "", Mode.OFF
 
         def narrow(self, race):
             for config in range(len(race.configs)):
                 with race.trial(config) as launch:
                     launch()
             race.finish(1)
-            return [1], ()
+            return [1], None
 
     install("triton", Tuner())
     install("inductor", Tuner())

@@ -79,7 +79,7 @@ def test_graphs_from_ci_hit_in_another_folder_on_one_core_with_no_compiler_at_ot
 def test_a_shipped_graph_has_no_path_and_no_comment(app, shared_folder):
     bundle = Bundle(app / "app.kbundle")
     builds = [bundle.with_inputs(build) for build in bundle.builds if build.device]
-    graphs = [bytes(item.data) for b in builds for item in b.artifacts if item.kind == "graph"]
+    graphs = [bytes(item.data) for b in builds for item in b.artifacts]
     text = b"".join(graphs) + str([build.inputs for build in builds]).encode()
     assert b"def call(" in text
     for private in (shared_folder, sys.prefix, tempfile.gettempdir() + "/", "A private remark"):
