@@ -71,7 +71,7 @@ class Build(Record):
         labelled, machine = labels(inputs), this_machine()
         return cls(tool, name, digest([tool, labelled]), labelled, {n: machine[n] for n in needs})
 
-    def giving(self, code: str, **artifacts: bytes) -> Self:
+    def giving(self, code: str, /, **artifacts: bytes) -> Self:
         """With its artifacts, each under its kind."""
         made = tuple(Artifact.of(kind, data) for kind, data in artifacts.items())
         return replace(self, code=code, artifacts=made)
