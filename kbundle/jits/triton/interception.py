@@ -65,6 +65,8 @@ class Compilation:
         made, evidence = found.specialization, evidence_of(found)
         if not (made and evidence):
             return "it was shipped without the digests that prove it right"
+        if self.likely_device and made.asked:
+            return None  # It is looked up again for the card that is really there.
         language, ir, back_end = evidence
         if back_end != back_end_digest():
             return "the program has patched Triton's NVIDIA back end"
@@ -75,7 +77,7 @@ class Compilation:
         src = source_of(self.src.fn, made, lambda path, _: self.src.constants.get(path))
         if front_end_digest(src, self.target, self.options).startswith(ir):
             return None
-        if is_patched:
+        if is_patched and language:
             return "the program has patched triton.language"
         return "Triton's front end makes other IR of the same source and globals"
 

@@ -77,7 +77,8 @@ class ServedBundle:
         capture = None if self.damage else self._bundle.capture
         if not (capture and fitting(capture.targets, sm)):
             return None
-        return next((card for card in capture.devices if card.sm == sm), typical_device(sm))
+        replayed = (card for card in capture.devices if card.sm == sm)
+        return min(replayed, key=lambda card: card.id, default=typical_device(sm))
 
     def has_other_version(self, jit: str) -> bool:
         return not self.damage and why_other_version(self._bundle, jit) is not None

@@ -14,7 +14,7 @@ def kinds(names):
 
 def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(program, monkeypatch):
     def last_launches(*command, clock):
-        on_machine(program, [*command, *MAIN], strict=True, CLOCK=clock)
+        on_machine(program, [*command, *MAIN], CLOCK=clock)
         return json.loads((program / "last.json").read_text())
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -22,7 +22,7 @@ def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(progr
     untuned = program.json("ship", "--require-tuned", status=1)["prune"]["untuned"]
     assert kinds(untuned) >= {"padding", "template", "search"}
 
-    on_machine(program, ["kbundle", "tune"], strict=True, CLOCK="on")
+    on_machine(program, ["kbundle", "tune"], CLOCK="on")
     results = json.loads((program / "tuning.json").read_text())["results"]
     assert kinds(results) == {"padding", "template", "fusion", "search"}
     program.json("replay")

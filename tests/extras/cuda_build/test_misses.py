@@ -29,6 +29,6 @@ def test_the_pool_starts_at_the_first_miss_and_compiles_the_next(app):  # noqa: 
     app.write({"missing.py": MAIN})
     command, log = ["kbundle", "run", "app.kbundle", "--", "python", "missing.py"], app / "log"
     variables = {"TORCHINDUCTOR_COMPILE_THREADS": "2", "KBUNDLE_MISS_LOG": str(log)}
-    launches, printed = on_machine(app, command, **variables)
-    assert [launch.name.split("_")[3] for launch in launches] == ["tanh", "erf", "atan"]
-    assert printed.count("Triton compiles instead") == len(log.read_text().splitlines()) == 2
+    launches, done = on_machine(app, command, **variables)
+    assert [launch.name.split("_")[3] for launch in launches] == [*["tanh"] * 3, "erf", "atan"]
+    assert done.stderr.count("Triton compiles instead") == len(log.read_text().splitlines()) == 2
