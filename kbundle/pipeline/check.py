@@ -100,8 +100,10 @@ def _rehearse(
 ) -> workloads.Run:
     """Run a workload as production would, with no compiler, unless it turns out to need one."""
     whole = run(host_code=host_code, has_compilers=False)
-    if whole.failure and whole.compilers:
-        whole = replace(run(host_code=host_code), compilers=whole.compilers)
+    if whole.failure and whole.device:
+        # A library may fail as it looks for its toolkit, before it has run any compiler.
+        asked, whole = whole.compilers or ["a compiler"], run(host_code=host_code)
+        whole = replace(whole, compilers=() if whole.failure else asked)
     if retraces and not whole.failure and any(of_kind("loaded", whole.entries)):
         again = run(host_code=False)
         changed = ((entry, 0) for entry in of_kind("changed", again.entries))
@@ -112,7 +114,7 @@ def _rehearse(
 def _needs_compilers(run: workloads.Run) -> str:
     return (
         f"Workload {run.workload.name} fails without {listing(run.compilers)}, so it was checked "
-        "with its compilers. Production needs them too."
+        "with this machine's compilers. Production needs them too."
     )
 
 
