@@ -109,8 +109,8 @@ def test_an_interrupted_build_keeps_its_finished_batches(shipped, cold_cache, ho
 def test_an_interrupted_workload_goes_with_its_children(shipped, stage, how):
     earlier = contents(shipped)
     (shipped / "stall").touch()
-    words = stage, "--writes", "signals"
-    interrupt(shipped, words, lambda _: (shipped / "signals/stalled").exists(), how)
+    shipped.edit("kbundle.toml", "run =", 'writes = ["signals"]\nrun =')
+    interrupt(shipped, [stage], lambda _: (shipped / "signals/stalled").exists(), how)
     assert contents(shipped) == earlier
 
 

@@ -123,8 +123,9 @@ def is_gone(pid):
 @pytest.mark.parametrize("start", ["setsid env -i sleep 600 &", "(setsid sleep 600 &\n"])
 def test_a_timeout_stops_children_in_sessions_of_their_own(shipped, start):
     shipped.write({"slow.sh": f"{start} echo $! > pid{')' * start.count('(')}; sleep 600"})
-    shipped.edit("kbundle.toml", '["python", "workload.py"]', '["sh", "slow.sh"]\ntimeout = 1')
-    assert "passed its timeout" in shipped.fails("replay", "--writes", ".")
+    slow = '["sh", "slow.sh"]\ntimeout = 1\nwrites = ["."]'
+    shipped.edit("kbundle.toml", '["python", "workload.py"]', slow)
+    assert "passed its timeout" in shipped.fails("replay")
     assert is_gone(int((shipped / "pid").read_text()))
 
 
