@@ -35,9 +35,7 @@ class Landlock(Level):
             return not self.places.is_downloaded(path)
         if SHARED_MEMORY not in path.parents:
             return any(folder in way for folder in _KERNELS)
-        if not os.path.lexists(entry := way[way.index(SHARED_MEMORY) - 1]):
-            self._shared.add(entry)
-        return entry in self._shared
+        return not self._shared.isdisjoint(way)
 
     def enter(self) -> list[int]:
         """Confine this process, and return the descriptor on which its calls arrive."""
@@ -53,7 +51,14 @@ class Landlock(Level):
         return [supervisor.install()]
 
     def follow(self, listener: int) -> None:
-        self._supervisor = supervisor.Supervisor(listener, self.lets_write)
+        self._supervisor = supervisor.Supervisor(listener, self._allow)
+
+    def _allow(self, path: Path) -> bool:
+        """The workload is about to write this, so a new entry of shared memory becomes its own."""
+        for entry in (path, *path.parents):
+            if entry.parent == SHARED_MEMORY and not os.path.lexists(entry):
+                self._shared.add(entry)
+        return self.lets_write(path)
 
     def close(self) -> None:
         super().close()
