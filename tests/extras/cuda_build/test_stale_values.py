@@ -13,6 +13,7 @@ import torch
 from kbundle import DryRunError
 from kbundle.dryrun import errors
 from tests.extras.capture.scenarios import Group
+from tests.extras.capture.test_dry_torch_tensors import is_made_up
 
 strict = Group()
 zeros = Group(zeros=True)
@@ -63,14 +64,6 @@ def ones(size=4):
 
 def made_up(size=4):
     return torch.empty(size, dtype=torch.int64, device="cuda")
-
-
-def is_made_up(tensor):
-    try:
-        tensor.tolist()
-    except DryRunError:
-        return True
-    return False
 
 
 @strict
