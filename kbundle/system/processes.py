@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,6 +22,8 @@ for file in $(grep -lsFz "$2=" /proc/[0-9]*/environ); do
 done
 {_REMOVE}; kill -KILL 0
 """
+_DYING = 30
+"""Seconds to wait for killed processes. One that is stuck in a driver may never end."""
 _RANK = re.compile(r"^\[rank\d+\]: ?")
 _LAUNCHER = re.compile(r"^[\w.]*(ChildFailedError|ProcessRaisedException|CalledProcessError)\b")
 
@@ -56,7 +59,7 @@ class ProcessGroup:
             while found := self._descendants() - stopped:
                 _signal(found, signal.SIGSTOP)
                 stopped |= found
-            _signal(stopped, signal.SIGKILL)
+            _kill(stopped)
             with suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, signal.SIGKILL)
             self._guard.communicate()
@@ -75,8 +78,7 @@ class ProcessGroup:
         found, children = [], defaultdict(list)
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError, ValueError):
-                fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-                parent, group = map(int, fields[1:3])
+                parent, group = map(int, _status(pid)[1:3])
                 children[parent].append(pid)
                 mark = f"{self._mark}=".encode()
                 if group == self._guard.pid or mark in Path(f"/proc/{pid}/environ").read_bytes():
@@ -96,6 +98,25 @@ def _signal(pids: set[int], number: int) -> None:
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, number)
+
+
+def _kill(pids: set[int]) -> None:
+    """Wait for their end too, since the last process of a namespace has mounts to take down."""
+    _signal(pids, signal.SIGKILL)
+    deadline = time.monotonic() + _DYING
+    while (pids := set(filter(_is_alive, pids))) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _is_alive(pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        return _status(pid)[0] not in (b"Z", b"X")
+    return False
+
+
+def _status(pid: int) -> list[bytes]:
+    """Its state, its parent, its group, and more."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
 def describe_exit(code: int) -> str:
