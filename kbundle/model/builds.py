@@ -21,12 +21,15 @@ Inputs = Mapping[str, str]
 """By a label for people, a short value, or else "#" and a digest."""
 _LONGEST_VALUE = 60
 _WORDS = "shipped", "now"
+DEVICE_KINDS = ("cubin", "fatbin", "ptx")
+_INERT_KINDS = (*DEVICE_KINDS, "answer", "file", "log", "reads")
+"""kbundle runs none of these on the host. Every other kind of artifact needs consent."""
 _CONFLICT = "two traces made different code from the same inputs, so neither was shipped"
 
 
 @dataclass(frozen=True)
 class Artifact(Record):
-    """Code for the host, such as a graph or an object file. Running any takes consent."""
+    """Something that a build made, such as a graph, a shared library or a cubin."""
 
     kind: str
     sha256: str
@@ -64,6 +67,10 @@ class Build(Record):
     artifacts: tuple[Artifact, ...] = ()
     cause: str = ""
     """Why it has no artifacts. It completes "NAME is traced, since ..."."""
+    kernels: int = 0
+    """How many kernels its artifacts hold, if they are shipped whole."""
+    launched: frozenset[str] | None = None
+    """The symbols of those that the workloads launched. Only a dry run can tell."""
 
     @classmethod
     def of(cls, tool: str, name: str, inputs: Mapping[str, object], *needs: str) -> Self:
@@ -81,6 +88,11 @@ class Build(Record):
 
     def read(self, kind: str) -> bytes:
         return next(bytes(item.data) for item in self.artifacts if item.kind == kind)
+
+    @property
+    def needs_consent(self) -> bool:
+        """Whether any of its artifacts is code for the host."""
+        return any(item.kind not in _INERT_KINDS for item in self.artifacts)
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -140,5 +152,7 @@ def distinct(builds: Iterable[Build]) -> tuple[Build, ...]:
     for _, (first, *others) in sorted(alike.items()):
         failed = next((build for build in (first, *others) if build.cause), None)
         is_agreed = all(other.code == first.code for other in others)
+        if known := [build.launched for build in (first, *others) if build.launched is not None]:
+            first = replace(first, launched=frozenset().union(*known))
         chosen.append(failed or (first if is_agreed else first.failing(_CONFLICT)))
     return tuple(chosen)
