@@ -13,7 +13,7 @@ from kbundle.system.files import MAX_INPUT
 MAGIC = struct.pack("<I", 0xBA55ED50)
 _HEADER = struct.Struct("<4s2xHQ")
 _MEMBER = struct.Struct("<H2xIQI8xI8xQ8xQ")
-_CUBIN, _LZ4, _ZSTD = 2, 0x2000, 0x8000
+_PTX, _CUBIN, _LZ4, _ZSTD = 1, 2, 0x2000, 0x8000
 
 
 class Member(NamedTuple):
@@ -23,6 +23,15 @@ class Member(NamedTuple):
 
 def cubins(data: bytes) -> Iterator[Member]:
     """This and `unpack` raise ValueError. `data` may be fatbins in a row."""
+    return _of_kind(_CUBIN, data)
+
+
+def ptx(data: bytes) -> Iterator[Member]:
+    """As `cubins`, for the members that are PTX text."""
+    return _of_kind(_PTX, data)
+
+
+def _of_kind(wanted: int, data: bytes) -> Iterator[Member]:
     start = 0
     while start < len(data):
         require(len(data), start + _HEADER.size)
@@ -30,11 +39,11 @@ def cubins(data: bytes) -> Iterator[Member]:
         if magic != MAGIC or header < _HEADER.size:
             raise ValueError(f"no fatbin starts at byte {start:,}")
         require(len(data), end := start + header + size)
-        yield from _members(data, start + header, end)
+        yield from _members(wanted, data, start + header, end)
         start = len(data) - len(data[end:].lstrip(b"\0"))
 
 
-def _members(data: bytes, start: int, end: int) -> Iterator[Member]:
+def _members(wanted: int, data: bytes, start: int, end: int) -> Iterator[Member]:
     while start < end:
         require(end, start + _MEMBER.size)
         kind, header, padded, packed, sm, flags, size = _MEMBER.unpack_from(data, start)
@@ -42,9 +51,9 @@ def _members(data: bytes, start: int, end: int) -> Iterator[Member]:
             raise ValueError(f"the member at byte {start:,} is malformed")
         payload, start = start + header, start + header + padded
         require(end, start)
-        if kind == _CUBIN and flags & (_LZ4 | _ZSTD):
+        if kind == wanted and flags & (_LZ4 | _ZSTD):
             yield Member(sm, partial(_unpack, data[payload : payload + packed], flags, size))
-        elif kind == _CUBIN:
+        elif kind == wanted:
             yield Member(sm, partial(bytes, memoryview(data)[payload:start]))
 
 

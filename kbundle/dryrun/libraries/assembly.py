@@ -112,7 +112,8 @@ def _identities(files: Iterable[Path]) -> list[object]:
 
 
 def _build_driver(header: Path, folder: Path) -> None:
-    link(folder / CORE, "-O2", _SOURCES / "dry.c", _SOURCES / "memory.c")
+    core = [_SOURCES / f"{name}.c" for name in ("dry", "memory", "origins", "sha256")]
+    link(folder / CORE, "-O2", *core)
     flags = ["-isystem", str(header.parent), f"-I{_SOURCES}", f"-I{folder}"]
     text = cc("-E", "-P", "-xc", header)
     attributes = dict.fromkeys(re.findall(r"\bCU_DEVICE_ATTRIBUTE_(\w+)\s*=", text))

@@ -12,7 +12,13 @@ from kbundle.model.errors import Error
 
 
 class Kernel(Structure):
-    _fields_ = (("image", c_void_p), ("size", c_size_t), ("name", c_char_p))
+    _fields_ = (
+        ("image", c_void_p),
+        ("size", c_size_t),
+        ("name", c_char_p),
+        ("origin", c_void_p),
+        ("is_logged", ctypes.c_bool),
+    )
 
 
 class Resources(Structure):
@@ -43,6 +49,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "read": (c_void_p, c_size_t),
     "launch": (POINTER(Kernel), POINTER(c_void_p)),
     "describe": (POINTER(Kernel), POINTER(Resources)),
+    "list": (POINTER(Kernel), POINTER(c_void_p), POINTER(ctypes.c_uint)),
     "replay": (c_uint64,),
     "post": (POINTER(Transfer),),
     "complete": (),

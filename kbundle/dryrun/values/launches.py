@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from kbundle.binaries import elf, fatbin
+from kbundle.binaries import elf, fatbin, host_library
 from kbundle.binaries.cubin import Cubin, CubinError
 from kbundle.compiler.ready.parameters import from_symbol
 from kbundle.dryrun import errors
@@ -27,6 +27,7 @@ def install() -> None:
         read=_read,
         launch=note_launch,
         describe=_describe,
+        list=_list,
         replay=pointers.note_replay,
     )
 
@@ -55,6 +56,18 @@ def _describe(kernel: Any, resources: Any) -> None:
     if function := function_of(kernel.contents):
         most = min(function.threads_that_fit, function.max_threads or 1024)
         resources[0] = function.registers, function.static_shared, function.local, most
+
+
+def _list(whole: Any, symbols: Any, count: Any) -> None:
+    found = _symbols(whole.contents.image, whole.contents.size)
+    symbols[0], count[0] = ctypes.addressof(found), len(found)
+
+
+@functools.cache
+def _symbols(image: int, size: int) -> "ctypes.Array[ctypes.c_char_p]":
+    """The cache also keeps them alive for C."""
+    names = sorted(host_library.kernels(ctypes.string_at(image, size)))
+    return (ctypes.c_char_p * len(names))(*(name.encode() for name in names))
 
 
 def handle_for(function: Function) -> int:

@@ -8,8 +8,8 @@ cache. The configs that an autotuner would only try keep the other cores busy me
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from hashlib import sha256
 
-from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.pool import usable_cores
 from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings, shortage
@@ -84,6 +84,19 @@ class Recorder:
         if self.mode is Mode.RECORD:
             self._journal.add_build(replace(build, device=current_device().profile))
 
+    def shipped(self, build: Build) -> Build | None:
+        return None
+
+    def took(self, build: Build, what: str) -> None:
+        if build.needs_consent and self.mode is Mode.OFF:
+            obstacle = Obstacle(build.name, *calling_line(), _NO_HOST_CODE, tolerated=True)
+            self.cannot_capture(build.tool, obstacle)
+        elif build.artifacts:
+            self._journal.add_build(build)
+            for cubin in (item for item in build.artifacts if item.kind == "cubin"):
+                with suppress(CubinError):
+                    self._journal.add(entry("symbols", symbols=Cubin(bytes(cubin.data)).kernels))
+
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
         self._participant.note(Use.of(wanted), compilation.device)
@@ -104,7 +117,7 @@ class Recorder:
                 self._modules.append(module)
             assert variant is not None
             note_use(choice := choice_of(Request.of(wanted, compilation.device), variant, None), 0)
-            self._journal.add(entry("symbols", symbols=Cubin(bytes(module.image)).kernels))
+            self._journal.add(entry("module", sha256=sha256(bytes(module.image)).hexdigest()))
             launcher = next((bytes(item.data) for item in result.outcome.artifacts), None)
             return Code(variant, module, self._residency, choice, launcher)
         place = wanted.definitions.places.get(wanted.kernel) or calling_line()

@@ -8,13 +8,8 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
 from kbundle.model.recipe import Workload
-from kbundle.recording.journal import Journal, entry, of_kind, read_journals
 
 _UNREACHED = "unreached"
-_FOREIGN = (
-    "it is loaded at run time by something that kbundle does not capture, such as NVRTC, torch's "
-    "jiterator, or the JIT of a kernel that `skip` lists by its Python name."
-)
 
 
 @contextmanager
@@ -29,6 +24,7 @@ def surrounding(
         return
     # Imported late: a build must not wait for them.
     from kbundle.dryrun import building, libraries, management
+    from kbundle.providers.captured import provenance
 
     with suppress(building.CannotBuild):
         environment |= libraries.environment(device, workload.gpus, environment)
@@ -36,17 +32,8 @@ def surrounding(
         if "CUDA_VISIBLE_DEVICES" not in workload.env:
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
-    yield environment | {"KBUNDLE_DRY_LOADS": str(loads := scratch / "loads")}
-    if loads.exists():
-        _note_foreign(set(loads.read_text(errors="replace").split()), scratch)
-
-
-def _note_foreign(loaded: set[str], scratch: Path) -> None:
-    """Of the kernels that the stand-in for the driver was asked for."""
-    own = (item["symbols"] for item in of_kind("symbols", [*read_journals(scratch)]))
-    journal = Journal(scratch)
-    for symbol in loaded.difference(*own):
-        journal.add(entry("left", kernel=symbol, cause=_FOREIGN))
+    yield environment | provenance.environment(scratch)
+    provenance.conclude(scratch, set())
 
 
 def escaped(scratch: Path) -> list[str]:

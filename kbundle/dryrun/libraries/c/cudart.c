@@ -335,9 +335,14 @@ cudaError_t cudaUserObjectCreate(cudaUserObject_t *object, void *data, cudaHostF
 /* What follows is called by the host code that nvcc generates, as crt/host_runtime.h declares it.
  */
 
+typedef struct {
+    const void *image;
+    Origin *origin;
+} Fatbin;
+
 typedef struct Registered {
-    const void *stub, *image;
-    const char *name;
+    const void *stub;
+    Kernel kernel; /* With no size, since reading each image would slow torch's import. */
     struct Registered *earlier;
 } Registered;
 
@@ -349,11 +354,16 @@ static __thread struct {
     void *stream;
 } configured;
 
-void **__cudaRegisterFatBinary(void *image) { return image; }
+void **__cudaRegisterFatBinary(void *image) {
+    Fatbin *fatbin = malloc(sizeof *fatbin);
+    *fatbin = (Fatbin){image, dry_library_at(image)};
+    return (void **)fatbin;
+}
 
-void __cudaRegisterFunction(void **image, const char *stub, char *symbol, const char *name) {
+void __cudaRegisterFunction(const Fatbin *fatbin, const char *stub, char *symbol,
+                            const char *name) {
     Registered *entry = malloc(sizeof *entry);
-    *entry = (Registered){stub, image, name, latest};
+    *entry = (Registered){stub, {fatbin->image, 0, name, fatbin->origin}, latest};
     latest = entry;
 }
 
@@ -373,9 +383,13 @@ cudaError_t __cudaGetKernel(cudaKernel_t *kernel, const void *stub) { GIVE(kerne
 static cudaError_t launch(const void *stub, void **arguments) {
     TRY(bind());
     if (dry_in_operator()) return cudaSuccess;
-    for (const Registered *entry = latest; entry; entry = entry->earlier)
+    for (Registered *entry = latest; entry; entry = entry->earlier)
         if (entry->stub == stub) {
-            Kernel kernel = dry_kernel(entry->image, entry->name);
+            Kernel kernel = dry_kernel(entry->kernel.image, entry->kernel.name);
+            /* Host code that a JIT has linked in memory is in no library. */
+            if (!entry->kernel.is_logged && !entry->kernel.origin)
+                entry->kernel.origin = dry_origin("", kernel.image, kernel.size, false);
+            dry_log_launch(&entry->kernel);
             return dry_launch(&kernel, arguments);
         }
     return dry_write(NULL);

@@ -312,9 +312,17 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) {
     dladdr(__builtin_return_address(0), &caller);
     const char *name = basename(caller.dli_fname);
     if (strstr(name, "nvrtc") || strstr(name, "nvJitLink")) return CUDA_ERROR_NOT_SUPPORTED;
-    char what[128];
-    snprintf(what, sizeof what, "run %.60s, which has NVIDIA's own CUDA runtime inside", name);
-    return dry_refuse(what, CUDA_ERROR_NOT_SUPPORTED);
+    char what[256];
+    if (strstr(name, "libcudart") == name) {
+        snprintf(what, sizeof what, "run NVIDIA's own %.60s, and stands in for it only in a process "
+                                    "that imports torch first", name);
+    } else {
+        dry_log("hidden", name, dry_library_at(__builtin_return_address(0)));
+        snprintf(what, sizeof what, "run %.60s, which has NVIDIA's own CUDA runtime inside, unless "
+                                    "nvcc links it with `--cudart shared`%s",
+                 name, dry_hooks.refuse ? "" : " and the program imports torch first");
+    }
+    return dry_refuse_aloud(what, CUDA_ERROR_NOT_SUPPORTED);
 }
 
 static CUresult undeclared_entry_point(void) {

@@ -3,6 +3,7 @@
 #include "dry.h"
 
 #include <cuda.h>
+#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +25,13 @@ struct CUevent_st {
 struct CUfunc_st {
     Kernel kernel;
     Resources resources;
+    CUfunction earlier;
+};
+
+/* A library is a module too. It is never freed, so its image's address always tells it apart. */
+struct CUmod_st {
+    Kernel whole;
+    CUfunction latest;
 };
 
 #define NEW(handle) (*(handle) = calloc(1, sizeof **(handle)))
@@ -145,10 +153,11 @@ CUresult cuUserObjectCreate(CUuserObject *object, void *data, CUhostFn destroy, 
     GIVE(object, dry_handle());
 }
 
-/* A module is a copy of its image. It is never freed, so its address always tells it apart. */
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    Kernel whole = dry_kernel(image, NULL);
-    GIVE(module, memcpy(malloc(whole.size), whole.image, whole.size));
+    Kernel given = dry_kernel(image, NULL);
+    void *copy = memcpy(calloc(given.size + 1, 1), given.image, given.size);
+    Origin *origin = dry_library_at(given.image) ?: dry_origin("", copy, given.size, false);
+    GIVE(&NEW(module)->whole, ((Kernel){copy, given.size, NULL, origin}));
 }
 
 CUresult cuModuleLoadDataEx(CUmodule *module, const void *image, unsigned count,
@@ -161,8 +170,17 @@ CUresult cuModuleLoad(CUmodule *module, const char *path) {
     if (!file) return CUDA_ERROR_FILE_NOT_FOUND;
     size_t size = (fseek(file, 0, SEEK_END), ftell(file));
     rewind(file);
-    bool whole = fread(*module = calloc(size + 1, 1), 1, size, file) == size;
-    return fclose(file) || !whole ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
+    void *image = calloc(size + sizeof(Elf64_Ehdr), 1);
+    bool is_read = image && size && fread(image, 1, size, file) == size;
+    if (fclose(file) || !is_read || dry_kernel(image, NULL).size > size)
+        return free(image), CUDA_ERROR_INVALID_IMAGE;
+    GIVE(&NEW(module)->whole, ((Kernel){image, size, NULL, dry_origin(path, image, size, true)}));
+}
+
+CUresult cuLibraryLoadFromFile(CUlibrary *library, const char *path, CUjit_option *options,
+                               void **values, unsigned count, CUlibraryOption *library_options,
+                               void **library_values, unsigned library_count) {
+    return cuModuleLoad((CUmodule *)library, path);
 }
 
 CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options,
@@ -171,17 +189,23 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
     return cuModuleLoadData((CUmodule *)library, image);
 }
 
-/* A replay names the kernels that were no part of any library's file. */
-static void note_load(const char *name) {
-    const char *path = getenv("KBUNDLE_DRY_LOADS");
-    FILE *file = path ? fopen(path, "ae") : NULL;
-    if (file) fprintf(file, "%s\n", name), fclose(file);
+/* A kernel is its own function, and has one handle however often it is asked for. */
+static CUfunction function_named(CUmodule module, const char *name) {
+    CUfunction function = __atomic_load_n(&module->latest, __ATOMIC_ACQUIRE), latest = function;
+    for (; function; function = function->earlier)
+        if (!strcmp(function->kernel.name, name)) return function;
+    *NEW(&function) = (struct CUfunc_st){module->whole, {32, 0, 0, 1024}, latest};
+    function->kernel.name = strdup(name);
+    if (dry_hooks.describe) dry_hooks.describe(&function->kernel, &function->resources);
+    __atomic_store_n(&module->latest, function, __ATOMIC_RELEASE);
+    return function;
 }
 
+/* Production must make a kernel that is asked for by name, even if it is never launched. */
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    note_load(name);
-    *NEW(function) = (struct CUfunc_st){dry_kernel(module, strdup(name)), {32, 0, 0, 1024}};
-    if (dry_hooks.describe) dry_hooks.describe(&(*function)->kernel, &(*function)->resources);
+    CUfunction latest = module->latest;
+    *function = function_named(module, name);
+    if (module->latest != latest) dry_log("loaded", name, module->whole.origin);
     return CUDA_SUCCESS;
 }
 
@@ -189,11 +213,42 @@ CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *nam
     return cuModuleGetFunction((CUfunction *)kernel, (CUmodule)library, name);
 }
 
-/* They have no names, so each launch counts as writing anywhere. */
-CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned count, CUlibrary library) {
-    for (CUfunction *each = (CUfunction *)kernels; count--; each++)
-        *NEW(each) = (struct CUfunc_st){dry_kernel(library, ""), {32, 0, 0, 1024}};
+static CUresult list(CUmodule module, const char *const **symbols, unsigned *count) {
+    if (!dry_hooks.list) {
+        dry_log("hidden", "a module's kernels", module->whole.origin);
+        return dry_refuse_aloud("list a module's kernels without torch", CUDA_ERROR_NOT_SUPPORTED);
+    }
+    return dry_hooks.list(&module->whole, symbols, count) ? CUDA_ERROR_NOT_SUPPORTED : CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunctionCount(unsigned *count, CUmodule module) {
+    const char *const *symbols;
+    return list(module, &symbols, count);
+}
+
+CUresult cuModuleEnumerateFunctions(CUfunction *functions, unsigned most, CUmodule module) {
+    const char *const *symbols;
+    unsigned count;
+    TRY(list(module, &symbols, &count));
+    for (unsigned n = 0; n < count && n < most; n++)
+        functions[n] = function_named(module, symbols[n]);
     return CUDA_SUCCESS;
+}
+
+CUresult cuLibraryGetKernelCount(unsigned *count, CUlibrary library) {
+    return cuModuleGetFunctionCount(count, (CUmodule)library);
+}
+
+CUresult cuLibraryEnumerateKernels(CUkernel *kernels, unsigned most, CUlibrary library) {
+    return cuModuleEnumerateFunctions((CUfunction *)kernels, most, (CUmodule)library);
+}
+
+CUresult cuFuncGetName(const char **name, CUfunction function) {
+    GIVE(name, function->kernel.name);
+}
+
+CUresult cuKernelGetName(const char **name, CUkernel kernel) {
+    return cuFuncGetName(name, (CUfunction)kernel);
 }
 
 CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
@@ -212,6 +267,11 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
     case CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: GIVE(value, function->resources.max_threads);
     default: return dry_refuse("give that attribute of a kernel", CUDA_ERROR_NOT_SUPPORTED);
     }
+}
+
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel,
+                              CUdevice device) {
+    return cuFuncGetAttribute(value, attribute, (CUfunction)kernel);
 }
 
 CUresult cuOccupancyAvailableDynamicSMemPerBlock(size_t *bytes, CUfunction function, int blocks,
@@ -255,6 +315,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream,
                         void **arguments, void **extra) {
+    dry_log_launch(&function->kernel);
     return extra ? dry_write(NULL) : dry_launch(&function->kernel, arguments);
 }
 

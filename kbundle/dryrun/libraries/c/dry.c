@@ -11,7 +11,7 @@ Hooks dry_hooks;
 uint64_t dry_capture;
 
 static __thread bool in_operator;
-static __thread char refused[128], message[2048];
+static __thread char refused[256], message[2048];
 
 bool dry_in_operator(void) { return in_operator; }
 
@@ -61,9 +61,11 @@ int dry_copy(void *to, const void *from, size_t size) {
     return 0;
 }
 
-int dry_launch(const Kernel *kernel, void **arguments) {
+int dry_launch(Kernel *kernel, void **arguments) {
+    dry_log_launch(kernel);
     if (in_operator) return 0;
-    if (!dry_hooks.launch) return dry_refuse("launch a kernel without torch", NOT_SUPPORTED);
+    if (!dry_hooks.launch)
+        return dry_refuse_aloud("launch a kernel without torch", NOT_SUPPORTED);
     return dry_hooks.launch(kernel, arguments) ? NOT_SUPPORTED : 0;
 }
 
@@ -77,7 +79,7 @@ Kernel dry_kernel(const void *image, const char *name) {
     if (*(const uint32_t *)image == FATBIN_WRAPPER) image = ((const void *const *)image)[1];
     if (*(const uint32_t *)image == FATBIN)
         return (Kernel){image, 16 + ((uint64_t *)image)[1], name};
-    if (memcmp(image, ELFMAG, SELFMAG)) return (Kernel){image, strlen(image) + 1, name};
+    if (memcmp(image, ELFMAG, SELFMAG)) return (Kernel){image, strlen(image), name};
     const Elf64_Ehdr *elf = image;
     size_t sections = elf->e_shoff + (size_t)elf->e_shnum * elf->e_shentsize;
     size_t segments = elf->e_phoff + (size_t)elf->e_phnum * elf->e_phentsize;

@@ -6,11 +6,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Where an image came from: a library, another file, or memory. */
+typedef struct Origin Origin;
+
 /* A kernel, as it was registered or loaded. Its image is a cubin, a fatbin or PTX. */
 typedef struct {
     const void *image;
     size_t size;
     const char *name;
+    Origin *origin;
+    bool is_logged; /* Whether the log has a launch of it. */
 } Kernel;
 
 typedef struct {
@@ -39,6 +44,7 @@ typedef struct {
     int (*read)(const void *address, size_t size);
     int (*launch)(const Kernel *kernel, void **arguments);
     void (*describe)(const Kernel *kernel, Resources *resources);
+    int (*list)(const Kernel *whole, const char *const **symbols, unsigned *count);
     int (*replay)(uint64_t capture);
     int (*post)(const Transfer *transfer);
     int (*complete)(void);
@@ -54,6 +60,17 @@ bool dry_in_operator(void);
 /* Notes that the dry run cannot do `what`, and gives `status` back. */
 int dry_refuse(const char *what, int status);
 const char *dry_message(void);
+
+/* As `dry_refuse`, and the report has it even from a process with no torch. */
+int dry_refuse_aloud(const char *what, int status);
+
+/* These give NULL where no log is kept. `bytes` must last until the origin's last `dry_log`. */
+Origin *dry_origin(const char *path, const void *bytes, size_t size, bool is_file);
+Origin *dry_library_at(const void *address); /* Also NULL if no library's file has it. */
+
+void dry_log(const char *event, const char *symbol, Origin *origin);
+void dry_log_launch(Kernel *kernel); /* After a kernel's first, it costs one truth test. */
+void dry_sha256(const void *data, size_t size, char hex[65]);
 
 typedef enum { PAGEABLE, PINNED, DEVICE, MANAGED } Place; /* As cudaMemoryType numbers them. */
 
@@ -74,7 +91,7 @@ int dry_free(void *address);
 int dry_copy(void *to, const void *from, size_t size);
 int dry_write(void *address);
 int dry_upload(const void *from, size_t size);
-int dry_launch(const Kernel *kernel, void **arguments);
+int dry_launch(Kernel *kernel, void **arguments);
 
 Allocation dry_find(const void *address);
 size_t dry_available(int device, size_t total);

@@ -1,0 +1,63 @@
+"""Finds the device code inside a file of any kind, such as a shared library or an object file."""
+
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+
+from kbundle.binaries import elf, fatbin
+
+_FATBIN = fatbin.MAGIC + b"\x01\x00\x10\x00"
+"""With its version and the size of its header, so that other data is not taken for one."""
+_CUBIN = re.compile(re.escape(elf.MAGIC) + rb".{14}\xbe\x00.{44}", re.S)
+_TABLES = struct.Struct("<32xQQ6xHHHH")
+_PTX_KERNEL = re.compile(rb'//[^\n]*|/\*.*?\*/|"[^"\n]*"|\.entry\s+([\w$%]+)', re.S)
+_FUNCTION, _ENTRY = 2, 0x10
+_MALFORMED = ValueError, LookupError, struct.error
+
+
+def kernels(image: bytes) -> set[str]:
+    """The symbols of the kernels in host code, a fatbin, a cubin or PTX, on any target.
+
+    A part that is malformed adds none.
+    """
+    if not image.startswith((elf.MAGIC, fatbin.MAGIC)):
+        return _in_ptx(image)
+    found = set()
+    for part in device_images(image):
+        with suppress(*_MALFORMED):
+            if part.startswith(elf.MAGIC):
+                found |= _in_cubin(part)
+                continue
+            # PTX is slow to read, and has the same kernels as the cubins that were made from it.
+            cubins = [_in_cubin(member.unpack()) for member in fatbin.cubins(part)]
+            found.update(*cubins or (_in_ptx(member.unpack()) for member in fatbin.ptx(part)))
+    return found
+
+
+def device_images(image: bytes) -> Iterator[bytes]:
+    """Each fatbin in `image`, and each cubin that is in no fatbin. It may be one itself."""
+    position = 0
+    while position < len(image):
+        start = image.find(_FATBIN, position)
+        cubin = _CUBIN.search(image, position, start if start >= 0 else len(image))
+        if cubin:
+            start = cubin.start()
+            segments, sections, segment, count, section, total = _TABLES.unpack_from(cubin[0])
+            size = max(segments + segment * count, sections + section * total)
+        elif start >= 0:
+            size = 16 + int.from_bytes(image[start + 8 : start + 16], "little")
+        else:
+            return
+        is_whole = 0 < size <= len(image) - start
+        if is_whole:
+            yield image[start : start + size]
+        position = start + (size if is_whole else 1)
+
+
+def _in_cubin(cubin: bytes) -> set[str]:
+    return {s.name for s in elf.Elf(cubin).symbols() if s.type == _FUNCTION and s.other & _ENTRY}
+
+
+def _in_ptx(text: bytes) -> set[str]:
+    return {name.decode() for name in _PTX_KERNEL.findall(text) if name}

@@ -1,0 +1,89 @@
+"""Accounts for every kernel of a dry run: it is shipped, or is an installed package's, or is named.
+
+A kernel is known by the digest of its image's origin. Its symbol would not do, since a stale
+kernel in a warm cache has the same symbol as the one that is shipped.
+"""
+
+import base64
+import importlib.metadata
+import re
+from collections import defaultdict
+from collections.abc import Container
+from functools import cache
+from pathlib import Path
+
+from kbundle.dryrun import origins
+from kbundle.recording.journal import Journal, entry, of_kind, read_journals
+
+_FOLDER = "origins"
+_IF_WARM = "empty that cache, or point it elsewhere in the workload's `env`."
+_FOREIGN = (
+    "it is loaded at run time by something that kbundle does not capture, such as NVRTC, torch's "
+    "jiterator, or the JIT of a kernel that `skip` lists by its Python name. If a library read it "
+    f"from a warm cache of its own, {_IF_WARM}"
+)
+
+
+def environment(scratch: Path) -> dict[str, str]:
+    """The variables under which a dry workload logs where its kernels come from."""
+    (folder := scratch / _FOLDER).mkdir(exist_ok=True)
+    return {origins.VARIABLE: str(folder)}
+
+
+def conclude(scratch: Path, shipped: Container[str]) -> dict[str, set[str]]:
+    """Journal each kernel that is left out, once the workload has ended.
+
+    `shipped` has the SHA-256 of each file that is shipped other than by a JIT's adapter. This
+    returns, for those of them that were used, the symbols that were launched.
+    """
+    if not (events := origins.events(scratch / _FOLDER)):
+        return {}
+    journal, of_adapters = Journal(scratch), _shipped_by_adapters(scratch)
+    installed = cache(_installed_digests)
+
+    @cache
+    def file_of(sha256: str) -> str | None:
+        """The digest of the shipped or installed file that has these bytes, if there is one."""
+        for digest in origins.padded_digests(scratch / _FOLDER, sha256):
+            if digest in shipped or digest in of_adapters:
+                return digest
+        candidates = origins.padded_digests(scratch / _FOLDER, sha256)
+        return next((digest for digest in candidates if _as_in_record(digest) in installed()), None)
+
+    launched = defaultdict(set)
+    for event in sorted(events):
+        if event.kind == "refused":
+            text = f"a dry run cannot {event.text}. Run `kbundle replay --on-device`."
+            journal.add(entry("refused", text=text))
+        elif (file := file_of(event.sha256)) is None:
+            journal.add(entry("left", kernel=event.text, cause=_cause(event.path, scratch)))
+        elif event.kind == "launched" and file in shipped:
+            launched[file].add(event.text)
+    return dict(launched)
+
+
+def _cause(path: str, scratch: Path) -> str:
+    # The caches in `scratch` began empty, and their paths mean nothing after the run.
+    if not path or Path(path).is_relative_to(scratch.resolve()):
+        return _FOREIGN
+    return (
+        f"it comes from {path}, which no installed package lists and no captured build made. If "
+        f"that is in a library's own warm cache, {_IF_WARM} If you build it ahead of time, deploy "
+        "it with the program."
+    )
+
+
+def _shipped_by_adapters(scratch: Path) -> set[str]:
+    entries = [*read_journals(scratch)]
+    artifacts = (made for item in of_kind("build", entries) for made in item["build"].artifacts)
+    return {item["sha256"] for item in of_kind("module", entries)} | {a.sha256 for a in artifacts}
+
+
+def _installed_digests() -> set[str]:
+    """A package may read a cubin of its own and load it from memory, where it has no path."""
+    records = (item.read_text("RECORD") or "" for item in importlib.metadata.distributions())
+    return {digest for record in records for digest in re.findall(r",sha256=([\w-]+)", record)}
+
+
+def _as_in_record(sha256: str) -> str:
+    return base64.urlsafe_b64encode(bytes.fromhex(sha256)).decode().rstrip("=")
