@@ -22,6 +22,7 @@ class Jit:
         package: str | None = None,
         is_optional: bool = False,
         telltale: str | None = None,
+        packs: tuple[str, ...] = (),
     ) -> None:
         """`module` is the one whose import wakes it, and is part of `package` unless that is given.
         The first of `distributions` names what the versions are of, and the rest are others that
@@ -32,12 +33,15 @@ class Jit:
 
         If it `is_optional`, an unsupported release is only reported, and fails no replay. A file in
         its cache that matches `telltale` shows a process that capture did not reach.
+
+        `packs` are the modules of its optional packages of prebuilt kernels. Its folder's
+        `packs.seek` is called when a program first looks for one, whether or not it is installed.
         """
         self.title, self.module, self.distributions = title, module, distributions
         self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
         self.prefix, self.package = prefix, package or module.partition(".")[0]
-        self.is_optional, self.telltale = is_optional, telltale
+        self.is_optional, self.telltale, self.packs = is_optional, telltale, packs
 
 
 JITS = {
@@ -99,5 +103,17 @@ JITS = {
         "0.1.16",
         cache_variable="TILELANG_CACHE_DIR",
         is_optional=True,
+    ),
+    "flashinfer": Jit(
+        "FlashInfer",
+        "flashinfer.jit.cubin_loader",
+        ("flashinfer-python",),
+        "0.6.13",
+        "0.7.6",
+        tries_newer=True,
+        cache_variable="FLASHINFER_WORKSPACE_BASE",
+        prefix="flashinfer.",
+        is_optional=True,
+        packs=("flashinfer_cubin", "flashinfer_jit_cache"),
     ),
 }

@@ -24,21 +24,32 @@ VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_CAPTURE", "KBUNDLE_SERVE")
 
 
 class _Watcher:
-    """Finds no module itself, but tells of some just before they run, and just after."""
+    """Finds no module itself, but tells of some just before they run, and just after.
 
-    def __init__(self, names: tuple[str, ...], tell: Callable[[str, bool], None]) -> None:
-        self.watches_for_kbundle, self._tell = names, tell
+    It tells of those that are `sought` as soon as they are looked for, since they may be absent.
+    """
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        tell: Callable[[str, bool], None],
+        sought: tuple[str, ...] = (),
+    ) -> None:
+        self.watches_for_kbundle, self._tell, self._sought = names, tell, sought
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.watches_for_kbundle or name in self._finding:
+        is_sought = name in self._sought
+        if not (is_sought or name in self.watches_for_kbundle) or name in self._finding:
             return None
         self._finding.add(name)
         try:
+            if is_sought:
+                self._tell(name, True)
             spec = find(name, path)
         finally:
             self._finding.discard(name)
-        if spec and spec.loader:
+        if spec and spec.loader and not is_sought:
             spec.loader = _Loader(spec.loader, self._tell)  # type: ignore[assignment]
         return spec
 
@@ -61,6 +72,7 @@ class _Loader:
 def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None]) -> None:
     """Call `on_import` with "torch" and each JIT's module, and with whether that has run yet."""
     watched = ("subprocess", "torch", *{jit.module: None for jit in jits.values()})
+    packs = tuple(pack for jit in jits.values() for pack in jit.packs)
 
     def tell(name: str, has_run: bool) -> None:
         if name != "subprocess":
@@ -70,8 +82,8 @@ def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None
             _reach_children(sys.modules[name].Popen)
 
     if not any(getattr(f, "watches_for_kbundle", None) == watched for f in sys.meta_path):
-        sys.meta_path.insert(0, _Watcher(watched, tell))
-    for name in watched:
+        sys.meta_path.insert(0, _Watcher(watched, tell, packs))
+    for name in (*packs, *watched):
         if name in sys.modules:
             tell(name, True)
 

@@ -38,6 +38,9 @@ def on_import(module: str, has_run: bool) -> None:
         _seen.add((module, has_run))
         (workload.after_torch if has_run else workload.before_torch)(participant)
     for name, jit in JITS.items():
+        if module in jit.packs and (participant or _server().may_serve(jit.prefix)):
+            packs = import_module(f"kbundle.jits.{name}.packs")
+            packs.seek(module, _answers(), is_workload=participant is not None)
         # A JIT whose kernels nobody serves is left alone, until a later `serve` wants it.
         is_due = has_run and jit.module == module and name not in _tried
         if is_due and (participant or _server().may_serve(jit.prefix)):

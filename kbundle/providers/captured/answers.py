@@ -174,6 +174,15 @@ class Artifacts(Protocol):
         It needs inputs only under LOAD and RECORD, and artifacts or a cause only under RECORD.
         """
 
+    def shipped(self, build: Build) -> Build | None:
+        """The bundle's copy of something prebuilt, which serves on any card. It starts no CUDA."""
+
+    def took(self, build: Build, what: str) -> None:
+        """The JIT takes something prebuilt from elsewhere: a replay ships it, or it is a miss.
+
+        `build` has no artifacts if it is still to be downloaded. `what` names it in messages.
+        """
+
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
         """Unless this raises, the kernel is left to the JIT."""
 

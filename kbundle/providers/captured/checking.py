@@ -58,6 +58,26 @@ class CheckedServer(Server):
             stale = f"The bundle's host code for {made.name} cannot be trusted: {how}."
             self._checker.changed(Request(made.name, device), stale)
 
+    def shipped(self, build: Build) -> Build | None:
+        if found := super().shipped(build):
+            self._count(found)
+        return found
+
+    def took(self, build: Build, what: str) -> None:
+        """Where the bundle's library is not run, this machine's own is compared with it."""
+        if not ((listed := self._bundle.listed(build)) and listed.needs_consent and build.code):
+            super().took(build, what)
+        elif listed.code != build.code:
+            how = f"The bundle's {build.name} differs from the one that is installed."
+            self._checker.changed(Request(build.name, current_device().profile), how)
+        else:
+            self._count(listed)
+
+    def _count(self, build: Build) -> None:
+        """A workload may launch no kernels but prebuilt ones."""
+        if any(item.kind in ("cubin", "library") for item in build.artifacts):
+            self._checker.journal.add(entry("use"))
+
     def narrow(self, call: TunedCall) -> Narrowed:
         """Nothing is timed, so any that production would race may be its winner."""
         entrants, kernel = self._entrants(call), call.key.kernel
@@ -103,6 +123,8 @@ class CheckedServer(Server):
                 return f"it lacks {describe(call.configs[config])}"
         return None
 
-    def _missed(self, bundle: ServedBundle, jit: str, kernel: str, error: Error) -> None:
+    def _missed(
+        self, bundle: ServedBundle, jit: str, kernel: str, error: Error, instead: str = ""
+    ) -> None:
         bundle.misses += 1
         self._checker.missed(Request(kernel, current_device().profile), error)

@@ -45,6 +45,11 @@ from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
 from kbundle.system.locks import Lock
 
+_NO_HOST_CODE = (
+    "it is a prebuilt shared library, so production needs the package that has it. "
+    "To ship it, add `host_code = true` to [capture]."
+)
+
 
 class Recorder:
     decided = ""
@@ -93,9 +98,6 @@ class Recorder:
             self.cannot_capture(build.tool, obstacle)
         elif build.artifacts:
             self._journal.add_build(build)
-            for cubin in (item for item in build.artifacts if item.kind == "cubin"):
-                with suppress(CubinError):
-                    self._journal.add(entry("symbols", symbols=Cubin(bytes(cubin.data)).kernels))
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted

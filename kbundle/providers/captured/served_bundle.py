@@ -8,11 +8,11 @@ from itertools import chain
 from kbundle.bundle.format import Capture
 from kbundle.bundle.reader import Bundle
 from kbundle.hooks.table import JITS
-from kbundle.model.builds import Build
+from kbundle.model.builds import Build, from_nearest
 from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile, typical_device
-from kbundle.model.errors import BundleError, Error, KernelMissingError
+from kbundle.model.errors import BundleError, Error, KernelMissingError, listing
 from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
@@ -100,6 +100,50 @@ class ServedBundle:
         except BundleError as error:
             self.damage = error
             return []
+
+    def prebuilt(self, asked: Build) -> Build | None:
+        """With its bytes, if they may be used here."""
+        found = self.listed(asked)
+        if not (found and found.artifacts) or (found.needs_consent and not self.options.host_code):
+            return None
+        try:
+            return None if _unmet(found) else _in_memory(found)
+        except BundleError as error:
+            self.damage = error
+            return None
+
+    def listed(self, asked: Build) -> Build | None:
+        """Its record of something prebuilt. No artifact is read."""
+        try:
+            return self.host.prebuilt(asked) if self.host and not self.damage else None
+        except BundleError as error:
+            self.damage = error
+            return None
+
+    def why_withheld(self, asked: Build) -> Error | None:
+        """Why it does not give a prebuilt library that it has, if only for another release."""
+        if not (found := self.listed(asked)):
+            is_library = not self.damage and any(
+                build.needs_consent for build in self._bundle.builds if build.name == asked.name
+            )
+            return why_other_release(self._bundle, asked.tool) if is_library else None
+        subject = f"{self._bundle.label} has {asked.name}"
+        if found.needs_consent and not self.is_trusted:
+            return KernelMissingError(f"{subject}, which is host code.\n", _CONSENT)
+        if unmet := listing(_unmet(found)):
+            cause = f"{subject}, which this machine cannot load: {unmet}.\n"
+            return KernelMissingError(cause, "Run `kbundle ship` on a machine like this one.")
+        return None
+
+    def why_no_prebuilt(self, asked: Build, what: str) -> Error:
+        if problem := self.damage or why_other_release(self._bundle, asked.tool):
+            return problem
+        lack = f"{self._bundle.label} lacks {what} ({asked.name})"
+        others = self._bundle.inputs(asked.tool, asked.name) if asked.needs_consent else {}
+        if difference := from_nearest(others.values(), asked.inputs):
+            lack += f": {difference}"
+        fix = "Have a workload use it, then run `kbundle ship`."
+        return KernelMissingError(f"{lack}.\n", fix)
 
     def has_build(self, asked: Build) -> bool:
         with suppress(BundleError):
@@ -262,6 +306,10 @@ class ServedBundle:
             found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
             self._sources[kernel, digest] = any(next(variants, None) for variants in found)
         return self._sources[kernel, digest]
+
+
+def _unmet(build: Build) -> list[str]:
+    return []
 
 
 def _in_memory(build: Build) -> Build:

@@ -24,6 +24,10 @@ class ServedHostCode:
         """The host code that was compiled together with a kernel's cubin."""
         return next(iter(self.alike(Build(jit, "", definitions))), None)
 
+    def prebuilt(self, asked: Build) -> Build | None:
+        """What was taken ready-made under this key. Its `environment` is still to be tested."""
+        return next(iter(self._by_key.get((asked.tool, asked.key, None), ())), None)
+
     def why_lacking(self, asked: Build) -> str:
         """Completes "NAME is traced, since ..."."""
         named = [b for b in self._bundle.builds if (b.tool, b.name) == (asked.tool, asked.name)]

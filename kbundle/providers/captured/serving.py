@@ -32,6 +32,7 @@ from kbundle.system.frames import calling_line
 
 _MOST_CAUSES = 10
 """How many reasons for tracing get a warning. `check` lists them all."""
+_COMPILES = "compiles instead"
 
 
 class Served:
@@ -54,6 +55,7 @@ class Server:
         self._skipped: dict[str, bool] = {}
         self._warned: set[object] = set()
         self._causes: set[str] = set()
+        self._lacking: set[str] = set()
 
     def add(self, bundle: ServedBundle) -> ServedBundle:
         if known := next((old for old in self._bundles if old.options == bundle.options), None):
@@ -105,6 +107,22 @@ class Server:
             if len(self._causes) <= _MOST_CAUSES:
                 message = f"kbundle: {build.name} is traced afresh, since {cause}."
                 warnings.warn_explicit(message, RuntimeWarning, *calling_line())
+
+    def shipped(self, build: Build) -> Build | None:
+        bundles = self._covering(build.name)
+        if found := next(filter(None, (bundle.prebuilt(build) for bundle in bundles)), None):
+            return found
+        for bundle in bundles:
+            if problem := bundle.why_withheld(build):
+                self._missed_prebuilt(bundle, build, problem)
+        return None
+
+    def took(self, build: Build, what: str) -> None:
+        """A library that the recipe left out was reported when shipping, and is no miss."""
+        bundles = self._covering(build.name) or self._bundles
+        if not (build.needs_consent and self.mode is Mode.OFF):
+            bundle = next((b for b in bundles if b.has_build(build)), bundles[-1])
+            self._missed_prebuilt(bundle, build, bundle.why_no_prebuilt(build, what))
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted, device, objection = compilation.wanted, compilation.device, None
@@ -204,14 +222,22 @@ class Server:
         bundles = self._covering(kernel) or self._bundles
         return next((bundle for bundle in bundles if bundle.family(kernel)), bundles[-1])
 
-    def _missed(self, bundle: ServedBundle, jit: str, kernel: str, error: Error) -> None:
+    def _missed_prebuilt(self, bundle: ServedBundle, build: Build, error: Error) -> None:
+        """A JIT asks again after a download, and that is the same miss."""
+        if build.key not in self._lacking:
+            self._missed(bundle, build.tool, build.name, error, "looks elsewhere")
+            self._lacking.add(build.key)
+
+    def _missed(
+        self, bundle: ServedBundle, jit: str, kernel: str, error: Error, instead: str = _COMPILES
+    ) -> None:
         """There is one warning for each kernel, or for a bundle that can serve none of a JIT's."""
         bundle.misses += 1
         if bundle.options.on_miss == "error":
             raise copy.copy(error)
-        bundle.compiles += 1
+        bundle.compiles += instead == _COMPILES
         subject = error.cause if error.cause in bundle.flaws else kernel
         if subject not in self._warned:
             self._warned.add(subject)
-            message = f"kbundle: {JITS[jit].title} compiles instead. {error}"
+            message = f"kbundle: {JITS[jit].title} {instead}. {error}"
             warnings.warn_explicit(message, RuntimeWarning, *calling_line())
