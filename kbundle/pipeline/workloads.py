@@ -174,7 +174,7 @@ def run(
         causes = [*level.explain(trouble), *remarks.causes(trouble, entries, recipe.folder)]
         subject = f"Workload {workload.name}{on} (`{shlex.join(workload.run)}`)"
         failure = WorkloadError("\n".join([f"{subject} {trouble}", *causes]))
-    elif not any(entry["kind"] in ("use", "miss") for entry, _ in entries):
+    elif not any(entry["kind"] in ("use", "miss", "prebuilt") for entry, _ in entries):
         how = project.providers[0].how_to_launch.format(bundle=recipe.output.name)
         fix = f"It must {how}, in a process that inherits its environment."
         left = "".join(f"\n{note}\n" for note in remarks.causes("", entries, recipe.folder))

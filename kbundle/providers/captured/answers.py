@@ -216,6 +216,11 @@ def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Ch
     return Choice(catalog, family, request, variant, (), Geometry(ONE, ONE), False, exact)
 
 
+def has_kernels(prebuilt: Build) -> bool:
+    """A workload that takes only such a build has not run in vain."""
+    return any(item.kind in ("cubin", "library") for item in prebuilt.artifacts)
+
+
 def new_residency(module: Callable[[int], Module]) -> Residency:
     """Captured code has no variables to set, and is never evicted."""
     return Residency(module, lambda _: None, lambda _: None)

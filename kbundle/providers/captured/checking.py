@@ -9,7 +9,14 @@ from kbundle.model.devices import Profile
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
 from kbundle.model.winners import Decision, Winner
-from kbundle.providers.captured.answers import Mode, Narrowed, Question, Rivals, TunedCall
+from kbundle.providers.captured.answers import (
+    Mode,
+    Narrowed,
+    Question,
+    Rivals,
+    TunedCall,
+    has_kernels,
+)
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Server
@@ -74,9 +81,8 @@ class CheckedServer(Server):
             self._count(listed)
 
     def _count(self, build: Build) -> None:
-        """A workload may launch no kernels but prebuilt ones."""
-        if any(item.kind in ("cubin", "library") for item in build.artifacts):
-            self._checker.journal.add(entry("use"))
+        if has_kernels(build):
+            self._checker.journal.add(entry("prebuilt"))
 
     def narrow(self, call: TunedCall) -> Narrowed:
         """Nothing is timed, so any that production would race may be its winner."""

@@ -144,7 +144,7 @@ class Captured(Provider):
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
         own = tuple(winner for winner in winners if winner.device == trace.device)
         made = (entry["build"] for entry in of_kind("build", entries))
-        builds = distinct(build for build in made if build.device == trace.device)
+        builds = distinct(build for build in made if build.device in (None, trace.device))
         used = {jit for wanted in asked for jit in makers_of(wanted.jit, wanted.kernel)}
         used |= {build.tool for build in builds}
         releases = {e["jit"]: e["release"] for e in of_kind("release", entries) if e["jit"] in used}

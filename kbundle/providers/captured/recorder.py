@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from hashlib import sha256
 
+from kbundle.binaries import host_library
 from kbundle.compiler.pool import usable_cores
 from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings, shortage
@@ -30,6 +31,7 @@ from kbundle.providers.captured.answers import (
     Rivals,
     TunedCall,
     choice_of,
+    has_kernels,
     new_residency,
     stats_of,
 )
@@ -44,6 +46,7 @@ from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
 from kbundle.system.frames import calling_line
 from kbundle.system.locks import Lock
+from kbundle.toolkit import loading
 
 _NO_HOST_CODE = (
     "it is a prebuilt shared library, so production needs the package that has it. "
@@ -97,7 +100,9 @@ class Recorder:
             obstacle = Obstacle(build.name, *calling_line(), _NO_HOST_CODE, tolerated=True)
             self.cannot_capture(build.tool, obstacle)
         elif build.artifacts:
-            self._journal.add_build(build)
+            self._journal.add_build(_with_needs(build))
+            if has_kernels(build):
+                self._journal.add(entry("prebuilt"))
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
@@ -200,6 +205,14 @@ class Recorder:
         self._participant.note(Use.of(wanted, raced=True), call.device)
         variant = self.compile([wanted], call.device)[0].variant()
         return variant is not None and not shortage(variant, call.device)
+
+
+def _with_needs(build: Build) -> Build:
+    """With what its shared libraries need of a machine, and how many kernels they hold."""
+    images = [bytes(item.data) for item in build.artifacts if item.kind == "library"]
+    environment = {label: need for image in images for label, need in loading.needs(image).items()}
+    kernels = set[str]().union(*map(host_library.kernels, images))
+    return replace(build, environment=environment, kernels=len(kernels))
 
 
 def _is_doubted(compilation: Compilation, result: Compiled) -> bool:

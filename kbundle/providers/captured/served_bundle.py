@@ -34,6 +34,7 @@ from kbundle.providers.captured.shipped import Shipped
 from kbundle.providers.captured.winners import nearest_first
 from kbundle.recording.misses import MissLog
 from kbundle.runtime.launch.library import Stats
+from kbundle.toolkit import loading
 
 _CONSENT = "If you trust the bundle, pass --host-code or host_code=True."
 
@@ -107,7 +108,7 @@ class ServedBundle:
         if not (found and found.artifacts) or (found.needs_consent and not self.options.host_code):
             return None
         try:
-            return None if _unmet(found) else _in_memory(found)
+            return None if loading.unmet(found.environment) else _in_memory(found)
         except BundleError as error:
             self.damage = error
             return None
@@ -130,7 +131,7 @@ class ServedBundle:
         subject = f"{self._bundle.label} has {asked.name}"
         if found.needs_consent and not self.is_trusted:
             return KernelMissingError(f"{subject}, which is host code.\n", _CONSENT)
-        if unmet := listing(_unmet(found)):
+        if unmet := listing(loading.unmet(found.environment)):
             cause = f"{subject}, which this machine cannot load: {unmet}.\n"
             return KernelMissingError(cause, "Run `kbundle ship` on a machine like this one.")
         return None
@@ -306,10 +307,6 @@ class ServedBundle:
             found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
             self._sources[kernel, digest] = any(next(variants, None) for variants in found)
         return self._sources[kernel, digest]
-
-
-def _unmet(build: Build) -> list[str]:
-    return []
 
 
 def _in_memory(build: Build) -> Build:
