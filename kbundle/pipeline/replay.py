@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.model.errors import RecordError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
@@ -122,6 +123,8 @@ def _traces(project: Project, run: workloads.Run) -> Iterator[Trace]:
     if run.failure:
         raise run.failure
     uses = uses_by_device(run.entries)
+    for item in of_kind("prebuilt", run.entries):
+        uses.setdefault(Profile.from_json(item["device"]), ())
     for profile in sorted(uses, key=lambda profile: profile.id):
         trace = Trace(
             workload=workload.name,

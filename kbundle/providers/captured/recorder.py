@@ -102,7 +102,7 @@ class Recorder:
         elif build.artifacts:
             self._journal.add_build(_with_needs(build))
             if has_kernels(build):
-                self._journal.add(entry("prebuilt"))
+                self._journal.add(entry("prebuilt", device=current_device().profile.to_json()))
 
     def code(self, compilation: Compilation) -> Code | None:
         wanted = compilation.wanted
