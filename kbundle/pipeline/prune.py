@@ -56,7 +56,7 @@ def prune(
     contents = Contents(recipe.name, True, Origin(tools))
     for part in parts:
         contents |= part.contents
-    if not contents.variants:
+    if not (contents.variants or any(build.artifacts for build in contents.builds)):
         raise StaleError(
             f"{recipe.path}: nothing was launched and nothing is kept.",
             "Add a workload and run `kbundle replay`, or set `keep` on a kernel.",
