@@ -24,18 +24,24 @@ def kernels(image: bytes) -> set[str]:
     if not image.startswith((elf.MAGIC, fatbin.MAGIC)):
         return _in_ptx(image)
     found = set()
-    for part in device_images(image):
+    for module in modules(image):
         with suppress(*_MALFORMED):
-            if part.startswith(elf.MAGIC):
-                found |= _in_cubin(part)
-                continue
-            # PTX is slow to read, and has the same kernels as the cubins that were made from it.
-            cubins = [_in_cubin(member.unpack()) for member in fatbin.cubins(part)]
-            found.update(*cubins or (_in_ptx(member.unpack()) for member in fatbin.ptx(part)))
+            found |= _in_cubin(module) if module.startswith(elf.MAGIC) else _in_ptx(module)
     return found
 
 
-def device_images(image: bytes) -> Iterator[bytes]:
+def modules(image: bytes) -> Iterator[bytes]:
+    """Each cubin in `image`, unpacked, and the PTX of each fatbin that has no cubin."""
+    for part in _parts(image):
+        if part.startswith(elf.MAGIC):
+            yield part
+            continue
+        with suppress(*_MALFORMED):
+            # PTX is slow to read, and has the same kernels as the cubins that were made from it.
+            yield from (member.unpack() for member in [*fatbin.cubins(part)] or fatbin.ptx(part))
+
+
+def _parts(image: bytes) -> Iterator[bytes]:
     """Each fatbin in `image`, and each cubin that is in no fatbin. It may be one itself."""
     position = 0
     while position < len(image):

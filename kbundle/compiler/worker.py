@@ -22,7 +22,8 @@ def serve(scratch: Path, languages: list[str]) -> None:
     os.dup2(2, 1)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
     # A captured or served program may start workers, whose JITs must be left as they are.
-    for variable in VARIABLES:
+    # Nor does what a worker asks of the driver belong in a dry run's report.
+    for variable in (*VARIABLES, "KBUNDLE_DRY_ORIGINS"):
         os.environ.pop(variable, None)
     for language in languages:
         BACKENDS[language].warm_up()

@@ -53,7 +53,7 @@ def log_launches(path: str, host_code: bytes) -> None:
     except OSError:  # With no stand-ins there is no log.
         return
     core.dry_origin.restype = ctypes.c_void_p
-    for image in host_library.device_images(host_code):
+    for image in host_library.modules(host_code):
         origin = core.dry_origin(os.fsencode(path), image, ctypes.c_size_t(len(image)), False)
         for symbol in host_library.kernels(image):
             core.dry_log(b"launched", symbol.encode(), ctypes.c_void_p(origin))

@@ -7,6 +7,8 @@ import ctypes
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cutlass.base_dsl.export.external_binary_module import ExternalBinaryModule
@@ -72,6 +74,7 @@ def watched(function: Any, wanted: Specialization | None, code: Code | None) -> 
 
 def install() -> None:
     stock_run, stock_exported = JitExecutor.run_compiled_program, ExternalBinaryModule.__getattr__
+    stock_open = ExternalBinaryModule.__init__
     stock_load = CudaDialectJitCompiledFunction._load_cuda_library
 
     def run_compiled_program(self: Any, exe_args: list[Any]) -> Any:
@@ -82,12 +85,23 @@ def install() -> None:
     def load(self: Any) -> Any:
         return [] if is_dry_run() else stock_load(self)
 
+    def opened(self: Any, file_path: str, *args: Any, **kwargs: Any) -> None:
+        stock_open(self, file_path, *args, **kwargs)
+        if is_dry_run():
+            from kbundle.dryrun.origins import log_launches  # Late: production has no use for it.
+
+            # Read now, since the file may be gone by its first launch.
+            path = Path(file_path).resolve()
+            self.kbundle_log = cache(partial(log_launches, str(path), path.read_bytes()))
+
     def exported(self: Any, name: str) -> Any:
-        return _dropped if is_dry_run() else stock_exported(self, name)
+        if not is_dry_run():
+            return stock_exported(self, name)
+        return partial(_dropped, vars(self).get("kbundle_log"))
 
     patch(JitExecutor, run_compiled_program=run_compiled_program)
     patch(CudaDialectJitCompiledFunction, _load_cuda_library=load)
-    patch(ExternalBinaryModule, __getattr__=exported)
+    patch(ExternalBinaryModule, __init__=opened, __getattr__=exported)
 
 
 def install_ffi() -> None:
@@ -120,8 +134,10 @@ def in_objects(value: Any) -> Iterator[int]:
         yield from in_objects([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def _dropped(*args: Any, **kwargs: Any) -> None:
-    """Stands for a function that the program had compiled ahead of time."""
+def _dropped(log: Callable[[], None] | None, /, *args: Any, **kwargs: Any) -> None:
+    """Stands for a function that the program has loaded from a file, such as its own cache's."""
+    if log:
+        log()
     Launch(None, None).goes_ahead(in_objects, (args, kwargs))
 
 

@@ -71,3 +71,11 @@ def test_a_warm_cache_hides_nothing_and_gains_nothing_and_outputs_are_made_up(ap
     assert "4 candidates" in done.stdout
     assert done.output.count("DryRunError") == 3
     assert sorted(cache.rglob("*")) == warm != []
+
+
+def test_an_object_from_a_librarys_own_cache_is_named_unless_this_replay_compiled_it(app):
+    app.of(PROGRAMS / "own_cache.py")
+    assert not app.json("replay", "--writes", app / "kept")["uncaptured"]
+    (left,) = app.json("replay")["uncaptured"]
+    assert "bump_each" in left["kernel"]
+    assert "kept/warm.o" in left["cause"]

@@ -45,6 +45,7 @@ def test_a_shortcut_still_gives_its_host_source(tiles):
 def test_without_consent_the_cubin_still_serves(tiles):
     assert tiles.report["prune"]["candidates"] == 1
     assert not tiles.report["replay"]["uncaptured"]
+    assert "a dry run cannot" not in str(tiles.report["replay"]["notes"])
     stock = tiles.stock()
     tiles.edit("main.py", "import torch\n", f"import torch\n{NO_TOOLKIT}")
     served = tiles.served(flags=["--on-miss", "error"])

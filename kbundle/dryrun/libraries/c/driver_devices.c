@@ -314,8 +314,9 @@ CUresult cuGetExportTable(const void **table, const CUuuid *id) {
     if (strstr(name, "nvrtc") || strstr(name, "nvJitLink")) return CUDA_ERROR_NOT_SUPPORTED;
     char what[256];
     if (strstr(name, "libcudart") == name) {
-        snprintf(what, sizeof what, "run NVIDIA's own %.60s, and stands in for it only in a process "
-                                    "that imports torch first", name);
+        snprintf(what, sizeof what,
+                 "run NVIDIA's own %.60s, and stands in for it only if torch is imported first",
+                 name);
     } else {
         dry_log("hidden", name, dry_library_at(__builtin_return_address(0)));
         snprintf(what, sizeof what, "run %.60s, which has NVIDIA's own CUDA runtime inside, unless "
