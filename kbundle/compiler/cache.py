@@ -1,29 +1,22 @@
-"""A folder of byte strings, in groups. It knows nothing of recipes, and never fails a build.
+"""kbundle's cache: where it is, and how it is kept within its size."""
 
-Entries are immutable and appear atomically, so any number of processes can share the folder
-without a lock. A damaged or unreadable one is a miss, and an unwritable one is simply not kept.
-"""
-
-import hashlib
 import math
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
-from kbundle.model.errors import Error, UsageError
+from kbundle.model.errors import UsageError
 from kbundle.model.sizes import parse_size
-from kbundle.system.files import write_file
+from kbundle.system.entries import Entries
 
 VARIABLE = "KBUNDLE_CACHE"
 LIMIT_VARIABLE = "KBUNDLE_CACHE_SIZE"
 _NAME = re.compile(r"\.?[0-9a-f]{32}(\.[0-9a-f]+\.tmp)?")
 """A group, an entry, or the draft of one that a killed build left."""
-_CHECKSUM = hashlib.sha256().digest_size
 
 _added: dict[Path, float] = {}
 """Bytes since this process last tidied each cache."""
@@ -36,10 +29,10 @@ class Entry:
     used: float
 
 
-@dataclass(frozen=True)
-class Cache:
-    folder: Path
-    limit: int
+class Cache(Entries):
+    def __init__(self, folder: Path, limit: int) -> None:
+        super().__init__(str(folder / "entries"))
+        self.folder, self.limit = folder, limit
 
     @classmethod
     def default(cls) -> "Cache":
@@ -50,37 +43,14 @@ class Cache:
             raise UsageError(f"{LIMIT_VARIABLE}: {error}.") from None
         return cls(Path(os.path.abspath(os.path.expanduser(folder))), limit)
 
-    def names(self, group: str) -> list[str]:
-        try:
-            return sorted(name for name in os.listdir(self._path(group)) if name[0] != ".")
-        except OSError:
-            return []
-
-    def get(self, group: str, name: str) -> bytes | None:
-        path = self._path(group) / name
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            return None
-        data = stored[_CHECKSUM:]
-        if stored[:_CHECKSUM] != _checksum(group, name, data):
-            return None
-        with suppress(OSError):
-            os.utime(path)  # `collect` removes the least recently used.
-        return data
-
-    def values(self, group: str) -> Iterator[bytes]:
-        return (data for name in self.names(group) if (data := self.get(group, name)) is not None)
-
     def put(self, group: str, name: str, data: bytes) -> None:
         _added[self.folder] = _added.get(self.folder, math.inf) + len(data)
-        with suppress(Error):
-            write_file(self._path(group) / name, _checksum(group, name, data) + data, durable=False)
+        super().put(group, name, data)
 
     def entries(self) -> list[Entry]:
         """Only what a cache writes, so whatever else is in the folder is never removed."""
         found = []
-        for parent, _, names in os.walk(self.folder / "entries"):
+        for parent, _, names in os.walk(self.root):
             if not _NAME.fullmatch(os.path.basename(parent)):
                 continue
             for name in filter(_NAME.fullmatch, names):
@@ -112,10 +82,3 @@ class Cache:
                 excess -= entry.size
                 os.rmdir(os.path.dirname(entry.path))
         return removed
-
-    def _path(self, group: str) -> Path:
-        return self.folder / "entries" / group[:2] / group
-
-
-def _checksum(group: str, name: str, data: bytes) -> bytes:
-    return hashlib.sha256(f"{group}/{name}/".encode() + data).digest()

@@ -23,12 +23,13 @@ from kbundle.isolation.places import existing
 from kbundle.model.devices import Profile
 from kbundle.model.errors import UsageError, WorkloadError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
-from kbundle.pipeline import compilers, remarks
+from kbundle.pipeline import remarks
 from kbundle.pipeline.project import Project
 from kbundle.recording.journal import Entries, of_kind, read_journals
 from kbundle.recording.session import Mode, Session
 from kbundle.system.processes import ProcessGroup, describe_exit, last_words
 from kbundle.system.progress import Progress
+from kbundle.toolkit import hiding
 
 _TAIL = 2000
 """Lines of output that are kept, to say why a workload failed."""
@@ -157,7 +158,7 @@ def run(
             writes = stack.enter_context(existing(paths))
             environment |= session.publish()
             if device and not has_compilers:
-                environment |= compilers.hidden(group.scratch, environment)
+                environment |= hiding.hidden(group.scratch, environment)
             process, level = _start(group, recipe, workload, environment, writes)
             stack.callback(level.close)
             stack.callback(group.kill)
@@ -165,7 +166,7 @@ def run(
         supervise(group.scratch)
         entries = list(read_journals(group.scratch))
         entries += (({"kind": "discarded", "text": str(path)}, 1) for path in level.discarded)
-        asked = compilers.asked_for(group.scratch) if trouble else []
+        asked = hiding.asked_for(group.scratch) if trouble else []
         entries += (({"kind": "denied", "text": text}, 1) for text in level.denials())
         for provider in project.providers:
             trouble = trouble or provider.trouble(group.scratch)

@@ -1,0 +1,137 @@
+"""Builds a request once, into kbundle's cache, and describes the product for a bundle."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from kbundle.binaries import elf, host_library
+from kbundle.compiler.cache import Cache
+from kbundle.model.builds import DEVICE_KINDS, Artifact, Build, Inputs, hidden, labels
+from kbundle.model.encoding import compact, digest
+from kbundle.system.stand_ins import behind
+from kbundle.toolkit import loading
+from kbundle.toolkit.labelling import Labelling, torchs_release
+from kbundle.toolkit.ninja import Uncapturable
+from kbundle.toolkit.observing import observe
+from kbundle.toolkit.request import Request
+from kbundle.toolkit.shelf import Product, Shelf
+
+TOOL = "nvcc"
+PREFIX = f"{TOOL}."
+_ATTRIBUTE = re.compile(rb"__\w+__\s*\((?:[^()]|\([^()]*\))*\)")
+_KERNEL = re.compile(rb"__global__[\w\s]*?(\w+)\s*\(|&\s*(?:\w+::)*(\w+)\s*<")
+_TARGET = re.compile(r"--?(arch|code|gencode|generate-code|gpu-architecture|gpu-code)")
+_ARCHITECTURE = re.compile(r"(?:sm|compute)_\d+[af]?")
+
+
+class Builder:
+    """It goes through kbundle's cache, which also holds a build to the real tools' releases."""
+
+    def __init__(self, request: Request, home: str) -> None:
+        self._request, self._home = request, home
+        made_by = [_identity(program, request) for program in _programs(request)]
+        own = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.*"))]
+        self._shelf = Shelf(Cache.default(), digest([made_by, own]))
+
+    def cached(self) -> Product | None:
+        return self._shelf.find(self._request)
+
+    def compile(self) -> Product:
+        """Raises Rejected or Uncapturable."""
+        request = self._request
+        seen = observe(request, self._home)
+        labelling = Labelling(request, seen, self._shelf.states, self._home)
+        if lacking := next((path for path in request.outputs if not os.path.isfile(path)), None):
+            raise Uncapturable(f"it does not write {lacking}")
+        outputs = [Path(path).read_bytes() for path in request.outputs]
+        log = b"" if request.is_ninjas else _without_places(seen.log, request)
+        product = Product(outputs, log, *labelling.reads(torchs_release(request)))
+        self._shelf.put(request.key, product)
+        self._shelf.states.save()
+        return product
+
+
+def name_of(request: Request) -> str:
+    """ninja's is that of its output. nvcc's files are often named at random, so its is a kernel's."""
+    texts = (_ATTRIBUTE.sub(b"", text) for text in request.texts.values())
+    if not request.is_ninjas and (kernel := next(filter(None, map(_KERNEL.search, texts)), None)):
+        return PREFIX + (kernel[1] or kernel[2]).decode()
+    path = request.outputs[0] if request.is_ninjas else [*request.sources, *request.outputs][0]
+    return PREFIX + os.path.basename(path).partition(".")[0]
+
+
+def asked_by(request: Request) -> Build:
+    """With the inputs that are known before it is built."""
+    return Build(TOOL, name_of(request), request.key, _inputs(request))
+
+
+def described(request: Request, product: Product) -> Build:
+    outputs = [*map(Artifact.of, request.kinds, product.outputs)]
+    logs = [Artifact.of("log", product.log)] if product.log else []
+    reads = Artifact.of("reads", compact(product.reads))
+    hosted = (d for kind, d in zip(request.kinds, product.outputs, strict=True) if kind not in DEVICE_KINDS)
+    needs = (loading.needs(data) for data in hosted if elf.is_host_code(data))
+    return replace(
+        asked_by(request),
+        environment={label: need for each in needs for label, need in each.items()},
+        variant=reads.sha256[:16],
+        artifacts=(*outputs, *logs, reads),
+        kernels=len(set().union(*map(host_library.kernels, product.outputs))),
+    )
+
+
+def product_of(build: Build) -> Product:
+    """This reads its artifacts."""
+    outputs = [bytes(item.data) for item in build.artifacts if item.kind not in ("log", "reads")]
+    log = b"".join(bytes(item.data) for item in build.artifacts if item.kind == "log")
+    return Product(outputs, log, json.loads(build.read("reads")))
+
+
+def _inputs(request: Request) -> Inputs:
+    values: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for step in request.steps:
+        label = "the list of programs"
+        for word in step.spelled:
+            if word.startswith("-"):
+                flag, _, word = word.partition("=")
+                label = "the target" if _TARGET.fullmatch(flag) else f"the flag {flag:.80}"
+            if label == "the target":
+                values[label] |= dict.fromkeys(_ARCHITECTURE.findall(word)[-1:])
+            elif "<source " not in word and "<output " not in word:
+                values[label][word] = None
+    found = {label: " ".join(own).strip() or "given" for label, own in values.items()}
+    found |= {f"the variable {name}": value for name, value in request.variables.items()}
+    sources = defaultdict(list)
+    for path, label in request.sources.items():
+        sources[f"the source {os.path.basename(path)}"].append(request.digests[label])
+    return {**labels(found), **{label: hidden(own) for label, own in sources.items()}}
+
+
+def _programs(request: Request) -> list[str]:
+    """nvcc runs a host compiler too, which is gcc unless it is told of another."""
+    words = " ".join([*request.flags, *map(str, map(request.fact, ["NVCC_PREPEND_FLAGS"]))])
+    named = re.findall(r"(?:-ccbin|--compiler-bindir)[= ](\S+)", words)
+    hosts = [f"{path}/gcc" if os.path.isdir(path) else path for path in named]
+    hosts.append(request.fact("NVCC_CCBIN") or "gcc")
+    return [*dict.fromkeys([*(step.words[0] for step in request.steps), *hosts])]
+
+
+def _identity(program: str, request: Request) -> str:
+    found = shutil.which(program, path=request.environment.get("PATH", os.defpath))
+    if not (real := behind(found)):
+        return ""
+    said = subprocess.run([real, "--version"], capture_output=True, stdin=subprocess.DEVNULL)
+    return said.stdout.decode(errors="replace")
+
+
+def _without_places(log: bytes, request: Request) -> bytes:
+    """A library may look for a warning in it. The paths of this machine need not ship."""
+    places = {os.path.dirname(path) for path in (*request.sources, *request.outputs)}
+    for place in sorted({*places, *request.roots.paths.values()} - {"/"}, key=len, reverse=True):
+        log = log.replace(os.fsencode(f"{place}/"), b"")
+    return log

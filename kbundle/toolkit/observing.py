@@ -1,0 +1,109 @@
+"""Runs a request's commands with the real tools, and logs all that those read.
+
+A depfile would not do: it lists no path that was tried in vain, no variable, and nothing that the
+assembler or the linker read. ninja is not used, since it would skip what it takes to be built.
+"""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from kbundle.compiler.pool import usable_cores
+from kbundle.dryrun.building import CannotBuild, built, link
+from kbundle.dryrun.libraries import assembly
+from kbundle.system.stand_ins import NOT_FOUND, REAL_TOOLS
+from kbundle.toolkit.ninja import Uncapturable
+from kbundle.toolkit.request import Request, Step
+
+_SOURCE = Path(__file__).with_name("observer.c")
+
+
+class Rejected(Exception):
+    """A command failed, and the program is to hear of it as it would have."""
+
+    def __init__(self, status: int, log: bytes) -> None:
+        lines = [line.strip() for line in log.decode(errors="replace").splitlines()]
+        signs = ("error", "fatal", "not found", "cannot find")
+        complaints = (line for line in lines if any(sign in line for sign in signs))
+        super().__init__(f"{next(complaints, f'it exited with status {status}'):.300}")
+        self.status, self.log = status, log
+
+
+@dataclass(frozen=True)
+class Observed:
+    log: bytes
+    period: range
+    """When it ran, in nanoseconds."""
+    names: Mapping[str, set[str]]
+    """By the letters of `observer.c`. Temporary files are left out."""
+
+
+def observe(request: Request, home: str) -> Observed:
+    """`home` is the toolkit's folder. Raises Rejected or Uncapturable."""
+    try:
+        observer = built("observer", _SOURCE.parent, _build_observer) / "observer.so"
+    except CannotBuild as error:
+        raise Uncapturable(f"kbundle cannot watch the compiler: {error}".rstrip(".")) from None
+    libraries = [request.environment.get("LIBRARY_PATH"), f"{home}/lib64"]
+    with suppress(CannotBuild):
+        libraries.append(str(assembly.driver()))  # No wheel has a libcuda.so to link with.
+    with tempfile.TemporaryDirectory(prefix="kbundle-") as scratch:
+        (log := Path(scratch, "reads")).touch()
+        (preloaded := Path(scratch, observer.name)).symlink_to(observer)
+        plain = {**request.environment, REAL_TOOLS: "1", "TMPDIR": scratch}
+        watched = plain | {
+            "CCACHE_DISABLE": "1",
+            "KBUNDLE_READS": str(log),
+            "LD_PRELOAD": f"{preloaded} {plain.get('LD_PRELOAD', '')}",
+            "LIBRARY_PATH": os.pathsep.join(filter(None, libraries)),
+        }
+        began, names = time.time_ns(), defaultdict[str, set[str]](set)
+        output = _run_all(request, watched, plain)
+        own = f"{scratch}/", f"{os.path.realpath(scratch)}/"
+        for line in filter(None, set(os.fsdecode(log.read_bytes()).split("\0"))):
+            if not line[1:].startswith(own):
+                names[line[0]].add(line[1:])
+    return Observed(output, range(began, time.time_ns()), names)
+
+
+def _run_all(request: Request, watched: dict[str, str], plain: dict[str, str]) -> bytes:
+    started: dict[str, Future[bytes]] = {}
+
+    def run(step: Step) -> bytes:
+        for path in step.after:
+            started[path].result()
+        if request.is_ninjas:
+            os.makedirs(os.path.dirname(step.output), exist_ok=True)
+        try:
+            done = subprocess.run(
+                step.words,
+                cwd=request.folder,
+                env=plain if step.tool == "python" else watched,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError:
+            raise Rejected(NOT_FOUND, os.fsencode(f"{step.words[0]}: not found\n")) from None
+        if done.returncode:
+            raise Rejected(done.returncode, done.stdout)
+        return done.stdout
+
+    pool = ThreadPoolExecutor(request.jobs or usable_cores())
+    try:
+        for step in request.steps:
+            started[step.output] = pool.submit(run, step)
+        return b"".join(future.result() for future in started.values())
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _build_observer(folder: Path) -> None:
+    link(folder / "observer.so", "-O2", "-w", _SOURCE, "-ldl")

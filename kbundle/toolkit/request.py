@@ -1,0 +1,206 @@
+"""What a program asks of nvcc or ninja, spelled so that another machine's request can equal it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+
+from kbundle.toolkit.ninja import Invocation, Uncapturable
+from kbundle.toolkit.roots import PYTHON, TOOLKIT, Roots
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator, Mapping, Sequence
+
+FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+FLAG_VARIABLES = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+_FOLDERS = (
+    *("-I", "-L", "-idirafter", "-iquote", "-isystem"),
+    *("--include-path", "--library-path", "--system-include"),
+)
+_OUTPUTS = ("-o", "--output-file", "--output-obj")
+_DEPFILES = ("-MF", "--dependency-output")
+_IDLE = ("-ccbin", "--compiler-bindir", "-t", "--threads")
+"""The first two choose the host compiler, which no key covers, and the others change no code."""
+_WITH_VALUE = {*_FOLDERS, *_OUTPUTS, *_DEPFILES, *_IDLE}
+_REFUSED = re.compile(
+    r"-|--?(E|M|MM|preprocess|generate-(nonsystem-)?dependencies|dryrun|run|clean(-targets)?|keep"
+    r"|keep-dir|save-temps|time|odir|output-directory|optf|options-file)(=.*)?|@.*"
+)
+"""These take input or leave output in places that the command line does not show."""
+_SOURCE = re.compile(r"[^-].*\.(a|c|cc|cpp|cu|cubin|cuh|cxx|fatbin|h|hpp|inc|inl|o|ptx)")
+_SHARED = re.compile(r"[^-].*\.so(\.\d+)*")
+_ABSOLUTE_INCLUDE = re.compile(rb'(#[ \t]*include[ \t]*["<])(/[^">\n]*)')
+_PHASE = re.compile(r"--?(cubin|fatbin|ptx)|(-c|--compile|-dc|--device-c)")
+_LAUNCHERS = ("ccache", "distcc", "sccache")
+_PROGRAMS = re.compile(
+    r"(?:.*-)?(?:(?P<nvcc>nvcc)|(?P<cxx>(?:c|g|clang)\+\+)|(?P<cc>cc|gcc|clang)|(?P<ld>ld))"
+    r"(?:-[\d.]+)?"
+)
+_EMBEDDING = ["-m", "tvm_ffi.utils.embed_cubin"]
+"""It reads only the files that it is given."""
+
+
+class Step:
+    """One command of a build."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self.words = [*words]
+        while os.path.basename(self.words[0]) in _LAUNCHERS:
+            del self.words[0]
+        if match := _PROGRAMS.fullmatch(program := os.path.basename(self.words[0])):
+            self.tool = str(match.lastgroup).replace("cxx", "c++")
+        elif self.words[1:3] == _EMBEDDING:
+            self.tool = "python"
+        else:
+            raise Uncapturable(f"it runs {program}, and kbundle cannot see what that reads")
+        self.spelled = [self.tool]
+        self.sources: list[str] = []
+        self.after: set[str] = set()
+        """The outputs of earlier steps that it reads."""
+        self.output = self.depfile = ""
+        phase = next(filter(None, map(_PHASE.fullmatch, self.words)), None)
+        self.kind = "library" if {"-shared", "--shared"} & {*self.words} else "program"
+        """That of its output, as an artifact."""
+        if self.tool not in ("nvcc", "c++", "cc") or phase:
+            self.kind = (self.tool == "nvcc" and phase and phase[1]) or "object"
+
+
+class Request:
+    """Raises Uncapturable. A file's name is no part of the key, since many are made at random."""
+
+    def __init__(
+        self,
+        commands: Sequence[Sequence[str]],
+        folder: str,
+        environment: Mapping[str, str],
+        toolkits: Sequence[str],
+    ) -> None:
+        self.folder, self.environment = folder, environment
+        self.is_ninjas, self.jobs = False, 0
+        self.steps = [Step(words) for words in commands]
+        self.flags = [word for step in self.steps for word in step.words[1:]]
+        programs = (step.words[0] for step in self.steps if step.tool == "nvcc")
+        named = (os.path.dirname(os.path.dirname(path)) for path in programs)
+        self.roots = Roots(folder, [*toolkits, *filter(None, named)])
+        self.sources: dict[str, str] = {}
+        """By path, the label of each file that a command names, or a source by absolute path."""
+        self.texts: dict[str, bytes] = {}
+        """By label, their content. The absolute paths that they include are labelled too."""
+        self._made: dict[str, str] = {}
+        for step in self.steps:
+            step.spelled += self._spell(step, step.words[1:])
+            if not step.output:
+                step.output = self._usual_output(step)
+                step.spelled += ["-o", self._make(step.output)]
+        used = {path for step in self.steps for path in step.after}
+        self.outputs = [step.output for step in self.steps if step.output not in used]
+        self.kinds = [step.kind for step in self.steps if step.output not in used]
+        if not self.outputs or any(path.startswith(("/dev/", "/proc/")) for path in self.outputs):
+            raise Uncapturable("it writes no file")
+        self.variables = {name: value for name, value in self._variables() if value}
+        self.digests = {name: hashlib.sha256(text).hexdigest() for name, text in self.texts.items()}
+        whole = ascii([[step.spelled for step in self.steps], self.digests, self.variables])
+        self.key = hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+    def fact(self, name: str) -> str | None:
+        """The value of a variable that a compiler read, or else which Python's headers it gets."""
+        return self.roots.python if name == PYTHON else self.environment.get(name)
+
+    def _spell(self, step: Step, words: Sequence[str]) -> Iterator[str]:
+        for flag, value in _options(words):
+            if flag in _FOLDERS:
+                for folder in value.split(",") if step.tool == "nvcc" else [value]:
+                    yield from (flag, self.roots.label(folder))
+            elif flag in _OUTPUTS:
+                step.output = self._absolute(value)
+                yield from (flag, self._make(step.output))
+            elif flag in _DEPFILES:
+                step.depfile = self._absolute(value)
+                yield from (flag, self._make(step.depfile))
+            elif flag:
+                continue
+            elif _REFUSED.fullmatch(value):
+                raise Uncapturable(f"{step.tool} is given {value}")
+            elif value.startswith("-"):
+                yield value
+            elif (path := self._absolute(value)) in self._made:
+                step.after.add(path)
+                yield self._made[path]
+            elif _SOURCE.fullmatch(value) and os.path.isfile(path):
+                step.sources.append(path)
+                yield self._read(value)
+            else:
+                yield self._label(value) if _SHARED.fullmatch(value) else value
+
+    def _read(self, given: str) -> str:
+        if (path := self._absolute(given)) in self.sources:
+            return self.sources[path]
+        name = f"<source {len(self.sources) + 1}>{os.path.splitext(path)[1]}"
+        label = self.sources[path] = f"{self.roots.label(os.path.dirname(given))}/{name}"
+        with open(path, "rb") as file:
+            self.texts[label] = _ABSOLUTE_INCLUDE.sub(self._included, file.read())
+        return label
+
+    def _included(self, directive: re.Match[bytes]) -> bytes:
+        path = os.fsdecode(directive[2])
+        is_own = os.path.isfile(path) and not self.roots.is_given(path)
+        return directive[1] + os.fsencode(self._read(path) if is_own else self._label(path))
+
+    def _label(self, path: str) -> str:
+        return f"{self.roots.label(os.path.dirname(path))}/{os.path.basename(path)}"
+
+    def _make(self, path: str) -> str:
+        label = f"<output {len(self._made) + 1}>{os.path.splitext(path)[1]}"
+        return self._made.setdefault(path, label)
+
+    def _usual_output(self, step: Step) -> str:
+        is_linked = step.kind in ("library", "program")
+        if step.tool != "nvcc" or not (is_linked or len(step.sources) == 1):
+            raise Uncapturable(f"{step.tool} is not told where to write")
+        if is_linked:
+            return self._absolute("a.out")
+        stem = os.path.splitext(os.path.basename(step.sources[0]))[0]
+        return self._absolute(f"{stem}.{'o' if step.kind == 'object' else step.kind}")
+
+    def _variables(self) -> Iterator[tuple[str, str]]:
+        """An image for building names the toolkit in these, and one for production does not."""
+        for name in FOLDER_VARIABLES:
+            value = self.environment.get(name)
+            folders = (f for f in (value.split(":") if value else ()) if os.path.isdir(f or "."))
+            labels = (self.roots.label(folder) for folder in folders)
+            yield name, ":".join(label for label in labels if not label.startswith(TOOLKIT))
+        for name in FLAG_VARIABLES:
+            words = self.environment.get(name, "").split()
+            yield name, " ".join(self._spell(Step(["nvcc"]), words))
+
+    def _absolute(self, path: str) -> str:
+        return os.path.abspath(os.path.join(self.folder, path))
+
+
+def of_call(
+    tool: str, program: str, arguments: Sequence[str], toolkits: Sequence[str]
+) -> Request | None:
+    """This process's own call. None if it builds nothing, and only asks a question."""
+    if tool == "ninja" and [*arguments] != ["--version"]:
+        ninja = Invocation(arguments, os.getcwd())
+        request = Request(ninja.commands, ninja.folder, os.environ, toolkits)
+        request.is_ninjas, request.jobs = True, ninja.jobs
+        return request
+    if all(flag or (word.startswith("-") and word != "-") for flag, word in _options(arguments)):
+        return None
+    return Request([[program, *arguments]], os.getcwd(), os.environ, toolkits)
+
+
+def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Each flag that takes a path, with that. Any other word comes as a value with no flag."""
+    rest = iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if flag in _WITH_VALUE:
+            yield flag, value if equals else next(rest, "")
+        elif glued := next((f for f in ("-I", "-L", "-isystem/") if word.startswith(f)), None):
+            yield (flag := glued.rstrip("/")), word.removeprefix(flag)
+        else:
+            yield "", word

@@ -1,0 +1,69 @@
+"""Finished builds on disk, each under its request and what it read. A damaged one is a miss."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+import os
+
+from kbundle.system.entries import replace_file
+from kbundle.toolkit.reads import FOLDER, States, changes
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from kbundle.system.entries import Entries
+    from kbundle.toolkit.request import Request
+
+
+class Product:
+    """What a build gave."""
+
+    def __init__(self, outputs: list[bytes], log: bytes, reads: Any, given: Any = None) -> None:
+        self.outputs, self.log, self.reads = outputs, log, reads
+        self.given = given
+        """What it read of the toolkit and the system. Only the cache of builds keeps that."""
+
+    def deliver(self, request: Request) -> None:
+        """Leave the files that the program expects."""
+        for path, data in zip(request.outputs, self.outputs, strict=True):
+            replace_file(path, data, 0o777)
+        if steps := [step for step in request.steps if step.depfile]:
+            found = (label for label, state in self.reads["files"].items() if state != FOLDER)
+            paths = (*request.sources, *map(request.roots.path, found))
+            listed = " ".join(path.replace(" ", "\\ ") for path in paths)
+            for step in steps:
+                replace_file(step.depfile, os.fsencode(f"{step.output}: {listed}\n"))
+        # By this log, a later run of the real ninja might take the new file for one of its own.
+        if request.is_ninjas and os.path.exists(log := f"{request.folder}/.ninja_log"):
+            os.unlink(log)
+
+
+class Shelf:
+    def __init__(self, entries: Entries, label: str) -> None:
+        """Shelves with other labels may share the entries, and never see each other's builds."""
+        self._entries, self._label = entries, label
+        self.states = States(entries, self._group("states"))
+
+    def find(self, request: Request) -> Product | None:
+        products = (Product(*marshal.loads(d)) for d in self._entries.values(self._group(request.key)))
+        found = next((product for product in products if self._fits(product, request)), None)
+        self.states.save()
+        return found
+
+    def put(self, key: str, product: Product) -> None:
+        """`key` is the request's."""
+        data = marshal.dumps((product.outputs, product.log, product.reads, product.given))
+        self._entries.put(self._group(key), _digest(ascii([product.reads, product.given])), data)
+
+    def _fits(self, product: Product, request: Request) -> bool:
+        parts = filter(None, (product.reads, product.given))
+        return not any(any(changes(reads, request, self.states)) for reads in parts)
+
+    def _group(self, key: str) -> str:
+        return _digest(f"{self._label} {key} {marshal.version}")
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]

@@ -1,0 +1,60 @@
+"""The process that a program starts as `nvcc` or `ninja`. It serves a hit, and hands on the rest."""
+
+from __future__ import annotations
+
+import marshal
+import os
+import sys
+
+from kbundle.system.entries import Entries
+from kbundle.toolkit.ninja import Uncapturable
+from kbundle.toolkit.request import of_call
+from kbundle.toolkit.shelf import Product, Shelf
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from kbundle.toolkit.request import Request
+
+SETTINGS, SERVED = "settings", "served"
+
+
+class Call:
+    """This process's arguments: the toolkit's folder, the tool, its script, and the program's."""
+
+    def __init__(self) -> None:
+        self.home, self.tool, self.script, *self.arguments = sys.argv[1:]
+        with open(os.path.join(self.home, SETTINGS), "rb") as file:
+            self.settings: dict[str, Any] = marshal.load(file)
+        self.shelf = Shelf(Entries(self.settings["entries"]), self.home)
+        self.toolkits = [self.home, *self.settings["toolkits"]]
+
+    def request(self) -> Request | None:
+        return of_call(self.tool, self.script, self.arguments, self.toolkits)
+
+    def serve(self, request: Request, product: Product) -> None:
+        try:
+            product.deliver(request)
+        except OSError as error:
+            sys.exit(f"kbundle: cannot write {request.outputs[0]}: {error.strerror}.")
+        os.write(2, product.log)
+        if self.settings["is_checked"]:
+            with open(os.path.join(self.home, SERVED), "a") as file:
+                file.write(f"{request.key}\n")
+
+
+def main() -> None:
+    call = Call()
+    try:
+        request = call.request()
+    except Uncapturable:
+        request = None
+    if request and (product := call.shelf.find(request)):
+        call.serve(request, product)
+        os._exit(0)
+    import site
+
+    site.main()
+    sys.path += [folder for folder in call.settings["path"] if folder not in sys.path]
+    __import__(call.settings["otherwise"], fromlist=["answer"]).answer(call)
