@@ -4,26 +4,6 @@ kernels = kbundle.load("llm.kbundle")
 kernels["rmsnorm"](x, w, y, rows, cols, 1e-5)
 """
 
-from typing import TYPE_CHECKING
-
-from kbundle.model.errors import (
-    ArgumentError,
-    BundleDamagedError,
-    BundleError,
-    BundleVersionError,
-    CompileError,
-    DriverError,
-    DriverTooOldError,
-    DryRunError,
-    Error,
-    KernelMissingError,
-    NoDriverError,
-    NotABundleError,
-    NoTargetError,
-    RecipeError,
-    UsageError,
-)
-
 __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
@@ -61,9 +41,27 @@ __all__ = [
     "to_device",
 ]
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from kbundle._api import jit, load, serve
     from kbundle.model.candidates import Candidate
+    from kbundle.model.errors import (
+        ArgumentError,
+        BundleDamagedError,
+        BundleError,
+        BundleVersionError,
+        CompileError,
+        DriverError,
+        DriverTooOldError,
+        DryRunError,
+        Error,
+        KernelMissingError,
+        NoDriverError,
+        NotABundleError,
+        NoTargetError,
+        RecipeError,
+        UsageError,
+    )
     from kbundle.recording.collection import Recording, record
     from kbundle.runtime.arguments.arrays import Array, empty, meta, to_device
     from kbundle.runtime.devices.current import is_dry_run
@@ -75,12 +73,11 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # The runtime is imported on first use, so that `kbundle --help` does not wait for it.
+        # All is imported on first use, so that `kbundle --help` and the stand-ins do not wait.
         if name not in __all__:
             raise AttributeError(f"module 'kbundle' has no attribute {name!r}")
-        from kbundle import _api
-
-        return globals().setdefault(name, getattr(_api, name))
+        home = "kbundle.model.errors" if name.endswith("Error") else "kbundle._api"
+        return globals().setdefault(name, getattr(__import__(home, fromlist=[name]), name))
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -31,7 +31,8 @@ def run(bundle: Path, only: tuple[str, ...], command: tuple[str, ...], **rest: A
 
     This becomes CMD, so signals and the exit status are the program's own.
     """
-    from kbundle.providers.captured.options import ServeOptions, prepare
+    from kbundle.providers.captured.environment import prepare
+    from kbundle.providers.captured.options import ServeOptions
 
     if not command:
         raise click.UsageError("Give the command to run after `--`.")

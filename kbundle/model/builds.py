@@ -22,6 +22,7 @@ Inputs = Mapping[str, str]
 _LONGEST_VALUE = 60
 _WORDS = "shipped", "now"
 DEVICE_KINDS = ("cubin", "fatbin", "ptx")
+_FILE_KINDS = (*DEVICE_KINDS, "file", "library", "object", "program")
 _INERT_KINDS = (*DEVICE_KINDS, "answer", "file", "log", "reads")
 """kbundle runs none of these on the host. Every other kind of artifact needs consent."""
 _CONFLICT = "two traces made different code from the same inputs, so neither was shipped"
@@ -57,7 +58,7 @@ class Build(Record):
     environment: Inputs = field(default_factory=dict)
     """What the artifacts need of the machine that loads them, out of `this_machine`."""
     device: Profile | None = None
-    """The card that it was made on. None if it serves wherever its kernel's cubin does."""
+    """The card that it was made on. None if its inputs or its kernel's cubin say where it runs."""
     guards: str = ""
     """A digest of which calls it serves, if the key alone does not say."""
     variant: str = ""
@@ -88,6 +89,11 @@ class Build(Record):
 
     def read(self, kind: str) -> bytes:
         return next(bytes(item.data) for item in self.artifacts if item.kind == kind)
+
+    @property
+    def files(self) -> list[Artifact]:
+        """The artifacts that a program is given whole, as files, on whichever card."""
+        return [item for item in self.artifacts if item.kind in _FILE_KINDS and not self.device]
 
     @property
     def needs_consent(self) -> bool:

@@ -33,6 +33,8 @@ class Request(Record):
     shared: int | None = None
     specialization: Specialization | None = field(default=None, metadata=stored(sparse=True))
     """What a JIT would compile for it."""
+    build: Mapping[str, Any] | None = field(default=None, metadata=stored(sparse=True))
+    """What nvcc or ninja was asked to build."""
 
     @classmethod
     def of(cls, wanted: Specialization, device: Profile) -> "Request":
@@ -40,7 +42,7 @@ class Request(Record):
 
     @property
     def jit(self) -> str | None:
-        return self.specialization.jit if self.specialization else None
+        return self.specialization.jit if self.specialization else "nvcc" if self.build else None
 
     @property
     def overrides(self) -> Overrides:

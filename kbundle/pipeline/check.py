@@ -45,6 +45,8 @@ class CheckReport:
     """What production would make host code for, although the recipe ships that."""
     discarded: list[str] = field(default_factory=list)
     """The files that the workloads changed in vain, since a dry run's writes are not kept."""
+    builds: int = 0
+    """How often the workloads took a build that ships whole, such as one of nvcc's."""
 
 
 def check(
@@ -92,7 +94,8 @@ def check(
     notes += dict.fromkeys(_needs_compilers(run) for run in runs if run.compilers)
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
     discarded = remarks.discarded(entries, recipe.folder)
-    return CheckReport(recipe.output, len(runs), launches, *found, discarded)
+    builds = sum(count for entry, count in entries if entry["kind"] == "prebuilt")
+    return CheckReport(recipe.output, len(runs), launches, *found, discarded, builds)
 
 
 def _rehearse(

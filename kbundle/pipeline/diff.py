@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,16 @@ from kbundle.model.encoding import compact
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.pipeline import inputs
-from kbundle.pipeline.inspection import InspectReport, Listed, Won, inspect
+from kbundle.pipeline.inspection import (
+    InspectReport,
+    Listed,
+    ListedBuilds,
+    ListedHostCode,
+    Won,
+    inspect,
+)
 
+_Parts = Sequence[ListedHostCode | ListedBuilds]
 _COMPARED = ("registers", "local", "code_bytes")
 
 
@@ -54,7 +62,7 @@ class RuleChange:
 
 
 @dataclass(frozen=True)
-class HostCodeChange:
+class SizeChange:
     name: str
     old: int | None
     new: int | None
@@ -82,8 +90,10 @@ class DiffReport:
     """The old and new version of each tool that changed."""
     varying: dict[str, list[str]]
     """For each kernel, the parameters that tell its candidates apart."""
-    host_code: list[HostCodeChange]
+    host_code: list[SizeChange]
     inputs: list[InputChange]
+    builds: list[SizeChange]
+    """Of those that ship whole."""
 
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
@@ -107,7 +117,8 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
         rules=_rules(Bundle(old_path), Bundle(new_path)),
         toolchain={tool: pair for tool, pair in tools.items() if pair[0] != pair[1]},
         varying=what_varies([*old.candidates, *new.candidates]),
-        host_code=_host_code(old, new),
+        host_code=_sizes(*(_not_whole(report) for report in (old, new))),
+        builds=_sizes(old.builds, new.builds),
         inputs=_inputs(Bundle(old_path), Bundle(new_path)),
     )
 
@@ -143,11 +154,16 @@ def _rules(old: Bundle, new: Bundle) -> list[RuleChange]:
     return changes
 
 
-def _host_code(old: InspectReport, new: InspectReport) -> list[HostCodeChange]:
-    before, after = ({item.name: item for item in report.host_code} for report in (old, new))
+def _not_whole(report: InspectReport) -> list[ListedHostCode]:
+    whole = {item.name for item in report.builds}
+    return [item for item in report.host_code if item.name not in whole]
+
+
+def _sizes(old: _Parts, new: _Parts) -> list[SizeChange]:
+    before, after = ({item.name: item for item in listed} for listed in (old, new))
     pairs = {name: (before.get(name), after.get(name)) for name in sorted({*before, *after})}
     return [
-        HostCodeChange(name, *(item.bytes if item else None for item in (then, now)))
+        SizeChange(name, *(item.bytes if item else None for item in (then, now)))
         for name, (then, now) in pairs.items()
         if not (then and now and then.keys == now.keys)
     ]

@@ -17,6 +17,8 @@ from kbundle.model.targets import Target
 from kbundle.pipeline.sizes import KernelSize, by_kernel, weigh
 from kbundle.system.files import write_file
 
+_SUFFIXES = {"library": "so", "object": "o"}
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -120,6 +122,38 @@ class ListedHostCode:
 
 
 @dataclass(frozen=True)
+class ListedBuilds:
+    """The builds of one name that ship whole, as nvcc's do."""
+
+    tool: str
+    name: str
+    builds: int
+    kinds: list[str]
+    kernels: int
+    launched: int | None
+    """How many of those kernels the workloads launched, if a dry run counted them."""
+    bytes: int
+    unpacked_bytes: int
+    keys: str
+
+    @classmethod
+    def of(cls, found: HostPart) -> "ListedBuilds":
+        builds = [build for build in found.builds if build.files]
+        files, counted = [f for b in builds for f in b.files], [b.launched for b in builds]
+        return cls(
+            tool=found.tool,
+            name=found.name,
+            builds=len(builds),
+            kinds=sorted({file.kind for file in files}),
+            kernels=sum(build.kernels for build in builds),
+            launched=None if None in counted else sum(len(own or ()) for own in counted),
+            bytes=found.part.stored if found.part else 0,
+            unpacked_bytes=sum(file.size for file in files),
+            keys=digest([build.identity for build in builds])[:16],
+        )
+
+
+@dataclass(frozen=True)
 class InspectReport:
     name: str
     pruned: bool
@@ -133,6 +167,7 @@ class InspectReport:
     candidates: list[Listed]
     winners: list[Won]
     host_code: list[ListedHostCode]
+    builds: list[ListedBuilds]
 
 
 @dataclass(frozen=True)
@@ -163,15 +198,20 @@ def inspect(path: Path) -> InspectReport:
         sizes=list(by_kernel(weighed).values()),
         candidates=[Listed.of(variant, size) for variant, size in weighed],
         winners=[won for family in families for won in winners_of(family)],
-        host_code=[ListedHostCode.of(found) for found in bundle.host_parts if found.part],
+        host_code=[ListedHostCode.of(found) for found in _host_code(bundle)],
+        builds=[ListedBuilds.of(p) for p in bundle.host_parts if any(b.files for b in p.builds)],
     )
+
+
+def _host_code(bundle: Bundle) -> list[HostPart]:
+    return [found for found in bundle.host_parts if any(b.needs_consent for b in found.builds)]
 
 
 def _releases(bundle: Bundle) -> dict[str, str]:
     """Of the JITs that compile nothing themselves, each under the name of its package."""
     own = bundle.capture.releases if bundle.capture else {}
-    others = (jit for jit in own if jit in JITS and jit not in bundle.origin.toolchain)
-    return {JITS[jit].distributions[0]: " and ".join(own[jit]) for jit in others}
+    names = {jit: JITS[jit].distributions[0] if jit in JITS else jit for jit in own}
+    return {names[jit]: " and ".join(own[jit]) for jit in own if jit not in bundle.origin.toolchain}
 
 
 def winners_of(family: Family) -> Iterator[Won]:
@@ -188,20 +228,35 @@ def verify(path: Path) -> VerifyReport:
     bundle.verify()
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    host = sum(found.part.stored for found in bundle.host_parts if found.part)
+    host = sum(found.part.stored for found in _host_code(bundle) if found.part)
     return VerifyReport(path, bundle.size, sha256, len(bundle.parts()), host)
 
 
 def extract(path: Path, folder: Path) -> ExtractReport:
-    """Write one file for each module, named for its first kernel, its target and its number."""
+    """Write each module under its first kernel, target and number, and each build's files."""
     bundle = Bundle(path)
     bundle.verify()
     files: dict[int, Path] = {}
     for variant in bundle.variants():
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", variant.candidate.kernel)[:100]
-        files.setdefault(variant.module, folder / f"{stem}.{variant.target}.{variant.module}.cubin")
+        name = f"{_plain(variant.candidate.kernel)}.{variant.target}.{variant.module}.cubin"
+        files.setdefault(variant.module, folder / name)
     for number, file in files.items():
-        if file.is_symlink():
-            file.unlink()
-        write_file(file, bytes(bundle.module(number).image), durable=False)
-    return ExtractReport(list(files.values()))
+        _write(file, bytes(bundle.module(number).image))
+    whole = {}
+    for build in bundle.builds:
+        for item in build.files:
+            suffix = _SUFFIXES.get(item.kind, item.kind)
+            whole[folder / f"{_plain(build.name)}.{_plain(item.sha256[:8])}.{suffix}"] = item
+    for file, item in whole.items():
+        _write(file, bytes(item.data))
+    return ExtractReport([*files.values(), *whole])
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100]
+
+
+def _write(file: Path, data: bytes) -> None:
+    if file.is_symlink():
+        file.unlink()
+    write_file(file, data, durable=False)

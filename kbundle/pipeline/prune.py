@@ -35,6 +35,9 @@ class PruneReport:
     notes: list[str]
     error: str | None = None
     """Set when a gate failed, in which case nothing was written."""
+    builds: int = 0
+    """Those that ship whole, such as nvcc's."""
+    build_bytes: int = 0
 
 
 def prune(
@@ -56,7 +59,7 @@ def prune(
     contents = Contents(recipe.name, True, Origin(tools))
     for part in parts:
         contents |= part.contents
-    if not (contents.variants or any(build.artifacts for build in contents.builds)):
+    if not (contents.variants or any(build.files for build in contents.builds)):
         raise StaleError(
             f"{recipe.path}: nothing was launched and nothing is kept.",
             "Add a workload and run `kbundle replay`, or set `keep` on a kernel.",
@@ -80,6 +83,8 @@ def prune(
         stale=stale,
         notes=[*_notes(project, selection), *(note for part in parts for note in part.notes)],
         error=error,
+        builds=sum(bool(build.files) for build in contents.builds),
+        build_bytes=sum(file.size for build in contents.builds for file in build.files),
     )
 
 

@@ -1,6 +1,7 @@
 """What a workload's processes had to say of their dry run, as notes for a report."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,6 +53,7 @@ def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
     """What may lie behind a workload's failure. Its last words need not be the dry run's."""
     yield from [cause for cause in texts("refused", entries) if cause[:200] not in failure][:4]
     yield from texts("denied", entries) + texts("note", entries)
+    yield from (e["text"] for e in of_kind("hint", entries) if re.search(e["signs"], failure))
     yield from of_uncaptured(entries)
     yield from _of_zeros(entries, folder)
     if paths := listing(discarded(entries, folder), most=3):

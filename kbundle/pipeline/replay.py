@@ -29,6 +29,7 @@ class Replayed:
     launches: int
     candidates: int
     path: Path
+    builds: int
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,13 @@ class ReplayReport:
     removed: list[Path]
     """Traces of workloads or devices that the recipe no longer has."""
     compiled: int = 0
-    """Candidates that were compiled so that the workloads could go on."""
+    """Candidates and builds that were compiled so that the workloads could go on."""
     notes: list[str] = field(default_factory=list)
     uncaptured: list[remarks.Uncaptured] = field(default_factory=list)
     discarded: list[str] = field(default_factory=list)
     """The files that the workloads changed in vain, since a dry run's writes are not kept."""
+    builds: int = 0
+    """The distinct builds that ship whole, such as nvcc's."""
 
 
 def replay(
@@ -75,13 +78,19 @@ def replay(
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=is_whole))
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
-    left = remarks.uncaptured(entries), remarks.discarded(entries, recipe.folder)
+    left = remarks.uncaptured(entries), remarks.discarded(entries, recipe.folder), _builds(traces)
     return ReplayReport(replayed, _candidates(traces), removed, len(compiled), notes, *left)
 
 
 def _summary(trace: Trace, path: Path) -> Replayed:
     launches = sum(use.count for use in trace.uses)
-    return Replayed(trace.workload, trace.device.id, launches, _candidates([trace]), path)
+    counts = _candidates([trace]), path, _builds([trace])
+    return Replayed(trace.workload, trace.device.id, launches, *counts)
+
+
+def _builds(traces: list[Trace]) -> int:
+    captures = (trace.capture for trace in traces if trace.capture)
+    return len({build.identity for each in captures for build in each.builds if build.files})
 
 
 def leftover(project: Project, trace: Trace) -> str | None:

@@ -12,6 +12,7 @@ from kbundle.model.catalog import Family
 from kbundle.model.errors import UsageError, suggestion
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
+from kbundle.pipeline import inputs
 from kbundle.pipeline.inspection import Won, winners_of
 
 
@@ -36,12 +37,16 @@ class Chosen:
 @dataclass(frozen=True)
 class Made:
     device: str
+    """Its card, or else its target, if it has either."""
     artifacts: list[str]
     """Their kinds."""
     cause: str
     """Why it has none."""
     difference: str
     """How its inputs differ from those of the nearest of its kind that is listed before it."""
+    kernels: int
+    launched: list[str] | None
+    """The symbols of those kernels that a dry run launched."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class WhyReport:
     choices: list[Chosen]
     """Of a decision or an autotuner that has no code under its own name."""
     builds: list[Made]
-    """The host code that has this name."""
+    """The host code, or the builds that ship whole, that have this name."""
 
 
 def why(path: Path, kernel: str) -> WhyReport:
@@ -83,8 +88,11 @@ def why(path: Path, kernel: str) -> WhyReport:
 def _made(bundle: Bundle, name: str) -> Iterator[Made]:
     by_kinds: defaultdict[str, list[Inputs]] = defaultdict(list)
     for build in bundle.builds:
-        if build.name == name and build.device:
-            facts, kinds = bundle.with_inputs(build).facts, [a.kind for a in build.artifacts]
+        if build.name == name and (build.device or build.files or build.cause):
+            facts = inputs.facts(bundle, build)
+            kinds = [item.kind for item in build.files or build.artifacts]
             difference = from_nearest(earlier := by_kinds[str(kinds)], facts, ("above", "here"))
-            yield Made(build.device.id, kinds, build.cause, difference)
+            where = build.device.id if build.device else facts.get("the target", "")
+            launched = None if build.launched is None else sorted(build.launched)
+            yield Made(where, kinds, build.cause, difference, build.kernels, launched)
             earlier.append(facts)

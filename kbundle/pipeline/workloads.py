@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from kbundle.compiler.pool import usable_cores
 from kbundle.isolation import starting
 from kbundle.isolation.level import Level
 from kbundle.isolation.places import existing
@@ -100,8 +101,17 @@ def run_all(
     progress.begin(f"{mode.capitalize()}ing", len(chosen) * len(devices))
     for workload, device in itertools.product(chosen, devices):
         progress.status(workload.name + (f" on {device.id}" if device else ""))
-        yield how(partial(_in_rounds, partial(run, project, workload, mode, device, progress)))
+        run_once = partial(run, project, workload, mode, device, progress)
+        if mode == "replay" and device and usable_cores() > 1:
+            run_once = partial(_scouting, run_once)
+        yield how(partial(_in_rounds, run_once))
         progress.advance()
+
+
+def _scouting(run_once: Callable[..., Run], **options: Any) -> Run:
+    """A run that was given any placeholder only fills the cache, and proves nothing."""
+    scouted = run_once(scouts=True, **options)
+    return run_once(**options) if any(of_kind("provisional", scouted.entries)) else scouted
 
 
 def _in_rounds(run_once: Callable[..., Run], **options: Any) -> Run:
@@ -123,6 +133,7 @@ def run(
     round: int = 0,
     host_code: bool = False,
     has_compilers: bool = True,
+    scouts: bool = False,
     tuning: dict[str, Any] | None = None,
     supervise: Callable[[Path], float | None] = lambda _: 0,
 ) -> Run:
@@ -146,19 +157,21 @@ def run(
             gpus=workload.gpus,
             round=round,
             host_code=host_code,
+            has_compilers=has_compilers or not device,
+            scouts=scouts,
             tuning=tuning,
         )
         path = f"{os.path.dirname(sys.executable)}:{os.environ.get('PATH', os.defpath)}"
         environment = {**os.environ, "PATH": path, "PYTHONUNBUFFERED": "1", **workload.env}
         with ExitStack() as stack:
+            if not session.has_compilers:
+                environment |= hiding.hidden(group.scratch, environment)
             for provider in project.providers:
-                surrounding = provider.surrounding(workload, device, group.scratch, environment)
+                surrounding = provider.surrounding(workload, session, environment)
                 environment = stack.enter_context(surrounding)
             paths = [_located(path, recipe.folder) for path in workload.writes] if device else ["/"]
             writes = stack.enter_context(existing(paths))
             environment |= session.publish()
-            if device and not has_compilers:
-                environment |= hiding.hidden(group.scratch, environment)
             process, level = _start(group, recipe, workload, environment, writes)
             stack.callback(level.close)
             stack.callback(group.kill)

@@ -21,6 +21,7 @@ from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
 from kbundle.model.winners import TuningKey
 from kbundle.recording.journal import Entries
+from kbundle.recording.session import Session
 from kbundle.recording.traces import Trace
 from kbundle.system.progress import Progress
 from kbundle.tuning.records import Result
@@ -175,7 +176,7 @@ class Provider(ABC):
         """What its part in a workload's processes must know, as JSON."""
 
     def surrounding(
-        self, workload: Workload, device: Profile | None, scratch: Path, environment: dict[str, str]
+        self, workload: Workload, session: Session, environment: dict[str, str]
     ) -> AbstractContextManager[dict[str, str]]:
         """Gives the environment to run a workload in."""
         return nullcontext(environment)

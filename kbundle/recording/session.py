@@ -57,6 +57,9 @@ class Session:
     """Which of its rivals wins each race that is not held."""
     host_code: bool = False
     """Whether a check runs the bundle's. If not, it makes its own and compares the two."""
+    has_compilers: bool = True
+    scouts: bool = False
+    """Whether a slow compile may be put off, in which case the workload is run again."""
     tuning: dict[str, Any] | None = None
 
     def publish(self) -> dict[str, str]:

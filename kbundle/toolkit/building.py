@@ -57,7 +57,7 @@ class Builder:
 
 
 def name_of(request: Request) -> str:
-    """ninja's is that of its output. nvcc's files are often named at random, so its is a kernel's."""
+    """That of ninja's output, or of nvcc's first kernel, since its files may have random names."""
     texts = (_ATTRIBUTE.sub(b"", text) for text in request.texts.values())
     if not request.is_ninjas and (kernel := next(filter(None, map(_KERNEL.search, texts)), None)):
         return PREFIX + (kernel[1] or kernel[2]).decode()
@@ -74,7 +74,11 @@ def described(request: Request, product: Product) -> Build:
     outputs = [*map(Artifact.of, request.kinds, product.outputs)]
     logs = [Artifact.of("log", product.log)] if product.log else []
     reads = Artifact.of("reads", compact(product.reads))
-    hosted = (d for kind, d in zip(request.kinds, product.outputs, strict=True) if kind not in DEVICE_KINDS)
+    hosted = (
+        d
+        for kind, d in zip(request.kinds, product.outputs, strict=True)
+        if kind not in DEVICE_KINDS
+    )
     needs = (loading.needs(data) for data in hosted if elf.is_host_code(data))
     return replace(
         asked_by(request),

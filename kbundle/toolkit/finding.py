@@ -36,7 +36,11 @@ class Tools:
         """By its place in a whole toolkit, where each file or folder is. Wheels fill the gaps."""
         if not self.root:
             return {}
-        roots = [self.root, *glob.glob(f"{glob.escape(self.root)}/targets/*-linux"), *self._wheels()]
+        roots = [
+            self.root,
+            *glob.glob(f"{glob.escape(self.root)}/targets/*-linux"),
+            *self._wheels(),
+        ]
         found = {name: f"{self.root}/{name}" for name in os.listdir(self.root)}
         for place, names in {"include": ["include"], "lib64": ["lib64", "lib"]}.items():
             folders = [f"{root}/{name}" for root in roots for name in names]
@@ -102,7 +106,9 @@ def _misfits() -> dict[str, str]:
     """The release of each wheel that keeps the rest from being a toolkit."""
     wanted = release(installed_version(_RUNTIME))
     found = {name: installed_version(name) for name in _COMPILER}
-    found = {name: version for name, version in found.items() if release(version) != wanted or not wanted}
+    found = {
+        name: version for name, version in found.items() if release(version) != wanted or not wanted
+    }
     if installed_version("nvidia-cuda-cccl") == ABSENT:
         found["nvidia-cuda-cccl"] = ABSENT
     return found
@@ -118,4 +124,6 @@ def _on_path(pattern: str) -> Iterator[str]:
 
 
 def _listed(folder: str) -> set[str]:
-    return {name for name in os.listdir(folder) if name[0] != "_"} if os.path.isdir(folder) else set()
+    return (
+        {name for name in os.listdir(folder) if name[0] != "_"} if os.path.isdir(folder) else set()
+    )

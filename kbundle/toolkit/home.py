@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import kbundle
 from kbundle.model.encoding import digest
 from kbundle.model.records import Record
 from kbundle.system import stand_ins
@@ -21,7 +20,7 @@ from kbundle.toolkit.stand_in import SETTINGS
 
 _OWN_VARIABLES = ("DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER")
 """By these, a library is told of an nvcc that it runs directly."""
-_PARENT = str(Path(kbundle.__file__).absolute().parent.parent)
+_PARENT = str(Path(__file__).absolute().parents[2])
 _START = f"import sys; sys.path.append({_PARENT!r}); import kbundle.toolkit.stand_in as s; s.main()"
 
 
@@ -37,7 +36,9 @@ class Answer(Record):
 
     @property
     def as_case(self) -> str:
-        question, output, errors = map(shlex.quote, (" ".join(self.arguments), self.output, self.errors))
+        question, output, errors = map(
+            shlex.quote, (" ".join(self.arguments), self.output, self.errors)
+        )
         return f"{question}) printf %s {output}; printf %s {errors} >&2; exit {self.status:d};;\n"
 
 
@@ -51,7 +52,7 @@ class Home:
         *,
         lacks_cxx: bool = False,
     ) -> None:
-        """`settings` are for the stand-ins. If it `lacks_cxx`, one answers for that compiler too."""
+        """The stand-ins read `settings`. With `lacks_cxx`, one answers for that compiler too."""
         self._tools, self._environment, self._answers = tools, environment, answers
         self._links, self._lacks_cxx = tools.links(), lacks_cxx
         named = (name for name in _OWN_VARIABLES if environment.get(name))
@@ -64,7 +65,7 @@ class Home:
         """Of all that is written."""
         answers = [answer.to_json() for answer in self._answers]
         own = self._settings, self._links, self._own, self._lacks_cxx, answers
-        return digest([*own, sys.executable, _START, kbundle.__version__])
+        return digest([*own, sys.executable, _START])
 
     def write(self, folder: Path, final: Path) -> None:
         """Fill an empty folder, which will be at `final` when it is used."""
@@ -86,8 +87,12 @@ class Home:
     def variables(self, folder: Path) -> dict[str, str]:
         """`bin` does not go on the path, since a real one may hold much that is not CUDA's."""
         first, given = str(folder / "first"), self._environment
-        rest = (entry for entry in given.get("PATH", os.defpath).split(os.pathsep) if entry != first)
-        replaced = {"CUDA_PATH": str(folder)} | {name: f"{folder}/{name}/nvcc" for name in self._own}
+        rest = (
+            entry for entry in given.get("PATH", os.defpath).split(os.pathsep) if entry != first
+        )
+        replaced = {"CUDA_PATH": str(folder)} | {
+            name: f"{folder}/{name}/nvcc" for name in self._own
+        }
         replaced |= {"CXX": f"{first}/c++"} if self._lacks_cxx else {}
         found = {"CUDA_HOME": str(folder), "PATH": os.pathsep.join([first, *rest])}
         return found | {name: value for name, value in replaced.items() if name in given}

@@ -49,7 +49,7 @@ def _unmet(environment: Inputs) -> Iterator[str]:
             library = _cxx_library()
             if lacking := [name for name in needed.split() if f"{name}\0".encode() not in library]:
                 yield f"libstdc++ is too old (needs {' and '.join(lacking)})"
-        elif (here := _torch() if label == "torch" else this_machine().get(label)) != needed:
+        elif (here := _torch() if label == "torch" else this_machine().get(label, "")) != needed:
             yield f"{label} differs (shipped {needed}, now {here or ABSENT})"
 
 

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from kbundle.model.records import Record
@@ -70,10 +71,12 @@ class Portable(Record):
             if root == CWD:
                 return f".{rest}"
             if root.startswith(PACKAGES):
-                return _package(root.removeprefix(f"{PACKAGES}/").rstrip("'")) + rest
+                return installed(label)
             known = {TOOLKIT: home, PYTHON: sysconfig.get_path("include")}
             is_numbered = re.fullmatch(r"<\d+>", root)
-            return (f"{scratch}/{root[1:-1]}/{_ROOM}" if is_numbered else known.get(root, root)) + rest
+            return (
+                f"{scratch}/{root[1:-1]}/{_ROOM}" if is_numbered else known.get(root, root)
+            ) + rest
 
         def inside(label: str) -> Path:
             if not (path := Path(os.path.normpath(cwd / placed(label)))).is_relative_to(scratch):
@@ -104,6 +107,13 @@ def _is_own(label: str) -> bool:
     return label.startswith("<") and not label.startswith((PACKAGES, PYTHON, TOOLKIT))
 
 
+def installed(label: str) -> str:
+    """Where this Python has a path in a package. Raises Uncapturable."""
+    root, rest = split(label)
+    return _package(root.removeprefix(f"{PACKAGES}/").rstrip("'")) + rest
+
+
+@cache
 def _package(name: str) -> str:
     places = (os.path.join(folder, name) for folder in sys.path if folder.endswith("-packages"))
     if not (found := next(filter(os.path.exists, places), None)):

@@ -11,7 +11,7 @@ from kbundle.toolkit.roots import PYTHON, TOOLKIT, Roots
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator, Mapping, Sequence
+    from collections.abc import Callable, Iterator, Mapping, Sequence
 
 FOLDER_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 FLAG_VARIABLES = ("NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
@@ -77,7 +77,7 @@ class Request:
         environment: Mapping[str, str],
         toolkits: Sequence[str],
     ) -> None:
-        self.folder, self.environment = folder, environment
+        self.folder, self.environment, self.toolkits = folder, environment, toolkits
         self.is_ninjas, self.jobs = False, 0
         self.steps = [Step(words) for words in commands]
         self.flags = [word for step in self.steps for word in step.words[1:]]
@@ -103,6 +103,13 @@ class Request:
         self.digests = {name: hashlib.sha256(text).hexdigest() for name, text in self.texts.items()}
         whole = ascii([[step.spelled for step in self.steps], self.digests, self.variables])
         self.key = hashlib.sha256(whole.encode()).hexdigest()[:32]
+
+    def changed(self, change: Callable[[str], str]) -> Request:
+        """The same request, with each word of its commands changed."""
+        commands = [[*map(change, step.words)] for step in self.steps]
+        request = Request(commands, change(self.folder), self.environment, self.toolkits)
+        request.is_ninjas, request.jobs = self.is_ninjas, self.jobs
+        return request
 
     def fact(self, name: str) -> str | None:
         """The value of a variable that a compiler read, or else which Python's headers it gets."""

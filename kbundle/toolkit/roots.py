@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 
 CWD, PACKAGES, PYTHON, TOOLKIT = "<cwd>", "<packages>", "<python>", "<toolkit>"
@@ -14,7 +13,7 @@ _SYSTEM = re.compile(
     r"(?=/|$)"
 )
 _STANDARD = re.compile(r"/(?:usr/(?:local/)?)?(?:include(?:/.*)?|lib(?:64)?(?:/\w+-linux-gnu)?)")
-"""Of the folders that a build names, only these are the system's. A program may be in /usr/share."""
+"""Of the folders that a build names, only these are the system's. A program may be in /usr."""
 _OF_A_TOOLKIT = r"(?=/(?:bin|extras|include|lib|lib64|nvvm|targets)(?:/|$))"
 _IDLE = re.compile(r"(?<=/)(?:\./|/)+|^(?:\./+)+")
 

@@ -25,6 +25,9 @@ class Product:
         self.given = given
         """What it read of the toolkit and the system. Only the cache of builds keeps that."""
 
+    def digests(self) -> list[str]:
+        return [hashlib.sha256(data).hexdigest() for data in self.outputs]
+
     def deliver(self, request: Request) -> None:
         """Leave the files that the program expects."""
         for path, data in zip(request.outputs, self.outputs, strict=True):
@@ -47,7 +50,9 @@ class Shelf:
         self.states = States(entries, self._group("states"))
 
     def find(self, request: Request) -> Product | None:
-        products = (Product(*marshal.loads(d)) for d in self._entries.values(self._group(request.key)))
+        products = (
+            Product(*marshal.loads(d)) for d in self._entries.values(self._group(request.key))
+        )
         found = next((product for product in products if self._fits(product, request)), None)
         self.states.save()
         return found

@@ -1,4 +1,4 @@
-"""The process that a program starts as `nvcc` or `ninja`. It serves a hit, and hands on the rest."""
+"""The process that a program starts as `nvcc` or `ninja`. It serves hits, and hands on others."""
 
 from __future__ import annotations
 

@@ -9,8 +9,9 @@ import pytest
 from kbundle.binaries import host_library
 from kbundle.compiler.cuda.toolkit import find_nvcc
 from kbundle.dryrun.libraries import assembly
+from kbundle.model.builds import Build
 from kbundle.providers.captured import provenance
-from kbundle.recording.journal import of_kind, read_journals
+from kbundle.recording.journal import Journal, of_kind, read_journals
 from tests.dryrun.test_driver import python
 
 PTX = b".version 8.0\n.target sm_90\n// .entry comment() {}\n.visible .entry fill() { ret; }\n"
@@ -50,11 +51,17 @@ def journalled(scratch, kind="left"):
     return [*of_kind(kind, [*read_journals(scratch)])]
 
 
+def launched_of(scratch, shipped):
+    Journal(scratch).add_build(Build("nvcc", "nvcc.fill").giving("", ptx=shipped))
+    provenance.conclude(scratch)
+    return [(item["sha256"], item["symbol"]) for item in journalled(scratch, "launched")]
+
+
 @pytest.mark.parametrize("load", [BY_PATH, FROM_MEMORY])
 @pytest.mark.parametrize("padding", [0, 1, 100])
 def test_a_shipped_file_is_known_however_it_is_loaded_or_padded(scratch, tmp_path, load, padding):
     launch(scratch, load, tmp_path / "a.ptx", content := PTX + bytes(padding))
-    assert provenance.conclude(scratch, {sha256(content)}) == {sha256(content): {"fill"}}
+    assert launched_of(scratch, content) == [(sha256(content), "fill")]
     assert not journalled(scratch)
     assert "launch a kernel without torch" in journalled(scratch, "refused")[0]["text"]
 
@@ -64,7 +71,7 @@ def test_a_stale_kernel_is_named_though_a_shipped_one_has_its_symbol(
     scratch, tmp_path, load, cause
 ):
     launch(scratch, load, tmp_path / "a.ptx", PTX + b"// stale")
-    assert provenance.conclude(scratch, {sha256(PTX)}) == {}
+    assert not launched_of(scratch, PTX)
     assert {item["kernel"] for item in journalled(scratch)} == {"fill", "idle"}
     assert all(cause in item["cause"] for item in journalled(scratch))
 
@@ -79,10 +86,10 @@ def test_only_the_files_that_a_distribution_lists_count_as_installed(
     if load == FROM_MEMORY:
         monkeypatch.syspath_prepend(tmp_path)
     launch(scratch, load, tmp_path / "lib/a.ptx")
-    provenance.conclude(scratch, set())
+    provenance.conclude(scratch)
     assert not journalled(scratch)
     launch(scratch, load, tmp_path / "lib/a", PTX + b"// cached")
-    provenance.conclude(scratch, set())
+    provenance.conclude(scratch)
     assert len(journalled(scratch)) == 2
 
 
@@ -102,7 +109,7 @@ def test_a_library_with_nvidias_runtime_inside_is_named_with_the_flag_to_pass(sc
     subprocess.run([find_nvcc().path, *flags, source], check=True)
     assert host_library.kernels(library.read_bytes()) == {"fill"}
     python(f"CDLL({str(library)!r}).go()", **provenance.environment(scratch))
-    provenance.conclude(scratch, set())
+    provenance.conclude(scratch)
     assert [item["kernel"] for item in journalled(scratch)] == ["a.so"]
     (refusal,) = journalled(scratch, "refused")
     assert "`--cudart shared`" in refusal["text"]

@@ -64,6 +64,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}"
 
 
+def with_builds(text: str, candidates: int, builds: int) -> str:
+    """Adds the builds that ship whole to a count of candidates, or puts them in its place."""
+    if not builds:
+        return text
+    return f"{text} and {counted(builds, 'build')}" if candidates else counted(builds, "build")
+
+
 def short_path(path: Path) -> str:
     """A path as the user would type it from here."""
     return min(os.path.relpath(path), str(path), key=len)

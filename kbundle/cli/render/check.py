@@ -1,4 +1,4 @@
-from kbundle.cli.render import counted, note, quote, say, short_path
+from kbundle.cli.render import counted, note, quote, say, short_path, with_builds
 from kbundle.cli.render.replay import discarded
 from kbundle.pipeline.check import CheckReport, Finding
 
@@ -11,8 +11,9 @@ def render(report: CheckReport) -> None:
     note(*report.notes)
     discarded(report.discarded)
     if not report.error:
+        served = with_builds(counted(report.launches, "launch"), report.launches, report.builds)
         say(
-            f"{short_path(report.bundle)} serves {counted(report.launches, 'launch')} in "
+            f"{short_path(report.bundle)} serves {served} in "
             f"{counted(report.runs, 'run')}, with no miss",
             label="Checked",
         )

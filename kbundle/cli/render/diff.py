@@ -70,10 +70,10 @@ def _sections(report: DiffReport) -> Iterator[_Section]:
     tools = [
         [tool, *(v or "none" for v in versions)] for tool, versions in report.toolchain.items()
     ]
-    hosted = [
-        [h.name, *("none" if found is None else size(found) for found in (h.old, h.new))]
-        for h in report.host_code
-    ]
+    hosted, whole = (
+        [[c.name, *("none" if n is None else size(n) for n in (c.old, c.new))] for c in changes]
+        for changes in (report.host_code, report.builds)
+    )
     sections: list[_Section] = [
         ("Added", [*columns, ">Size"], added),
         ("Dropped", [*columns, ">Size"], dropped),
@@ -81,6 +81,7 @@ def _sections(report: DiffReport) -> Iterator[_Section]:
         ("Winners", ["Bucket", "Device", "Old", "New"], winners),
         ("Rules", ["Kernel", "Key", "Old", "New"], [astuple(rule) for rule in report.rules]),
         ("Host code", ["Name", ">Old", ">New"], hosted),
+        ("Builds", ["Name", ">Old", ">New"], whole),
         ("Inputs", ["Name", "Difference"], [astuple(change) for change in report.inputs]),
         ("Toolchain", ["Tool", "Old", "New"], tools),
     ]

@@ -1,8 +1,9 @@
+from collections.abc import Mapping
 from itertools import islice
 
-from kbundle.cli.render import counted, say, short_path, size, table
+from kbundle.cli.render import counted, say, short_path, size, table, with_builds
 from kbundle.model.candidates import brief, what_varies
-from kbundle.pipeline.inspection import ExtractReport, InspectReport, VerifyReport
+from kbundle.pipeline.inspection import ExtractReport, InspectReport, ListedBuilds, VerifyReport
 
 _ROWS = 200
 _BAR = 28
@@ -25,12 +26,43 @@ def render(report: InspectReport | VerifyReport | ExtractReport) -> None:
 
 def _inspect(report: InspectReport) -> None:
     shipped = f"{len(report.candidates):,} of {counted(sum(report.built.values()), 'candidate')}"
-    sizes = f"{size(report.bytes)} ({size(report.cubin_bytes)} unpacked)"
-    say(f"{report.name}: {shipped} in {counted(report.modules, 'module')}, {sizes}", label="Bundle")
+    shipped += f" in {counted(report.modules, 'module')}"
+    shipped = with_builds(shipped, len(report.candidates), sum(b.builds for b in report.builds))
+    unpacked = report.cubin_bytes + sum(item.unpacked_bytes for item in report.builds)
+    say(
+        f"{report.name}: {shipped}, {size(report.bytes)} ({size(unpacked)} unpacked)",
+        label="Bundle",
+    )
     if tools := [f"{tool} {version}" for tool, version in report.toolchain.items()]:
         say(", ".join(tools), label="Tools")
 
     varying = what_varies(report.candidates)
+    if report.candidates:
+        _candidates(report, varying)
+    if report.builds:
+        say()
+        table(
+            ["Shipped whole", "Kind", ">Builds", ">Kernels", ">Launched", ">Size", ">Unpacked"],
+            map(_row, report.builds[:_ROWS]),
+        )
+        _more(len(report.builds))
+    if hosted := report.host_code:
+        say()
+        rows = ([h.name, h.jit, ", ".join(h.devices), h.entries, size(h.bytes)] for h in hosted)
+        table(
+            [f"Host code, {_CONSENT}", "JIT", "Devices", ">Entries", ">Size"], islice(rows, _ROWS)
+        )
+        _more(len(hosted))
+    if spilling := [item for item in report.candidates if item.local]:
+        say()
+        for item in spilling[:_ROWS]:
+            cause = f"spills to {item.local} bytes of local memory for each thread"
+            name = brief(item.kernel, item.params, varying)
+            say(f"{name} for {item.target} {cause}", label="Spill", color="yellow")
+        _more(len(spilling))
+
+
+def _candidates(report: InspectReport, varying: Mapping[str, list[str]]) -> None:
     largest = sorted(report.sizes, key=lambda item: -item.bytes)
     say()
     table(
@@ -50,20 +82,11 @@ def _inspect(report: InspectReport) -> None:
         ),
     )
     _more(len(report.candidates))
-    if hosted := report.host_code:
-        say()
-        rows = ([h.name, h.jit, ", ".join(h.devices), h.entries, size(h.bytes)] for h in hosted)
-        table(
-            [f"Host code, {_CONSENT}", "JIT", "Devices", ">Entries", ">Size"], islice(rows, _ROWS)
-        )
-        _more(len(hosted))
-    if spilling := [item for item in report.candidates if item.local]:
-        say()
-        for item in spilling[:_ROWS]:
-            cause = f"spills to {item.local} bytes of local memory for each thread"
-            name = brief(item.kernel, item.params, varying)
-            say(f"{name} for {item.target} {cause}", label="Spill", color="yellow")
-        _more(len(spilling))
+
+
+def _row(item: ListedBuilds) -> list[object]:
+    counts = item.builds, item.kernels or "", "" if item.launched is None else item.launched
+    return [item.name, ", ".join(item.kinds), *counts, size(item.bytes), size(item.unpacked_bytes)]
 
 
 def _bar(value: int, most: int) -> str:

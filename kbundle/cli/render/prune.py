@@ -1,14 +1,15 @@
-from kbundle.cli.render import counted, note, say, short_path, size
+from kbundle.cli.render import counted, note, say, short_path, size, with_builds
 from kbundle.model.errors import listing
 from kbundle.pipeline.prune import PruneReport
 
 
 def render(report: PruneReport) -> None:
     if not report.error:
+        kept = f"{report.candidates:,} of {counted(report.built, 'candidate')}"
         say(
-            f"{report.candidates:,} of {counted(report.built, 'candidate')} in "
+            f"{with_builds(kept, report.candidates, report.builds)} in "
             f"{short_path(report.bundle)}, {size(report.bytes)} "
-            f"({size(report.cubin_bytes)} unpacked)",
+            f"({size(report.cubin_bytes + report.build_bytes)} unpacked)",
             label="Shipped",
         )
     if report.untuned:

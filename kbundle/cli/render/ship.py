@@ -5,7 +5,8 @@ from kbundle.pipeline.ship import ShipReport
 
 
 def render(report: ShipReport) -> None:
-    build.render(report.build)
+    if report.build.candidates or not (report.replay and report.replay.builds):
+        build.render(report.build)
     if report.tune:
         from kbundle.cli.render import tune  # It imports the tuner, which most runs do not need.
 

@@ -6,8 +6,13 @@ from kbundle.pipeline.why import WhyReport
 
 def render(report: WhyReport) -> None:
     for build in report.builds:
-        made = f"is traced, since {build.cause}" if build.cause else listing(build.artifacts)
-        say(f"{report.kernel} on {build.device}: {made}")
+        made = listing(build.artifacts)
+        if build.cause:
+            made = f"is {'traced' if build.device else 'left out'}, since {build.cause}"
+        say(f"{report.kernel}{f' on {build.device}' if build.device else ''}: {made}")
+        if build.launched is not None:
+            launched = f"{len(build.launched)} of its {counted(build.kernels, 'kernel')}"
+            quote(f"The workloads launch {launched}: {listing(build.launched, most=4) or 'none'}")
         if build.difference:
             quote(f"Beside the nearest of its kind above, {build.difference}")
     if report.builds and not report.built:

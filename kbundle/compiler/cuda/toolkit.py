@@ -14,6 +14,7 @@ from pathlib import Path
 
 from kbundle.compiler.jobs import Toolchain
 from kbundle.model.recipe import Program
+from kbundle.system.stand_ins import behind
 from kbundle.system.versions import ABSENT
 
 STAND_INS = str(Path(__file__).with_name("include"))
@@ -62,7 +63,7 @@ def find_nvcc() -> CompilerBinary | None:
     """KBUNDLE_NVCC overrides the search. If it is set but empty, there is no nvcc."""
     if (chosen := os.environ.get("KBUNDLE_NVCC")) is None:
         # PATH goes first: pathfinder's last resort starts another Python.
-        chosen = shutil.which("nvcc") or _installed_nvcc()
+        chosen = behind(shutil.which("nvcc")) or _installed_nvcc()
     return _identify(shutil.which(chosen), r"release [\d.]+, V([\d.]+)") if chosen else None
 
 

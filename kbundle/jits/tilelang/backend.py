@@ -13,6 +13,7 @@ from kbundle.model.definitions import Definitions
 from kbundle.model.errors import CompileError
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.backend import TracedBackend
+from kbundle.system.stand_ins import REAL_TOOLS
 
 
 class TileLang(TracedBackend):
@@ -48,6 +49,7 @@ class TileLang(TracedBackend):
             return self.rejection(wanted, tools, cause, cacheable=False)
         flags = [*nvcc.default_compile_options(), *(files.get(f, f) for f in payload["flags"])]
         others = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
+        others[REAL_TOOLS] = "1"  # This compile is kbundle's own, so no stand-in is to record it.
         try:
             with mock.patch.dict(os.environ, others | payload["variables"], clear=True):
                 cubin = nvcc.compile_cuda(source, "cubin", payload["arch"].split(), options=flags)

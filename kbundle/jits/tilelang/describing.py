@@ -19,6 +19,7 @@ from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.system.frames import calling_line
+from kbundle.system.stand_ins import behind
 
 
 @dataclass(frozen=True)
@@ -81,5 +82,6 @@ def specialization(func: Any, lowered: Lowered, origin: Origin) -> Specializatio
 def _nvcc() -> str | None:
     """So that a build does not take another's code from its cache. Production need not have it."""
     with suppress(RuntimeError, OSError):
-        return hashlib.sha256(Path(nvcc.get_nvcc_compiler()).read_bytes()).hexdigest()[:16]
+        if real := behind(nvcc.get_nvcc_compiler()):
+            return hashlib.sha256(Path(real).read_bytes()).hexdigest()[:16]
     return None

@@ -5,12 +5,13 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kbundle.hooks.patching import all_or_none
+from kbundle.hooks.patching import all_or_none, patch
 from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError, require_supported
 from kbundle.hooks.watching import watch_imports
 from kbundle.providers.captured.answers import Answers, Obstacle
-from kbundle.providers.captured.options import ServeOptions, environment_with, inherited
+from kbundle.providers.captured.environment import environment_with
+from kbundle.providers.captured.options import ServeOptions, inherited
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Served, Server
 from kbundle.recording import session
@@ -79,7 +80,12 @@ def serve(options: ServeOptions) -> Served:
         return Served(_answers().stats)
     options.warn_of_idle_patterns(opened := options.open())
     served = _server().add(ServedBundle(options, opened))
-    os.environ.update(environment_with(options))
+    toolkit = os.environ.get("CUDA_HOME")
+    os.environ.update(environment_with(options, opened))
+    # torch looks for the toolkit once, as this module is imported.
+    extensions = sys.modules.get("torch.utils.cpp_extension")
+    if extensions and toolkit != os.environ.get("CUDA_HOME"):
+        patch(extensions, CUDA_HOME=os.environ["CUDA_HOME"])
     watch_imports(JITS, on_import)
     return Served(served.stats)
 

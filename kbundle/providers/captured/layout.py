@@ -1,7 +1,7 @@
 """Lays compiled candidates out for a bundle."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from kbundle.bundle.format import Capture, Origin
@@ -16,10 +16,12 @@ from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Specialization
+from kbundle.model.targets import Target, fitting
 from kbundle.model.winners import Winner
 from kbundle.providers.captured.jobs import Compiled, backend_of, compile_for
 from kbundle.providers.captured.needs import Needs
 from kbundle.providers.provider import Task
+from kbundle.recording.journal import Entries, of_kind
 
 
 def compile_needs(needs: Needs, task: Task) -> list[Compiled]:
@@ -81,6 +83,8 @@ def lay_out(
         for kernel, count in built.items()
     ]
     targets = frozenset(variant.target for variant in variants)
+    if replayed and any(build.files for build in needs.builds):
+        targets |= {Target.native(d.sm) for d in replayed if not fitting(targets, d.sm)}
     decided = digest([winner.to_json() for winner in decisions])[:16] if decisions else ""
     capture = Capture(
         **vars(needs.settings),
@@ -103,7 +107,22 @@ def builds_of(needs: Needs, results: Sequence[Compiled]) -> tuple[Build, ...]:
         inputs = labels(backend_of(jit).inputs(definitions))
         artifacts = result.outcome.artifacts if needs.settings.host_code else ()
         kernels.append(Build(jit, kernel, key, inputs, artifacts=artifacts))
-    return *distinct(needs.builds), *kernels
+    # Answers such as `nvcc --version` ship only beside something that was built.
+    own = (build for build in needs.builds if build.tool != "nvcc" or "nvcc" in needs.releases)
+    return *distinct(own), *kernels
+
+
+def with_launches(builds: Iterable[Build], entries: Entries) -> list[Build]:
+    """Each that ships whole is told which of its kernels a dry run has launched."""
+    symbols = defaultdict(set)
+    for item in of_kind("launched", entries):
+        symbols[item["sha256"]].add(item["symbol"])
+    return [
+        replace(build, launched=frozenset().union(*(symbols[a.sha256] for a in build.artifacts)))
+        if build.kernels and build.tool == "nvcc"
+        else build
+        for build in builds
+    ]
 
 
 def _aliases(variants: list[Variant]) -> dict[str, tuple[tuple[str, ...], ...]]:
@@ -122,7 +141,7 @@ def notes_on(needs: Needs, results: Sequence[Compiled]) -> Iterator[str]:
         title = JITS[jit].title
         yield f"{title} rejects {count} of the candidates of {kernel}, so they are not shipped."
     unshipped = defaultdict(set)
-    for build in distinct(needs.builds):
+    for build in distinct(build for build in needs.builds if build.device):
         unshipped[build.cause].add(build.name)
     for cause, names in unshipped.items():
         if cause:

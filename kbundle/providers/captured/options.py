@@ -1,19 +1,15 @@
-"""What a program is served from, and the environment that tells its processes."""
+"""What a program is served from."""
 
 import json
 import os
 import re
-import shutil
-import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import NamedTuple
 
 from kbundle.bundle.opening import check_pin, open_bundle
 from kbundle.bundle.reader import Bundle
-from kbundle.hooks.watching import reaching
 from kbundle.model.errors import (
     BundleDamagedError,
     BundleError,
@@ -61,7 +57,9 @@ class ServeOptions(NamedTuple):
 
     def warn_of_idle_patterns(self, bundle: Bundle | BundleError) -> None:
         """It is no error, since a module may have had another name when it was shipped."""
-        kernels = bundle.kernels("captured") if self.only and isinstance(bundle, Bundle) else []
+        kernels = []
+        if self.only and isinstance(bundle, Bundle):
+            kernels = bundle.kernels("captured") + [b.name for b in bundle.builds if not b.device]
         for pattern in self.only or () if kernels else ():
             if not any(fnmatchcase(kernel, pattern) for kernel in kernels):
                 message = (
@@ -114,19 +112,3 @@ def inherited() -> list[ServeOptions]:
         return [ServeOptions(*fields) for fields in json.loads(os.environ.get(VARIABLE) or "[]")]
     except (ValueError, TypeError):
         raise UsageError(f"{VARIABLE} is not as `kbundle run` sets it.", "Unset it.") from None
-
-
-def environment_with(options: ServeOptions) -> Mapping[str, str]:
-    others = [other for other in inherited() if other.path != options.path]
-    return reaching({**os.environ, VARIABLE: json.dumps([*others, options])})
-
-
-def prepare(options: ServeOptions, program: str) -> Mapping[str, str]:
-    """The environment for a command, once it is known that the bundle will do."""
-    # Under `replay` and `check` the bundle need not exist yet, and is not what gets served.
-    if "KBUNDLE_SESSION" not in os.environ:
-        prefix = Path(shutil.which(program) or sys.executable).absolute().parent.parent
-        is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
-        opened = options.open(is_here=not is_environment or prefix.samefile(sys.prefix))
-        options.warn_of_idle_patterns(opened)
-    return environment_with(options)

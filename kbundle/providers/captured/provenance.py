@@ -7,8 +7,6 @@ kernel in a warm cache has the same symbol as the one that is shipped.
 import base64
 import importlib.metadata
 import re
-from collections import defaultdict
-from collections.abc import Container
 from functools import cache
 from pathlib import Path
 
@@ -30,36 +28,30 @@ def environment(scratch: Path) -> dict[str, str]:
     return {origins.VARIABLE: str(folder)}
 
 
-def conclude(scratch: Path, shipped: Container[str]) -> dict[str, set[str]]:
-    """Journal each kernel that is left out, once the workload has ended.
-
-    `shipped` has the SHA-256 of each file that is shipped other than by a JIT's adapter. This
-    returns, for those of them that were used, the symbols that were launched.
-    """
+def conclude(scratch: Path) -> None:
+    """Once the workload has ended, journal each kernel that is left out, and each that launched."""
     if not (events := origins.events(scratch / _FOLDER)):
-        return {}
-    journal, of_adapters = Journal(scratch), _shipped_by_adapters(scratch)
+        return
+    journal, accounted = Journal(scratch), _accounted_for(scratch)
     installed = cache(_installed_digests)
 
     @cache
     def file_of(sha256: str) -> str | None:
         """The digest of the shipped or installed file that has these bytes, if there is one."""
         for digest in origins.padded_digests(scratch / _FOLDER, sha256):
-            if digest in shipped or digest in of_adapters:
+            if digest in accounted:
                 return digest
         candidates = origins.padded_digests(scratch / _FOLDER, sha256)
         return next((digest for digest in candidates if _as_in_record(digest) in installed()), None)
 
-    launched = defaultdict(set)
     for event in sorted(events):
         if event.kind == "refused":
             text = f"a dry run cannot {event.text}. Run `kbundle replay --on-device`."
             journal.add(entry("refused", text=text))
         elif (file := file_of(event.sha256)) is None:
             journal.add(entry("left", kernel=event.text, cause=_cause(event.path, scratch)))
-        elif event.kind == "launched" and file in shipped:
-            launched[file].add(event.text)
-    return dict(launched)
+        elif event.kind == "launched":
+            journal.add(entry("launched", sha256=file, symbol=event.text))
 
 
 def _cause(path: str, scratch: Path) -> str:
@@ -73,10 +65,13 @@ def _cause(path: str, scratch: Path) -> str:
     )
 
 
-def _shipped_by_adapters(scratch: Path) -> set[str]:
+def _accounted_for(scratch: Path) -> set[str]:
+    """What is shipped, or is already named as a build that is left out."""
     entries = [*read_journals(scratch)]
     artifacts = (made for item in of_kind("build", entries) for made in item["build"].artifacts)
-    return {item["sha256"] for item in of_kind("module", entries)} | {a.sha256 for a in artifacts}
+    named = (digest for item in of_kind("named", entries) for digest in item["digests"])
+    modules = (item["sha256"] for item in of_kind("module", entries))
+    return {*modules, *named, *(made.sha256 for made in artifacts)}
 
 
 def _installed_digests() -> set[str]:

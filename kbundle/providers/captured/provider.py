@@ -11,7 +11,7 @@ from typing import Any
 from kbundle.bundle.reader import Bundle
 from kbundle.bundle.writer import Contents
 from kbundle.hooks.table import JITS
-from kbundle.model.builds import differences, distinct, this_machine
+from kbundle.model.builds import distinct
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
@@ -23,7 +23,13 @@ from kbundle.model.requests import Request
 from kbundle.model.targets import Target
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import surroundings
-from kbundle.providers.captured.layout import builds_of, compile_needs, lay_out, notes_on
+from kbundle.providers.captured.layout import (
+    builds_of,
+    compile_needs,
+    lay_out,
+    notes_on,
+    with_launches,
+)
 from kbundle.providers.captured.needs import Needs, sha256_of
 from kbundle.providers.captured.options import why_unproven
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
@@ -42,6 +48,7 @@ from kbundle.providers.provider import (
 from kbundle.recording.journal import Entries, of_kind
 from kbundle.recording.traces import CaptureDigest, Trace
 from kbundle.system.frames import shorten
+from kbundle.toolkit import loading
 from kbundle.tuning.records import Result, result_key
 from kbundle.tuning.usable import Verdict
 
@@ -101,9 +108,7 @@ class Captured(Provider):
         cached = sum(item.cached and item.call.code_key not in task.fresh for item in results)
 
         contents = lay_out(self.recipe.name, needs, results)
-        return Built(
-            contents, [] if results else [_NO_TRACE], failed, len(results) - cached, cached
-        )
+        return Built(contents, [] if usable else [_NO_TRACE], failed, len(results) - cached, cached)
 
     def require_built(self) -> None:
         made = self.shipped and self.shipped.capture
@@ -143,7 +148,8 @@ class Captured(Provider):
         paths = {path for wanted in asked for path in wanted.definitions.files}
         files = {path: found for path in paths if (found := sha256_of(self.recipe.folder / path))}
         own = tuple(winner for winner in winners if winner.device == trace.device)
-        made = (entry["build"] for entry in of_kind("build", entries))
+        made = [entry["build"] for entry in of_kind("build", entries)]
+        made = made if trace.on_device else with_launches(made, entries)
         builds = distinct(build for build in made if build.device in (None, trace.device))
         used = {jit for wanted in asked for jit in makers_of(wanted.jit, wanted.kernel)}
         used |= {build.tool for build in builds}
@@ -192,6 +198,12 @@ class Captured(Provider):
                     raise RecordError(f"{cause} {result.rejection}\n", "Remove that line.")
         # Not a miss log's device: that has the calls which happened to miss, and no whole workload.
         replayed = frozenset(trace.device for trace in selection.traces.values() if trace.capture)
+        if any(request.build for _, request in selection.requests):
+            from kbundle.providers.captured.nvcc import questions, rebuilding
+
+            if logged := [*rebuilding.from_log(selection, self.settings)]:
+                needs.builds += logged
+                needs.releases["nvcc"].add(questions.release_in(questions.among(logged)))
         contents = lay_out(self.recipe.name, needs, results, replayed)
         winners, notes = needs.winners.values(), [*notes_on(needs, results)]
         untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
@@ -225,8 +237,7 @@ class Captured(Provider):
         for jit in JITS.keys() & (bundle.capture.releases if bundle.capture else ()):
             problems[jit] = problems.get(jit) or why_other_release(bundle, jit)
         needed = {item for build in bundle.builds for item in build.environment.items()}
-        here = this_machine()
-        if unmet := differences(dict(needed), {label: here.get(label, "") for label, _ in needed}):
+        if unmet := sorted({text for item in needed for text in loading.unmet(dict([item]))}):
             cause = f"{bundle.label} has host code for another machine: {listing(unmet)}."
             problems["host"] = Error(cause, "Run `kbundle ship` on a machine like this one.")
         return filter(None, (problems[name] for name in sorted(problems)))

@@ -1,4 +1,4 @@
-"""The environment of a captured workload: its JITs' caches, and the dry run's GPUs."""
+"""The environment of a captured workload: its JITs' caches, its toolkit, and the dry run's GPUs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,24 +8,37 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.watching import reaching
 from kbundle.model.devices import Profile
 from kbundle.model.recipe import Workload
+from kbundle.recording.session import Session
 
 _UNREACHED = "unreached"
 
 
 @contextmanager
 def surrounding(
-    workload: Workload, device: Profile | None, scratch: Path, environment: dict[str, str]
+    workload: Workload, session: Session, environment: dict[str, str]
 ) -> Iterator[dict[str, str]]:
+    # Imported late, as are the dry run's modules: a build must not wait for them.
+    from kbundle.providers.captured.nvcc.workload import toolkit
+
+    scratch = Path(session.folder)
     variables = filter(None, (jit.cache_variable for jit in JITS.values()))
     caches = {variable: str(scratch / _UNREACHED / variable) for variable in variables}
     environment = reaching(environment) | caches | {"KBUNDLE_CAPTURE": "1"}
-    if not device:
+    with _dry(workload, session, environment) as environment, toolkit(session, environment) as own:
+        yield environment | own
+
+
+@contextmanager
+def _dry(
+    workload: Workload, session: Session, environment: dict[str, str]
+) -> Iterator[dict[str, str]]:
+    if not session.device:
         yield environment
         return
-    # Imported late: a build must not wait for them.
     from kbundle.dryrun import building, libraries, management
     from kbundle.providers.captured import provenance
 
+    scratch, device = Path(session.folder), Profile.from_json(session.device)
     with suppress(building.CannotBuild):
         environment |= libraries.environment(device, workload.gpus, environment)
         # The shell's choice among the real GPUs says nothing of the dry run's.
@@ -33,7 +46,8 @@ def surrounding(
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
     yield environment | provenance.environment(scratch)
-    provenance.conclude(scratch, set())
+    if session.mode != "check":
+        provenance.conclude(scratch)
 
 
 def escaped(scratch: Path) -> list[str]:
