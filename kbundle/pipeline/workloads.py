@@ -111,7 +111,10 @@ def run_all(
 def _scouting(run_once: Callable[..., Run], **options: Any) -> Run:
     """A run that was given any placeholder only fills the cache, and proves nothing."""
     scouted = run_once(scouts=True, **options)
-    return run_once(**options) if any(of_kind("provisional", scouted.entries)) else scouted
+    if not any(of_kind("provisional", scouted.entries)):
+        return scouted
+    compiled = ((entry, 1) for entry in of_kind("compiled", scouted.entries))
+    return replace(whole := run_once(**options), entries=[*whole.entries, *compiled])
 
 
 def _in_rounds(run_once: Callable[..., Run], **options: Any) -> Run:

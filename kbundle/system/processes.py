@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+MARK = "KBUNDLE_GROUP_"
+"""Each member of a group inherits a variable whose name starts so."""
 _REMOVE = 'chmod -R u+rwX "$1"; rm -rf "$1"'
 # The guard leads the group and waits on a pipe, which closes however this process ends.
 _GUARD = f"""
@@ -36,7 +38,7 @@ class ProcessGroup:
 
     def __init__(self) -> None:
         self.scratch = Path(tempfile.mkdtemp(prefix="kbundle-"))
-        self._owner, self._mark = os.getpid(), f"KBUNDLE_GROUP_{os.urandom(6).hex()}"
+        self._owner, self._mark = os.getpid(), MARK + os.urandom(6).hex()
         self._members: list[subprocess.Popen[bytes]] = []
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "kbundle-guard", self.scratch, self._mark],

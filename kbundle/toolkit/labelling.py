@@ -45,6 +45,7 @@ class Labelling:
         labelled, given, loose = set[str](), set[str](), set[str]()
         written = (os.path.realpath(self._at(path)) for path in self._seen.names["w"])
         own = {*written, *map(os.path.realpath, self._request.sources)}
+        passing = "/proc/", "/sys/", f"{os.path.realpath(self._home)}/"
         for path, real in (self._real | {path: path for path in extra}).items():
             # A shared library is not copied into the product, and is found again as that loads.
             is_shared = _SHARED.search(path) and (os.path.exists(real) or path[-1].isdigit())
@@ -53,7 +54,9 @@ class Labelling:
             if labels := [*self._labels(path)]:
                 labelled.update(labels)
             elif self._is_given(path):
-                given.update([real] if os.path.isfile(real) and real[:5] != "/proc" else [])
+                given.update(
+                    [real] if os.path.isfile(real) and not real.startswith(passing) else []
+                )
             elif os.path.isfile(path) or path in self._seen.names["h"]:
                 loose.add(path)
         known = {os.path.realpath(self._roots.path(label)) for label in labelled} if loose else ()

@@ -119,5 +119,6 @@ def _substituted(text: str, value_of: Callable[[str], str]) -> str:
 def _words(command: str) -> list[str]:
     if syntax := _WORD.sub("", command).split():
         raise Uncapturable(f"a command in its ninja file needs a shell for `{syntax[0]}`")
-    words = _WORD.findall(command)
+    if not (words := _WORD.findall(command)):
+        raise Uncapturable("its ninja file has an empty command")
     return [shlex.split(word)[0] if {*word} & {*"'\"\\"} else word for word in words]

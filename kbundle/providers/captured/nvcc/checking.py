@@ -58,7 +58,9 @@ class Checker(Server):
             finding = about | {"message": str(error), "cause": error.cause}
             self._journal.add(entry("miss", finding=finding))
         elif not self.settings["tools"]["nvcc"]:
-            raise Error(error.cause, "Pass --host-code to check it, or install nvcc.")
+            refusal = Error(error.cause, "Pass --host-code to check it, or install nvcc.")
+            self._journal.add(entry("hint", text=str(refusal), signs=""))
+            raise refusal
         self.make(request)
 
 

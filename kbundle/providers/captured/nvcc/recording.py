@@ -44,6 +44,7 @@ class Recorder(Answerer):
         if not (product := builder.cached()):
             if self.settings["scouts"] and scouting.defer(request, self._scratch, self.call.home):
                 self._journal.add(entry("provisional"))
+                self._journal.add(entry("compiled", key=request.key))
                 return
             try:
                 product = builder.compile()

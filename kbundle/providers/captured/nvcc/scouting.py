@@ -16,6 +16,7 @@ from pathlib import Path
 
 from kbundle.compiler.pool import usable_cores
 from kbundle.system.files import write_file
+from kbundle.system.processes import MARK
 from kbundle.toolkit.building import Builder
 from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Rejected
@@ -38,7 +39,9 @@ def defer(request: Request, scratch: Path, home: str) -> bool:
     moved = request.changed(lambda word: word.replace(str(folder), str(copy)))
     if moved.steps[0].depfile or not Path(moved.outputs[0]).is_relative_to(copy):
         return False
-    job = [[words := moved.steps[0].words], moved.folder, {**moved.environment}, moved.toolkits]
+    # The compile must not be taken for one of the workload's processes, which end with it.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(MARK)}
+    job = [[words := moved.steps[0].words], moved.folder, variables, moved.toolkits]
     write_file(copy.with_suffix(".job"), json.dumps(job).encode(), durable=False)
     (source := copy.with_suffix(".cu")).write_text(_EMPTY_KERNEL)
     command = [words[0], "--cubin", str(source), "-o", request.outputs[0]]
