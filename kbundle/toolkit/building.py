@@ -23,6 +23,8 @@ from kbundle.toolkit.shelf import Product, Shelf
 
 TOOL = "nvcc"
 PREFIX = f"{TOOL}."
+_OBSERVING = ("labelling.py", "observer.c", "observing.py", "roots.py")
+"""What a cached build is known to have read depends on these."""
 _ATTRIBUTE = re.compile(rb"__\w+__\s*\((?:[^()]|\([^()]*\))*\)")
 _KERNEL = re.compile(rb"__global__[\w\s]*?(\w+)\s*\(|&\s*(?:\w+::)*(\w+)\s*<")
 _TARGET = re.compile(r"--?(arch|code|gencode|generate-code|gpu-architecture|gpu-code)")
@@ -35,7 +37,7 @@ class Builder:
     def __init__(self, request: Request, home: str) -> None:
         self._request, self._home = request, home
         made_by = [_identity(program, request) for program in _programs(request)]
-        own = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.*"))]
+        own = [Path(__file__).with_name(name).read_text() for name in _OBSERVING]
         self._shelf = Shelf(Cache.default(), digest([made_by, own]))
 
     def cached(self) -> Product | None:
