@@ -3,13 +3,15 @@ BIN := .venv/bin
 EXTRAS := .venv-extras/bin
 NEWEST_PYTHON ?= 3.15
 TORCH ?= 2.16.0
+SGLANG ?= 0.5.23
+VLLM ?= 0.36.0
 LIBCUDA ?= .venv-libcuda/cuda-compat
 GPU_RESULTS ?= gpu-results
 INSTALL := -m pip install --quiet --disable-pip-version-check
 UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D)
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-torch test-dsl test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc gallery clean
 
 # Its workload writes no file, so it may also run on a machine that cannot isolate a dry run.
 demo: .venv/ready
@@ -24,7 +26,7 @@ test-heavy: .venv/ready
 
 # All that needs no CUDA build of torch. It runs on the CPU build.
 test-extras: .venv-extras/ready
-	$(EXTRAS)/pytest -n auto -m 'not cuda_build' tests/extras
+	$(EXTRAS)/pytest -n auto -m 'not cuda_build' tests/extras --ignore tests/extras/nvcc
 
 # The dry run over the stand-in libraries, on the CUDA build of one release of torch.
 # ONLY may name some of the tests.
@@ -35,6 +37,10 @@ test-torch: .venv-torch-$(TORCH)/ready
 # CuTe DSL, quack, FlashAttention 4 and TileLang, which needs nvcc.
 test-dsl: .venv-dsl/ready
 	.venv-dsl/bin/pytest -n auto tests/extras/dsl
+
+# What FlashInfer, DeepGEMM, SGLang, tvm-ffi and torch's extensions build with nvcc.
+test-nvcc: .venv-sglang/ready
+	.venv-sglang/bin/pytest -n auto --dist loadfile $(or $(ONLY),tests/extras/nvcc)
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
@@ -73,6 +79,9 @@ bench-torch: .venv-torch-$(TORCH)/ready
 bench-dsl: .venv-dsl/ready
 	.venv-dsl/bin/python -m benchmarks dsl
 
+bench-nvcc: .venv-sglang/ready
+	.venv-sglang/bin/python -m benchmarks builds
+
 # Ships and serves programs on real packages. ONLY may name some of them.
 gallery: .venv-gallery/ready
 	.venv-gallery/bin/python -m gallery $(ONLY)
@@ -102,6 +111,16 @@ clean:
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(UV_INSTALL) -e '.[dev,cute,tilelang]' \
 		torch==$(TORCH) 'nvidia-cutlass-dsl[cu13]' quack-kernels==0.6.5 flash-attn-4==4.0.0b43
+	touch $@
+
+.venv-sglang/ready: .venv/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(UV_INSTALL) --prerelease=allow -e '.[dev]' sglang==$(SGLANG)
+	touch $@
+
+.venv-vllm/ready: .venv/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(UV_INSTALL) --prerelease=allow -e '.[dev]' vllm==$(VLLM)
 	touch $@
 
 .venv-gallery/ready: .venv/ready gallery/requirements.txt
