@@ -49,6 +49,9 @@ class DryRun:
     """Why the stand-in libraries are not loaded, or None once they are."""
 
     def before_torch(self) -> None:
+        """Loads the stand-ins, unless an earlier call has."""
+        if not self.obstacle:
+            return
         spec = sys.modules["torch"].__spec__ if "torch" in sys.modules else find_spec("torch")
         assert spec is not None
         folder = Path(spec.origin or "").parent

@@ -1,8 +1,10 @@
 """Starts the dry run of torch in a workload, and journals what a report should say of it."""
 
 import os
+import sys
 from contextlib import suppress
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from kbundle.dryrun import errors
@@ -19,6 +21,12 @@ from kbundle.runtime.devices.dry import DryDevice
 def before_torch(participant: Participant) -> None:
     if participant.session.device:
         _dry_run(participant).before_torch()
+
+
+def before_bindings(participant: Participant) -> None:
+    """A program may import `cuda.bindings.runtime` first, and torch later."""
+    if "torch" not in sys.modules and find_spec("torch"):
+        before_torch(participant)
 
 
 def after_torch(participant: Participant) -> None:

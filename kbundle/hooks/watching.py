@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
 POPEN = "subprocess.Popen.__init__"
 """The one patch that does not go through `patch`, which this file cannot import."""
+BINDINGS = "cuda.bindings.runtime"
 VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_CAPTURE", "KBUNDLE_SERVE")
 
 
@@ -70,8 +71,8 @@ class _Loader:
 
 
 def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None]) -> None:
-    """Call `on_import` with "torch" and each JIT's module, and with whether that has run yet."""
-    watched = ("subprocess", "torch", *{jit.module: None for jit in jits.values()})
+    """Call `on_import` with "torch", `BINDINGS` or a JIT's module, and whether it has run yet."""
+    watched = ("subprocess", "torch", BINDINGS, *{jit.module: None for jit in jits.values()})
     packs = tuple(pack for jit in jits.values() for pack in jit.packs)
 
     def tell(name: str, has_run: bool) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kbundle.dryrun.building import CannotBuild
-from kbundle.dryrun.libraries import assembly
+from kbundle.dryrun.libraries import assembly, bindings
 from kbundle.dryrun.management import CUDA_VERSION
 from kbundle.model.cards import attributes_of, card_of
 from kbundle.model.devices import Profile
@@ -49,6 +49,7 @@ def load_for(torch_folder: Path) -> None:
         # Lazily, since a driver need not have all that the runtime might pass on to it.
         if not _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL):
             ctypes.CDLL(str(path))  # For its error.
+    bindings.lead_to(paths[0])
 
 
 def _loaded(soname: str) -> ctypes.CDLL | None:

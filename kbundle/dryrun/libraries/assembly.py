@@ -79,7 +79,7 @@ def driver() -> Path:
 
 
 def for_torch(torch_folder: Path, driver_folder: Path) -> list[Path]:
-    """The stand-ins for the libraries that this torch links. Raises CannotBuild."""
+    """The stand-ins for the libraries that this torch links, cudart first. Raises CannotBuild."""
     real = _linked(torch_folder)
     if "cudart" not in real:
         raise CannotBuild("this torch does not link the shared CUDA runtime")

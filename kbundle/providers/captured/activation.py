@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kbundle.hooks.patching import all_or_none, patch
 from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError, require_supported
-from kbundle.hooks.watching import watch_imports
+from kbundle.hooks.watching import BINDINGS, watch_imports
 from kbundle.providers.captured.answers import Answers, Obstacle
 from kbundle.providers.captured.environment import environment_with
 from kbundle.providers.captured.options import ServeOptions, inherited
@@ -38,6 +38,10 @@ def on_import(module: str, has_run: bool) -> None:
 
         _seen.add((module, has_run))
         (workload.after_torch if has_run else workload.before_torch)(participant)
+    if module == BINDINGS and participant and not has_run:
+        from kbundle.dryrun import workload
+
+        workload.before_bindings(participant)
     for name, jit in JITS.items():
         if module in jit.packs and (participant or _server().may_serve(jit.prefix)):
             packs = import_module(f"kbundle.jits.{name}.packs")
