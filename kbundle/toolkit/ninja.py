@@ -38,7 +38,9 @@ class Invocation:
         self.jobs = int(jobs) if (jobs := options.get("j", "")).isdigit() else 0
         try:
             with open(os.path.join(self.folder, options.get("f", "build.ninja")), "rb") as file:
-                self.commands = _File(os.fsdecode(file.read())).commands(targets)
+                parsed = _File(os.fsdecode(file.read()))
+            self.commands = parsed.commands(targets)
+            self.deleted = {os.path.join(self.folder, path) for path in parsed.deleted_depfiles()}
         except (OSError, LookupError, ValueError, RecursionError) as error:
             raise Uncapturable(f"its ninja file cannot be read ({error})") from None
 
@@ -92,6 +94,11 @@ class _File:
         for target in targets or self._defaults or self._edges:
             visit(self._edges[target])
         return [_words(self._value(edge, "command")) for edge in ordered if edge.rule != "phony"]
+
+    def deleted_depfiles(self) -> list[str]:
+        """ninja takes these into a log of its own, so a program never sees them."""
+        edges = (edge for edge in self._edges.values() if edge.rule != "phony")
+        return [self._value(edge, "depfile") for edge in edges if self._value(edge, "deps")]
 
     def _value(self, edge: _Edge, name: str) -> str:
         if name in ("in", "out"):

@@ -17,7 +17,7 @@ from kbundle.toolkit.roots import PYTHON
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
     from kbundle.system.entries import Entries
@@ -66,10 +66,18 @@ def changes(reads: Any, request: Request, states: States) -> Iterator[str]:
         if (new := request.fact(name)) != old:
             subject = "Python" if name == PYTHON else f"the variable {name}"
             yield f"{subject} differs (shipped {old or 'unset'}, now {new or 'unset'})"
-    for label, old in reads["files"].items():
-        if (new := states.of(path := locate(label))) != old:
+    for path, old in zip(_located(files := reads["files"], request), files.values(), strict=True):
+        if (new := states.of(path)) != old:
             yield f"{path} {'differs' if new else 'is missing'}"
     for label, below in reads["absent"].items():
         if os.access(top := locate(label), os.F_OK):
             paths = (top + rest for rest in below.split("\0"))
             yield from (f"{path} is new" for path in paths if os.path.exists(path))
+
+
+def _located(labels: Iterable[str], request: Request) -> list[str]:
+    """`Roots.path` of each label. One pass over them all is quicker, as there are thousands."""
+    text = "\0" + "/\0".join([*labels, ""])
+    for root, path in request.roots.paths.items():
+        text = text.replace(f"\0{root}/", f"\0{path}/")
+    return text[1:].split("/\0")[:-1]

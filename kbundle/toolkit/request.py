@@ -79,6 +79,8 @@ class Request:
     ) -> None:
         self.folder, self.environment, self.toolkits = folder, environment, toolkits
         self.is_ninjas, self.jobs = False, 0
+        self.deleted: set[str] = set()
+        """The depfiles that the real ninja would not leave behind."""
         self.steps = [Step(words) for words in commands]
         self.flags = [word for step in self.steps for word in step.words[1:]]
         programs = (step.words[0] for step in self.steps if step.tool == "nvcc")
@@ -193,7 +195,7 @@ def of_call(
     if tool == "ninja" and [*arguments] != ["--version"]:
         ninja = Invocation(arguments, os.getcwd())
         request = Request(ninja.commands, ninja.folder, os.environ, toolkits)
-        request.is_ninjas, request.jobs = True, ninja.jobs
+        request.is_ninjas, request.jobs, request.deleted = True, ninja.jobs, ninja.deleted
         return request
     if all(flag or (word.startswith("-") and word != "-") for flag, word in _options(arguments)):
         return None

@@ -32,7 +32,7 @@ class Product:
         """Leave the files that the program expects."""
         for path, data in zip(request.outputs, self.outputs, strict=True):
             replace_file(path, data, 0o777)
-        if steps := [step for step in request.steps if step.depfile]:
+        if steps := [step for step in request.steps if step.depfile not in {"", *request.deleted}]:
             found = (label for label, state in self.reads["files"].items() if state != FOLDER)
             paths = (*request.sources, *map(request.roots.path, found))
             listed = " ".join(path.replace(" ", "\\ ") for path in paths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import marshal
 import os
 import sys
@@ -45,6 +46,7 @@ class Call:
 
 
 def main() -> None:
+    gc.disable()  # A hit loads a record for each of thousands of headers, and then exits.
     call = Call()
     try:
         request = call.request()
@@ -55,6 +57,7 @@ def main() -> None:
         os._exit(0)
     import site
 
+    gc.enable()
     site.main()
     sys.path += [folder for folder in call.settings["path"] if folder not in sys.path]
     __import__(call.settings["otherwise"], fromlist=["answer"]).answer(call)

@@ -9,7 +9,8 @@ import pytest
 from kbundle.toolkit.building import name_of
 from kbundle.toolkit.home import Answer
 from kbundle.toolkit.ninja import Invocation, Uncapturable
-from kbundle.toolkit.request import Request
+from kbundle.toolkit.request import Request, of_call
+from kbundle.toolkit.shelf import Product
 
 NINJA = r"""
 # A comment
@@ -44,6 +45,15 @@ def test_a_ninja_file_gives_the_commands_that_ninja_lists(tmp_path):
     commands = Invocation([*arguments, "-v", "-j", "3"], "/").commands
     assert commands == [shlex.split(line) for line in listed.splitlines()]
     assert len(commands) == 3
+
+
+@pytest.mark.parametrize(("deps", "is_left"), [("", True), ("  deps = gcc\n", False)])
+def test_a_depfile_is_left_only_where_ninja_would_leave_it(tmp_path, deps, is_left):
+    rule = f"rule cc\n  command = c++ -MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n{deps}"
+    (tmp_path / "build.ninja").write_text(f"{rule}build a.o: cc a.cpp\n")
+    request = of_call("ninja", "ninja", ["-C", str(tmp_path)], ["/home"])
+    Product([b""], b"", {"files": {}}).deliver(request)
+    assert (tmp_path / "a.o.d").exists() == is_left
 
 
 @pytest.mark.parametrize(
