@@ -65,6 +65,12 @@ writes = click.option(
     envvar="KBUNDLE_WRITES",
     help="Keep what a dry run writes at this path. All else is thrown away. Repeatable.",
 )
+tolerate = click.option(
+    "--tolerate",
+    multiple=True,
+    metavar="NAME",
+    help="Let the program catch this refusal of the dry run. Takes `*`. Repeatable.",
+)
 require_tuned = click.option(
     "--require-tuned", is_flag=True, help="Fail if a bucket is untuned or its winner is stale."
 )
@@ -125,8 +131,9 @@ def reporting(function: Callable[..., Any]) -> Callable[..., None]:
             message = "This ran out of memory, and nothing was lost. Allow it more, or lower -j."
             terminal.show_error(message, as_json=as_json)
             sys.exit(1)
-        except KeyboardInterrupt:
-            click.echo("Interrupted. Finished work is kept, and earlier files are whole.", err=True)
+        except KeyboardInterrupt as interrupt:
+            kept = str(interrupt) or "Finished work is kept, and earlier files are whole."
+            click.echo(f"Interrupted. {kept}", err=True)
             sys.exit(_INTERRUPTED)
         if failure := getattr(report, "error", None):
             terminal.show_error(failure, as_json=False)

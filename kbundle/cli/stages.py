@@ -16,15 +16,14 @@ from kbundle.system.progress import Progress
 @click.option(
     "--device", "devices", multiple=True, metavar="CARD", help="A GPU to ship CMD for. Repeatable."
 )
-@click.option(
-    "--gpus", type=click.IntRange(1, MOST_GPUS), default=1, help="How many GPUs CMD uses at once."
-)
+@click.option("--gpus", type=click.IntRange(1, MOST_GPUS), help="How many GPUs CMD uses at once.")
 @options.reporting
 def init(folder: Path, progress: Progress, **rest: Any) -> object:
     """Start a project. Overwrites nothing.
 
     With a command after `--`, this writes a recipe that captures its Triton kernels. The command
-    will run in FOLDER. Without one, it writes a small, commented CUDA project.
+    will run in FOLDER. For a vLLM or SGLang server it also writes traffic.py, which sends the
+    requests. Without a command, it writes a small, commented CUDA project.
     """
     from kbundle.pipeline.init import init
 
@@ -57,6 +56,7 @@ def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
 @options.workloads
 @options.on_device
 @options.writes
+@options.tolerate
 @options.reporting
 def replay(recipe: Path, **rest: Any) -> object:
     """Record what the workloads launch.
@@ -95,6 +95,7 @@ def prune(recipe: Path, **rest: Any) -> object:
 @options.workloads
 @options.on_device
 @options.writes
+@options.tolerate
 @click.option("--fresh", is_flag=True, help="Also fail on an edited source, recipe or wrong pin.")
 @options.host_code
 @options.reporting
@@ -116,6 +117,7 @@ def check(recipe: Path, **rest: Any) -> object:
 @options.require_tuned
 @options.on_device
 @options.writes
+@options.tolerate
 @options.reporting
 @options.compiling
 def ship(recipe: Path, tune: bool, budget: float, **rest: Any) -> object:

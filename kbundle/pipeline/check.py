@@ -13,6 +13,7 @@ from kbundle.model.recipe import ParsedRecipe
 from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
+from kbundle.pipeline.running import Run
 from kbundle.recording.journal import of_kind
 from kbundle.system.progress import SILENT, Progress
 
@@ -56,6 +57,7 @@ def check(
     command: Sequence[str] = (),
     on_device: bool = False,
     writes: Sequence[str] = (),
+    tolerate: Sequence[str] = (),
     fresh: bool = False,
     host_code: bool = False,
     retraces: bool = True,
@@ -65,7 +67,7 @@ def check(
 
     With `retraces`, a workload that did so runs once more and makes its own, to compare the two.
     """
-    chosen = workloads.select(recipe, names, command, "check", writes)
+    chosen = workloads.select(recipe, names, command, "check", writes, tolerate)
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
@@ -92,15 +94,14 @@ def check(
     notes += remarks.texts("denied", entries)
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
     notes += dict.fromkeys(_needs_compilers(run) for run in runs if run.compilers)
+    notes += workloads.of_idle_tolerance(runs)
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
     discarded = remarks.discarded(entries, recipe.folder)
     builds = sum(count for entry, count in entries if entry["kind"] == "prebuilt")
     return CheckReport(recipe.output, len(runs), launches, *found, discarded, builds)
 
 
-def _rehearse(
-    run: Callable[..., workloads.Run], *, host_code: bool, retraces: bool
-) -> workloads.Run:
+def _rehearse(run: Callable[..., Run], *, host_code: bool, retraces: bool) -> Run:
     """Run a workload as production would, with no compiler, unless it turns out to need one."""
     whole = run(host_code=host_code, has_compilers=False)
     if whole.failure and whole.device:
@@ -114,19 +115,19 @@ def _rehearse(
     return whole
 
 
-def _needs_compilers(run: workloads.Run) -> str:
+def _needs_compilers(run: Run) -> str:
     return (
         f"Workload {run.workload.name} fails without {listing(run.compilers)}, so it was checked "
         "with this machine's compilers. Production needs them too."
     )
 
 
-def _findings(kind: str, runs: list[workloads.Run]) -> list[Finding]:
+def _findings(kind: str, runs: list[Run]) -> list[Finding]:
     entries = ((run.workload.name, entry) for run in runs for entry in of_kind(kind, run.entries))
     return sorted({Finding(workload=name, **entry["finding"]) for name, entry in entries})
 
 
-def _wrong_pins(bundle: Path, runs: list[workloads.Run]) -> Iterator[str]:
+def _wrong_pins(bundle: Path, runs: list[Run]) -> Iterator[str]:
     pins = {(pin["place"], pin["sha256"]) for run in runs for pin in of_kind("pin", run.entries)}
     actual = hashlib.sha256(bundle.read_bytes()).hexdigest() if pins else ""
     for place, pinned in sorted(pins):

@@ -1,18 +1,21 @@
-"""`init`: writes a recipe that captures a program, or the quickstart project."""
+"""`init`: writes a recipe that captures a program or a server, or the quickstart project."""
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from kbundle.model.devices import find_device
+from kbundle.model.devices import MOST_GPUS, find_device
 from kbundle.model.errors import UsageError, listing
+from kbundle.pipeline import known_servers
+from kbundle.pipeline.known_servers import Server
 from kbundle.system.files import write_file
 
 _FILES = ("kbundle.toml", "kernels.cu", "workload.py")
-# A wheel carries the files beside this module. A checkout has its one copy among the recipes.
-_HOMES = (Path(__file__).with_name("quickstart"), Path(__file__).parents[2] / "recipes/quickstart")
+# A wheel carries the files beside this module. A checkout has them among the recipes.
+_HOMES = (Path(__file__).parent, Path(__file__).parents[2] / "recipes")
 _RECIPE = """\
 name = {name}
 devices = {devices}
@@ -27,26 +30,56 @@ run = {run}
 {gpus}\
 # readback = "zeros"   # If the program reads results, and no launch depends on them.
 """
+_SERVER_RECIPE = """\
+name = {name}
+devices = {devices}
+
+[capture]
+# Ship compiled graphs and shared libraries too. A replica that is given --host-code runs them
+# with all of its rights, so trust the bundle as you trust the server's own code.
+host_code = true
+generic = "all"   # Also ship code for any integer and alignment, since those follow the traffic.
+
+[workloads.serve]
+run = {run}
+ready = "http://127.0.0.1:{port}/health"   # Polled until it answers 200.
+drive = ["python", "traffic.py"]   # Then run. When it ends, the server is stopped.
+readback = "zeros"   # The server reads its sampled tokens, which a dry run makes up.
+{keys}\
+"""
+_TRUST = (
+    "The recipe sets host_code = true, so the bundle holds compiled graphs and shared libraries. "
+    "`kbundle run --host-code` runs those with all of the server's rights, so trust the bundle as "
+    "you trust {title}'s own code."
+)
+_GPUS = "gpus = {}   # How many of each device the dry run has.\n"
 
 
 @dataclass(frozen=True)
 class InitReport:
     folder: Path
     files: list[Path]
+    notes: list[str]
 
 
 def init(
-    folder: Path, devices: Sequence[str] = (), command: Sequence[str] = (), gpus: int = 1
+    folder: Path, devices: Sequence[str] = (), command: Sequence[str] = (), gpus: int | None = None
 ) -> InitReport:
     """With a `command`, a recipe that captures it. Otherwise the quickstart."""
-    if command:
-        contents = {_FILES[0]: _capturing(folder, devices, command, gpus).encode()}
-    elif devices or gpus > 1:
+    notes = []
+    if server := known_servers.recognise(command):
+        recipe = _serving(server, _heading(folder, devices), command, gpus)
+        contents = {_FILES[0]: recipe.encode(), "traffic.py": _template("vllm/traffic.py")}
+        notes = [*_notes(server, command, gpus)]
+    elif command:
+        heading = _heading(folder, devices)
+        recipe = _RECIPE.format(**heading, run=_toml(command), gpus=_gpus(gpus or 1))
+        contents = {_FILES[0]: recipe.encode()}
+    elif devices or (gpus or 1) > 1:
         flag = "--device" if devices else "--gpus"
         raise UsageError(f"{flag} is for a program to capture.", "Give its command after `--`.")
     else:
-        home = next(home for home in _HOMES if home.is_dir())
-        contents = {name: (home / name).read_bytes() for name in _FILES}
+        contents = {name: _template(f"quickstart/{name}") for name in _FILES}
     files = [folder / name for name in contents]
     if taken := [str(file) for file in files if file.exists() or file.is_symlink()]:
         raise UsageError(
@@ -54,10 +87,47 @@ def init(
         )
     for file in files:
         write_file(file, contents[file.name])
-    return InitReport(folder, files)
+    return InitReport(folder, files, notes)
 
 
-def _capturing(folder: Path, devices: Sequence[str], command: Sequence[str], gpus: int) -> str:
+def _template(path: str) -> bytes:
+    return next(home / path for home in _HOMES if (home / path).exists()).read_bytes()
+
+
+def _serving(
+    server: Server, heading: dict[str, str], command: Sequence[str], gpus: int | None
+) -> str:
+    if (port := known_servers.number(command, ["--port"], server.port)) > 65535:
+        raise UsageError(f"The command gives --port as {port}.", "Give one below 65536.")
+    if (gpus := gpus or known_servers.gpus(server, command)) > MOST_GPUS:
+        cause = f"The command uses {gpus} GPUs, and a dry run has at most {MOST_GPUS}."
+        raise UsageError(cause, "Use fewer ranks.")
+    keys = _gpus(gpus) + "".join(f"{key} = {_toml(value)}\n" for key, value in server.keys.items())
+    run = _toml(known_servers.on_loopback(command))
+    return _SERVER_RECIPE.format(**heading, run=run, port=port, keys=keys)
+
+
+def _notes(server: Server, command: Sequence[str], gpus: int | None) -> Iterator[str]:
+    option = partial(known_servers.option, command)
+    yield _TRUST.format(title=server.title)
+    if option("--load-format") != "dummy":
+        yield (
+            f"Without --load-format dummy, {server.title} will fetch and read the model's weights, "
+            "which a dry run does not need. Add that to `run`."
+        )
+    if (host := option("--host")) not in (None, "127.0.0.1"):
+        yield f"`run` has --host 127.0.0.1 in place of {host}, since its answers are made up."
+    if option("--api-key") is not None:
+        yield "The recipe holds your --api-key. Remove it, or set SERVER_API_KEY for traffic.py."
+    if option("--config") is not None and not gpus:
+        yield "The --config file was not read. If it sets a port or ranks, edit `ready` and `gpus`."
+
+
+def _gpus(count: int) -> str:
+    return _GPUS.format(count) if count > 1 else ""
+
+
+def _heading(folder: Path, devices: Sequence[str]) -> dict[str, str]:
     if not devices:
         raise UsageError(
             "Name each GPU to ship for with --device, as in --device a100 --device h100."
@@ -68,14 +138,15 @@ def _capturing(folder: Path, devices: Sequence[str], command: Sequence[str], gpu
     except ValueError as error:
         raise UsageError(f"--device: {error}") from None
     name = re.sub(r"[^\w.+-]+", "-", folder.resolve().name).lstrip(".+-")[:100] or "app"
-    several = f"gpus = {gpus}   # How many of each device the dry run has.\n" if gpus > 1 else ""
-    return _RECIPE.format(
-        name=_quoted(name), devices=_list(names), run=_list(command), gpus=several
-    )
+    return {"name": _quoted(name), "devices": _toml(names)}
 
 
-def _list(words: Iterable[str]) -> str:
-    return f"[{', '.join(map(_quoted, words))}]"
+def _toml(value: object) -> str:
+    if isinstance(value, str):
+        return _quoted(value)
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{key} = {_toml(item)}' for key, item in value.items())} }}"
+    return f"[{', '.join(map(_toml, value))}]" if isinstance(value, Iterable) else json.dumps(value)
 
 
 def _quoted(text: str) -> str:

@@ -44,8 +44,6 @@ def notes(entries: Entries, folder: Path) -> Iterator[str]:
     """For workloads that ran to their end. Files in `folder` are named from there."""
     yield from texts("note", entries) + texts("denied", entries)
     yield from of_uncaptured(entries)
-    for error in texts("refused", entries):
-        yield f"A workload caught this and went on, so on a GPU it may launch more: {error}"
     yield from _of_zeros(entries, folder)
 
 

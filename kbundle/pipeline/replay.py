@@ -15,6 +15,7 @@ from kbundle.model.errors import RecordError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
 from kbundle.pipeline import remarks, workloads
 from kbundle.pipeline.project import Project
+from kbundle.pipeline.running import Run
 from kbundle.recording import artifacts
 from kbundle.recording.journal import of_kind
 from kbundle.recording.traces import Trace
@@ -56,17 +57,19 @@ def replay(
     command: Sequence[str] = (),
     on_device: bool = False,
     writes: Sequence[str] = (),
+    tolerate: Sequence[str] = (),
     progress: Progress = SILENT,
     fresh: set[str] | None = None,
 ) -> ReplayReport:
     """`fresh` gets the `code_key` of each candidate that had to be compiled."""
-    chosen = workloads.select(recipe, names, command, "replay", writes)
+    chosen = workloads.select(recipe, names, command, "replay", writes, tolerate)
     if command and not names:
         chosen = [_named_apart(recipe, chosen[0])]
     project = Project.built(recipe)
-    runs, traces = workloads.run_all(project, chosen, "replay", on_device, progress), list[Trace]()
+    runs, traces = list[Run](), list[Trace]()
     entries: list[tuple[dict[str, Any], int]] = []
-    for run in runs:
+    for run in workloads.run_all(project, chosen, "replay", on_device, progress):
+        runs.append(run)
         entries += run.entries
         for trace in _traces(project, run):
             trace.write(recipe.trace_folder / trace.file_name)
@@ -76,6 +79,7 @@ def replay(
         fresh |= compiled
     notes, is_whole = [*remarks.notes(entries, recipe.folder)], not (names or command)
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=is_whole))
+    notes += workloads.of_idle_tolerance(runs)
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
     left = remarks.uncaptured(entries), remarks.discarded(entries, recipe.folder), _builds(traces)
@@ -124,7 +128,7 @@ def _candidates(traces: list[Trace]) -> int:
     return len({(use.candidate, use.target, use.definitions) for use in uses})
 
 
-def _traces(project: Project, run: workloads.Run) -> Iterator[Trace]:
+def _traces(project: Project, run: Run) -> Iterator[Trace]:
     """One for each device that had a launch."""
     workload, device = run.workload, run.device
     for provider in project.providers:

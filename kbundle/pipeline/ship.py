@@ -37,6 +37,7 @@ def ship(
     tuning: Limits | None = None,
     on_device: bool = False,
     writes: Sequence[str] = (),
+    tolerate: Sequence[str] = (),
     require_tuned: bool = False,
     workers: Workers,
     progress: Progress = SILENT,
@@ -59,7 +60,12 @@ def ship(
         for language in {program.language for program in recipe.programs.values()} & {*BACKENDS}:
             workers.warm_up(language)
         report.replay = replay(
-            recipe, on_device=on_device, writes=writes, progress=progress, fresh=task.fresh
+            recipe,
+            on_device=on_device,
+            writes=writes,
+            tolerate=tolerate,
+            progress=progress,
+            fresh=task.fresh,
         )
     if not report.error:
         report.build = build.add(provider for provider in providers if not provider.builds_first)
@@ -75,6 +81,7 @@ def ship(
             recipe,
             on_device=on_device,
             writes=writes,
+            tolerate=tolerate,
             host_code=True,
             retraces=False,
             progress=progress,

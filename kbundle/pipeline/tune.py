@@ -10,7 +10,7 @@ from typing import Any
 from kbundle.model.candidates import describe
 from kbundle.model.errors import NoDriverError
 from kbundle.model.recipe import ParsedRecipe, Workload
-from kbundle.pipeline import workloads
+from kbundle.pipeline import running, workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
 from kbundle.system.progress import SILENT, Progress
@@ -79,7 +79,7 @@ def _run_to_the_end(
         redo = set(settings.redo) - {result.key for result in report.results}
         description = replace(settings, redo=tuple(redo)).to_json()
         watcher = _Watcher(settings.limits, report, progress)
-        run = workloads.run(
+        run = running.run(
             project, workload, "tune", None, progress, tuning=description, supervise=watcher.poll
         )
         if not watcher.poisoned:

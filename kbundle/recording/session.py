@@ -19,6 +19,7 @@ from kbundle.model.candidates import describe_only, differing
 from kbundle.model.devices import Profile
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
+from kbundle.recording import stacks
 from kbundle.recording.journal import Journal, entry
 from kbundle.recording.uses import Use
 from kbundle.runtime.devices.current import substitute_throughout
@@ -81,6 +82,7 @@ def join() -> "Participant | None":
             f"{VARIABLE} names a run that has ended, or one of another kbundle release.",
             "Unset it, or install the same release for the workload and the command.",
         ) from None
+    stacks.offer(Path(session.folder))
     if session.device:
         substitute_throughout(DryDevice(Profile.from_json(session.device), zeros=session.zeros))
     participant = (Checker if session.mode == "check" else Participant)(session)

@@ -54,6 +54,14 @@ class ProcessGroup:
         self._members.append(process)
         return process
 
+    @property
+    def id(self) -> int:
+        return self._guard.pid
+
+    def running(self) -> set[int]:
+        """The ids of the processes that were started in it, and of their descendants."""
+        return self._descendants() - {self.id}
+
     def kill(self) -> None:
         if self._guard.returncode is None and os.getpid() == self._owner:
             # Stopped first, so that none starts another between the search and the end.

@@ -28,6 +28,22 @@ _KEYS = (
     "kernels",
     "workloads",
 )
+_WORKLOAD_KEYS = (
+    "run",
+    "env",
+    "timeout",
+    "readback",
+    "gpus",
+    "writes",
+    "ready",
+    "drive",
+    "tolerate",
+)
+_LOCAL_URL = re.compile(
+    r"http://(localhost|127(\.(25[0-5]|2[0-4]\d|1?\d?\d)){3}|\[::1\])(:(?P<port>\d{1,5}))?(/[!-~]*)?",
+    re.ASCII,
+)
+_READY_FIX = 'Give what answers 200 once the server is up, such as "http://127.0.0.1:8000/health".'
 DEFAULT_NAME = "kernels"
 _FILE_SAFE = re.compile(r"\w[\w .+-]{0,99}")
 
@@ -143,14 +159,13 @@ def _covering_devices(
 
 
 def _workload(name: str, table: Setting) -> Workload:
-    table.table(("run", "env", "timeout", "readback", "gpus", "writes"))
-    run = table["run"]
-    if isinstance(run.value, str):
-        words = run.convert(shlex.split)
-    else:
-        words = [w.text() if isinstance(w.value, str) else spell(w.scalar()) for w in run.items()]
-    if not words:
-        raise run.error("this key is required.", 'Set it to a command: ["python", "workload.py"].')
+    table.table(_WORKLOAD_KEYS)
+    if not (run := _command(table["run"])):
+        raise table["run"].error(
+            "this key is required.", 'Set it to a command: ["python", "workload.py"].'
+        )
+    if (drive := _command(table["drive"])) and not table["ready"]:
+        raise table["ready"].error("`drive` needs this key.", _READY_FIX)
     env = {
         item.identifier(key): item.text() if isinstance(item.value, str) else spell(item.scalar())
         for key, item in table["env"].table().items()
@@ -159,11 +174,29 @@ def _workload(name: str, table: Setting) -> Workload:
         raise table["gpus"].error(f"a dry run has at most {MOST_GPUS} GPUs.", "Use fewer ranks.")
     return Workload(
         name=_file_safe(table, name),
-        run=tuple(words),
+        run=run,
         env=env,
         timeout=(table["timeout"].number() or None) if table["timeout"] else None,
         zeros=bool(table["readback"]) and table["readback"].choice(("error", "zeros")) == "zeros",
         gpus=gpus,
         # A closing slash says that a path is a folder.
         writes=tuple(w.path() + "/" * w.line().endswith("/") for w in table["writes"].items()),
+        ready=_local_url(table["ready"]) if table["ready"] else "",
+        drive=drive,
+        tolerate=tuple(item.line() for item in table["tolerate"].items()),
     )
+
+
+def _command(setting: Setting) -> tuple[str, ...]:
+    if isinstance(setting.value, str):
+        return tuple(setting.convert(shlex.split))
+    words = setting.items()
+    return tuple(w.text() if isinstance(w.value, str) else spell(w.scalar()) for w in words)
+
+
+def _local_url(setting: Setting) -> str:
+    """The workload starts its server here, so any other host would be somebody else's."""
+    match = _LOCAL_URL.fullmatch(url := setting.line())
+    if not match or not 0 < int(match["port"] or 80) < 65536:
+        raise setting.error(f"{url!r} is not an http URL on this machine's loopback.", _READY_FIX)
+    return url

@@ -26,13 +26,21 @@ class Workload:
     """How many of the device a dry run has."""
     writes: tuple[str, ...] = ()
     """The paths at which a dry run's writes are real, from the recipe's folder."""
+    ready: str = ""
+    """For a server, the URL that answers 200 once it can take requests."""
+    drive: tuple[str, ...] = ()
+    """The command that sends a server its requests."""
+    tolerate: tuple[str, ...] = ()
+    """Patterns for the names of the dry run's refusals that the program may catch."""
     from_command: bool = False
     """Whether it was given on the command line, and so runs in the current folder."""
 
     @property
     def definition(self) -> str:
         """A digest of the keys that bear on what it launches."""
-        return digest([self.run, self.env, self.zeros, *[self.gpus] * (self.gpus > 1)])
+        # A key that is not set adds nothing, so a trace from before that key stays valid.
+        gpus, drive = [self.gpus] * (self.gpus > 1), [self.drive] * bool(self.ready)
+        return digest([self.run, self.env, self.zeros, *gpus, *drive])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,135 @@
+"""Follows a running workload: relays its output, holds it to its timeout, and reports stalls."""
+
+import os
+import re
+import selectors
+import subprocess
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from math import inf
+
+from kbundle.model.recipe import Workload
+from kbundle.pipeline.stalls import Stalls
+from kbundle.system.processes import ProcessGroup, describe_exit, last_words
+from kbundle.system.progress import Progress
+
+_TAIL = 2000
+"""Lines of output that are kept, to say why a workload failed."""
+_STRAGGLERS = 10
+"""Seconds that a workload's children may go on for after it has exited."""
+_LOGGED = re.compile(r"(\(\w+ pid=\d+\) )?(?:[A-Z]+ [\d-]+ [\d:]+ \[\S+\] )?(.*)", re.DOTALL)
+"""A line may start with its process and with a logger's stamp, as vLLM's tracebacks do."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+class Trouble(Exception):
+    """What went wrong with a run, in words that follow the workload's name."""
+
+
+class Child:
+    """A process, with the last lines that it and its own children printed."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.process, self.is_heard_out = process, False
+        self.lines, self._pending = deque[str](maxlen=_TAIL), b""
+
+    def has_exited(self) -> bool:
+        return self.process.poll() is not None
+
+    def is_done(self) -> bool:
+        return self.is_heard_out and self.has_exited()
+
+    def take(self, chunk: bytes) -> list[str]:
+        """The lines that this output completes. An empty chunk is the end."""
+        *lines, self._pending = (self._pending + chunk).split(b"\n")
+        if self._pending and (not chunk or len(self._pending) > 65536):
+            lines, self._pending = [*lines, self._pending], b""
+        self.is_heard_out = not chunk
+        self.lines += (texts := [line.decode(errors="replace").rstrip() for line in lines])
+        return texts
+
+    def exceptions(self) -> str:
+        """The last exception of each process, in the order in which the processes first failed."""
+        output, failed = defaultdict(list), []
+        for line in self.lines:
+            process, text = _LOGGED.findall(_COLOUR.sub("", line))[0]
+            output[process].append(text)
+            if text.endswith("Traceback (most recent call last):"):
+                failed.append(process)
+        found = dict.fromkeys(last_words(output[process]) for process in dict.fromkeys(failed))
+        return "\nThen: ".join(f"{text:.500}" for text in [*found][:3])
+
+    def ending(self) -> str:
+        """How it ended, as in "exited with status 1: KeyError: 'x'"."""
+        words = self.exceptions() or f"{last_words(self.lines):.500}"
+        return f"{describe_exit(self.process.wait())}{f': {words}' if words else '.'}"
+
+
+class Follower:
+    """`supervise` returns the seconds to add to the timeout, or None to stop the workload."""
+
+    def __init__(
+        self,
+        group: ProcessGroup,
+        workload: Workload,
+        progress: Progress,
+        supervise: Callable[[], float | None],
+    ) -> None:
+        self.group, self.workload, self.progress = group, workload, progress
+        self._supervise, self._began = supervise, time.monotonic()
+        self._selector = selectors.PollSelector()
+        self._children: list[Child] = []
+        self.stalls = Stalls(group)
+
+    def add(self, process: subprocess.Popen[bytes]) -> Child:
+        assert process.stdout is not None
+        self._children.append(child := Child(process))
+        self._selector.register(process.stdout, selectors.EVENT_READ, child)
+        return child
+
+    def close(self) -> None:
+        for child in self._children:
+            assert child.process.stdout is not None
+            child.process.stdout.close()
+
+    def wait(self, is_over: Callable[[], bool], waiting: Callable[[], str] = str) -> None:
+        """Relay output until `is_over`. `waiting` gives a sentence on what is being waited for."""
+        name, timeout = self.workload.name, self.workload.timeout or inf
+        while not is_over():
+            allowance = self._step()
+            if time.monotonic() - self._began > timeout + allowance and not is_over():
+                for line in (f"Workload {name} is out of time.", *self.stalls.places()):
+                    self.progress.log(line)
+                raise Trouble(
+                    f"passed its timeout of {timeout:g} s.{waiting()} Raise it, or do less work."
+                )
+            for line in self.stalls.report(f"Workload {name}", waiting()):
+                self.progress.log(line)
+
+    def linger(self, is_over: Callable[[], bool], seconds: float) -> bool:
+        """Relay output until `is_over`, for at most this long. The timeout does not apply."""
+        deadline = time.monotonic() + seconds
+        while not is_over() and time.monotonic() < deadline:
+            self._step()
+        return is_over()
+
+    def finish(self, child: Child) -> None:
+        """Wait for a workload that ends by itself. Raises Trouble if it fails."""
+        self.wait(child.has_exited)
+        if not self.linger(child.is_done, _STRAGGLERS):
+            name = self.workload.name
+            self.progress.log(f"Workload {name} left processes running. Stopping them.")
+        if child.process.returncode:
+            raise Trouble(child.ending())
+
+    def _step(self) -> float:
+        for key, _ in self._selector.select(0.05 if self._selector.get_map() else 0.002):
+            if not (chunk := os.read(key.fd, 65536)):
+                self._selector.unregister(key.fileobj)
+            self.stalls.note_output()
+            for line in key.data.take(chunk):
+                self.progress.log(line)
+        if (allowance := self._supervise()) is None:
+            raise Trouble("was stopped.")
+        return allowance
