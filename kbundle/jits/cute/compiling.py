@@ -10,11 +10,10 @@ from typing import Any
 
 from cutlass._mlir import ir
 from cutlass.base_dsl import common, compiler, env_manager
-from cutlass.base_dsl.dsl_lock import dsl_lock
 from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.cute import NAME, describing, launching, lowered
+from kbundle.jits.cute import NAME, describing, launching, lowered, releases
 from kbundle.jits.traced import Traced, leave, probing, setting
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
@@ -24,7 +23,8 @@ from kbundle.runtime.devices.current import current_device, is_dry_run
 _OF_ONE_COMPILE = ("compile_options", "kernel_info", "num_kernels")
 """What the DSL forgets as soon as it has compiled."""
 _NO_HOST_CODE = "CuTe DSL needs its host code. Set `host_code = true` in [capture]."
-_served: ContextVar[Code | None] = ContextVar("served", default=None)
+_is_served = ContextVar("is_served", default=False)
+"""Whether the module in hand is the bundle's, which has been compiled already."""
 
 Listener = Callable[[Specialization, Code | None, Any], None]
 compiling: ContextVar[Listener | None] = ContextVar("compiling", default=None)
@@ -81,21 +81,22 @@ class _Compile:
         with self._resumed(may_cache=self._keeps):
             return self._stock(**self._given)
 
-    def served(self, code: Code) -> Any:
+    def served(self, host: bytes, cubin: bytes) -> Any:
         if path := self._options.full_cubin_path:
-            Path(path).write_bytes(bytes(code.module.image))
-        with self._resumed(may_cache=False), setting(_served, code):
-            return self._stock(**self._given | {"function_name": self._entry})
+            Path(path).write_bytes(cubin)
+        with self._resumed(may_cache=False), setting(_is_served, True):
+            module = ir.Module.parse(lowered.join(host.decode(), cubin))
+            return self._stock(**self._given | {"module": module, "function_name": self._entry})
 
     @contextmanager
     def _resumed(self, *, may_cache: bool) -> Iterator[None]:
         dsl, settings = self._dsl, self._dsl.envar
         with (
-            dsl_lock,
+            releases.lock,
             self._module.context,
             ir.Location.unknown(),
             common.active_env_manager(settings),
-            common.active_compile_options(self._options),
+            releases.using_options(self._options),
         ):
             before = {name: getattr(dsl, name) for name in self._state}
             was_off = settings.disable_file_caching
@@ -126,7 +127,10 @@ def install(answers: Answers, *, is_replay: bool) -> None:
 
         def finish() -> Any:
             code = answers.code(traced)
-            function = job.served(code) if code and code.launcher else traced.stock()
+            if code and code.launcher:
+                function = job.served(code.launcher, bytes(code.module.image))
+            else:
+                function = traced.stock()
             if listener:
                 listener(traced.wanted, code, function)
             return launching.watched(function, traced.wanted, code)
@@ -136,12 +140,11 @@ def install(answers: Answers, *, is_replay: bool) -> None:
         return finish()
 
     def compile(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not ((code := _served.get()) and code.launcher):
+        if not _is_served.get():
             return stock_compile(self, module, *args, **kwargs)
-        made = ir.Module.parse(lowered.join(code.launcher.decode(), bytes(code.module.image)))
         if self._post_compile_hook:
-            self._post_compile_hook(made)
-        return made
+            self._post_compile_hook(module)
+        return module
 
     patch(CutlassBaseDSL, compile_and_cache=compile_and_cache)
     patch(compiler.Compiler, compile=compile)

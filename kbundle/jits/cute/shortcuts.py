@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from cutlass._mlir import ir
 from cutlass.base_dsl.compiler import CompileCallable
 from cutlass.cutlass_dsl import CuTeDSL
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.cute import NAME, describing, keys
+from kbundle.jits.cute import NAME, describing, keys, releases
 from kbundle.jits.cute.compiling import Listener, compiling
 from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
 from kbundle.jits.reads import Reads
@@ -46,7 +47,7 @@ def install(answers: Answers) -> None:
 
     def compile(self: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
         def trace(listener: Listener = lambda *_: None) -> Any:
-            with setting(compiling, listener):
+            with releases.lock, setting(compiling, listener):
                 return stock(self, func, *args, **kwargs)
 
         function, arguments = _unbound(func, args)
@@ -141,19 +142,28 @@ def _is_plain(compiled: Any) -> bool:
     """Whether a call of it is just a call of its host code."""
     return (
         hasattr(compiled, "kbundle_keywords")
-        and not compiled.execution_args.args_require_tvm_ffi_conversion
+        and not releases.converts_arguments(compiled)
         and not compiled.total_added_arguments
     )
 
 
 def _export(compiled: Any, code: Code) -> bytes | None:
+    _aim_at_baseline_cpu(compiled.ir_module)
     with tempfile.TemporaryDirectory() as folder:
-        options = {"export_only_tvm_ffi_symbols": True, "host_cpu": _BASELINE_CPU}
-        compiled.export_to_c(str(path := Path(folder, "host.o")), _ENTRY, **options)
+        path = Path(folder, "host.o")
+        compiled.export_to_c(str(path), _ENTRY, export_only_tvm_ffi_symbols=True)
         made = path.read_bytes()
     before, cubin, after = made.partition(bytes(code.module.image))
     parts = before, hashlib.sha256(cubin).digest(), after, compiled.kbundle_keywords
     return pickle.dumps(parts) if cubin else None
+
+
+def _aim_at_baseline_cpu(module: Any) -> None:
+    """LLVM would use all that this CPU has, unless each function names another."""
+    cpu = ir.StringAttr.get(_BASELINE_CPU, module.context)
+    none = ir.Attribute.parse("#llvm.target_features<[]>", module.context)
+    for function in (each for each in module.body if each.operation.name == "llvm.func"):
+        function.attributes["target_cpu"], function.attributes["target_features"] = cpu, none
 
 
 def _load(build: Build, code: Code) -> Callable[..., Any] | None:

@@ -14,7 +14,7 @@ from tilelang.autotuner.param import AutotuneResult
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.names import name_of
-from kbundle.jits.tilelang import NAME
+from kbundle.jits.tilelang import NAME, releases
 from kbundle.jits.traced import (
     finished,
     passing_over,
@@ -84,8 +84,7 @@ class _Call:
 
     def kernel(self, config: int) -> Any:
         if config not in self._kernels:
-            given = dict(self._tuner.configs[config])
-            given[stock._PASS_CONFIGS_KEY] = given.pop("pass_configs", None)
+            given = releases.compile_arguments(self._tuner.configs[config])
             with setting(probing, True):
                 self._kernels[config] = self._compile(**given)
         return self._kernels[config]
@@ -98,9 +97,8 @@ class _Call:
             return profiler
 
         try:
-            self._tuner._benchmark_target(
-                SimpleNamespace(get_profiler=untimed), 0, 0, 1, self._state
-            )
+            options = {"benchmark_state": self._state, **releases.no_early_stop()}
+            self._tuner._benchmark_target(SimpleNamespace(get_profiler=untimed), 0, 0, **options)
         except AssertionError as error:
             raise Refused(f"fails the program's check: {error!s:.200}") from None
         return self._state.jit_input_tensors

@@ -34,6 +34,8 @@ class TileLang(TracedBackend):
         from tilelang import env
         from tilelang.contrib import nvcc
 
+        from kbundle.jits.tilelang.releases import own_flags
+
         if not (env.CUDA_HOME and os.path.exists(nvcc.get_nvcc_compiler())):
             cause = f"{wanted.kernel}: TileLang compiles with nvcc, and finds none."
             raise CompileError(cause, "Install the CUDA toolkit, or set CUDA_HOME.")
@@ -47,7 +49,7 @@ class TileLang(TracedBackend):
                 "has another of. Make that call in a workload."
             )
             return self.rejection(wanted, tools, cause, cacheable=False)
-        flags = [*nvcc.default_compile_options(), *(files.get(f, f) for f in payload["flags"])]
+        flags = [*own_flags(), *(files.get(f, f) for f in payload["flags"])]
         others = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
         others[REAL_TOOLS] = "1"  # This compile is kbundle's own, so no stand-in is to record it.
         try:

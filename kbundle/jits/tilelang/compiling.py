@@ -15,13 +15,14 @@ from kbundle.jits.spelling import Unspellable
 from kbundle.jits.tilelang import NAME, describing, lowering
 from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.headers import Unfollowable
+from kbundle.jits.tilelang.releases import Route
 from kbundle.jits.tilelang.shortcuts import Call, watcher
 from kbundle.jits.traced import Pending, Traced, finished, leave, probing, shortcut
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.launch.uses import note_use
 
-_OPTIONS = "out_idx", "pass_configs", "compile_flags", "backend_context"
+_OPTIONS = "out_idx", "pass_configs", "compile_flags"
 _OF_THE_HOSTS_SOURCE = "export_library", "get_host_source"
 """The methods for which a shortcut is lowered after all."""
 _OTHER_ROUTE = "only TileLang's default route is captured, by TVM FFI and nvcc to one cubin."
@@ -62,7 +63,8 @@ class _Compile:
         answers, call, build, reads = self._answers, self._call, self._build, None
         is_shipping = answers.mode is Mode.RECORD and build.key
         with watcher.watching() if is_shipping else nullcontext():
-            found = lowering.lower(partial(tilelang.JITKernel, call.func, **call.options))
+            options = call.options | call.route.keywords
+            found = lowering.lower(partial(tilelang.JITKernel, call.func, **options))
         if not found:
             leave(answers, NAME, build.name, _OTHER_ROUTE)
             return self._stock()
@@ -104,18 +106,18 @@ def install(answers: Answers) -> None:
 
     def cached(*args: Any, **kwargs: Any) -> Any:
         (call := signature.bind(*args, **kwargs)).apply_defaults()
-        func, context = call.arguments["func"], call.arguments["backend_context"]
+        func, route = call.arguments["func"], Route.of(call.arguments)
         stock: Callable[[], Any] = partial(stock_cached, *args, **kwargs)
-        if not (context and context.target.kind.name == "cuda"):
+        if not route.is_cuda:
             return stock()
         origin = origins.pop(func, None) or Origin.of_function(func)
         if answers.skips(origin.kernel):
             return stock()
-        if context.execution_backend.name != "tvm_ffi":
+        if route.execution_backend != "tvm_ffi":
             leave(answers, NAME, origin.kernel, _OTHER_ROUTE)
             return stock()
         options = {name: call.arguments[name] for name in _OPTIONS}
-        job = _Compile(answers, asked := Call(func, options, origin), stock)
+        job = _Compile(answers, asked := Call(func, options, route, origin), stock)
         if not asked.build.key:
             return job.kernel()
         # The key does not say which folders the flags name.

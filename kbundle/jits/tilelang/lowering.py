@@ -11,6 +11,7 @@ from tilelang.contrib import nvcc
 from tilelang.cuda import target
 
 from kbundle.hooks.patching import patch
+from kbundle.jits.tilelang import releases
 from kbundle.jits.traced import setting
 
 _PLACEHOLDER = b"kbundle has the cubin"
@@ -40,7 +41,8 @@ def lower(make: Callable[[], Any]) -> tuple[Any, Lowered] | None:
     """The kernel that `make` gives has no code for the device. None unless that is nvcc's cubin."""
     with setting(_calls, calls := list[Any]()):
         kernel = make()
-    if len(calls) != 1 or calls[0][1] != "cubin":
+    own = releases.own_flags()
+    if len(calls) != 1 or calls[0][1] != "cubin" or calls[0][3][: len(own)] != own:
         return None
     (source, _, arch, options), host = calls[0], kernel.artifact.rt_mod
     packed = tvm_ffi.get_global_func("runtime.ModulePackImportsToTensor")(host).numpy().tobytes()
@@ -51,8 +53,7 @@ def lower(make: Callable[[], Any]) -> tuple[Any, Lowered] | None:
         getattr(size := f.attrs.get("dyn_shared_memory_buf"), "value", size) for f in functions
     )
     shared = max((size for size in sizes if isinstance(size, int)), default=0)
-    flags = options[len(nvcc.default_compile_options()) :]
-    return kernel, Lowered(source, " ".join(arch), flags, shared, head)
+    return kernel, Lowered(source, " ".join(arch), options[len(own) :], shared, head)
 
 
 def install() -> None:
@@ -64,11 +65,9 @@ def install() -> None:
             calls.append((source, kind, arch, options))
         return bytearray(_PLACEHOLDER)
 
-    patch(
-        nvcc,
-        compile_cuda=unless_lowering(nvcc.compile_cuda, note),
-        toolchain_stamp=unless_lowering(nvcc.toolchain_stamp, dict),
-    )
+    patch(nvcc, compile_cuda=unless_lowering(nvcc.compile_cuda, note))
+    if releases.STAMPS_THE_TOOLCHAIN:
+        patch(nvcc, toolchain_stamp=unless_lowering(nvcc.toolchain_stamp, dict))
     for name in ("load", "save"):
         unused = unless_lowering(getattr(CUDABinaryCache, name), lambda *_: None)
         patch(CUDABinaryCache, **{name: staticmethod(unused)})

@@ -21,6 +21,7 @@ from kbundle.jits.reads import Reads, Watcher
 from kbundle.jits.tilelang import NAME, describing, headers
 from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.lowering import Lowered
+from kbundle.jits.tilelang.releases import Route
 from kbundle.jits.traced import option_inputs, shown, spelled, variable_inputs, variables
 from kbundle.model.builds import Build, differences, hidden
 from kbundle.model.encoding import digest
@@ -37,9 +38,9 @@ watcher = Watcher(["tilelang", "tvm"])
 class Call:
     """A `PrimFunc` with its options, before it is lowered."""
 
-    def __init__(self, func: Any, options: dict[str, Any], origin: Origin) -> None:
-        self.func, self.options, self.origin = func, options, origin
-        self._script, self._context = func.script(show_meta=True), options["backend_context"]
+    def __init__(self, func: Any, options: dict[str, Any], route: Route, origin: Origin) -> None:
+        self.func, self.options, self.route, self.origin = func, options, route, origin
+        self._script = func.script(show_meta=True)
         given = (options["pass_configs"] or {}).items()
         configs = {getattr(name, "value", name): value for name, value in given}
         own = (configs.pop(_FLAGS, None), options["compile_flags"])
@@ -50,8 +51,8 @@ class Call:
             **option_inputs(f"{name}={value}" for name, value in configs.items()),
             "the option out_idx": options["out_idx"],
             **headers.flag_inputs(headers.without_paths(self.flags)[0]),
-            "the target": self._context.target,
-            "the host's target": self._context.target_host,
+            "the target": route.target,
+            "the host's target": route.target_host,
             **variable_inputs(variables("TILELANG_", "TL_", "NVCC_")),
             "the release of TileLang": tilelang.__version__,
             "the release of TVM FFI": tvm_ffi.__version__,
@@ -63,8 +64,8 @@ class Call:
 
     def as_of_version_3(self) -> Build:
         """What a bundle of format version 3 knows it by. Such a bundle has recorded no reads."""
-        given = {name: repr(v) for name, v in self.options.items() if name != "backend_context"}
-        targets = [str(self._context.target), str(self._context.target_host)]
+        given = {name: repr(v) for name, v in self.options.items()}
+        targets = [str(self.route.target), str(self.route.target_host)]
         around = variables("TILELANG_", "TL_"), tvm_ffi.__version__, platform.machine(), _sources()
         return Build(NAME, self.origin.kernel, digest([self._script, given, targets, around]))
 
@@ -100,9 +101,7 @@ class Call:
                 CachedTextSource(text=fields["source"]),
                 str(path),
                 extrac_params(self.func),
-                self._context.target,
-                self._context.target_host,
-                execution_backend="tvm_ffi",
+                **self.route.keywords,
                 **self.options,
             )
         Lowered(**fields).attach(kernel.adapter.executable, cubin)
@@ -115,7 +114,8 @@ class Call:
 
 def _words(flags: Any) -> list[str]:
     """As TileLang splits them."""
-    return list(nvcc.default_compile_options(flags)[len(nvcc.default_compile_options()) :])
+    listed = [flags] if isinstance(flags, str) else flags
+    return list(nvcc.default_compile_options(listed)[len(nvcc.default_compile_options()) :])
 
 
 @cache

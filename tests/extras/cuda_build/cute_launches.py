@@ -9,6 +9,8 @@ The hooks go in by `patch`, or a shortcut would take them for the program's chan
 
 import json
 import sys
+from functools import partial
+from pathlib import Path
 
 from kbundle.hooks.patching import patch
 
@@ -85,22 +87,38 @@ def _on_tracer(module, log):
     patch(module.BaseDSL, generate_mlir=trace)
 
 
+def _launch(log, data, function, *arguments):
+    _note(log, lambda: data)
+    if log:
+        try:
+            function(*arguments)
+        except Exception as error:
+            if "cudaError" not in str(error):
+                raise
+
+
+def _on_loaded_objects(module, log):
+    def __init__(self, file_path, *args, **kwargs):
+        self.data = Path(file_path).read_bytes()
+        stock_open(self, file_path, *args, **kwargs)
+        if self.data in _objects:
+            _objects.remove(self.data)
+
+    def __getattr__(self, name):
+        function = stock_get(self, name)
+        return partial(_launch, log, self.data, function) if self.enable_tvm_ffi else function
+
+    kind = module.ExternalBinaryModule
+    stock_open, stock_get = kind.__init__, kind.__getattr__
+    patch(kind, __init__=__init__, __getattr__=__getattr__)
+
+
 def _on_wrappers(module, log):
     stock = module.make_kwargs_wrapper
 
     def make_kwargs_wrapper(function, *args, **kwargs):
         data = _objects.pop() if _objects else None
-
-        def launch(*arguments):
-            _note(log, lambda: data)
-            if log:
-                try:
-                    function(*arguments)
-                except Exception as error:
-                    if "cudaError" not in str(error):
-                        raise
-
-        return stock(launch if data else function, *args, **kwargs)
+        return stock(partial(_launch, log, data, function) if data else function, *args, **kwargs)
 
     module.make_kwargs_wrapper = make_kwargs_wrapper
 
@@ -110,5 +128,6 @@ HOOKS = {
     "cutlass.cutlass_dsl.cuda_jit_executor": _on_functions,
     "cutlass.base_dsl.compiler": _on_engines,
     "cutlass.base_dsl.dsl": _on_tracer,
+    "cutlass.base_dsl.export.external_binary_module": _on_loaded_objects,
     "tvm_ffi.utils.kwargs_wrapper": _on_wrappers,
 }
