@@ -28,6 +28,14 @@ def environment(scratch: Path) -> dict[str, str]:
     return {origins.VARIABLE: str(folder)}
 
 
+def note_refusals(scratch: Path) -> None:
+    """Journal what was refused in the processes that had no torch to report it."""
+    for event in origins.events(scratch / _FOLDER):
+        if event.kind == "refused":
+            text = f"a dry run cannot {event.text}. Run `kbundle replay --on-device`."
+            Journal(scratch).add(entry("refused", text=text))
+
+
 def conclude(scratch: Path) -> None:
     """Once the workload has ended, journal each kernel that is left out, and each that launched."""
     if not (events := origins.events(scratch / _FOLDER)):
@@ -46,9 +54,8 @@ def conclude(scratch: Path) -> None:
 
     for event in sorted(events):
         if event.kind == "refused":
-            text = f"a dry run cannot {event.text}. Run `kbundle replay --on-device`."
-            journal.add(entry("refused", text=text))
-        elif (file := file_of(event.sha256)) is None:
+            continue
+        if (file := file_of(event.sha256)) is None:
             journal.add(entry("left", kernel=event.text, cause=_cause(event.path, scratch)))
         elif event.kind == "launched":
             journal.add(entry("launched", sha256=file, symbol=event.text))

@@ -46,6 +46,7 @@ def _dry(
             environment.pop("CUDA_VISIBLE_DEVICES", None)
     environment |= management.environment(device, workload.gpus, scratch, environment)
     yield environment | provenance.environment(scratch)
+    provenance.note_refusals(scratch)
     if session.mode != "check":
         provenance.conclude(scratch)
 

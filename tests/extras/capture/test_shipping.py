@@ -165,8 +165,9 @@ def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it
             pass
     """
     program.capture({"main.py": script(FILL, main)})
-    *_, note = program.json("replay")["notes"]
-    assert "main.py:12: `item` or `bool` reads a value that the dry run made up" in note
+    error = program.fails("replay")
+    assert "main.py:12: `item` or `bool` reads a value that the dry run made up" in error
+    assert 'tolerate = ["readback"]' in error
 
 
 def test_three_recorded_batches_serve_all_to_64_with_no_compile_or_benchmark(program):
