@@ -18,6 +18,8 @@ HEADERS = {"Content-Type": "application/json"}
 if key := os.environ.get("SERVER_API_KEY"):
     HEADERS["Authorization"] = f"Bearer {key}"
 LONGEST = 20_000  # A prompt of this many tokens is prefilled in chunks, if the model takes it.
+# These turn off the sampling that a model's own generation config may ask for.
+DEFAULTS = {"temperature": 0, "top_k": -1, "top_p": 1, "max_tokens": 4, "ignore_eos": True}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 
 
@@ -33,7 +35,7 @@ def tokens(count):
 
 
 def send(request):
-    body = {"model": MODEL["id"], "max_tokens": 4, "temperature": 0, "ignore_eos": True, **request}
+    body = {"model": MODEL["id"], **DEFAULTS, **request}
     try:
         call("/v1/completions", body)
     except HTTPError as error:
@@ -73,8 +75,8 @@ for prompt in (prefix, prefix, prefix[:-40] + tokens(21)):
 # A server ignores the fields that only another has.
 OPTIONS = [
     {"temperature": 1},
-    {"temperature": 0.8, "top_k": 20, "top_p": 1},
-    {"temperature": 0.8, "top_k": -1, "top_p": 0.9},
+    {"temperature": 0.8, "top_k": 20},
+    {"temperature": 0.8, "top_p": 0.9},
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9},
     {"temperature": 0.8, "min_p": 0.05},
     {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "seed": 1},

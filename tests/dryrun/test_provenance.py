@@ -111,6 +111,7 @@ def test_a_library_with_nvidias_runtime_inside_is_named_with_the_flag_to_pass(sc
     python(f"CDLL({str(library)!r}).go()", **provenance.environment(scratch))
     provenance.conclude(scratch)
     assert [item["kernel"] for item in journalled(scratch)] == ["a.so"]
+    provenance.note_refusals(scratch)
     (refusal,) = journalled(scratch, "refused")
     assert "`--cudart shared`" in refusal["text"]
     assert "--on-device" in refusal["text"]

@@ -20,7 +20,8 @@ def test_a_caught_refusal_fails_replay_and_check_until_the_printed_line_is_added
     error = project.fails("replay", "--tolerate", "cuF*")
     assert "cuSecond: a.py:1: a dry run cannot call cuSecond" in error
     assert not (project / sample.TRACE).exists()
-    assert (line := error.splitlines()[-1]) == '  tolerate = ["cuF*", "cuSecond"]'
+    line = error.splitlines()[-1]
+    assert line == '  tolerate = ["cuF*", "cuSecond"]'
     project.edit("kbundle.toml", '"workload.py"]', f'"workload.py"]\n{line}')
     report = project.json("ship", "--tolerate", "idle")
     note = "Workload main tolerates 'idle', which matches no refusal that it met."

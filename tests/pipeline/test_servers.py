@@ -63,7 +63,8 @@ def test_a_server_ships_what_its_drive_asks_for_and_no_proxy_is_used(server, mon
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         drive = "assert 'KBUNDLE_SESSION' not in os.environ; get(20000)"
-        assert (project := server(drive=drive)).json("ship")["check"]["launches"] == 1
+        project = server(drive=drive)
+        assert project.json("ship")["check"]["launches"] == 1
     assert sample.shipped(project) == {("scale", "float", 256, "sm_90")}
     project.edit("kbundle.toml", '"drive.py"', '"drive.py", "more"')
     assert "replay" in project.fails("prune")

@@ -111,7 +111,8 @@ def test_check_launches_as_production_does_and_still_knows_what_a_launch_writes(
         except DryRunError:
             open("seen", "w").write(f"{len(made)} {x.tolist()}")
     """
-    program.capture({"main.py": main}, table='untuned = "first"', workload='writes = ["seen"]')
+    keys = 'writes = ["seen"]\ntolerate = ["readback"]'
+    program.capture({"main.py": main}, table='untuned = "first"', workload=keys)
     assert program.write({"seen": ""}).json("ship")["check"]["launches"] == 1
     assert (program / "seen").read_text() == "1 [1.0, 1.0]"
 

@@ -73,7 +73,7 @@ def test_a_strict_driver_takes_launches_from_autograds_threads_and_on_a_second_g
 
 def test_small_collectives_give_real_results_under_spawn(program):
     start(program, "ranks.py")
-    assert program.json("replay")["candidates"]
+    assert program.json("replay", "--tolerate", "readback")["candidates"]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_warm_cache_hides_nothing_and_gains_nothing_and_outputs_are_made_up(ap
     app.stock(CUTE_DSL_CACHE_DIR=str(cache))
     warm = sorted(cache.rglob("*"))
     monkeypatch.setenv("CUTE_DSL_CACHE_DIR", str(cache))
-    done = app.run("replay", "--", "python", "main.py", "read", "idle")
+    done = app.run("replay", "--tolerate", "readback", "--", "python", "main.py", "read", "idle")
     assert "4 candidates" in done.stdout
     assert done.output.count("DryRunError") == 3
     assert sorted(cache.rglob("*")) == warm != []
