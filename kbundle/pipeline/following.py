@@ -8,6 +8,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from math import inf
+from urllib.parse import urlsplit
 
 from kbundle.model.recipe import Workload
 from kbundle.pipeline.stalls import Stalls
@@ -127,9 +128,15 @@ class Follower:
         for key, _ in self._selector.select(0.05 if self._selector.get_map() else 0.002):
             if not (chunk := os.read(key.fd, 65536)):
                 self._selector.unregister(key.fileobj)
-            self.stalls.note_output()
-            for line in key.data.take(chunk):
+            for line in (lines := key.data.take(chunk)):
                 self.progress.log(line)
+            if not (lines and all(map(self._is_poll, lines))):
+                self.stalls.note_output()
         if (allowance := self._supervise()) is None:
             raise Trouble("was stopped.")
         return allowance
+
+    def _is_poll(self, line: str) -> bool:
+        """A server's log of the requests for `ready` is no sign that it is getting anywhere."""
+        ready = self.workload.ready
+        return bool(ready) and f"GET {urlsplit(ready).path or '/'}" in line

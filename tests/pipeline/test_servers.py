@@ -154,6 +154,12 @@ def test_ready_must_be_a_url_on_the_loopback(project, keys):
     assert "workloads.main.ready: " in project.fails("build", status=2)
 
 
+def test_a_servers_log_of_being_polled_does_not_hide_a_stall(server, monkeypatch):
+    monkeypatch.setattr(stalls, "QUIET", 0.6)
+    change = "answer = lambda path: 503 if (polls.append(1) or len(polls) < 6) else 200; polls = []"
+    assert "/health answers 503" in server(change).run("replay", status=1).stderr
+
+
 def test_traces_from_before_servers_stay_valid():
     assert Workload("a", ("b",), tolerate=("c",)).definition == digest([("b",), {}, False])
 
