@@ -51,6 +51,9 @@ class Builder:
         if lacking := next((path for path in request.outputs if not os.path.isfile(path)), None):
             raise Uncapturable(f"it does not write {lacking}")
         outputs = [Path(path).read_bytes() for path in request.outputs]
+        for path in (word for word in request.flags if word.startswith("/") and ".so" in word):
+            if any(os.fsencode(f"\0{path}\0") in data for data in outputs):
+                raise Uncapturable(f"it will load {path} by that path, since that has no soname")
         log = b"" if request.is_ninjas else _without_places(seen.log, request)
         product = Product(outputs, log, *labelling.reads(torchs_release(request)))
         self._shelf.put(request.key, product)

@@ -30,7 +30,8 @@ class Labelling:
     def __init__(self, request: Request, seen: Observed, states: States, home: str) -> None:
         self._request, self._roots, self._seen, self._states = request, request.roots, seen, states
         self._home = home
-        self._tried = {tidy(path) for path in seen.names["h"] | seen.names["r"] if path}
+        self._copied = {tidy(path) for path in seen.names["h"] | seen.names["r"] if path}
+        self._tried = self._copied | {tidy(path) for path in seen.names["l"] if path}
         self._real = {path: os.path.realpath(self._at(path)) for path in self._tried}
         prefixes = (_COMPILERS_OWN.match(real) for real in self._real.values())
         self._prefixes = {"", *(match[1] for match in prefixes if match)}
@@ -44,11 +45,14 @@ class Labelling:
         """What production must match, and then what was read of the toolkit and the system."""
         labelled, given, loose = set[str](), set[str](), set[str]()
         written = (os.path.realpath(self._at(path)) for path in self._seen.names["w"])
-        own = {*written, *map(os.path.realpath, self._request.sources)}
+        # A source's name is not in the key, so one that is also included by name is a read too.
+        sources = (path for path in self._request.sources if not self._is_included(path))
+        own = {*written, *map(os.path.realpath, sources)}
         passing = "/proc/", "/sys/", f"{os.path.realpath(self._home)}/"
         for path, real in (self._real | {path: path for path in extra}).items():
-            # A shared library is not copied into the product, and is found again as that loads.
-            is_shared = _SHARED.search(path) and (os.path.exists(real) or path[-1].isdigit())
+            # A linker does not copy a shared library, which is found again as the product loads.
+            is_linked = _SHARED.search(path) and path not in self._copied
+            is_shared = is_linked and (os.path.exists(real) or path[-1].isdigit())
             if real in own or is_shared or "tmpxft_" in os.path.basename(path):
                 continue
             if labels := [*self._labels(path)]:
@@ -78,6 +82,10 @@ class Labelling:
             if nearest in (None, folder) or self._is_named(rest.split("/")[1]):
                 nearest = nearest or folder
                 yield label + rest
+
+    def _is_included(self, path: str) -> bool:
+        name = os.fsencode(os.path.basename(path))
+        return any(name + mark in text for text in self._texts for mark in (b'"', b">"))
 
     def _names_folder(self, name: str) -> bool:
         return any(os.fsencode(f"{mark}{name}/") in text for text in self._texts for mark in '"<')

@@ -92,7 +92,7 @@ class _File:
                 ordered[edge] = None
 
         for target in targets or self._defaults or self._edges:
-            visit(self._edges[target])
+            visit(self._edges[os.path.normpath(target)])
         return [_words(self._value(edge, "command")) for edge in ordered if edge.rule != "phony"]
 
     def deleted_depfiles(self) -> list[str]:
@@ -113,7 +113,7 @@ class _File:
         return self._variables.get(name, "")
 
     def _paths(self, text: str) -> list[str]:
-        return [self._expanded(path) for path in _PATH.findall(text)]
+        return [os.path.normpath(self._expanded(path)) for path in _PATH.findall(text)]
 
     def _expanded(self, text: str) -> str:
         return _substituted(text, lambda name: self._variables.get(name, ""))

@@ -1,7 +1,8 @@
 /* Preloaded into the compilers of a build. For each path that one tries and each variable that it
  * reads, this appends a letter, the name and a zero to the file that KBUNDLE_READS names.
  *
- * The letter is h for a preprocessor's path, r for another tool's, w for a write, v for a variable.
+ * The letter is h for a preprocessor's path, l for a linker's, r for another tool's, w for a write
+ * and v for a variable.
  */
 #define _GNU_SOURCE
 #undef _FORTIFY_SOURCE
@@ -28,10 +29,17 @@ static int is_preprocessor(void) {
     return !strncmp(program, "cc1", 3) || strstr(program, "clang");
 }
 
+static int is_linker(void) {
+    const char *program = program_invocation_short_name;
+    return !strncmp(program, "ld", 2) || strstr(program, "-ld") || strstr(program, "link") ||
+           !strcmp(program, "collect2") || !strcmp(program, "mold");
+}
+
 /* The log is opened each time, since a tool may close what it does not know. */
 static void note(char kind, const char *name) {
     int saved = errno, log = syscall(SYS_openat, CWD, variable("KBUNDLE_READS"), WRITE_ONLY | APPEND);
     if (kind == 'r' && is_preprocessor()) kind = 'h';
+    if (kind == 'r' && is_linker()) kind = 'l';
     struct iovec parts[] = {{&kind, 1}, {(void *)name, strlen(name) + 1}};
     /* A read that goes unseen could make stale code, so the build must fail instead. */
     if (writev(log, parts, 2) != (ssize_t)strlen(name) + 2) _exit(70);

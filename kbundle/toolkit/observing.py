@@ -10,9 +10,10 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from kbundle.compiler.pool import usable_cores
@@ -74,11 +75,7 @@ def observe(request: Request, home: str) -> Observed:
 
 
 def _run_all(request: Request, watched: dict[str, str], plain: dict[str, str]) -> bytes:
-    started: dict[str, Future[bytes]] = {}
-
     def run(step: Step) -> bytes:
-        for path in step.after:
-            started[path].result()
         if request.is_ninjas:
             os.makedirs(os.path.dirname(step.output), exist_ok=True)
         try:
@@ -98,11 +95,15 @@ def _run_all(request: Request, watched: dict[str, str], plain: dict[str, str]) -
 
     pool = ThreadPoolExecutor(request.jobs or usable_cores())
     try:
-        for step in request.steps:
-            started[step.output] = pool.submit(run, step)
-        return b"".join(future.result() for future in started.values())
+        rounds = (pool.map(run, steps) for _, steps in groupby(request.steps, _company))
+        return b"".join(log for logs in rounds for log in logs)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _company(step: Step) -> object:
+    """Compiles of one kind run together. A link may need any output, even through `-l`."""
+    return step if step.after or step.kind in ("library", "program") else step.kind
 
 
 def _build_observer(folder: Path) -> None:

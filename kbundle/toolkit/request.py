@@ -21,6 +21,8 @@ _FOLDERS = (
 )
 _OUTPUTS = ("-o", "--output-file", "--output-obj")
 _DEPFILES = ("-MF", "--dependency-output")
+_MAKES_DEPFILE = {"-MD", "-MMD", "--generate-dependencies-with-compile"}
+_DEVICE = re.compile(r"/dev/(?!shm/)|/proc/")
 _IDLE = ("-ccbin", "--compiler-bindir", "-t", "--threads")
 """The first two choose the host compiler, which no key covers, and the others change no code."""
 _WITH_VALUE = {*_FOLDERS, *_OUTPUTS, *_DEPFILES, *_IDLE}
@@ -59,7 +61,8 @@ class Step:
         self.sources: list[str] = []
         self.after: set[str] = set()
         """The outputs of earlier steps that it reads."""
-        self.output = self.depfile = ""
+        self.output = self.depfile = self.target = ""
+        """`target` is the output as the command spells it."""
         phase = next(filter(None, map(_PHASE.fullmatch, self.words)), None)
         self.kind = "library" if {"-shared", "--shared"} & {*self.words} else "program"
         """That of its output, as an artifact."""
@@ -96,10 +99,12 @@ class Request:
             if not step.output:
                 step.output = self._usual_output(step)
                 step.spelled += ["-o", self._make(step.output)]
+            if not step.depfile and not _MAKES_DEPFILE.isdisjoint(step.words):
+                step.depfile = f"{os.path.splitext(step.output)[0]}.d"
         used = {path for step in self.steps for path in step.after}
-        self.outputs = [step.output for step in self.steps if step.output not in used]
-        self.kinds = [step.kind for step in self.steps if step.output not in used]
-        if not self.outputs or any(path.startswith(("/dev/", "/proc/")) for path in self.outputs):
+        kept = [step for step in self.steps if step.kind != "object" or step.output not in used]
+        self.outputs, self.kinds = [step.output for step in kept], [step.kind for step in kept]
+        if not self.outputs or any(map(_DEVICE.match, self.outputs)):
             raise Uncapturable("it writes no file")
         self.variables = {name: value for name, value in self._variables() if value}
         self.digests = {name: hashlib.sha256(text).hexdigest() for name, text in self.texts.items()}
@@ -123,7 +128,7 @@ class Request:
                 for folder in value.split(",") if step.tool == "nvcc" else [value]:
                     yield from (flag, self.roots.label(folder))
             elif flag in _OUTPUTS:
-                step.output = self._absolute(value)
+                step.target, step.output = value, self._absolute(value)
                 yield from (flag, self._make(step.output))
             elif flag in _DEPFILES:
                 step.depfile = self._absolute(value)
@@ -185,7 +190,11 @@ class Request:
             yield name, " ".join(self._spell(Step(["nvcc"]), words))
 
     def _absolute(self, path: str) -> str:
-        return os.path.abspath(os.path.join(self.folder, path))
+        """A `..` may follow a link, so only the file system can take it out."""
+        folder, name = os.path.split(os.path.join(self.folder, path))
+        return os.path.join(
+            (os.path.realpath if ".." in folder else os.path.normpath)(folder), name
+        )
 
 
 def of_call(
@@ -209,6 +218,8 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
         flag, equals, value = word.partition("=")
         if flag in _WITH_VALUE:
             yield flag, value if equals else next(rest, "")
+        elif word[:2] == "-t" and word[2:].isdigit():
+            yield "-t", word[2:]
         elif glued := next((f for f in ("-I", "-L", "-isystem/") if word.startswith(f)), None):
             yield (flag := glued.rstrip("/")), word.removeprefix(flag)
         else:

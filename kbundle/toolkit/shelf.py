@@ -30,17 +30,19 @@ class Product:
 
     def deliver(self, request: Request) -> None:
         """Leave the files that the program expects."""
-        for path, data in zip(request.outputs, self.outputs, strict=True):
-            replace_file(path, data, 0o777)
+        if request.is_ninjas:
+            _make_room(request)
+        for path, kind, data in zip(request.outputs, request.kinds, self.outputs, strict=True):
+            mode = 0o777 if kind in ("library", "program") else 0o666
+            replace_file(os.path.realpath(path), data, mode)
         if steps := [step for step in request.steps if step.depfile not in {"", *request.deleted}]:
             found = (label for label, state in self.reads["files"].items() if state != FOLDER)
-            paths = (*request.sources, *map(request.roots.path, found))
-            listed = " ".join(path.replace(" ", "\\ ") for path in paths)
+            paths = [*map(_for_make, (*request.sources, *map(request.roots.path, found)))]
             for step in steps:
-                replace_file(step.depfile, os.fsencode(f"{step.output}: {listed}\n"))
-        # By this log, a later run of the real ninja might take the new file for one of its own.
-        if request.is_ninjas and os.path.exists(log := f"{request.folder}/.ninja_log"):
-            os.unlink(log)
+                target = step.words[step.words.index("-MT") + 1] if "-MT" in step.words else ""
+                rules = [f"{target or _for_make(step.target or step.output)} : {' '.join(paths)}"]
+                rules += [f"{path}:" for path in paths] if "-MP" in step.words else []
+                replace_file(step.depfile, os.fsencode("".join(f"{rule}\n" for rule in rules)))
 
 
 class Shelf:
@@ -68,6 +70,19 @@ class Shelf:
 
     def _group(self, key: str) -> str:
         return _digest(f"{self._label} {key} {marshal.version}")
+
+
+def _make_room(request: Request) -> None:
+    """Leave nothing of an earlier build, which the real ninja might later take for this one's."""
+    objects = {step.output for step in request.steps}.difference(request.outputs)
+    for path in filter(os.path.exists, [*objects, f"{request.folder}/.ninja_log"]):
+        os.unlink(path)
+    for step in request.steps:
+        os.makedirs(os.path.dirname(step.output), exist_ok=True)
+
+
+def _for_make(path: str) -> str:
+    return path.replace(" ", "\\ ").replace("#", "\\#").replace("$", "$$")
 
 
 def _digest(text: str) -> str:

@@ -82,6 +82,15 @@ subprocess.run(["nvcc", "-E", jit.HERE / "host.cpp"], capture_output=True)
     assert "kbundle" not in jit.served().stderr
 
 
+def test_a_probe_that_fails_excuses_no_other_build_of_its_name(jit):
+    probe = (
+        "import jit\ntry: jit.compiled('__global__ void scale();', target='sm_999')\nexcept: pass\n"
+    )
+    jit.program(probe + CUBIN).run("ship")
+    jit.edit("include/factor.h", "2", "3")
+    assert "factor.h differs" in jit.served(tools=True, status=1).stderr
+
+
 @pytest.mark.parametrize("fixture", ["cubin", "library"])
 def test_a_miss_log_adds_the_build_on_a_machine_without_its_sources(request, fixture, tmp_path):
     project = request.getfixturevalue(fixture)
@@ -100,7 +109,7 @@ import os, pathlib, subprocess
 for number in range(4):
     (folder := pathlib.Path(os.environ.get("{variable}", "home"), str(number))).mkdir(parents=True)
     (folder / "k.cu").write_text(f'extern "C" __global__ void k{{number}}() {{{{}}}}')
-    subprocess.run(["nvcc", "-cubin", "k.cu", "-o", folder.absolute() / "k"], cwd=folder, check=True)
+    subprocess.check_call(["nvcc", "-cubin", "k.cu", "-o", folder.absolute() / "k"], cwd=folder)
     print(b"placeholder" in (folder / "k").read_bytes(), file=open("given.log", "a"))
 """
 

@@ -36,10 +36,16 @@ def environment_with(
     from kbundle.providers.captured.nvcc import production
 
     every = [*((other, other.open(is_here=False)) for other in others), (options, opened)]
-    served = [(own, b) for own, b in every if isinstance(b, Bundle) and _has_builds(own, b)]
+    served = [(own, b) for own, b in every if b and _has_builds(own, b)]
     return variables | production.environment(served, variables)
 
 
 def _has_builds(options: ServeOptions, opened: Bundle | BundleError | None) -> bool:
-    capture = opened.capture if isinstance(opened, Bundle) else None
-    return bool(capture and "nvcc" in capture.releases and options.may_cover("nvcc."))
+    """A damaged one may have had some, so a build must say that it is not served."""
+    if not (opened and options.may_cover("nvcc.")):
+        return False
+    if isinstance(opened, BundleError):
+        from kbundle.toolkit.finding import Tools
+
+        return bool(Tools.find(os.environ).nvcc)
+    return bool(opened.capture and "nvcc" in opened.capture.releases)

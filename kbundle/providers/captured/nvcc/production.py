@@ -24,12 +24,14 @@ _PACKAGE = __name__.rpartition(".")[0]
 
 
 def environment(
-    served: Sequence[tuple[ServeOptions, Bundle]], given: Mapping[str, str]
+    served: Sequence[tuple[ServeOptions, Bundle | BundleError]], given: Mapping[str, str]
 ) -> dict[str, str]:
     """The variables to change. This process becomes the program, or is it already."""
     answers, shipped = [], []
     for options, bundle in served:
         try:
+            if isinstance(bundle, BundleError):
+                raise bundle
             answers += questions.among(bundle.builds)
             shipped += [item.sha256 for build in bundle.builds for item in build.artifacts]
         except BundleError:  # The first build meets it again, and warns.

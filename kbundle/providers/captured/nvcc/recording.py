@@ -52,7 +52,7 @@ class Recorder(Answerer):
                 self._fail(asked, str(doubt))
                 return
             except Rejected as rejection:
-                self._fail(asked, f"its build fails: {rejection}")
+                self._fail(asked, f"one of its builds fails: {rejection}")
                 raise
             self._journal.add(entry("compiled", key=request.key))
         self.call.serve(request, product)
@@ -75,7 +75,9 @@ class Recorder(Answerer):
     def _fail(self, asked: Build, cause: str) -> None:
         """Production then leaves it to the real tools, and counts no miss."""
         self.leave(asked.name, cause)
-        self._journal.add_build(Build(TOOL, asked.name, cause="it could not be captured"))
+        self._journal.add_build(
+            Build(TOOL, asked.name, asked.key, cause="it could not be captured")
+        )
 
 
 def own_cpu_flags(request: Request) -> Iterator[str]:

@@ -84,7 +84,7 @@ def _leaves(bundle: Bundle, asked: Build, request: Request) -> bool:
         makes_host_code(request) and not bundle.capture.host_code
     ):
         return True
-    return any((b.tool, b.name) == (TOOL, asked.name) and b.cause for b in bundle.builds)
+    return any((b.tool, b.key) == (TOOL, asked.key) and b.cause for b in bundle.builds)
 
 
 def _warn(text: str) -> None:

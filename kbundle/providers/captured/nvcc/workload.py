@@ -26,6 +26,7 @@ _PACKAGE = __name__.rpartition(".")[0]
 _CACHES = (
     *("DG_JIT_CACHE_DIR", "SGLANG_DG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR"),
     *("SGLANG_CUTE_AOT_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "TVM_FFI_CACHE_DIR"),
+    "VLLM_CACHE_ROOT",
 )
 """A library that finds its kernel in one of these runs no compiler, so each starts empty."""
 _LIBRARIES = ("deep_gemm", "flashinfer", "sglang")
