@@ -5,8 +5,10 @@ This adapter ships what the workloads took from those. What FlashInfer compiles 
 
 import sys
 
-from kbundle.jits.flashinfer import cubins, modules, packs
+from kbundle.hooks.watching import after_import
+from kbundle.jits.flashinfer import autotuning, cubins, modules, packs
 from kbundle.providers.captured.answers import Answers
+from kbundle.runtime.devices.current import is_dry_run
 
 
 def install(answers: Answers, cache: str | None) -> None:
@@ -18,3 +20,5 @@ def install(answers: Answers, cache: str | None) -> None:
     # A pack that only production has may spare it a compile, and is left to do so.
     if cache or packs.was_installed(answers, "flashinfer_jit_cache"):
         modules.install(answers, folder / "modules")
+    if is_dry_run():
+        after_import(autotuning.MODULE, autotuning.install)

@@ -1,4 +1,4 @@
-"""The choices that Inductor makes by timing as it compiles a graph: padding, templates and fusion.
+"""What Inductor chooses by timing as it compiles: padding, templates, fusion and combo kernels.
 
 `tune` lets Inductor time them. After that it is given those timings again, and so chooses alike.
 """
@@ -21,6 +21,8 @@ from kbundle.runtime.devices.current import is_dry_run
 _INSTANT = 1e-9
 """What Inductor is told of all that is untuned. It then fuses whatever it can, as when it does not
 benchmark: one instant is less than two, and than any time that was measured."""
+_combos: list[dict[str, float]] = []
+"""The times of the combo kernel that is being raced, if any. Its parts are no decisions."""
 
 
 def install_padding(answers: Answers) -> None:
@@ -89,6 +91,10 @@ def install_fusion(answers: Answers) -> None:
     stock_benchmark, stock_compile = scheduling.benchmark_codegened_module, scheduler.compile_kernel
 
     def benchmark(self: Any, module: Any, *args: Any, **kwargs: Any) -> tuple[float, str]:
+        if _combos:
+            time, path = stock_benchmark(self, module, *args, **kwargs)
+            _combos[-1]["apart"] += time
+            return time, path
         sizes = "x".join(map(str, (module.triton_.size_hints or {}).values())) or "a template"
         asked = asking("fusion", sizes, [source_digest(module.__file__)], {"runs": True})
         if decision := _ask(answers, asked):
@@ -106,6 +112,57 @@ def install_fusion(answers: Answers) -> None:
 
     patch(scheduling, benchmark_codegened_module=benchmark)
     patch(scheduler, compile_kernel=compile_kernel)
+    _install_combos(answers, scheduler)
+
+
+def _install_combos(answers: Answers, scheduler: Any) -> None:
+    """A combo kernel does the work of several independent ones in one launch."""
+    stock_compare, stock_benchmark = (
+        scheduler.speedup_by_combo_kernel,
+        scheduler.benchmark_combo_kernel,
+    )
+
+    def speedup_by_combo_kernel(self: Any, nodes: list[Any]) -> bool:
+        if not (torch._inductor.config.benchmark_combo_kernel and nodes[0].is_gpu()):
+            return bool(stock_compare(self, nodes))
+        facts = [[_work_of(part) for part in node.get_nodes()] for node in nodes]
+        asked = asking("combo", f"{len(nodes)} kernels", facts, {"combine": True})
+        if decision := _ask(answers, asked):
+            return bool(decision.config["combine"])
+        _combos.append(times := {"default": math.inf, "apart": 0.0})
+        try:
+            with timing():
+                combines = bool(stock_compare(self, nodes))
+        finally:
+            _combos.pop()
+        ranked = microseconds(times if combines else dict(reversed(times.items())))
+        answers.decide(asked, Decision({"combine": combines}, ranked or {"failed": 0}))
+        return combines
+
+    def benchmark_combo_kernel(*args: Any, **kwargs: Any) -> Any:
+        apart = _combos[-1]["apart"]
+        whole, cloning, paths = stock_benchmark(*args, **kwargs)
+        _combos[-1].update(default=whole - cloning, apart=apart)
+        return whole, cloning, paths
+
+    patch(
+        scheduler,
+        speedup_by_combo_kernel=speedup_by_combo_kernel,
+        benchmark_combo_kernel=benchmark_combo_kernel,
+    )
+
+
+def _work_of(node: Any) -> list[object]:
+    """Enough to tell one kernel of a model from another, without generating its code."""
+    operators = sorted(
+        {str(origin.target) for origin in node.node.origins if origin.op == "call_function"}
+    )
+    accesses = sorted(map(str, node.read_writes.reads_and_writes()))
+    return [
+        [re.sub(r" at 0x\w+", "", name) for name in operators],
+        accesses,
+        str(node.node.get_dtype()),
+    ]
 
 
 def _ask(answers: Answers, question: Question) -> Decision | None:

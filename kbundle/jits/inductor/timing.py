@@ -10,10 +10,8 @@ from torch._inductor.runtime.benchmarking import benchmarker
 from kbundle.dryrun.errors import is_compiling, refuse
 from kbundle.hooks.patching import patch
 
-_TIMES = "which chooses kernels by timing them"
 _REFUSED = {
-    "benchmark_combo_kernel": _TIMES,
-    "triton.multi_kernel": _TIMES,
+    "triton.multi_kernel": "which chooses kernels by timing them",
     "freezing": "which computes with the weights as it compiles",
     "cpp_wrapper": "which launches kernels from C++",
 }
