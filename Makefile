@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D)
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-servers test-vllm test-sglang test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc gallery clean
 
 # Its workload writes no file, so it may also run on a machine that cannot isolate a dry run.
 demo: .venv/ready
@@ -26,7 +26,8 @@ test-heavy: .venv/ready
 
 # All that needs no CUDA build of torch. It runs on the CPU build.
 test-extras: .venv-extras/ready
-	$(EXTRAS)/pytest -n auto -m 'not cuda_build' tests/extras --ignore tests/extras/nvcc
+	$(EXTRAS)/pytest -n auto -m 'not cuda_build' tests/extras --ignore tests/extras/nvcc \
+		--ignore tests/extras/servers
 
 # The dry run over the stand-in libraries, on the CUDA build of one release of torch.
 # ONLY may name some of the tests.
@@ -41,6 +42,12 @@ test-dsl: .venv-dsl/ready
 # What FlashInfer, DeepGEMM, SGLang, tvm-ffi and torch's extensions build with nvcc.
 test-nvcc: .venv-sglang/ready
 	.venv-sglang/bin/pytest -n auto --dist loadfile $(or $(ONLY),tests/extras/nvcc)
+
+# Each server with each kind of model. ONLY may choose among those, as in ONLY=dense-h100.
+test-servers: test-vllm test-sglang
+
+test-vllm test-sglang: test-%: .venv-%/ready
+	.venv-$*/bin/pytest tests/extras/servers -k '$(ONLY)'
 
 test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
