@@ -12,9 +12,11 @@ MAX_INTEGERS = 1 << 20
 SMALL_STORAGE = 8 << 20
 """Bytes. A larger storage on a device is always made up."""
 
-_REAL, _STALE, _SETTLED = range(3)
+REAL, STALE, SETTLED, KEPT = range(4)
 """The states of a byte. A stale one is made up, and may still hold an earlier value. A settled one
-is made up too, but holds what a program that reads zeros should see."""
+is made up too, but holds what a program that reads zeros should see. A kept one held
+such a value or a real one, until a dropped kernel got a way to it that it may never have used.
+Only a computed launch tells it from a stale one."""
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -63,56 +65,101 @@ class Validity:
 
     def __init__(self, size: int, *, real: bool) -> None:
         self.size = size
-        self._usual = _REAL if real else _STALE
-        self._changes: Any = None
-        """None while all bytes are in the usual state. Then each byte's state XOR the usual one,
-        so that the pages of this array cost nothing until they are written."""
+        self._states = [REAL if real else STALE]
+        """The state that each code stands for, so that a state can be replaced at once."""
+        self._codes: Any = None
+        """Each byte's code, or None while all are 0. Its pages cost nothing until written."""
 
     def holds(self, elements: Elements) -> bool:
         """Whether all of these are real."""
-        if self._changes is None:
-            return self._usual == _REAL
-        return bool(self._are(_REAL, elements).all())
+        if self._codes is None:
+            return self._states[0] == REAL
+        return bool(self._are(elements, REAL).all())
 
     def flags(self, elements: Elements) -> Any:
         """Whether each is real, as a NumPy array of their shape."""
-        return numpy.broadcast_to(self._are(_REAL, elements).all(-1), elements.shape).copy()
+        return numpy.broadcast_to(self._are(elements, REAL).all(-1), elements.shape).copy()
 
     def write(self, elements: Elements, real: bool | Any, *, settled: bool = False) -> None:
         """Record a write. `real` is for all of the elements, or an array with a flag for each."""
-        made_up = _SETTLED if settled else _STALE
+        made_up = SETTLED if settled else STALE
         if isinstance(real, bool):
-            self._fill(elements, _REAL if real else made_up)
+            self._fill(elements, REAL if real else made_up)
         else:
-            states = numpy.where(real, _REAL, made_up)[..., None]
-            self._changes_at(elements)[...] = states ^ self._usual
+            codes = numpy.where(real, self._code(REAL), self._code(made_up))
+            elements.within(self._all_codes())[...] = codes[..., None]
 
     def settle(self, elements: Elements, content: Any) -> None:
         """Zero the stale bytes of these elements in `content`, an array of the storage's bytes."""
-        if not (stale := self._are(_STALE, elements)).any():
+        if not (stale := self._are(elements, STALE, KEPT)).any():
             return
         if stale.all():
             elements.within(content)[...] = 0
-            self._fill(elements, _SETTLED)
+            self._fill(elements, SETTLED)
         else:
             elements.within(content)[stale] = 0
-            self._changes_at(elements)[stale] = _SETTLED ^ self._usual
+            elements.within(self._all_codes())[stale] = self._code(SETTLED)
+
+    def get(self, places: Any, width: int) -> Any:
+        """The states of the elements with these indices, as a row of `width` bytes for each."""
+        if self._codes is None:
+            return numpy.full((len(places), width), self._states[0], numpy.uint8)
+        codes = self._elements(width)[places].view(numpy.uint8)
+        return numpy.array(self._states, numpy.uint8).take(codes).reshape(-1, width)
+
+    def put(self, places: Any, states: Any) -> None:
+        """Set what `get` gives."""
+        if self._codes is not None or (states != self._states[0]).any():
+            codes = numpy.array([self._code(state) for state in range(4)], numpy.uint8)
+            elements = self._elements(states.shape[1])
+            elements[places] = codes.take(states).view(elements.dtype)[:, 0]
+
+    def doubt(self) -> None:
+        """Record that all of it is made up, and yet holds what follows from reading zeros."""
+        self._replace([SETTLED if state == REAL else state for state in self._states])
+
+    def keep(self) -> None:
+        """Record that a dropped kernel may or may not have written to any of it."""
+        self._replace([STALE if state == STALE else KEPT for state in self._states])
+
+    def _replace(self, states: list[int]) -> None:
+        if len(set(states)) == 1:
+            states, self._codes = states[:1], None
+        elif len(states) > 250:
+            merged = list(dict.fromkeys(states))
+            codes = numpy.array([merged.index(state) for state in states], numpy.uint8)
+            for start in range(0, self.size, 1 << 16):
+                if (part := self._all_codes()[start : start + (1 << 16)]).any():
+                    part[...] = codes.take(part)
+            states = merged
+        self._states = states
 
     def _fill(self, elements: Elements, state: int) -> None:
-        if self._changes is None and state == self._usual:
+        if self._codes is None and state == self._states[0]:
             return
         if elements.cover(self.size):
-            self._usual, self._changes = state, None
+            self._states, self._codes = [state], None
         else:
-            self._changes_at(elements)[...] = state ^ self._usual
+            elements.within(self._all_codes())[...] = self._code(state)
 
-    def _are(self, state: int, elements: Elements) -> Any:
+    def _are(self, elements: Elements, *states: int) -> Any:
         """A flag for each of their bytes, or one for all."""
-        if self._changes is None:
-            return numpy.array([state == self._usual])
-        return elements.within(self._changes) == state ^ self._usual
+        matches = [state in states for state in self._states]
+        if self._codes is None or not any(matches):
+            return numpy.array(matches[:1])
+        if sum(matches) == 1:
+            return elements.within(self._codes) == matches.index(True)
+        return numpy.array(matches)[elements.within(self._codes)]
 
-    def _changes_at(self, elements: Elements) -> Any:
-        if self._changes is None:
-            self._changes = numpy.zeros(self.size, numpy.uint8)
-        return elements.within(self._changes)
+    def _code(self, state: int) -> int:
+        if state not in self._states:
+            self._states.append(state)
+        return self._states.index(state)
+
+    def _elements(self, width: int) -> Any:
+        return self._all_codes()[: self.size // width * width].view(f"u{width}")
+
+    def _all_codes(self) -> Any:
+        if self._codes is None:
+            self._codes = numpy.zeros(self.size, numpy.uint8)
+        return self._codes

@@ -41,20 +41,30 @@ class Block(Validity):
 
     def write(self, elements: Elements, real: bool | Any, *, settled: bool = False) -> None:
         super().write(elements, real, settled=settled)
+        self.note_written(elements, made_up=self.on_host and not numpy.all(real))
+
+    def note_written(self, elements: Elements | None, *, made_up: bool) -> None:
+        """What follows a change of states. `elements` are those that may now be stale."""
         if self._is_exposed:
             _exposed.add(self)
-        if self.on_host and not numpy.all(real):
+        if self.on_host and made_up:
             while on_reaching_host:
                 on_reaching_host.pop()()
             # No later read can be caught there, so the write counts as one.
             if sharing.is_read_unseen(self._storage()):
-                self.clear(elements)
+                if elements:
+                    self.clear(elements)
                 errors.check_read("a NumPy array or other code that shares this tensor's memory")
 
-    def make_up(self) -> None:
-        """Record a write that may have changed any of it."""
+    def make_up(self, *, surely: bool = False) -> None:
+        """Record a write that may have changed any of it, or that `surely` changed some."""
+        whole = self.bytes_at(self.address, self.size)
         try:
-            self.write(self.bytes_at(self.address, self.size), False)
+            if surely:
+                self.write(whole, False)
+            else:
+                self.keep()
+                self.note_written(whole, made_up=True)
         finally:
             _exposed.discard(self)
 

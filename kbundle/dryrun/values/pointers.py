@@ -5,8 +5,9 @@ address can only get into a device's memory from the host, so it is looked for o
 its storage is then *exposed*: every later launch counts as writing to it.
 """
 
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy
@@ -21,14 +22,38 @@ _captured: defaultdict[int, set[tuple[int | None, bool]]] = defaultdict(set)
 """The pointers that each stream capture's graph uses, and whether each is const."""
 
 
-def note_pointer(address: int | None, const: bool) -> None:
-    """A kernel was given this, which may also be just a number. None stands for any address."""
+class _ThisThread(threading.local):
+    held: list[tuple[int | None, bool]] | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def held_back(launch: Callable[[], object]) -> list[tuple[int | None, bool]]:
+    """Make a launch, and give what it would have told `note_pointer`."""
+    held: list[tuple[int | None, bool]] = []
+    outer, _this_thread.held = _this_thread.held, held
+    try:
+        launch()
+    finally:
+        _this_thread.held = outer
+    return held
+
+
+def note_pointer(address: int | None, const: bool, *, is_output: bool = False) -> None:
+    """A kernel was given this, which may also be just a number. None stands for any address.
+
+    It `is_output` if the kernel's code is known to store through it, unless it is const.
+    """
+    if _this_thread.held is not None:
+        _this_thread.held.append((address, const))
+        return
     note_captured(address, const)
     if address and (size := core.pinned_from(address)):
         note_upload(address, size)
     blocks.make_up_exposed()
     if not const:
-        _make_up(address)
+        _make_up(address, surely=is_output)
 
 
 def note_write(address: int | None) -> None:
@@ -52,14 +77,14 @@ def note_replay(capture: int) -> None:
 def note_upload(address: int, size: int) -> None:
     """The device can see these bytes of the host's. Their type is unknown, so few are searched."""
     note_captured(address, const=True)
-    _expose(_words_at(address, min(size, SMALL_STORAGE)))
+    expose(_words_at(address, min(size, SMALL_STORAGE)))
 
 
 def note_operands(operands: Iterable[Any], *, on_device: bool) -> None:
     """These numbers and tensors go into a result that is on a device, or is made up."""
     for operand in operands:
         if type(operand) is int and core.lowest.value <= operand < core.highest.value:
-            _expose(numpy.array([operand], numpy.uint64))
+            expose(numpy.array([operand], numpy.uint64))
         elif isinstance(operand, torch.Tensor) and operand.is_cpu and not is_inexact(operand.dtype):
             _expose_listed(operand, on_device)
 
@@ -76,12 +101,13 @@ def _expose_listed(table: Any, on_device: bool) -> None:
     small = is_small(table.shape, table.dtype)
     if table.element_size() == 8 and (small or on_device):
         memory = numpy.frombuffer(blocks.memory_at(address), numpy.uint8)
-        _expose(Elements.of(table, 0).within(memory).view(numpy.uint64))
+        expose(Elements.of(table, 0).within(memory).view(numpy.uint64))
     elif small and table.is_contiguous():
-        _expose(_words_at(address, table.nbytes))
+        expose(_words_at(address, table.nbytes))
 
 
-def _expose(words: Any) -> None:
+def expose(words: Any) -> None:
+    """Kernels can read these words of 64 bits, some of which may be addresses."""
     addresses = words[(words >= core.lowest.value) & (words < core.highest.value)]
     done_until = 0
     for address in sorted(set(addresses.tolist())):
@@ -94,11 +120,11 @@ def _expose(words: Any) -> None:
             block.expose()
 
 
-def _make_up(address: int | None) -> None:
+def _make_up(address: int | None, *, surely: bool = True) -> None:
     """A write through a pointer may change all of its storage."""
     if address is None:
         blocks.make_up_devices()
     elif block := blocks.reach(address):
-        block.make_up()
+        block.make_up(surely=surely)
     elif core.pinned_from(address):
         errors.check_read("the owner of the pinned memory that this kernel writes")

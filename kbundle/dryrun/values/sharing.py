@@ -42,6 +42,10 @@ def host_storage_at(address: int) -> Any:
 
     This searches all of Python's objects, because torch keeps no list of its storages.
     """
+    # These are found even after `gc.freeze`, which servers call.
+    for storage in list(_readers):
+        if 0 <= address - storage.data_ptr() < storage.nbytes():
+            return storage
     with torch._C.DisableTorchFunction():
         for tensor in gc.get_objects():
             if issubclass(type(tensor), torch.Tensor) and has_memory(tensor) and tensor.is_cpu:

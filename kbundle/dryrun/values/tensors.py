@@ -17,7 +17,7 @@ def is_real(tensor: Any) -> bool:
     if not (address := tensor.data_ptr()):
         return True
     if (block := blocks.find(address)) is None:
-        return not tensor.is_cuda
+        return _is_in_host_memory(tensor)
     return block.holds(_elements(tensor, block))
 
 
@@ -25,7 +25,7 @@ def real_elements(tensor: Any) -> Any:
     """A NumPy array of the tensor's shape."""
     if block := blocks.find(tensor.data_ptr()):
         return block.flags(_elements(tensor, block))
-    return numpy.full(tensor.shape, not tensor.is_cuda)
+    return numpy.full(tensor.shape, _is_in_host_memory(tensor))
 
 
 def set_real(tensor: Any, real: bool | Any, *, settled: bool = False) -> None:
@@ -49,7 +49,7 @@ def clear(tensor: Any) -> None:
     """Zero what is made up."""
     if block := blocks.find(tensor.data_ptr()):
         block.clear(_elements(tensor, block))
-    elif tensor.is_cuda:
+    elif not _is_in_host_memory(tensor):
         core.zero(tensor.data_ptr(), Layout.of(tensor).extent * tensor.element_size())
 
 
@@ -69,6 +69,11 @@ def on_host(value: Any) -> Any:
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return None if isinstance(value, torch.Generator) else value
+
+
+def _is_in_host_memory(tensor: Any) -> bool:
+    """A device's view of pinned memory is."""
+    return not tensor.is_cuda or bool(core.pinned_from(tensor.data_ptr()))
 
 
 def _alias(tensor: Any) -> Any:

@@ -19,6 +19,23 @@ _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")
 
 def front_end_digest(src: Any, target: Any, options: dict[str, Any] | None) -> str:
     """Takes the arguments of `triton.compile`, and raises what its front end would."""
+    return module_digest(_module(src, target, options))
+
+
+def inlined_ir(src: Any, target: Any, options: dict[str, Any]) -> str:
+    """The text of a kernel's IR, with its calls inlined. No compiler's back end is run."""
+    from triton._C.libtriton import ir, passes
+
+    module = _module(src, target, options)
+    manager = ir.pass_manager(module.context)
+    passes.common.add_inliner(manager)
+    passes.common.add_cse(manager)
+    passes.common.add_symbol_dce(manager)
+    manager.run(module, "inline")
+    return str(module.str_nodebug())
+
+
+def _module(src: Any, target: Any, options: dict[str, Any] | None) -> Any:
     from triton._C.libtriton import ir
     from triton.compiler.compiler import make_backend
 
@@ -27,7 +44,7 @@ def front_end_digest(src: Any, target: Any, options: dict[str, Any] | None) -> s
     ir.load_dialects(context)
     backend.load_dialects(context)
     codegen = backend.get_codegen_implementation(parsed)
-    return module_digest(src.make_ir(target, parsed, codegen, backend.get_module_map(), context))
+    return src.make_ir(target, parsed, codegen, backend.get_module_map(), context)
 
 
 def module_digest(module: Any) -> str:

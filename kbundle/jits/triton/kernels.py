@@ -4,7 +4,7 @@ import copy
 import operator
 from collections import namedtuple
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from triton import knobs
@@ -21,6 +21,7 @@ from kbundle.model.code import Variant
 from kbundle.model.errors import DriverError
 from kbundle.model.specializations import Passed
 from kbundle.providers.captured.answers import Code, Compilation, new_residency
+from kbundle.runtime.devices.dry import DryDevice
 from kbundle.runtime.devices.geometry import DEFAULT_SHARED, ONE, Geometry
 from kbundle.runtime.launch.launcher import Launcher
 from kbundle.runtime.launch.uses import listeners, note_use
@@ -73,6 +74,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         """The same code, for another GPU. A kernel stays with the one on which it was loaded."""
         twin = copy.copy(self)
         twin.module, twin.function, twin._geometries = None, None, {}
+        vars(twin).pop("launch", None)
         return twin
 
     @property
@@ -107,6 +109,8 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         if code.variant.function.dynamic_shared > DEFAULT_SHARED:
             device.prefer_shared(resident.function)
         self.module = device.module_handle(resident.module.handle)
+        if isinstance(device, DryDevice):
+            vars(self)["launch"] = partial(self._launch_dry, device)
         self._tell(knobs.runtime.kernel_load_end_hook)
 
     @property
@@ -125,6 +129,20 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             self._submit(geometry, self._flatten(*args), stream)
         if listeners:
             self.note_launch()
+
+    def _launch_dry(
+        self, device: DryDevice, grid: tuple[Any, ...], stream: int, args: Iterable[Any]
+    ) -> None:
+        """It takes the place of `launch` in a dry run, so that production pays nothing for it."""
+        given = tuple(args)
+        drop = partial(Kernel.launch, self, grid, stream, given)
+        if device.on_pointer:
+            # This needs the stand-in libraries, which are loaded if pointers are followed.
+            from kbundle.jits.triton import computing
+
+            computing.launch(self, grid, given, drop)
+        else:
+            drop()
 
     def handle_for_others(self) -> int | None:
         """The function, fit to be launched by a launcher that is not kbundle's."""

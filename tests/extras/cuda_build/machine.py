@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.extras.cuda_build import cute_launches
+from tests.extras.cuda_build import cute_launches, triton_launches
 
 VARIABLE = "TEST_MACHINE"
 HERE = Path(__file__).parent
@@ -30,12 +30,23 @@ class Launch(NamedTuple):
 
 
 def environment(
-    folder, *, device="h100", gpus=1, strict=False, in_full=False, bundle=None, bare=False
+    folder,
+    *,
+    device="h100",
+    gpus=1,
+    strict=False,
+    in_full=False,
+    bundle=None,
+    bare=False,
+    computing=False,
+    logged=True,
 ):
     """`bundle` only says which arguments each kernel writes, since a cubin does not.
 
     A `bare` machine computes no values and logs no launches, so that it can be timed.
     A `strict` one can also log its launches `in_full`, for `launches_in_full`.
+    A `computing` one computes small Triton launches, stock or served, as a dry run does. A server
+    needs that, and so cannot be timed on a bare machine, but can on one that is not `logged`.
     """
     from kbundle.dryrun import libraries, management
     from kbundle.model.devices import find_device
@@ -56,6 +67,8 @@ def environment(
         "strict": strict,
         "in_full": in_full,
         "bare": bare,
+        "computing": computing,
+        "logged": logged and not bare,
         "bundle": bundle and str(bundle),
     }
     return variables | {
@@ -82,6 +95,12 @@ def launches_in_full(variables):
     return [launch for log in sorted(logs, key=lambda log: log[0].device) for launch in log]
 
 
+def seconds_computing(variables):
+    """The time that each process spent on computing Triton's launches, which a GPU would not."""
+    folder = Path(json.loads(variables[VARIABLE])["folder"])
+    return [float(log.read_text() or 0) for log in folder.glob("*.seconds")]
+
+
 def start():
     from kbundle.hooks.watching import _Watcher
 
@@ -92,7 +111,7 @@ def start():
 
 def _on_cute(module, has_run):
     order = json.loads(os.environ[VARIABLE])
-    log = None if order["bare"] else Path(order["folder"], f"{os.getpid()}-cute.launches")
+    log = Path(order["folder"], f"{os.getpid()}-cute.launches") if order["logged"] else None
     if has_run:
         cute_launches.HOOKS[module](sys.modules[module], log)
 
@@ -113,6 +132,11 @@ def _on_torch(_, has_run):
     errors.reads_zeros = True
     values.install(Path(order["folder"]))
     log = Path(order["folder"], f"{os.getpid()}.launches")
+    if order["computing"]:
+        triton_launches.install(log.with_suffix(".seconds"))
+    if not order["logged"]:
+        libraries.core.set_hooks(launch=_note_launch)
+        return
     if order["in_full"]:
         from tests.extras.cuda_build import strict_launches
 
@@ -133,6 +157,16 @@ def _call_no_python():
         core._hooks[list(core._PARAMETERS).index(name)] = returns_zero
 
 
+def _note_launch(kernel, arguments):
+    from kbundle.dryrun.values import launches
+
+    if function := getattr(triton_launches.launching, "function", None):
+        for address, const in launches.possible_addresses(function, arguments):
+            launches.note_pointer(address, const)
+    else:
+        launches.note_launch(kernel, arguments)
+
+
 def _log_as_they_come(log, bundle):
     from kbundle.dryrun.libraries import core
     from kbundle.dryrun.values import launches
@@ -145,7 +179,7 @@ def _log_as_they_come(log, bundle):
             for place in written[function.code]:
                 launches.note_pointer(ctypes.c_uint64.from_address(arguments[place]).value, False)
         else:
-            launches.note_launch(kernel, arguments)
+            _note_launch(kernel, arguments)
         if function and (found := Launch(function.symbol, function.code)) not in seen:
             seen.add(found)
             with log.open("a") as file:
