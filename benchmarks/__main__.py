@@ -17,7 +17,7 @@ GROUPS = (
     "ready",
     "scale",
 )
-WHEN_NAMED = ("capture", "compiled", "dry_run", "dsl", "every_config", "flashinfer")
+WHEN_NAMED = ("builds", "capture", "compiled", "dry_run", "dsl", "every_config", "flashinfer")
 """These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 
 

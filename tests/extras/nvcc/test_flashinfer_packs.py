@@ -64,18 +64,21 @@ from flashinfer.jit.cubin_loader import download_file, get_cubin
 
 torch.cuda.init()
 wanted = json.loads(pathlib.Path("wanted.json").read_text())
-for file, sha256 in wanted["files"].items():
-    if sha256:
-        assert hashlib.sha256(get_cubin(file, sha256)).hexdigest() == sha256
-    else:
-        (path := env.FLASHINFER_CUBIN_DIR / file).parent.mkdir(parents=True, exist_ok=True)
-        download_file(os.environ["FLASHINFER_CUBINS_REPOSITORY"] + "/" + file, str(path))
-    seen[file] = hashlib.sha256((env.FLASHINFER_CUBIN_DIR / file).read_bytes()).hexdigest()
-for name in wanted["modules"]:
-    seen[name] = gen_jit_spec(name, []).build_and_load().run()
+try:
+    for file, sha256 in wanted["files"].items():
+        if sha256:
+            assert hashlib.sha256(get_cubin(file, sha256)).hexdigest() == sha256
+        else:
+            (path := env.FLASHINFER_CUBIN_DIR / file).parent.mkdir(parents=True, exist_ok=True)
+            download_file(os.environ["FLASHINFER_CUBINS_REPOSITORY"] + "/" + file, str(path))
+        seen[file] = hashlib.sha256((env.FLASHINFER_CUBIN_DIR / file).read_bytes()).hexdigest()
+finally:  # So that one run can show a failure of each kind.
+    for name in wanted["modules"]:
+        seen[name] = gen_jit_spec(name, []).build_and_load().run()
 print(json.dumps(seen))
 """
 TAKEN = "v1/gemm/used.cubin", "v1/gemm/include/meta.h", "v1/dsl/checksums.txt"
+MISSING = "v1/gemm/unused.cubin"
 
 
 def sha256(data):
@@ -139,6 +142,10 @@ def cubins_of(packs):
     return packs / "flashinfer_cubin/cubins"
 
 
+def online(packs):
+    return {"FLASHINFER_CUBINS_REPOSITORY": cubins_of(packs), "FLASHINFER_NO_DOWNLOAD": ""}
+
+
 @pytest.fixture(scope="module")
 def _shipped(packs, tmp_path_factory):
     app = App(tmp_path_factory.mktemp("app")).capture({"main.py": MAIN}, table="host_code = true")
@@ -165,25 +172,25 @@ def test_production_needs_no_pack_and_sees_both_as_installed(app, packs):
     assert seen == {"packs": [True, True], "tiny": 42, **files}
 
 
-def test_cubins_need_no_consent_and_a_module_does(app):
-    said = app.in_production("--on-miss", "error", status=1).stderr
+def test_only_a_module_needs_consent_and_under_error_nothing_is_downloaded(app, packs):
+    app.wanting(cubins_of(packs), [*TAKEN, MISSING], ["tiny"])
+    said = app.in_production("--on-miss", "error", status=1, **online(packs)).stderr
     assert "has flashinfer.tiny, which is host code" in said
-
-
-def test_a_missing_cubin_is_downloaded_only_if_a_miss_is_no_error(app, packs):
-    app.wanting(cubins_of(packs), ["v1/gemm/unused.cubin"])
-    online = {"FLASHINFER_CUBINS_REPOSITORY": cubins_of(packs), "FLASHINFER_NO_DOWNLOAD": ""}
-    lack = "lacks the file v1/gemm/unused.cubin"
-    assert lack in app.in_production(*STRICT, status=1, **online).stderr
+    # The program asks for this file last, so it got the others.
+    assert f"lacks the file {MISSING}" in said
     assert not [*app.folder.rglob("unused.cubin")]
-    assert app.in_production(**online).stderr.count(lack) == 1
+
+
+def test_a_missing_cubin_is_downloaded_if_a_miss_is_no_error(app, packs):
+    app.wanting(cubins_of(packs), [MISSING])
+    assert app.in_production(**online(packs)).stderr.count(f"lacks the file {MISSING}") == 1
     assert [*app.folder.rglob("unused.cubin")]
 
 
 def test_check_fails_on_what_only_the_installed_packs_have(app, packs):
-    app.wanting(cubins_of(packs), ["v1/gemm/unused.cubin"], ["unused"])
+    app.wanting(cubins_of(packs), [MISSING], ["unused"])
     done = app.command("check", status=1, PYTHONPATH=packs)
-    assert "lacks the file v1/gemm/unused.cubin" in done.stdout + done.stderr
+    assert f"lacks the file {MISSING}" in done.stdout + done.stderr
     assert "lacks the module unused" in done.stdout + done.stderr
 
 
