@@ -91,7 +91,9 @@ _APPROXIMATE: dict[str, Function] = {
     "tt.precise_divf": numpy.divide,
     "tt.precise_sqrt": numpy.sqrt,
     "tt.clampf": numpy.clip,
-} | {f"math.{n}": getattr(numpy, n) for n in ("exp", "exp2", "log", "log2", "sqrt", "sin", "cos")}
+    **{f"math.{n}": getattr(numpy, n) for n in ("exp", "exp2", "log", "log2", "sin", "cos")},
+    "math.sqrt": numpy.sqrt,
+}
 
 
 def function_for(operation: Operation, *, in_any_order: bool) -> Function:

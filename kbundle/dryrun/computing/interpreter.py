@@ -48,8 +48,12 @@ class Program:
                 in_any_order = operation in unordered or function is not self.kernel
                 self.steps[operation] = _cost(operation), _function(operation, in_any_order)
         first = self.kernel.regions[0][""].operations
-        self.fewest_steps = sum(self.steps[operation][0] for operation in first)
+        self._fewest_steps = sum(self.steps[operation][0] for operation in first)
         """What each program of the grid takes at least."""
+
+    def is_too_large(self, programs: int) -> bool:
+        """Whether so many would pass the budget before any loop or branch."""
+        return programs * self._fewest_steps > BUDGET
 
     def run(self, grid: Sequence[int], arguments: Sequence[Any], memory: Memory) -> None:
         """`arguments` are numbers and addresses. If it raises, `memory` is as it was."""
@@ -72,7 +76,7 @@ class _Launch:
 
     def run(self, arguments: list[Value]) -> None:
         program, count = self._program, math.prod(self._grid)
-        if count * program.fewest_steps > BUDGET:
+        if program.is_too_large(count):
             raise TooLarge
         places = itertools.product(*map(range, reversed(self._grid)))
         for done, place in enumerate(places):
@@ -157,6 +161,12 @@ class _Launch:
         return memory.update(kind, operation.types[0].element, *operands)
 
     def _reduce(self, operation: Operation, rows: list[Value], scope: Scope) -> list[Value]:
+        first, *rest = operation.regions[0][""].operations
+        is_sum = first.name == "arith.addi" and len(rest) == len(rows) == 1
+        if is_sum and len(set(first.operands) & {*operation.regions[0][""].parameters}) == 2:
+            data, made_up, _ = rows[0]
+            if data.dtype != bool:
+                return [Value(data.sum(0, data.dtype), made_up.any(0))]
         while len(rows[0].data) > 1:
             even, odd = _sliced(rows, slice(0, None, 2)), _sliced(rows, slice(1, None, 2))
             rows = self._combine(operation, even, odd, scope)

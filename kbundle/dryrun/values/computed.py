@@ -53,6 +53,10 @@ class Computer:
         return None
 
     def _is_worth_trying(self, count: int, arguments: Sequence[Any]) -> bool:
+        if "_program" in vars(self) and (
+            self._program is None or self._program.is_too_large(count)
+        ):
+            return False
         if core.capture.value or (len(self._in_vain) == _TRIES and count >= self._in_vain[-1]):
             return False
         given = {n: found for n, a in enumerate(arguments) if (found := _tensor(a)) is not None}

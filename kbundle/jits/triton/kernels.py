@@ -74,7 +74,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         """The same code, for another GPU. A kernel stays with the one on which it was loaded."""
         twin = copy.copy(self)
         twin.module, twin.function, twin._geometries = None, None, {}
-        vars(twin).pop("launch", None)
+        twin.__dict__.pop("launch", None)
         return twin
 
     @property
@@ -110,7 +110,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             device.prefer_shared(resident.function)
         self.module = device.module_handle(resident.module.handle)
         if isinstance(device, DryDevice):
-            vars(self)["launch"] = partial(self._launch_dry, device)
+            self.__dict__["launch"] = partial(self._launch_dry, device)
         self._tell(knobs.runtime.kernel_load_end_hook)
 
     @property

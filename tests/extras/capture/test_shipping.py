@@ -158,7 +158,7 @@ def test_replay_on_a_device_launches_for_real(program):
 def test_a_read_of_a_made_up_value_names_its_line_even_if_the_program_catches_it(program):
     main = """
         import torch
-        fill[(1,)](x := torch.zeros(32, device="cuda"), 3, 32)
+        fill[(1 << 20,)](x := torch.zeros(32, device="cuda"), 3, 32)
         try:
             x.sum().item()
         except Exception:

@@ -237,9 +237,11 @@ TRITON = """
 
     length = torch.tensor([5], device="cuda")
     there, pinned = torch.ones_like(length), torch.ones(1, dtype=torch.int64).pin_memory()
-    store[(1,)](there.data_ptr(), length)
-    copy[(1,)](pinned, length)
-    assert (there.item(), pinned.item(), length.item()) == (0, 0, 5)
+    # The first grid is too large to be computed.
+    for programs, stored in ((1 << 20, 0), (1, 5)):
+        store[(programs,)](there.data_ptr(), length)
+        copy[(programs,)](pinned, length)
+        assert (there.item(), pinned.item(), length.item()) == (stored, stored, 5)
 """
 
 
