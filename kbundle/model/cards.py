@@ -1,14 +1,24 @@
 """All that a dry run says of a card, to torch, Triton and NVML alike.
 
 The name, capability, SM count and shared memory are the profile's. Memory, cache and clocks are
-near the card's, and an unknown card takes those of the typical one for its capability.
+near the card's, and an unknown card takes those of the typical one for its capability, with its
+links. A card has NVLink if it comes on a board with NVSwitch. An optional bridge does not count.
 """
 
+from enum import IntEnum
 from types import SimpleNamespace
 from typing import NamedTuple
 
 from kbundle.model.devices import BUILT_IN, Profile
 from kbundle.model.occupancy import most_blocks_per_sm, threads_per_sm
+
+
+class PeerLink(IntEnum):
+    """How two cards in one machine reach each other's memory."""
+
+    NONE = 0
+    PCIE = 1
+    NVLINK = 2
 
 
 class Card(NamedTuple):
@@ -17,26 +27,34 @@ class Card(NamedTuple):
     clock_mhz: int
     memory_clock_mhz: int
     bus_bits: int
+    nvlinks: int = 0
+    has_peer_access: bool = True
+
+    @property
+    def peer_link(self) -> PeerLink:
+        if self.nvlinks:
+            return PeerLink.NVLINK
+        return PeerLink.PCIE if self.has_peer_access else PeerLink.NONE
 
 
 _CARDS = {
     "t4": Card(15, 4, 1590, 5001, 256),
-    "a100": Card(79, 40, 1410, 1593, 5120),
+    "a100": Card(79, 40, 1410, 1593, 5120, nvlinks=12),
     "a30": Card(24, 24, 1440, 1215, 3072),
     "a10": Card(22, 6, 1695, 6251, 384),
     "a10g": Card(22, 6, 1710, 6251, 384),
     "a40": Card(44, 6, 1740, 7251, 384),
-    "rtx3090": Card(24, 6, 1695, 9751, 384),
+    "rtx3090": Card(24, 6, 1695, 9751, 384, has_peer_access=False),
     "l4": Card(22, 48, 2040, 6251, 192),
     "l40": Card(44, 96, 2490, 9001, 384),
     "l40s": Card(44, 96, 2520, 9001, 384),
-    "rtx4090": Card(24, 72, 2520, 10501, 384),
-    "h100": Card(79, 50, 1980, 2619, 5120),
+    "rtx4090": Card(24, 72, 2520, 10501, 384, has_peer_access=False),
+    "h100": Card(79, 50, 1980, 2619, 5120, nvlinks=18),
     "h100-pcie": Card(79, 50, 1755, 1593, 5120),
-    "h200": Card(140, 60, 1980, 3201, 6016),
-    "b200": Card(178, 126, 1965, 3996, 7680),
-    "rtx5090": Card(31, 96, 2407, 14001, 512),
-    "gb10": Card(120, 24, 2418, 8533, 256),
+    "h200": Card(140, 60, 1980, 3201, 6016, nvlinks=18),
+    "b200": Card(178, 126, 1965, 3996, 7680, nvlinks=18),
+    "rtx5090": Card(31, 96, 2407, 14001, 512, has_peer_access=False),
+    "gb10": Card(120, 24, 2418, 8533, 256, has_peer_access=False),
 }
 
 
@@ -65,6 +83,7 @@ def attributes_of(profile: Profile) -> dict[str, int]:
         "INTEGRATED": int(profile.id == "gb10"),
         "CLUSTER_LAUNCH": int(profile.sm >= 90),
         "TENSOR_MAP_ACCESS_SUPPORTED": int(profile.sm >= 90),
+        "MULTICAST_SUPPORTED": int(card.nvlinks > 0 and profile.sm >= 90),
         "WARP_SIZE": 32,
         "MAX_THREADS_PER_BLOCK": 1024,
         "MAX_BLOCK_DIM_X": 1024,
@@ -79,6 +98,8 @@ def attributes_of(profile: Profile) -> dict[str, int]:
         "TEXTURE_ALIGNMENT": 512,
         "CONCURRENT_KERNELS": 1,
         "COOPERATIVE_LAUNCH": 1,
+        "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": 1,
+        "IPC_EVENT_SUPPORTED": 1,
         "MANAGED_MEMORY": 1,
         "MEMORY_POOLS_SUPPORTED": 1,
         "STREAM_PRIORITIES_SUPPORTED": 1,

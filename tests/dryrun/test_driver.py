@@ -18,8 +18,8 @@ cuda = CDLL("libcuda.so.1")
 """
 
 
-def python(program, **variables):
-    environment = os.environ | libraries.environment(BUILT_IN["h100"], 3, os.environ) | variables
+def python(program, card="h100", **variables):
+    environment = os.environ | libraries.environment(BUILT_IN[card], 3, os.environ) | variables
     command = [sys.executable, "-c", DRIVER + textwrap.dedent(program)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -86,4 +86,48 @@ def test_the_attributes_of_an_unknown_pointer_are_null():
         assert cuda.cuPointerGetAttribute(byref(c_uint()), 2, c_uint64(start)) == 1
         CDLL("libkbundle-dry.so").dry_pin(memory, c_size_t(64))
         assert attributes(start + 8)[1:] == [1, start + 8, start + 8, 0, start, 64]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("card", "answers"),
+    [("h100", "1 1 1"), ("a100", "1 1 0"), ("h100-pcie", "1 0 0"), ("rtx4090", "0 0 0")],
+)
+def test_peer_access_atomics_and_multicast_follow_the_card(card, answers):
+    program = """
+        from cuda.bindings import driver as cu
+
+        cu.cuInit(0)
+        atomics = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
+        team = cu.CUmulticastObjectProp()
+        team.numDevices, team.size = 2, 2 << 20
+        has_multicast = cu.cuDeviceGetAttribute(attribute, 0)[1]
+        assert cu.cuMulticastCreate(team)[0] == (0 if has_multicast else 801)
+        can_access = cu.cuDeviceCanAccessPeer(0, 1)[1]
+        print(can_access, cu.cuDeviceGetP2PAttribute(atomics, 0, 1)[1], has_multicast)
+    """
+    assert python(program, card) == f"{answers}\n"
+
+
+def test_a_shareable_handle_is_a_file_descriptor_and_never_a_fabrics():
+    python("""
+        import os
+        from cuda.bindings import driver as cu
+
+        cu.cuInit(0)
+        types, wanted = cu.CUmemAllocationHandleType, cu.CUmemAllocationProp()
+        posix = types.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+        wanted.location.type, wanted.location.id = cu.CUmemLocationType(1), 2
+        private = cu.cuMemCreate(2 << 20, wanted, 0)[1]
+        assert cu.cuMemExportToShareableHandle(private, posix, 0)[0] == 1
+        wanted.requestedHandleTypes = types.CU_MEM_HANDLE_TYPE_FABRIC
+        assert cu.cuMemCreate(2 << 20, wanted, 0)[0] == 801
+        wanted.requestedHandleTypes = posix
+        handle = cu.cuMemCreate(2 << 20, wanted, 0)[1]
+        file = cu.cuMemExportToShareableHandle(handle, posix, 0)[1]
+        assert [cu.cuMemRelease(handle)[0], cu.cuMemRelease(handle)[0]] == [0, 1]
+        imported = cu.cuMemImportFromShareableHandle(os.dup(file), posix)[1]
+        assert cu.cuMemGetAllocationPropertiesFromHandle(imported)[1].location.id == 2
+        assert cu.cuMemImportFromShareableHandle(os.memfd_create("other"), posix)[0] == 1
     """)

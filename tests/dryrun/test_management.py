@@ -84,7 +84,6 @@ def test_nvml_refuses_what_it_cannot_answer(python):
         assert status(nvmlDeviceGetHandleByUUID, UUID[:-1] + "2") == NVML_ERROR_NOT_FOUND
         assert status(nvmlDeviceGetHandleByPciBusId, "0000:03:00.0") == NVML_ERROR_NOT_FOUND
         assert status(nvmlDeviceGetMemoryInfo, gpu, 1) == NVML_ERROR_ARGUMENT_VERSION_MISMATCH
-        assert status(nvmlDeviceGetNvLinkState, gpu, 0) == NVML_ERROR_NOT_SUPPORTED
         assert status(nvmlDeviceGetTemperature, gpu, 0) == NVML_ERROR_NOT_SUPPORTED
         nvmlInit()
         nvmlShutdown()
@@ -93,6 +92,36 @@ def test_nvml_refuses_what_it_cannot_answer(python):
         assert status(nvmlDeviceGetCount) == status(nvmlShutdown) == NVML_ERROR_UNINITIALIZED
     """
     python(PYNVML, program)
+
+
+@pytest.mark.parametrize(
+    ("card", "answers"),
+    [
+        ("h100", "18 True True 3"),
+        ("a100", "12 True True 0"),
+        ("l4", "0 False True 0"),
+        ("rtx4090", "0 False False 0"),
+    ],
+)
+def test_nvml_has_the_cards_links(python, card, answers):
+    program = """
+        from ctypes import byref
+
+        first = nvmlDeviceGetHandleByIndex(0)
+        links = [n for n in range(64) if not status(nvmlDeviceGetNvLinkState, gpu, n)]
+        for link in links:
+            assert nvmlDeviceGetNvLinkState(gpu, link)
+            assert nvmlDeviceGetNvLinkCapability(gpu, link, NVML_NVLINK_CAP_P2P_SUPPORTED)
+            assert nvmlDeviceGetNvLinkRemoteDeviceType(gpu, link) == NVML_NVLINK_DEVICE_TYPE_SWITCH
+        fabric = c_nvmlGpuFabricInfoV_t()
+        fabric.status = 1
+        nvmlDeviceGetGpuFabricInfoV(gpu, byref(fabric))
+        assert not fabric.status and not any(fabric.clusterUuid)
+        ways = NVML_P2P_CAPS_INDEX_NVLINK, NVML_P2P_CAPS_INDEX_WRITE
+        work = [nvmlDeviceGetP2PStatus(first, gpu, way) == NVML_P2P_STATUS_OK for way in ways]
+        print(len(links), *work, fabric.state)
+    """
+    assert python(PYNVML, program, profile=BUILT_IN[card]) == f"{answers}\n"
 
 
 def test_cuda_bindings_hear_of_a_card_that_is_not_built_in(python):

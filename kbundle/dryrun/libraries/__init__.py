@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kbundle.dryrun.building import CannotBuild
-from kbundle.dryrun.libraries import assembly, bindings
+from kbundle.dryrun.libraries import assembly, bindings, copies
 from kbundle.dryrun.management import CUDA_VERSION
 from kbundle.model.cards import attributes_of, card_of
 from kbundle.model.devices import Profile
@@ -22,10 +22,11 @@ def environment(profile: Profile, gpus: int, inherited: Mapping[str, str]) -> di
     """Variables under which any process finds the stand-in for the driver. Raises CannotBuild."""
     folder = str(assembly.driver())
     attributes = " ".join(f"{name}={value}" for name, value in attributes_of(profile).items())
-    card = f"{CUDA_VERSION} {gpus} {card_of(profile).memory_gib << 30} {profile.name}"
+    card = card_of(profile)
+    machine = f"{CUDA_VERSION} {gpus} {card.memory_gib << 30} {card.peer_link:d} {profile.name}"
     others = [entry for entry in inherited.get("LD_LIBRARY_PATH", "").split(os.pathsep) if entry]
     return {
-        "KBUNDLE_DRY_DRIVER": f"{card}|{attributes}",
+        "KBUNDLE_DRY_DRIVER": f"{machine}|{attributes}",
         "LD_LIBRARY_PATH": os.pathsep.join(dict.fromkeys([folder, *others])),
         "TRITON_LIBCUDA_PATH": folder,
     }
@@ -50,6 +51,7 @@ def load_for(torch_folder: Path) -> None:
         if not _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL):
             ctypes.CDLL(str(path))  # For its error.
     bindings.lead_to(paths[0])
+    copies.lead_to(paths)
 
 
 def _loaded(soname: str) -> ctypes.CDLL | None:

@@ -32,7 +32,8 @@ _GRAPHS = r"Graph(Exec)?Destroy|GraphUpload|GraphRetainUserObject|UserObjectRele
 _DRIVER_POLICY = Policy(
     801,
     harmless=rf"cu({_SETTINGS}|{_WAITS}|{_GRAPHS}|FuncLoad|(Module|Library)Unload"
-    r"|LogsUnregisterCallback|DevicePrimaryCtxRelease_v2|Mem(Map|Unmap|Release|SetAccess))",
+    r"|LogsUnregisterCallback|DevicePrimaryCtxRelease_v2|MemSetAccess"
+    r"|Ctx(En|Dis)ablePeerAccess|StreamWaitValue(32|64)_v2)",
     writing=r"cuMem(cpyDtoD|setD\d+)(Async)?(_v2)?",
 )
 
@@ -61,7 +62,8 @@ _LIBRARIES = {
     "cusolver": _Library("cusolverDn.h", Policy(9, computes=True)),
     "cupti": _Library("cupti_result.h", Policy(15, optional=True)),
     "nccl": _Library(
-        "nccl.h", Policy(5, harmless="nccl(Comm(Abort|Deregister|Destroy|Finalize)|RedOpDestroy)")
+        "nccl.h",
+        Policy(5, harmless="nccl(Comm(Abort|(Window)?Deregister|Destroy|Finalize)|RedOpDestroy)"),
     ),
 }
 """In the order that they are loaded."""

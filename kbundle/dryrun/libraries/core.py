@@ -54,6 +54,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "post": (POINTER(Transfer),),
     "complete": (),
     "split": (POINTER(Communicator), c_int, c_int),
+    "share": (c_void_p, c_size_t),
 }
 """Of each hook, in the order of `Hooks`."""
 
@@ -65,6 +66,7 @@ capture = c_uint64.in_dll(_library, "dry_capture")
 lowest, highest = (c_uint64.in_dll(_library, f"dry_{end}") for end in ("lowest", "highest"))
 pinned_from = ctypes.PYFUNCTYPE(c_size_t, c_uint64)(("dry_pinned_from", _library))
 is_allocated = ctypes.PYFUNCTYPE(ctypes.c_bool, c_uint64)(("dry_is_allocated", _library))
+is_shared = ctypes.PYFUNCTYPE(ctypes.c_bool, c_uint64)(("dry_is_shared", _library))
 enter_operator, leave_operator = _library.dry_enter_operator, _library.dry_leave_operator
 refused = ctypes.PYFUNCTYPE(c_char_p)(("dry_refused", _library))
 zero = CFUNCTYPE(None, c_void_p, c_size_t)(("dry_zero", _library))

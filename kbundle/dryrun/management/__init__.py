@@ -60,7 +60,8 @@ def _description(profile: Profile, gpus: int) -> str:
     """As nvml.c and smi.py parse it. The name comes last, because it has spaces."""
     card = card_of(profile)
     figures = card.memory_gib << 10, card.clock_mhz, card.memory_clock_mhz, card.bus_bits
-    words = DRIVER_RELEASE, CUDA_VERSION, gpus, profile.sm, *figures, profile.name
+    links = card.nvlinks, int(card.has_peer_access)
+    words = DRIVER_RELEASE, CUDA_VERSION, gpus, *links, profile.sm, *figures, profile.name
     return " ".join(map(str, words))
 
 

@@ -1,4 +1,4 @@
-/* NVML for a dry run: idle GPUs with no sensors and no links, as KBUNDLE_DRY_GPUS describes them.
+/* NVML for a dry run: idle GPUs with no sensors, as KBUNDLE_DRY_GPUS describes them.
  *
  * torch does not install nvml.h, so the types are declared here, from NVIDIA's reference. A call
  * that succeeds has written all of its outputs. */
@@ -46,9 +46,16 @@ typedef struct {
     unsigned gpu, memory;
 } Utilization;
 
+typedef struct {
+    unsigned char cluster[16];
+    Status status;
+    unsigned clique, state;
+} Fabric;
+
 static struct {
     char driver[16], name[96];
-    unsigned cuda, count, sm, memory_mib, clock_mhz, memory_clock_mhz, bus_bits;
+    unsigned cuda, count, nvlinks, has_peer_access;
+    unsigned sm, memory_mib, clock_mhz, memory_clock_mhz, bus_bits;
 } gpus;
 
 static int described;
@@ -56,9 +63,10 @@ static atomic_int users;
 
 __attribute__((constructor)) static void read_description(void) {
     const char *text = getenv("KBUNDLE_DRY_GPUS");
-    described = text && sscanf(text, "%15s %u %u %u %u %u %u %u %95[^\n]", gpus.driver, &gpus.cuda,
-                               &gpus.count, &gpus.sm, &gpus.memory_mib, &gpus.clock_mhz,
-                               &gpus.memory_clock_mhz, &gpus.bus_bits, gpus.name) == 9;
+    described = text && sscanf(text, "%15s %u %u %u %u %u %u %u %u %u %95[^\n]", gpus.driver,
+                               &gpus.cuda, &gpus.count, &gpus.nvlinks, &gpus.has_peer_access,
+                               &gpus.sm, &gpus.memory_mib, &gpus.clock_mhz, &gpus.memory_clock_mhz,
+                               &gpus.bus_bits, gpus.name) == 11;
 }
 
 #define REQUIRE(valid) \
@@ -127,6 +135,19 @@ Status nvmlSystemGetCudaDriverVersion_v2(int *version) {
 }
 ALIAS(nvmlSystemGetCudaDriverVersion, nvmlSystemGetCudaDriverVersion_v2);
 
+/* Confidential computing is off. The three numbers are its environment, state and tools' mode. */
+Status nvmlSystemGetConfComputeState(unsigned state[3]) {
+    REQUIRE(state);
+    memset(state, 0, 3 * sizeof *state);
+    return SUCCESS;
+}
+
+/* Callers then ask for the state instead, as they must of older GPUs. */
+Status nvmlSystemGetConfComputeSettings(void *settings) {
+    REQUIRE(settings);
+    return NOT_SUPPORTED;
+}
+
 Status nvmlDeviceGetCount_v2(unsigned *count) {
     REQUIRE(count);
     *count = gpus.count;
@@ -160,12 +181,16 @@ Status nvmlDeviceGetHandleByUUID(const char *uuid, Device *device) {
     return NOT_FOUND;
 }
 
-Status nvmlDeviceGetPciInfo_v3(Device device, PciInfo *pci) {
-    REQUIRE(exists(device) && pci);
-    *pci = (PciInfo){.bus = device, .device_id = 0x10de}; /* NVIDIA, and no particular product. */
+static Status describe_bus(unsigned bus, PciInfo *pci) {
+    *pci = (PciInfo){.bus = bus, .device_id = 0x10de}; /* NVIDIA, and no particular product. */
     snprintf(pci->legacy_bus_id, sizeof pci->legacy_bus_id, "0000:%02X:00.0", pci->bus & 0xff);
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", pci->bus);
     return SUCCESS;
+}
+
+Status nvmlDeviceGetPciInfo_v3(Device device, PciInfo *pci) {
+    REQUIRE(exists(device) && pci);
+    return describe_bus(device, pci);
 }
 
 /* Before version 3 the structure ended in 16 reserved bytes, where `bus_id` now has 32. */
@@ -283,6 +308,67 @@ ALIAS(nvmlDeviceGetGraphicsRunningProcesses_v3, no_processes);
 ALIAS(nvmlDeviceGetMPSComputeRunningProcesses_v2, no_processes);
 ALIAS(nvmlDeviceGetMPSComputeRunningProcesses_v3, no_processes);
 
+/* Every NVLink is up, and leads to one switch, through which each GPU reaches all the others. */
+
+#define REQUIRE_LINK(output) \
+    REQUIRE(exists(device) && (output)); \
+    if (!gpus.nvlinks) return NOT_SUPPORTED; \
+    REQUIRE(link < gpus.nvlinks)
+
+#define LINK_NUMBER(name, value) \
+    Status name(Device device, unsigned link, unsigned *number) { \
+        REQUIRE_LINK(number); \
+        *number = (value); \
+        return SUCCESS; \
+    }
+
+enum { NVLINK_3 = 4, NVLINK_4 = 6, NVLINK_5 = 7 };
+
+LINK_NUMBER(nvmlDeviceGetNvLinkState, 1 /* Enabled */)
+LINK_NUMBER(nvmlDeviceGetNvLinkRemoteDeviceType, 2 /* Switch */)
+LINK_NUMBER(nvmlDeviceGetNvLinkVersion,
+            gpus.sm >= 100 ? NVLINK_5 : gpus.sm >= 90 ? NVLINK_4 : NVLINK_3)
+
+Status nvmlDeviceGetNvLinkCapability(Device device, unsigned link, unsigned what, unsigned *has) {
+    enum { P2P, SYSTEM_MEMORY, P2P_ATOMICS, SYSTEM_ATOMICS, SLI_BRIDGE, VALID };
+    REQUIRE_LINK(has && what <= VALID);
+    *has = what == P2P || what == P2P_ATOMICS || what == VALID;
+    return SUCCESS;
+}
+
+Status nvmlDeviceGetNvLinkRemotePciInfo_v2(Device device, unsigned link, PciInfo *pci) {
+    enum { SWITCH_BUS = 0xf0 };
+    REQUIRE_LINK(pci);
+    return describe_bus(SWITCH_BUS, pci);
+}
+
+Status nvmlDeviceGetP2PStatus(Device device, Device peer, unsigned what, unsigned *status) {
+    enum { READ, WRITE, NVLINK, ATOMICS, PCI, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
+    REQUIRE(exists(device) && exists(peer) && what <= PCI && status);
+    unsigned works = what == NVLINK || what == ATOMICS ? gpus.nvlinks : gpus.has_peer_access;
+    *status = works ? P2P_OK : P2P_NOT_SUPPORTED;
+    return SUCCESS;
+}
+
+/* From Hopper on, a GPU registers with its switch. The fabric ends at this machine, and so it
+ * belongs to no cluster. */
+Status nvmlDeviceGetGpuFabricInfo(Device device, Fabric *fabric) {
+    enum { NO_FABRIC = 0, COMPLETED = 3 };
+    REQUIRE(exists(device) && fabric);
+    *fabric = (Fabric){.state = gpus.nvlinks && gpus.sm >= 90 ? COMPLETED : NO_FABRIC};
+    return SUCCESS;
+}
+
+/* A version, which holds the size, comes before the same fields. Zeros after them say that the
+ * fabric's health is not reported. */
+Status nvmlDeviceGetGpuFabricInfoV(Device device, unsigned *version) {
+    enum { V2 = 2 << 24 | 36, V3 = 3 << 24 | 40 };
+    REQUIRE(exists(device) && version);
+    if (*version != V2 && *version != V3) return ARGUMENT_VERSION_MISMATCH;
+    memset(version + 1, 0, (*version & 0xffffff) - sizeof *version);
+    return nvmlDeviceGetGpuFabricInfo(device, (Fabric *)(version + 1));
+}
+
 /* Real cards may refuse these too, so callers are ready for that. A missing symbol is worse:
  * torch asserts that some of them exist. */
 
@@ -305,21 +391,13 @@ ALIAS(nvmlDeviceGetEnforcedPowerLimit, not_supported);
 ALIAS(nvmlDeviceGetFanSpeed, not_supported);
 ALIAS(nvmlDeviceGetFanSpeed_v2, not_supported);
 ALIAS(nvmlDeviceGetFieldValues, not_supported);
-ALIAS(nvmlDeviceGetGpuFabricInfo, not_supported);
-ALIAS(nvmlDeviceGetGpuFabricInfoV, not_supported);
 ALIAS(nvmlDeviceGetMaxPcieLinkGeneration, not_supported);
 ALIAS(nvmlDeviceGetMaxPcieLinkWidth, not_supported);
 ALIAS(nvmlDeviceGetMemoryAffinity, not_supported);
 ALIAS(nvmlDeviceGetMigDeviceHandleByIndex, not_supported);
 ALIAS(nvmlDeviceGetNumGpuCores, not_supported);
 ALIAS(nvmlDeviceGetNumaNodeId, not_supported);
-ALIAS(nvmlDeviceGetNvLinkCapability, not_supported);
-ALIAS(nvmlDeviceGetNvLinkRemoteDeviceType, not_supported);
 ALIAS(nvmlDeviceGetNvLinkRemotePciInfo, not_supported);
-ALIAS(nvmlDeviceGetNvLinkRemotePciInfo_v2, not_supported);
-ALIAS(nvmlDeviceGetNvLinkState, not_supported);
-ALIAS(nvmlDeviceGetNvLinkVersion, not_supported);
-ALIAS(nvmlDeviceGetP2PStatus, not_supported);
 ALIAS(nvmlDeviceGetPcieThroughput, not_supported);
 ALIAS(nvmlDeviceGetPersistenceMode, not_supported);
 ALIAS(nvmlDeviceGetPowerManagementLimit, not_supported);

@@ -32,7 +32,7 @@ class Refusal(Exception):
 
 def answer(words: list[str], description: str) -> list[str]:
     options = _options(words)
-    driver, cuda_version, count, *card = description.split(" ", 8)
+    driver, cuda_version, count, _nvlinks, _has_peer_access, *card = description.split(" ", 10)
     cuda = f"{int(cuda_version) // 1000}.{int(cuda_version) % 1000 // 10}"
     gpus = [
         {"driver_version": driver, "count": count, **_gpu(index, *card)}

@@ -136,6 +136,15 @@ def make_up_devices() -> None:
         block.make_up()
 
 
+def forget(address: int, size: int) -> None:
+    """Drop the blocks in this device memory, which leaves it made up."""
+    with _lock:
+        inside = slice(bisect_left(_starts, address), bisect_left(_starts, address + size))
+        for start in _starts[inside]:
+            _exposed.discard(_blocks.pop(start))
+        del _starts[inside]
+
+
 def content(address: int, size: int) -> Any:
     """The bytes there, as a NumPy array. A dry run's device memory is the host's."""
     return numpy.frombuffer(memory_at(address), numpy.uint8, size)
@@ -151,8 +160,12 @@ def is_real(address: int, size: int) -> bool:
 
 
 def is_worth_tracking(storage: Any) -> bool:
-    """One that does not own its memory, as from DLPack, may be only a part of some other."""
-    return bool(0 < storage.nbytes() <= SMALL_STORAGE and storage.resizable())
+    """One that does not own its memory, as from DLPack, may be only a part of some other.
+
+    A peer may write to shared memory at any time, so nothing there can be known.
+    """
+    is_small_and_whole = 0 < storage.nbytes() <= SMALL_STORAGE and storage.resizable()
+    return bool(is_small_and_whole and not core.is_shared(storage.data_ptr()))
 
 
 memory_at: Callable[[int], Any] = (ctypes.c_char * (1 << 46)).from_address

@@ -29,6 +29,7 @@ def install() -> None:
         describe=_describe,
         list=_list,
         replay=pointers.note_replay,
+        share=blocks.forget,
     )
 
 

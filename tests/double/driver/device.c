@@ -50,6 +50,14 @@ CUresult cuDeviceTotalMem(size_t *bytes, CUdevice device) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
+    ENTER();
+    TRY(check_device(device));
+    TRY(check_device(peer));
+    *can = device != peer;
+    return CUDA_SUCCESS;
+}
+
 static bool is_datacentre(const Gpu *gpu) {
     return gpu->capability == 80 || gpu->capability / 10 == 9 || gpu->capability / 10 == 10;
 }

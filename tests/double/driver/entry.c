@@ -27,6 +27,7 @@ static Entry entries[] = {
     ENTRY(cuCtxSetLimit),
     ENTRY(cuCtxSynchronize),
     ENTRY_V2(cuCtxSynchronize, 13000),
+    ENTRY(cuDeviceCanAccessPeer),
     ENTRY(cuDeviceGet),
     ENTRY(cuDeviceGetAttribute),
     ENTRY(cuDeviceGetCount),

@@ -183,8 +183,8 @@ def test_sparse_tensors_and_the_profiler_do_not_crash():
 def test_an_entry_point_with_no_body_fails_by_name_at_the_programs_line():
     heard = []
     errors.listeners.append(heard.append)
-    with pytest.raises(RuntimeError, match=r"test_operators.py:\d+: .* cudaIpcGetMemHandle"):
-        made_up(4).untyped_storage()._share_cuda_()
+    with pytest.raises(RuntimeError, match=r"test_operators.py:\d+: .* cudaDeviceReset"):
+        torch.cuda.check_error(ctypes.CDLL(None).cudaDeviceReset())
     table = ctypes.c_void_p()
     assert ctypes.CDLL("libcuda.so.1").cuGetExportTable(ctypes.byref(table), bytes(16)) == 801
     errors.listeners.clear()

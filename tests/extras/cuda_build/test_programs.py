@@ -76,6 +76,11 @@ def test_small_collectives_give_real_results_under_spawn(program):
     assert program.json("replay", "--tolerate", "readback")["candidates"]
 
 
+def test_ranks_share_memory_as_on_nvlink_and_none_of_it_is_real(program):
+    start(program, "peers.py")
+    program.run("replay")
+
+
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("dies", "rank 1 ended without its part"), ("differs", "4 bytes meets another's all_reduce")],

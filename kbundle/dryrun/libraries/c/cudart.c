@@ -46,6 +46,8 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorNoDevice: return "no CUDA-capable device is detected";
     case cudaErrorInvalidDevice:
         return "invalid device ordinal (a dry run has as many as `gpus` says)";
+    case cudaErrorPeerAccessUnsupported:
+        return "peer access is not supported between these two devices";
     default: return "invalid argument";
     }
 }
@@ -117,6 +119,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
         .clusterLaunch = A(CLUSTER_LAUNCH),
         .concurrentKernels = A(CONCURRENT_KERNELS),
         .cooperativeLaunch = A(COOPERATIVE_LAUNCH),
+        .ipcEventSupported = A(IPC_EVENT_SUPPORTED),
         .managedMemory = A(MANAGED_MEMORY),
         .memoryPoolsSupported = A(MEMORY_POOLS_SUPPORTED),
         .streamPrioritiesSupported = A(STREAM_PRIORITIES_SUPPORTED),
@@ -135,7 +138,34 @@ cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) { GIVE(can, device != peer); }
+cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) {
+    return cuInit(0) ?: cuDeviceCanAccessPeer(can, device, peer);
+}
+
+cudaError_t cudaDeviceGetP2PAttribute(int *value, enum cudaDeviceP2PAttr name, int device,
+                                      int peer) {
+    return cuInit(0) ?: cuDeviceGetP2PAttribute(value, (CUdevice_P2PAttribute)name, device, peer);
+}
+
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *address) {
+    DRIVER(cuIpcGetMemHandle((CUipcMemHandle *)handle, (CUdeviceptr)address));
+}
+
+cudaError_t cudaIpcOpenMemHandle(void **address, cudaIpcMemHandle_t handle, unsigned flags) {
+    DRIVER(cuIpcOpenMemHandle((CUdeviceptr *)address, *(CUipcMemHandle *)&handle, flags));
+}
+
+cudaError_t cudaIpcCloseMemHandle(void *address) {
+    DRIVER(cuIpcCloseMemHandle((CUdeviceptr)address));
+}
+
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t *handle, cudaEvent_t event) {
+    DRIVER(cuIpcGetEventHandle((CUipcEventHandle *)handle, event));
+}
+
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle) {
+    DRIVER(cuIpcOpenEventHandle(event, *(CUipcEventHandle *)&handle));
+}
 
 cudaError_t cudaDeviceGetLimit(size_t *value, enum cudaLimit limit) {
     DRIVER(cuCtxGetLimit(value, (CUlimit)limit));

@@ -16,7 +16,7 @@ const bool dry_driver = true; /* Tells this library from NVIDIA's. */
 static struct {
     char name[256];
     size_t memory;
-    int version, count, attributes[MOST_ATTRIBUTES];
+    int version, count, peer_link, attributes[MOST_ATTRIBUTES];
 } card;
 
 static struct CUctx_st {
@@ -51,13 +51,13 @@ static int look_up(const Named *table, size_t count, const char *name) {
     return 0;
 }
 
-/* The variable reads "VERSION COUNT MEMORY NAME|ATTRIBUTE=VALUE ATTRIBUTE=VALUE ...". */
+/* The variable reads "VERSION COUNT MEMORY PEER_LINK NAME|ATTRIBUTE=VALUE ATTRIBUTE=VALUE ...". */
 static void read_card(void) {
     const char *text = getenv("KBUNDLE_DRY_DRIVER") ?: "";
     char name[128];
     int length = 0, value, number;
-    sscanf(text, "%d %d %zu %255[^|]|%n", &card.version, &card.count, &card.memory, card.name,
-           &length);
+    sscanf(text, "%d %d %zu %d %255[^|]|%n", &card.version, &card.count, &card.memory,
+           &card.peer_link, card.name, &length);
     while (sscanf(text += length, " %127[^=]=%d%n", name, &value, &length) == 2)
         if ((number = LOOK_UP(attribute_names, name))) card.attributes[number] = value;
 }
@@ -153,6 +153,28 @@ CUresult cuDeviceComputeCapability(int *major, int *minor, CUdevice device) {
     return cuDeviceGetAttribute(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
 }
 
+PeerLink dry_peer_link(void) { return card.peer_link; }
+
+CUresult cuDeviceCanAccessPeer(int *can, CUdevice device, CUdevice peer) {
+    TRY(check(device) ?: check(peer));
+    GIVE(can, device != peer && card.peer_link);
+}
+
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attribute, CUdevice device,
+                                 CUdevice peer) {
+    TRY(device == peer ? CUDA_ERROR_INVALID_DEVICE : check(device) ?: check(peer));
+    switch (attribute) {
+    case CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED:
+    case CU_DEVICE_P2P_ATTRIBUTE_CUDA_ARRAY_ACCESS_SUPPORTED: GIVE(value, card.peer_link >= PCIE);
+    case CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: GIVE(value, card.peer_link == NVLINK);
+#if CUDA_VERSION >= 13000
+    case CU_DEVICE_P2P_ATTRIBUTE_ONLY_PARTIAL_NATIVE_ATOMIC_SUPPORTED:
+#endif
+    case CU_DEVICE_P2P_ATTRIBUTE_PERFORMANCE_RANK: GIVE(value, 0);
+    default: return CUDA_ERROR_INVALID_VALUE;
+    }
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     TRY(check(device));
     contexts[device].active = true;
@@ -213,31 +235,6 @@ CUresult cuMemFree(CUdeviceptr address) { return dry_free((void *)address); }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) { return cuMemFree(address); }
 
-/* A reserved range is as good as a mapped one, so there is nothing left for cuMemMap to do. */
-CUresult cuMemAddressReserve(CUdeviceptr *address, size_t size, size_t alignment, CUdeviceptr hint,
-                             unsigned long long flags) {
-    return cuMemAlloc(address, size);
-}
-
-CUresult cuMemAddressFree(CUdeviceptr address, size_t size) { return cuMemFree(address); }
-
-CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
-                     const CUmemAllocationProp *properties, unsigned long long flags) {
-    GIVE(handle, (uintptr_t)dry_handle());
-}
-
-CUresult cuMemGetAllocationGranularity(size_t *size, const CUmemAllocationProp *properties,
-                                       CUmemAllocationGranularity_flags option) {
-    GIVE(size, 2 << 20);
-}
-
-CUresult cuMemGetAddressRange(CUdeviceptr *start, size_t *size, CUdeviceptr address) {
-    Allocation found = dry_find((void *)address);
-    if (start) *start = (CUdeviceptr)found.start;
-    if (size) *size = found.size;
-    return found.start ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
-}
-
 /* Every attribute of an address that CUDA does not know is zero. */
 static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, void *address) {
     Allocation found = dry_find(address);
@@ -257,8 +254,8 @@ static CUresult pointer_attribute(void *value, CUpointer_attribute attribute, vo
         CASE(RANGE_START_ADDR, void *, found.start);
         CASE(RANGE_SIZE, size_t, found.size);
         CASE(MAPPED, bool, true);
-        CASE(IS_LEGACY_CUDA_IPC_CAPABLE, bool, false);
-        CASE(ALLOWED_HANDLE_TYPES, unsigned, CU_MEM_HANDLE_TYPE_NONE);
+        CASE(IS_LEGACY_CUDA_IPC_CAPABLE, bool, found.place == DEVICE && found.backing == OWN);
+        CASE(ALLOWED_HANDLE_TYPES, unsigned, dry_handle_types(address));
         CASE(MEMPOOL_HANDLE, CUmemoryPool, NULL);
 #if CUDA_VERSION >= 12080
         CASE(IS_HW_DECOMPRESS_CAPABLE, bool, false);
@@ -295,6 +292,14 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
 
 CUresult cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream) {
     return cuMemcpyDtoH(to, from, size);
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr to, cuuint32_t value, unsigned flags) {
+    return dry_write((void *)to);
+}
+
+CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr to, cuuint64_t value, unsigned flags) {
+    return cuMemcpyHtoD(to, &value, sizeof value);
 }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {
@@ -334,6 +339,8 @@ static CUresult undeclared_entry_point(void) {
 static void *entry_point(const char *name, int version) {
     static const Named newer[] = {
         {"cuCtxGetDevice_v2", 13000},
+        {"cuMulticastBindAddr_v2", 13010},
+        {"cuMulticastBindMem_v2", 13010},
         {"cuStreamGetCaptureInfo_v3", 12030},
         {"cuStreamGetCtx_v2", 12050},
     };

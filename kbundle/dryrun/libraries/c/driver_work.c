@@ -20,6 +20,7 @@ struct CUstream_st {
 
 struct CUevent_st {
     CUgraph capture;
+    unsigned flags;
 };
 
 struct CUfunc_st {
@@ -67,7 +68,21 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext *context) { return cuCtxGetCu
 
 CUresult cuStreamDestroy(CUstream stream) { return free(stream), CUDA_SUCCESS; }
 
-CUresult cuEventCreate(CUevent *event, unsigned flags) { return NEW(event), CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent *event, unsigned flags) { GIVE(&NEW(event)->flags, flags); }
+
+/* Every event has already happened, so its handle need only show that it is one. */
+static const CUipcEventHandle event_handle = {"kbundle-dry-event"};
+enum { IPC_EVENT_FLAGS = CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING };
+
+CUresult cuIpcGetEventHandle(CUipcEventHandle *handle, CUevent event) {
+    if (~event->flags & IPC_EVENT_FLAGS) return CUDA_ERROR_INVALID_VALUE;
+    GIVE(handle, event_handle);
+}
+
+CUresult cuIpcOpenEventHandle(CUevent *event, CUipcEventHandle handle) {
+    if (memcmp(&handle, &event_handle, sizeof handle)) return CUDA_ERROR_INVALID_VALUE;
+    return cuEventCreate(event, IPC_EVENT_FLAGS);
+}
 
 CUresult cuEventDestroy(CUevent event) { return free(event), CUDA_SUCCESS; }
 

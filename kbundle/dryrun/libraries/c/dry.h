@@ -49,6 +49,7 @@ typedef struct {
     int (*post)(const Transfer *transfer);
     int (*complete)(void);
     int (*split)(Communicator *communicator, int color, int key);
+    int (*share)(const void *address, size_t size); /* A peer may write these from now on. */
 } Hooks;
 
 extern Hooks dry_hooks;
@@ -74,6 +75,9 @@ void dry_sha256(const void *data, size_t size, char hex[65]);
 
 typedef enum { PAGEABLE, PINNED, DEVICE, MANAGED } Place; /* As cudaMemoryType numbers them. */
 
+/* Whose memory is behind an allocation's addresses. Only its own counts as used on a device. */
+typedef enum { OWN, RESERVED, PEERS } Backing;
+
 typedef struct {
     char *start;
     size_t size;
@@ -81,10 +85,14 @@ typedef struct {
     int device;
     bool registered; /* The program had it already, and asked for it to be pinned. */
     unsigned long long id;
+    Backing backing;
+    bool is_shared;
 } Allocation;
 
 /* These give a CUresult, which for these errors is the cudaError_t too. */
 int dry_allocate(void **address, size_t size, Place place, int device);
+int dry_reserve(void **address, size_t size, size_t alignment, Backing backing, int device);
+int dry_share(const void *address); /* A peer may write anywhere in its allocation from now on. */
 int dry_pin(void *address, size_t size);
 int dry_unpin(void *address);
 int dry_free(void *address);
@@ -95,6 +103,7 @@ int dry_launch(Kernel *kernel, void **arguments);
 
 Allocation dry_find(const void *address);
 size_t dry_available(int device, size_t total);
+void dry_count(int device, ptrdiff_t bytes); /* Of used memory that no allocation owns. */
 Kernel dry_kernel(const void *image, const char *name);
 
 /* Writes through an argument of a mathematical library. False if that is in the host's memory. */
@@ -102,6 +111,13 @@ bool dry_output(void *address);
 
 /* A handle that is never read, and unlike any other. */
 void *dry_handle(void);
+
+/* How any two of the GPUs reach each other's memory, as `PeerLink` in cards.py numbers it. */
+typedef enum { NO_LINK, PCIE, NVLINK } PeerLink;
+
+/* These two are the driver's. The second gives the shareable handles that a mapping allows. */
+PeerLink dry_peer_link(void);
+unsigned dry_handle_types(const void *address);
 
 /* GPU `number`'s identity, as the stand-in for NVML has it too. */
 #define DRY_UUID(number) \

@@ -32,6 +32,12 @@ static int compare(const void *left, const void *right) {
     return a->start + a->size <= b->start ? -1 : b->start + b->size <= a->start;
 }
 
+static size_t cost(const Allocation *allocation) {
+    return allocation->place == DEVICE && allocation->backing == OWN ? allocation->size : 0;
+}
+
+void dry_count(int device, ptrdiff_t bytes) { acquire(), used[device] += bytes, release(); }
+
 static int add(Allocation allocation) {
     Allocation *kept = malloc(sizeof *kept);
     *kept = allocation;
@@ -41,7 +47,7 @@ static int add(Allocation allocation) {
     if (start < dry_lowest) dry_lowest = start;
     if (end > dry_highest) dry_highest = end;
     bool added = *(Allocation **)tsearch(kept, &allocations, compare) == kept;
-    if (allocation.place == DEVICE) used[allocation.device] += allocation.size;
+    used[allocation.device] += cost(&allocation);
     release();
     if (!added) free(kept);
     return added ? 0 : INVALID_VALUE;
@@ -53,7 +59,7 @@ static Allocation find(const void *address, bool removing) {
     Allocation **node = tfind(&key, &allocations, compare), *found = node ? *node : NULL;
     if (found) result = *found;
     if (found && removing) {
-        if (found->place == DEVICE) used[found->device] -= found->size;
+        used[found->device] -= cost(found);
         tdelete(&key, &allocations, compare);
         free(found);
     }
@@ -69,6 +75,19 @@ bool dry_is_allocated(const void *address) {
     return found.start && !found.registered;
 }
 
+bool dry_is_shared(const void *address) { return dry_find(address).is_shared; }
+
+int dry_share(const void *address) {
+    Allocation key = {(char *)address, 1}, before = {0};
+    acquire();
+    Allocation **node = tfind(&key, &allocations, compare);
+    if (node && (*node)->place >= DEVICE) before = **node, (*node)->is_shared = true;
+    release();
+    if (!before.start) return INVALID_VALUE;
+    if (before.is_shared || !dry_hooks.share) return 0;
+    return dry_hooks.share(before.start, before.size) ? NOT_SUPPORTED : 0;
+}
+
 /* How many bytes of pinned memory there are from this address to the end of its allocation. */
 size_t dry_pinned_from(const char *address) {
     Allocation found = dry_find(address);
@@ -80,15 +99,28 @@ size_t dry_available(int device, size_t total) {
     return used[device] < total - total / 10 ? total - used[device] : total / 10;
 }
 
-int dry_allocate(void **address, size_t size, Place place, int device) {
+static int allocate(void **address, Allocation wanted, size_t alignment) {
     if (!dry_hooks.write) return dry_refuse("allocate device memory without torch", NOT_SUPPORTED);
-    if (!size) GIVE(address, NULL);
+    if (!wanted.size) GIVE(address, NULL);
+    size_t page = getpagesize(), spare = alignment - page;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    char *start = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (start == MAP_FAILED) return OUT_OF_MEMORY;
-    madvise(start, size, MADV_NOHUGEPAGE); /* Or one real number would cost 2 MB. */
-    *address = start;
-    return add((Allocation){start, size, place, device});
+    char *mapped = mmap(NULL, wanted.size + spare, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (mapped == MAP_FAILED) return OUT_OF_MEMORY;
+    size_t head = -(uintptr_t)mapped % alignment;
+    *address = wanted.start = mapped + head;
+    if (head) munmap(mapped, head);
+    if (head < spare) munmap(wanted.start + wanted.size + -wanted.size % page, spare - head);
+    madvise(wanted.start, wanted.size, MADV_NOHUGEPAGE); /* Or one real number would cost 2 MB. */
+    return add(wanted);
+}
+
+int dry_allocate(void **address, size_t size, Place place, int device) {
+    return allocate(address, (Allocation){NULL, size, place, device}, getpagesize());
+}
+
+int dry_reserve(void **address, size_t size, size_t alignment, Backing backing, int device) {
+    Allocation wanted = {NULL, size, DEVICE, device, .backing = backing};
+    return allocate(address, wanted, alignment);
 }
 
 int dry_free(void *address) {

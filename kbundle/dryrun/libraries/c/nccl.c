@@ -64,6 +64,15 @@ ncclResult_t ncclCommRegister(const ncclComm_t comm, void *address, size_t size,
     GIVE(handle, dry_handle());
 }
 
+#if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
+/* The other ranks' kernels may write to a window. */
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *address, size_t size,
+                                    ncclWindow_t *window, int flags) {
+    if (dry_share(address)) return ncclInvalidArgument;
+    GIVE(window, dry_handle());
+}
+#endif
+
 ncclResult_t ncclMemAlloc(void **address, size_t size) {
     return dry_allocate(address, size, DEVICE, 0) ? ncclSystemError : ncclSuccess;
 }
