@@ -21,6 +21,7 @@ class Jit:
         prefix: str = "",
         package: str | None = None,
         is_optional: bool = False,
+        steps_aside: bool = False,
         telltale: str | None = None,
         packs: tuple[str, ...] = (),
     ) -> None:
@@ -31,8 +32,10 @@ class Jit:
         `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
         The names of all its kernels start with `prefix`.
 
-        If it `is_optional`, an unsupported release is only reported, and fails no replay. A file in
-        its cache that matches `telltale` shows a process that capture did not reach.
+        If it `is_optional`, an unsupported release is only reported, and fails no replay. If it
+        also `steps_aside`, its folder's `step_aside` is called, and reports only what it compiles.
+
+        A file in its cache that matches `telltale` shows a process that capture did not reach.
 
         `packs` are the modules of its optional packages of prebuilt kernels. Its folder's
         `packs.seek` is called when a program first looks for one, whether or not it is installed.
@@ -41,7 +44,8 @@ class Jit:
         self.oldest, self.newest, self.tries_newer = oldest, newest, tries_newer
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
         self.prefix, self.package = prefix, package or module.partition(".")[0]
-        self.is_optional, self.telltale, self.packs = is_optional, telltale, packs
+        self.is_optional, self.steps_aside = is_optional, steps_aside
+        self.telltale, self.packs = telltale, packs
 
 
 JITS = {
@@ -74,6 +78,7 @@ JITS = {
         tries_newer=True,
         cache_variable="CUTE_DSL_CACHE_DIR",
         is_optional=True,
+        steps_aside=True,
     ),
     "quack": Jit(
         "quack",
@@ -105,6 +110,7 @@ JITS = {
         tries_newer=True,
         cache_variable="TILELANG_CACHE_DIR",
         is_optional=True,
+        steps_aside=True,
     ),
     "flashinfer": Jit(
         "FlashInfer",

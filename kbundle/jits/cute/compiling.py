@@ -4,21 +4,22 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from cutlass._mlir import ir
-from cutlass.base_dsl import common, compiler, env_manager
+from cutlass.base_dsl import common, compiler
 from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
 
-from kbundle.hooks.patching import patch
+from kbundle.hooks.patching import patch, require
 from kbundle.jits.cute import NAME, describing, launching, lowered, releases
+from kbundle.jits.cute.names import kernel_name
 from kbundle.jits.traced import Traced, leave, probing, setting
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.providers.captured.answers import Answers, Code, Mode
-from kbundle.runtime.devices.current import current_device, is_dry_run
+from kbundle.runtime.devices.current import current_device
 
 _OF_ONE_COMPILE = ("compile_options", "kernel_info", "num_kernels")
 """What the DSL forgets as soon as it has compiled."""
@@ -50,7 +51,6 @@ class _Compile:
         self._state = {name: getattr(self._dsl, name) for name in _OF_ONE_COMPILE}
         self._options, self._entry = self._dsl.compile_options, self._given["function_name"]
         self._arch = self._options.gpu_arch or self._dsl.envar.arch
-        self.kernel = describing.kernel_name(self._given["funcBody"], self._given["full_args"])
 
     def obstacle(self) -> str | None:
         if self._options.dump_ptx_path or self._options.dump_sass_path:
@@ -110,20 +110,28 @@ class _Compile:
 
 
 def install(answers: Answers, *, is_replay: bool) -> None:
+    require("cutlass.base_dsl.common:active_env_manager")
     stock, stock_compile = CutlassBaseDSL.compile_and_cache, compiler.Compiler.compile
     signature = inspect.signature(stock)
 
     def compile_and_cache(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.num_kernels:
             return stock(self, *args, **kwargs)
-        job = _Compile(stock, signature.bind(self, *args, **kwargs), not is_replay)
-        cause = _NO_HOST_CODE if answers.mode is Mode.OFF else job.obstacle()
-        if (is_taken := not answers.skips(job.kernel)) and cause:
-            leave(answers, NAME, job.kernel, cause)
-            is_taken = False
-        if not is_taken:
-            return launching.watched(job.stock(), None, None)
-        traced, listener = Traced(job.describe(), cache(job.stock)), compiling.get()
+        call = signature.bind(self, *args, **kwargs)
+        kernel = kernel_name(call.arguments["funcBody"], call.arguments["full_args"])
+        try:
+            job = _Compile(stock, call, not is_replay)
+            cause = _NO_HOST_CODE if answers.mode is Mode.OFF else job.obstacle()
+            compile_afresh: Callable[[], Any] = job.stock
+            wanted = None if answers.skips(kernel) or cause else job.describe()
+        except AttributeError as error:  # Only a compile shows what a later release's objects lack.
+            cause = f"kbundle needs a name that this release of CuTe DSL lacks ({error})."
+            wanted, compile_afresh = None, partial(stock, self, *args, **kwargs)
+        if not wanted:
+            if cause and not answers.skips(kernel):
+                leave(answers, NAME, kernel, cause)
+            return launching.watched(compile_afresh(), None, None)
+        traced, listener = Traced(wanted, cache(job.stock)), compiling.get()
 
         def finish() -> Any:
             code = answers.code(traced)
@@ -148,7 +156,3 @@ def install(answers: Answers, *, is_replay: bool) -> None:
 
     patch(CutlassBaseDSL, compile_and_cache=compile_and_cache)
     patch(compiler.Compiler, compile=compile)
-    if is_dry_run():
-        patch(
-            env_manager, detect_gpu_arch=lambda _: str(Target.native(current_device().profile.sm))
-        )

@@ -11,7 +11,8 @@ from cutlass.cute import runtime
 from cutlass.cute.typing import SymInt
 
 from kbundle.jits.cute import NAME
-from kbundle.jits.names import name_of, place_of
+from kbundle.jits.cute.names import kernel_name
+from kbundle.jits.names import place_of
 from kbundle.jits.traced import constant, spelled
 from kbundle.model.candidates import Value
 from kbundle.model.definitions import Definitions
@@ -20,14 +21,6 @@ from kbundle.model.targets import Target
 
 _DUMP = re.compile(r"dump-cubin-path='[^']*'")
 _NUMERIC = re.compile(r"\b(Int|Uint|Float|BFloat)\d+\b")
-
-
-def kernel_name(function: Any, args: Sequence[Any]) -> str:
-    """A method is named by its object's class, and `__call__` by that alone."""
-    function = inspect.unwrap(function)
-    if function.__code__.co_varnames[:1] == ("self",) and args:
-        return f"{name_of(type(args[0]))}.{function.__name__}".removesuffix(".__call__")
-    return name_of(function)
 
 
 def entry_name(text: str, mangled: str, function: Any) -> str:

@@ -11,13 +11,10 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cutlass.base_dsl.export.external_binary_module import ExternalBinaryModule
-from cutlass.base_dsl.jit_executor import JitExecutor
-from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction
-
 from kbundle.hooks.patching import patch
 from kbundle.jits.traced import Pending, probing
 from kbundle.model.specializations import Specialization
+from kbundle.model.targets import Target
 from kbundle.providers.captured.answers import Code
 from kbundle.runtime.devices.current import current_device, is_dry_run, substitutes
 from kbundle.runtime.devices.dry import DryDevice
@@ -72,18 +69,40 @@ def watched(function: Any, wanted: Specialization | None, code: Code | None) -> 
     return function
 
 
-def install() -> None:
-    stock_run, stock_exported = JitExecutor.run_compiled_program, ExternalBinaryModule.__getattr__
-    stock_open = ExternalBinaryModule.__init__
-    stock_load = CudaDialectJitCompiledFunction._load_cuda_library
+def _gate_executors() -> None:
+    from cutlass.base_dsl.jit_executor import JitExecutor
+
+    stock_run = JitExecutor.run_compiled_program
 
     def run_compiled_program(self: Any, exe_args: list[Any]) -> Any:
         launch = getattr(self.jit_module.execution_args, "kbundle_launch", None)
         goes_ahead = not launch or launch.goes_ahead(_in_slots, exe_args)
         return stock_run(self, exe_args) if goes_ahead else 0
 
+    patch(JitExecutor, run_compiled_program=run_compiled_program)
+
+
+def _keep_from_the_driver() -> None:
+    from cutlass.base_dsl import env_manager
+    from cutlass.cutlass_dsl.cuda_jit_executor import CudaDialectJitCompiledFunction as Function
+
+    stock_load = Function._load_cuda_library
+
     def load(self: Any) -> Any:
         return [] if is_dry_run() else stock_load(self)
+
+    def detect_gpu_arch(prefix: str) -> str:
+        return str(Target.native(current_device().profile.sm))
+
+    patch(Function, _load_cuda_library=load)
+    if is_dry_run():
+        patch(env_manager, detect_gpu_arch=detect_gpu_arch)
+
+
+def _gate_loaded_objects() -> None:
+    from cutlass.base_dsl.export.external_binary_module import ExternalBinaryModule
+
+    stock_open, stock_exported = ExternalBinaryModule.__init__, ExternalBinaryModule.__getattr__
 
     def opened(self: Any, file_path: str, *args: Any, **kwargs: Any) -> None:
         stock_open(self, file_path, *args, **kwargs)
@@ -99,9 +118,11 @@ def install() -> None:
             return stock_exported(self, name)
         return partial(_dropped, vars(self).get("kbundle_log"))
 
-    patch(JitExecutor, run_compiled_program=run_compiled_program)
-    patch(CudaDialectJitCompiledFunction, _load_cuda_library=load)
     patch(ExternalBinaryModule, __init__=opened, __getattr__=exported)
+
+
+HOOKS = _gate_executors, _keep_from_the_driver, _gate_loaded_objects
+"""Each imports what it needs, so that a release which lacks a name of one still gets the others."""
 
 
 def install_ffi() -> None:

@@ -4,7 +4,12 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import cutlass
 from cutlass.base_dsl import common
+from cutlass.base_dsl.dsl import BaseDSL
+
+from kbundle.hooks.patching import patch
+from kbundle.system.versions import release
 
 try:
     from cutlass.base_dsl.dsl_lock import dsl_lock
@@ -12,6 +17,18 @@ except ImportError:  # Before 4.9, it has no lock around its state.
     dsl_lock = threading.RLock()
 
 lock: AbstractContextManager[object] = dsl_lock
+
+
+def install() -> None:
+    """Keep the code that tracing replaces, for shortcuts to check. From 4.7 on, it does so."""
+
+    def replace_code(function: Any) -> None:
+        vars(function).setdefault("_original_code", function.__code__)
+        stock(function)
+
+    if release(cutlass.__version__) < (4, 7):
+        stock = BaseDSL._preprocess_and_replace_code
+        patch(BaseDSL, _preprocess_and_replace_code=staticmethod(replace_code))
 
 
 def using_options(options: Any) -> AbstractContextManager[object]:
@@ -25,4 +42,5 @@ def converts_arguments(compiled: Any) -> bool:
     arguments = compiled.execution_args
     if hasattr(arguments, "args_require_tvm_ffi_conversion"):
         return bool(arguments.args_require_tvm_ffi_conversion)
-    return bool(arguments.has_pointer_address_arg_specs)  # Before 4.9, it converts only those.
+    # Before 4.9, it converts only addresses. A later release that says neither may convert any.
+    return bool(getattr(arguments, "has_pointer_address_arg_specs", True))

@@ -15,9 +15,10 @@ from cutlass.base_dsl.compiler import CompileCallable
 from cutlass.cutlass_dsl import CuTeDSL
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.cute import NAME, describing, keys, releases
+from kbundle.jits.cute import NAME, keys, releases
 from kbundle.jits.cute.compiling import Listener, compiling
 from kbundle.jits.cute.launching import Launch, PendingFunction, in_objects
+from kbundle.jits.cute.names import kernel_name
 from kbundle.jits.reads import Reads
 from kbundle.jits.spelling import Unspellable
 from kbundle.jits.traced import finished, setting, shortcut
@@ -53,7 +54,7 @@ def install(answers: Answers) -> None:
         function, arguments = _unbound(func, args)
         if not (function and keys.libraries_of(function)) or answers.mode < Mode.LOAD:
             return trace()
-        if answers.skips(kernel := describing.kernel_name(function, arguments)):
+        if answers.skips(kernel := kernel_name(function, arguments)):
             return trace()
         try:
             call = keys.Call(function, arguments, kwargs, self._compile_options.to_str())

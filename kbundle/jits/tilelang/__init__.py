@@ -1,12 +1,17 @@
 """TileLang, with its compiler and its autotuner brought to kbundle's `Answers`."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # A worker imports this package too.
     from kbundle.providers.captured.answers import Answers
 
 NAME = "tilelang"
 """Its row of the table."""
+_BY_NVCC = (
+    "What TileLang builds with nvcc ships, but production still lowers each kernel, and needs a C "
+    "compiler"
+)
 
 
 def install(answers: "Answers", cache: str | None) -> None:
@@ -15,3 +20,18 @@ def install(answers: "Answers", cache: str | None) -> None:
     lowering.install()
     compiling.install(answers)
     autotuning.install(answers)
+
+
+def step_aside(tell: Callable[[str, str], None]) -> None:
+    """Under a release that cannot be captured, `tell` of each compile. Its nvcc is kbundle's."""
+    from tilelang import JITKernel
+
+    from kbundle.hooks.patching import patch
+
+    stock = JITKernel._compile_and_create_adapter
+
+    def compile(*args: Any, **kwargs: Any) -> Any:
+        tell("TileLang's kernels", _BY_NVCC)
+        return stock(*args, **kwargs)
+
+    patch(JITKernel, _compile_and_create_adapter=compile)

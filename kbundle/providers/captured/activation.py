@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -18,7 +19,7 @@ from kbundle.recording import session
 from kbundle.recording.journal import entry
 from kbundle.system import frames
 from kbundle.system.locks import once
-from kbundle.system.versions import installed_version
+from kbundle.system.versions import ABSENT, installed_version
 
 if TYPE_CHECKING:
     from kbundle.providers.captured.recorder import Recorder
@@ -53,27 +54,54 @@ def on_import(module: str, has_run: bool) -> None:
             # What turns up in the cache that the command named was compiled out of capture's reach.
             cache = os.path.join(participant.session.folder, name) if participant else None
             try:
-                install(name, _answers(), cache)
+                note = install(name, _answers(), cache)
+                if participant and note:
+                    participant.journal.add(entry("note", text=note))
                 if participant:
                     release = installed_version(*jit.distributions)
                     participant.journal.add(entry("release", jit=name, release=release))
             except UnsupportedError as error:
-                place = sys.modules[module].__file__ or module, 1
-                obstacle = Obstacle("any kernel", *place, str(error), tolerated=jit.is_optional)
-                _answers().cannot_capture(name, obstacle)
+                _unsupported(name, str(error))
 
 
-def install(name: str, answers: Answers, cache: str | None = None) -> None:
-    """One JIT's adapter, whole or not at all. Raises UnsupportedError."""
+def install(name: str, answers: Answers, cache: str | None = None) -> str | None:
+    """One JIT's adapter, whole or not at all. Raises UnsupportedError.
+
+    It gives a note if the release is later than the tested ones.
+    """
     if (jit := JITS[name]).compiles_with not in _installed:
-        return
+        return None
     frames.machinery.add(jit.package)
     with all_or_none():
         # A JIT that another's module wakes may never be used, so it checks when it first is.
-        if not jit.compiles_with:
-            require_supported(jit)
+        note = None if jit.compiles_with else require_supported(jit)
         import_module(f"kbundle.jits.{name}").install(answers, cache)
     _installed.add(name)
+    return note
+
+
+def _unsupported(name: str, cause: str) -> None:
+    """Report a JIT that cannot be captured: when it compiles if that can be seen, or else now."""
+    jit, participant = JITS[name], _capturing()
+
+    def tell(kernel: str, remark: str = "") -> None:
+        """A `remark` says that some of the kernel ships all the same, and what does not."""
+        if remark and participant and not isinstance(participant, session.Checker):
+            participant.journal.add(entry("note", text=f"{remark}: {cause}"))
+        elif not _answers().skips(kernel):
+            obstacle = Obstacle(kernel, *frames.calling_line(), cause, tolerated=True)
+            _answers().cannot_capture(name, obstacle)
+
+    if jit.steps_aside:
+        with suppress(UnsupportedError), all_or_none():
+            import_module(f"kbundle.jits.{name}").step_aside(tell)
+            return
+        # Another package may have a module of that name, as CUTLASS's own interface does.
+        if installed_version(*jit.distributions) == ABSENT:
+            return
+    place = sys.modules[jit.module].__file__ or jit.module, 1
+    obstacle = Obstacle(f"{jit.title}'s kernels", *place, cause, tolerated=jit.is_optional)
+    _answers().cannot_capture(name, obstacle)
 
 
 def serve(options: ServeOptions) -> Served:

@@ -15,6 +15,7 @@ from pathlib import Path
 from kbundle.hooks.patching import patch
 
 _objects = []
+_failures = []
 
 
 def kernels_in(data):
@@ -89,12 +90,14 @@ def _on_tracer(module, log):
 
 def _launch(log, data, function, *arguments):
     _note(log, lambda: data)
-    if log:
+    # Once the runtime of 4.6 has found no GPU, its next call spins for ever.
+    if log and not (_failures and sys.modules["cutlass"].__version__.startswith("4.6.")):
         try:
             function(*arguments)
         except Exception as error:
             if "cudaError" not in str(error):
                 raise
+            _failures.append(str(error))
 
 
 def _on_loaded_objects(module, log):
