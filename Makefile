@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D)
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-servers test-vllm test-sglang test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-servers test-vllm test-sglang test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc bench-servers gallery clean
 
 # Its workload writes no file, so it may also run on a machine that cannot isolate a dry run.
 demo: .venv/ready
@@ -85,6 +85,10 @@ bench-torch: .venv-torch-$(TORCH)/ready
 
 bench-dsl: .venv-dsl/ready
 	.venv-dsl/bin/python -m benchmarks dsl
+
+bench-servers: .venv-vllm/ready .venv-sglang/ready
+	.venv-vllm/bin/python -m benchmarks servers
+	.venv-sglang/bin/python -m benchmarks servers
 
 bench-nvcc: .venv-sglang/ready
 	.venv-sglang/bin/python -m benchmarks builds

@@ -17,7 +17,16 @@ GROUPS = (
     "ready",
     "scale",
 )
-WHEN_NAMED = ("builds", "capture", "compiled", "dry_run", "dsl", "every_config", "flashinfer")
+WHEN_NAMED = (
+    "builds",
+    "capture",
+    "compiled",
+    "dry_run",
+    "dsl",
+    "every_config",
+    "flashinfer",
+    "servers",
+)
 """These need the CUDA build of torch, or gigabytes of cubins, and run only when they are named."""
 
 

@@ -18,7 +18,7 @@ import zstandard
 
 from benchmarks.report import Row, at_most, faster, seconds
 from kbundle.bundle.reader import Bundle
-from kbundle.toolkit.finding import Tools, why_no_toolkit
+from tests.extras.cuda_build import machine
 
 _RECIPE = """
 name = "app"
@@ -99,12 +99,9 @@ class _App:
 
     def stock(self) -> _Times:
         """The first call finds the libraries' caches cold, and leaves them warm."""
-        if not (toolkit := Tools.find(os.environ).root):
-            sys.exit(why_no_toolkit())
-        variables = self._machine() | {"HOME": str(self._folder / "stock"), "CUDA_HOME": toolkit}
-        variables["KBUNDLE_CACHE"] = str(self._cache)
-        # FlashInfer links with the driver's library.
-        return self._timed([], variables | {"LIBRARY_PATH": variables["LD_LIBRARY_PATH"]})
+        own = {"HOME": str(self._folder / "stock"), "KBUNDLE_CACHE": str(self._cache)}
+        variables = self._machine() | own
+        return self._timed([], variables | machine.stock_toolkit(variables))
 
     def served(self) -> _Times:
         serve = *_KBUNDLE, "run", "app.kbundle", "--host-code", "--on-miss", "error", "--"
@@ -114,8 +111,6 @@ class _App:
         return min(self.served().calls for _ in range(_ROUNDS))
 
     def _machine(self) -> dict[str, str]:
-        from tests.extras.cuda_build import machine
-
         return machine.environment(self._folder / "machines", bare=True)
 
     def _empty_home(self) -> dict[str, str]:

@@ -85,7 +85,7 @@ OPTIONS = [
     {"logit_bias": {"100": 5, "101": -5}},
     {"min_tokens": 2, "ignore_eos": False, "stop_token_ids": [102]},
     {"stop": ["the end"], "bad_words": ["bad", "very bad"]},
-    {"logprobs": 0},
+    *({"logprobs": count} for count in (0, 1, 3, 7, 15, 20)),  # Each power of two has a kernel.
     {"temperature": 0.8, "logprobs": 5},
     {"logprobs": 1, "echo": True},  # This asks for the prompt's logprobs too.
 ]

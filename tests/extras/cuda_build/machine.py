@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -77,6 +78,20 @@ def environment(
         "PATH": os.pathsep.join([os.path.dirname(sys.executable), variables["PATH"]]),
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
+    }
+
+
+def stock_toolkit(variables):
+    """What a stock program needs to build with nvcc here: cuRAND's headers and a libcuda.so too."""
+    from kbundle.toolkit.finding import Tools, why_no_toolkit
+
+    root = Tools.find(os.environ).root
+    assert root, why_no_toolkit()
+    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/cu[0-9]*/include")
+    return {
+        "CUDA_HOME": root,
+        "CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, wheels)),
+        "LIBRARY_PATH": variables["LD_LIBRARY_PATH"],
     }
 
 

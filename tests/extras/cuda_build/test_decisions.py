@@ -35,3 +35,36 @@ def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(progr
     assert served == last_launches(clock="on")
     assert any("tem_fused" in name for name, *_ in served)
     assert report["candidates"] == len(served)
+
+
+COMBO = """
+import os, torch
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.runtime.benchmarking import benchmarker
+
+def clock(*_, **__):
+    assert os.environ["CLOCK"] == "on", "something is timed"
+    return 1.0
+
+if "CLOCK" in os.environ:
+    benchmarker.benchmark = benchmarker.benchmark_gpu = clock
+    TritonScheduling.benchmark_combo_kernel = lambda *_: (5 * clock(), 0.0, [])
+options = {"combo_kernels": True, "benchmark_combo_kernel": True}
+x, y = torch.ones(64, device="cuda"), torch.ones(96, device="cuda")
+torch.compile(lambda x, y: (x.sin(), y.cos()), options=options)(x, y)
+"""
+
+
+def test_kernels_are_combined_until_a_race_says_that_it_is_slower(program, monkeypatch):
+    def launched():
+        *_, report = map(program.json, ("replay", "prune"))
+        served, _ = on_machine(program, [*RUN, "--", *MAIN], CLOCK="off")
+        return kinds(report["untuned"]), len(served)
+
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    program.capture({"main.py": COMBO}, table='untuned = "first"')
+    untuned, launches = launched()
+    assert ("combo" in untuned, launches) == (True, 1)
+    on_machine(program, ["kbundle", "tune"], CLOCK="on")
+    untuned, launches = launched()
+    assert ("combo" in untuned, launches) == (False, 2)

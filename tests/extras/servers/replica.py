@@ -1,6 +1,7 @@
 """Ships vLLM or SGLang, whichever is installed, and starts replicas of it on a stand-in machine."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -36,8 +37,11 @@ OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-_UTILITIES = "sh", "which", "ldconfig", "lscpu", "uname", "file", "cat", "env"
-"""All that a replica has on its path, beside Python, the server and the machine's nvidia-smi."""
+_ENGINE_BEGINS = re.compile("Initializing a V1 LLM engine|Init torch distributed begin")
+"""What vLLM and SGLang log once the process that has the GPU has finished its imports."""
+_BUILD_TOOLS = re.compile(
+    r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang.*|as|ld|ninja|nvcc|ptxas|c[89]9)(-[\d.]+)?"
+)
 
 
 class Deployment(Project):
@@ -53,7 +57,7 @@ class Deployment(Project):
         shared = "--served-model-name", "model", "--host", "127.0.0.1", "--port", str(port)
         if SERVER == "vllm":
             return ["vllm", "serve", str(self.model), *shared, "-tp", str(self.ranks)]
-        start = "python", "-m", "sglang.launch_server", "--model-path", str(self.model)
+        start = sys.executable, "-m", "sglang.launch_server", "--model-path", str(self.model)
         return [*start, *shared, "--tp", str(self.ranks)]
 
     def init(self):
@@ -64,14 +68,21 @@ class Deployment(Project):
     def replica(self, *, served=True, home=None, **variables):
         """A running server's URL. Unless a `home` is given, it has an empty one."""
         home = Path(home or tempfile.mkdtemp(dir=self.folder, prefix="home-"))
-        own = machine.environment(self / "machines", device=self.device, gpus=self.ranks)
+        own = machine.environment(
+            self / "machines", device=self.device, gpus=self.ranks, computing=True, logged=False
+        )
         own |= OFFLINE | {"HOME": str(home), "KBUNDLE_CACHE": os.environ.get("KBUNDLE_CACHE", "")}
         own |= {name: str(home / name) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
         if served:
+            cc = Path(shutil.which("cc"))
             own |= {"PATH": self._bare_path(own["PATH"]), "KBUNDLE_NVCC": ""}
+            own |= {"KBUNDLE_DRY_CC": f"{cc} -B{cc.parent}"}  # For the machine itself.
             own = {
                 name: value for name, value in own.items() if name not in ("CUDA_HOME", "CC", "CXX")
             }
+        else:
+            own |= machine.stock_toolkit(own)
+        self.variables, self.engine_began = own, None
         command, self.home = self.command(port := _free_port()), home
         with (self / "replica.log").open("w") as log:
             server = subprocess.Popen(
@@ -99,18 +110,20 @@ class Deployment(Project):
     def _wait(self, server, url):
         deadline = time.monotonic() + 1800
         while server.poll() is None and time.monotonic() < deadline:
+            if not self.engine_began and _ENGINE_BEGINS.search(self.log):
+                self.engine_began = time.monotonic()
             with suppress(OSError):
                 return traffic.call(url, "/health")
             time.sleep(0.1)
         raise OSError("The replica never became ready.")
 
     def _bare_path(self, path):
-        (folder := Path(tempfile.mkdtemp(dir=self.folder, prefix="bin-")))
-        for name in (*_UTILITIES, "nvidia-smi", "vllm"):
-            if found := shutil.which(name, path=path):
-                (folder / name).symlink_to(found)
-        (folder / "python").write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
-        (folder / "python").chmod(0o755)
+        """Every program on the path but the build tools."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder, prefix="bin-"))
+        files = (file for place in path.split(os.pathsep) for file in Path(place).glob("*"))
+        for name, file in {file.name: file for file in reversed([*files])}.items():
+            if not (_BUILD_TOOLS.fullmatch(name) or name.startswith("python")):
+                (folder / name).symlink_to(file)
         return str(folder)
 
 
