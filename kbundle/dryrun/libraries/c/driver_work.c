@@ -27,6 +27,7 @@ struct CUfunc_st {
     Kernel kernel;
     Resources resources;
     CUfunction earlier;
+    int allows_large_clusters;
 };
 
 /* A library is a module too. It is never freed, so its image's address always tells it apart. */
@@ -315,6 +316,22 @@ CUresult cuOccupancyMaxActiveClusters(int *clusters, CUfunction function,
             *clusters /= value->clusterDim.x * value->clusterDim.y * value->clusterDim.z;
     }
     return CUDA_SUCCESS;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+        function->allows_large_clusters = value;
+    return CUDA_SUCCESS;
+}
+
+/* Eight blocks are portable. A whole Hopper or datacenter Blackwell card allows sixteen. */
+CUresult cuOccupancyMaxPotentialClusterSize(int *size, CUfunction function,
+                                            const CUlaunchConfig *config) {
+    int major;
+    TRY(cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 0));
+    if (major != 9 && major != 10)
+        return dry_refuse("tell this card's largest cluster", CUDA_ERROR_NOT_SUPPORTED);
+    GIVE(size, function->allows_large_clusters ? 16 : 8);
 }
 
 /* The tensor's address is all that is ever read from one. */
