@@ -115,7 +115,7 @@ def install(answers: Answers) -> None:
             positional, keywords = self._kernel_parameters
             self.configs = self.configs(*positional, **dict(keywords))
         # What it has cached holds machine code.
-        self.generate_cache_key = lambda *_: None
+        releases.turn_off_caches(self)
         if not self.configs or _given(self).keys() & self.configs[0].keys():
             return stock_run(self, *args, **kwargs)
         call = _Call(self)

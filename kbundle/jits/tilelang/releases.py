@@ -56,6 +56,14 @@ def compile_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
+def turn_off_caches(tuner: Any) -> None:
+    """Keep one run of an autotuner from its records of winners."""
+    tuner.generate_cache_key = lambda *_: None
+    if _RELEASE < (0, 1, 13):  # It takes None for a key like any other.
+        tuner._memory_cache = {}
+        tuner._load_result_from_disk = tuner._save_result_to_disk = lambda *_: None
+
+
 def no_early_stop() -> dict[str, float]:
     """The keywords that keep its autotuner's benchmark from stopping early, from 0.1.13 on."""
     return {"early_stop_factor": 1} if _RELEASE >= (0, 1, 13) else {}

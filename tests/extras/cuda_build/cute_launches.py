@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from kbundle.hooks.patching import patch
+from kbundle.system.versions import release
 
 _objects = []
 _failures = []
@@ -90,8 +91,8 @@ def _on_tracer(module, log):
 
 def _launch(log, data, function, *arguments):
     _note(log, lambda: data)
-    # Once the runtime of 4.6 has found no GPU, its next call spins for ever.
-    if log and not (_failures and sys.modules["cutlass"].__version__.startswith("4.6.")):
+    # Before 4.8, once its runtime has found no GPU, the next call spins for ever.
+    if log and not (_failures and release(sys.modules["cutlass"].__version__) < (4, 8)):
         try:
             function(*arguments)
         except Exception as error:

@@ -57,7 +57,11 @@ def test_cute_that_cannot_be_captured_is_named_and_its_launches_are_dropped(
 ):
     main = under(version, ("cutlass",), ROUTES.read_text(), change)
     app.of(ROUTES, helper_py=HELPER).write({"main.py": main})
-    said = " ".join(app.run("replay", "--", "python", "main.py", "read", status=1).output.split())
+    said = " ".join(
+        app.run(
+            "replay", "--tolerate", "readback", "--", "python", "main.py", "read", status=1
+        ).output.split()
+    )
     assert "leaves out main.scale, so production still compiles" in said
     assert cause in said
     assert "launched nothing" in said

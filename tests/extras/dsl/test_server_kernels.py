@@ -16,8 +16,10 @@ def _packages(monkeypatch):
 
 
 def test_each_kind_of_kernel_is_served_in_an_empty_home_with_no_compiler(app):
-    assert not app.of(PROGRAMS / "server_kernels.py").json("replay")["uncaptured"]
-    assert app.json("prune")["candidates"] == 5
+    report = app.of(PROGRAMS / "server_kernels.py").json("ship")
+    # FlashInfer 0.7.6 gives the driver an empty kernel in PTX, to ask about clusters.
+    assert {each["kernel"] for each in report["replay"]["uncaptured"]} <= {"fi_norm_cluster_probe"}
+    assert (report["prune"]["candidates"], report["check"]["misses"]) == (5, [])
     served = app.served(CUDA_HOME="/nonexistent", **NO_COMPILER)
     assert not served.compiled
     assert "begins to compile" not in served.printed
