@@ -39,9 +39,11 @@ test-torch: .venv-torch-$(TORCH)/ready
 test-dsl: .venv-dsl/ready
 	.venv-dsl/bin/pytest -n auto tests/extras/dsl
 
-# What FlashInfer, DeepGEMM, SGLang, tvm-ffi and torch's extensions build with nvcc.
+# What FlashInfer, DeepGEMM, SGLang, tvm-ffi and torch's extensions build with nvcc, and the
+# releases of CuTe DSL and TileLang that the servers pin.
 test-nvcc: .venv-sglang/ready
-	.venv-sglang/bin/pytest -n auto --dist loadfile $(or $(ONLY),tests/extras/nvcc)
+	.venv-sglang/bin/pytest -n auto --dist loadfile \
+		$(or $(ONLY),tests/extras/nvcc tests/extras/dsl/test_server_kernels.py)
 
 # Each server with each kind of model. ONLY may choose among those, as in ONLY=dense-h100.
 test-servers: test-vllm test-sglang

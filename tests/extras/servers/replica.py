@@ -56,7 +56,9 @@ class Deployment(Project):
     def command(self, port):
         shared = "--served-model-name", "model", "--host", "127.0.0.1", "--port", str(port)
         if SERVER == "vllm":
-            return ["vllm", "serve", str(self.model), *shared, "-tp", str(self.ranks)]
+            # Its usual kernels for experts need files from NVIDIA's server.
+            experts = "--moe-backend", "triton"
+            return ["vllm", "serve", str(self.model), *shared, *experts, "-tp", str(self.ranks)]
         start = sys.executable, "-m", "sglang.launch_server", "--model-path", str(self.model)
         return [*start, *shared, "--tp", str(self.ranks)]
 
