@@ -111,12 +111,14 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
     if (total := sum(len(record.data) for own in hosted for record in own)) > MAX_HOST_TOTAL:
         raise _too_large("the host code has", total, MAX_HOST_TOTAL)
     for own in hosted:
-        base = None
+        first = None
         for key, builds, data in own:
+            # zstandard sizes its tables for the dictionary, so a small one harms a large part.
+            base = first if len(data) <= 8 * len(own[0].data) else None
             frame = data and _compress(data, MAX_HOST_PART, level, base and own[0].data)
             part = append(frame, len(data)) if data else None
             records.append((key, {"part": part, "base": part and base, "builds": builds}))
-            base = base or part
+            first = first or part
 
     records.sort(key=lambda record: record[0])
     pages = []

@@ -16,10 +16,10 @@ from kbundle.model.encoding import compact, digest
 from kbundle.system.stand_ins import behind
 from kbundle.toolkit import loading
 from kbundle.toolkit.labelling import Labelling, torchs_release
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import observe
 from kbundle.toolkit.request import Request
 from kbundle.toolkit.shelf import Product, Shelf
+from kbundle.toolkit.uncapturable import Uncapturable
 
 TOOL = "nvcc"
 PREFIX = f"{TOOL}."

@@ -8,11 +8,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Observed
 from kbundle.toolkit.reads import FOLDER, States
 from kbundle.toolkit.request import FLAG_VARIABLES, FOLDER_VARIABLES, Request
 from kbundle.toolkit.roots import CWD, PACKAGES, PYTHON, is_pythons, split, tidy
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _IDLE_VARIABLES = re.compile(
     r"PATH|LD_\w*(PATH|PRELOAD)(?<!RUN_PATH)|HOME|PWD|TE?MP(DIR)?|\w*(TERM|COLOR|URLS)\w*|COLUMNS"

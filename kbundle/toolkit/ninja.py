@@ -6,6 +6,8 @@ import os
 import re
 import shlex
 
+from kbundle.toolkit.uncapturable import Uncapturable
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -16,10 +18,6 @@ _PATH = re.compile(r"(?:\$.|[^$ :])+|:")
 _QUOTED = r"""\\.|'[^']*'|"(?:[^"\\$`]|\\.)*\""""
 _WORD = re.compile(rf"""(?:[^\s'"\\;&|<>$`*?()~#]+|{_QUOTED})+""")
 _OPTION = re.compile(r"-([Cfjkl])(.*)|-v|--verbose|--quiet")
-
-
-class Uncapturable(Exception):
-    """kbundle cannot be sure what a build does. The text completes "NAME is left out, since"."""
 
 
 class Invocation:

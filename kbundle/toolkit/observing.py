@@ -20,8 +20,8 @@ from kbundle.compiler.pool import usable_cores
 from kbundle.dryrun.building import CannotBuild, built, link
 from kbundle.dryrun.libraries import assembly
 from kbundle.system.stand_ins import NOT_FOUND, REAL_TOOLS
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.request import Request, Step
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _SOURCE = Path(__file__).with_name("observer.c")
 

@@ -14,9 +14,9 @@ from functools import cache
 from pathlib import Path
 
 from kbundle.model.records import Record
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.request import Request
 from kbundle.toolkit.roots import CWD, PACKAGES, PYTHON, TOOLKIT, split
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]([^">\n]+)')
 _LABEL = re.compile(r"<(?:\d+|cwd|packages|python|toolkit)>(?:/(?:<source \d+>|[^\s\">:])*)?")

@@ -6,8 +6,8 @@ import hashlib
 import os
 import re
 
-from kbundle.toolkit.ninja import Invocation, Uncapturable
 from kbundle.toolkit.roots import PYTHON, TOOLKIT, Roots
+from kbundle.toolkit.uncapturable import Uncapturable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -202,6 +202,8 @@ def of_call(
 ) -> Request | None:
     """This process's own call. None if it builds nothing, and only asks a question."""
     if tool == "ninja" and [*arguments] != ["--version"]:
+        from kbundle.toolkit.ninja import Invocation  # Late, since a call of nvcc must not wait.
+
         ninja = Invocation(arguments, os.getcwd())
         request = Request(ninja.commands, ninja.folder, os.environ, toolkits)
         request.is_ninjas, request.jobs, request.deleted = True, ninja.jobs, ninja.deleted

@@ -8,9 +8,9 @@ import os
 import sys
 
 from kbundle.system.entries import Entries
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.request import of_call
 from kbundle.toolkit.shelf import Product, Shelf
+from kbundle.toolkit.uncapturable import Uncapturable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

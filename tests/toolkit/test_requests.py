@@ -8,9 +8,10 @@ import pytest
 
 from kbundle.toolkit.building import name_of
 from kbundle.toolkit.home import Answer
-from kbundle.toolkit.ninja import Invocation, Uncapturable
+from kbundle.toolkit.ninja import Invocation
 from kbundle.toolkit.request import Request, of_call
 from kbundle.toolkit.shelf import Product
+from kbundle.toolkit.uncapturable import Uncapturable
 
 NINJA = r"""
 # A comment

@@ -10,11 +10,11 @@ from kbundle.model.builds import DEVICE_KINDS
 from kbundle.model.errors import Error
 from kbundle.system.stand_ins import REAL_TOOLS
 from kbundle.toolkit.building import PREFIX, Builder
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Rejected
 from kbundle.toolkit.request import Request
 from kbundle.toolkit.shelf import Product
 from kbundle.toolkit.stand_in import Call
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _NATIVE = re.compile(r"(^|\s)(-arch|--gpu-architecture)[= ]native\b")
 

@@ -16,9 +16,9 @@ from kbundle.providers.provider import Selection
 from kbundle.toolkit.building import Builder, described
 from kbundle.toolkit.finding import Tools, why_no_toolkit
 from kbundle.toolkit.home import Home
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Rejected
 from kbundle.toolkit.portable import Portable
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _FIX = "Remove that line."
 

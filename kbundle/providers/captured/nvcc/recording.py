@@ -12,10 +12,10 @@ from kbundle.providers.captured.nvcc import questions, scouting
 from kbundle.providers.captured.nvcc.answering import Answerer, makes_host_code
 from kbundle.recording.journal import Journal, entry
 from kbundle.toolkit.building import TOOL, Builder, asked_by, described
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Rejected
 from kbundle.toolkit.request import Request
 from kbundle.toolkit.stand_in import Call
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _OWN_CPU = re.compile(r"-m(arch|cpu)=native\b")
 _NO_HOST_CODE = "it is host code that nvcc builds. To ship it, add `host_code = true` to [capture]."

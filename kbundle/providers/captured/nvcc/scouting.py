@@ -18,9 +18,9 @@ from kbundle.compiler.pool import usable_cores
 from kbundle.system.files import write_file
 from kbundle.system.processes import MARK
 from kbundle.toolkit.building import Builder
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.observing import Rejected
 from kbundle.toolkit.request import Request
+from kbundle.toolkit.uncapturable import Uncapturable
 
 _JOBS = "deferred"
 _EMPTY_KERNEL = 'extern "C" __global__ void kbundle_placeholder() {}\n'

@@ -12,10 +12,10 @@ from kbundle.model.errors import Error
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.toolkit import loading
 from kbundle.toolkit.building import TOOL, product_of
-from kbundle.toolkit.ninja import Uncapturable
 from kbundle.toolkit.portable import installed
 from kbundle.toolkit.roots import PACKAGES
 from kbundle.toolkit.shelf import Shelf
+from kbundle.toolkit.uncapturable import Uncapturable
 
 
 def products(builds: Iterable[Build]) -> list[Build]:
