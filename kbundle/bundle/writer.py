@@ -111,7 +111,7 @@ def write_bundle(file: BinaryIO, contents: Contents, threads: int = 1) -> int:
     if (total := sum(len(record.data) for own in hosted for record in own)) > MAX_HOST_TOTAL:
         raise _too_large("the host code has", total, MAX_HOST_TOTAL)
     for own in hosted:
-        first = None
+        first: Part | None = None
         for key, builds, data in own:
             # zstandard sizes its tables for the dictionary, so a small one harms a large part.
             base = first if len(data) <= 8 * len(own[0].data) else None
