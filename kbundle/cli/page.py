@@ -7,6 +7,7 @@ from pathlib import Path
 from string import Template
 
 from kbundle.cli.render import counted, size
+from kbundle.cli.render.inspection import WHOLE, whole_row
 from kbundle.model.candidates import describe
 from kbundle.model.errors import UsageError
 from kbundle.pipeline.inspection import InspectReport
@@ -63,7 +64,9 @@ def _sizes(report: InspectReport) -> _Markup:
         [s.kernel, s.target, s.candidates, size(s.bytes), _bar(s.bytes, largest[0].bytes)]
         for s in largest
     )
-    return _table(["Kernel", "Target", ">Candidates", ">Size", ""], rows)
+    kernels = _table(["Kernel", "Target", ">Candidates", ">Size", ""], rows)
+    whole = _table(WHOLE, map(whole_row, report.builds))
+    return _join([kernels, whole] if report.builds else [kernels])
 
 
 def _coverage(report: InspectReport) -> _Markup:

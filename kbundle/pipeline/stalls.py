@@ -50,7 +50,7 @@ class Stalls:
         """The sources that compilers are working on, or else those compilers."""
         found = [words for words in self._commands().values() if Path(words[0]).name in _COMPILERS]
         names = {Path(word).name for words in found for word in words if word.endswith(_SOURCES)}
-        sources = {name for name in names if not name.startswith("tmpxft_")}
+        sources = {name for name in names if not name.startswith(("tmpxft_", "."))}
         return listing(sorted(sources or {f"with {Path(words[0]).name}" for words in found}), 4)
 
     def places(self) -> Iterator[str]:

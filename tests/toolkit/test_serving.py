@@ -30,6 +30,8 @@ def test_a_library_is_served_whole_and_only_with_consent(library):
     assert "host code.\nIf you trust the bundle" in library.served(status=1).stderr
     (listed,) = library.json("inspect", "app.kbundle")["builds"]
     assert (listed["name"], listed["kinds"], listed["kernels"]) == ("nvcc.module", ["library"], 2)
+    library.run("inspect", "app.kbundle", "--html", "page.html")
+    assert "<td>nvcc.module</td><td>library</td>" in (library / "page.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from kbundle.cli.render import counted, say, short_path, size, table, with_build
 from kbundle.model.candidates import brief, what_varies
 from kbundle.pipeline.inspection import ExtractReport, InspectReport, ListedBuilds, VerifyReport
 
+WHOLE = ("Shipped whole", "Kind", ">Builds", ">Kernels", ">Launched", ">Size", ">Unpacked")
 _ROWS = 200
 _BAR = 28
 _CONSENT = "which runs only under --host-code"
@@ -41,10 +42,7 @@ def _inspect(report: InspectReport) -> None:
         _candidates(report, varying)
     if report.builds:
         say()
-        table(
-            ["Shipped whole", "Kind", ">Builds", ">Kernels", ">Launched", ">Size", ">Unpacked"],
-            map(_row, report.builds[:_ROWS]),
-        )
+        table(WHOLE, map(whole_row, report.builds[:_ROWS]))
         _more(len(report.builds))
     if hosted := report.host_code:
         say()
@@ -84,7 +82,7 @@ def _candidates(report: InspectReport, varying: Mapping[str, list[str]]) -> None
     _more(len(report.candidates))
 
 
-def _row(item: ListedBuilds) -> list[object]:
+def whole_row(item: ListedBuilds) -> list[object]:
     counts = item.builds, item.kernels or "", "" if item.launched is None else item.launched
     return [item.name, ", ".join(item.kinds), *counts, size(item.bytes), size(item.unpacked_bytes)]
 
