@@ -23,7 +23,7 @@ _LONGEST_VALUE = 60
 _WORDS = "shipped", "now"
 DEVICE_KINDS = ("cubin", "fatbin", "ptx")
 _FILE_KINDS = (*DEVICE_KINDS, "file", "library", "object", "program")
-_INERT_KINDS = (*DEVICE_KINDS, "answer", "file", "log", "reads")
+_INERT_KINDS = (*DEVICE_KINDS, "answer", "file", "log", "manifest")
 """kbundle runs none of these on the host. Every other kind of artifact needs consent."""
 _CONFLICT = "two traces made different code from the same inputs, so neither was shipped"
 

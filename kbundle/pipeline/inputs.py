@@ -21,7 +21,7 @@ def by_name(bundle: Bundle) -> dict[str, list[Inputs]]:
 def facts(bundle: Bundle, build: Build) -> Inputs:
     """With each file and variable that a compiler read, if it has a list of those."""
     found, files = {**bundle.with_inputs(build).facts}, defaultdict(list)
-    for reads in (json.loads(bytes(a.data)) for a in build.artifacts if a.kind == "reads"):
+    for reads in (json.loads(bytes(a.data)) for a in build.artifacts if a.kind == "manifest"):
         found |= {f"the variable {name}": value for name, value in reads["facts"].items() if value}
         for label, state in reads["files"].items():
             files[f"the file {label.partition('>/')[2] or label}"].append(state)

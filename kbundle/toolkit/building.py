@@ -78,7 +78,7 @@ def asked_by(request: Request) -> Build:
 def described(request: Request, product: Product) -> Build:
     outputs = [*map(Artifact.of, request.kinds, product.outputs)]
     logs = [Artifact.of("log", product.log)] if product.log else []
-    reads = Artifact.of("reads", compact(product.reads))
+    reads = Artifact.of("manifest", compact(product.reads))
     hosted = (
         d
         for kind, d in zip(request.kinds, product.outputs, strict=True)
@@ -96,9 +96,9 @@ def described(request: Request, product: Product) -> Build:
 
 def product_of(build: Build) -> Product:
     """This reads its artifacts."""
-    outputs = [bytes(item.data) for item in build.artifacts if item.kind not in ("log", "reads")]
+    outputs = [bytes(item.data) for item in build.artifacts if item.kind not in ("log", "manifest")]
     log = b"".join(bytes(item.data) for item in build.artifacts if item.kind == "log")
-    return Product(outputs, log, json.loads(build.read("reads")))
+    return Product(outputs, log, json.loads(build.read("manifest")))
 
 
 def _inputs(request: Request) -> Inputs:

@@ -18,7 +18,7 @@ _CONSENT = "If you trust the bundle, pass --host-code or host_code=True."
 def matching(bundle: Bundle, request: Request, states: States) -> dict[str, list[str]]:
     """By the `variant` of each build for this request, what has changed of all that it read."""
     same = (build for build in products(bundle.builds) if build.key == request.key)
-    return {b.variant: [*changes(json.loads(b.read("reads")), request, states)] for b in same}
+    return {b.variant: [*changes(json.loads(b.read("manifest")), request, states)] for b in same}
 
 
 def fitting(builds: Iterable[Build], request: Request, same: dict[str, list[str]]) -> Build | None:

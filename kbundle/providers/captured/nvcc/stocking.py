@@ -46,7 +46,7 @@ def stock_ahead(shelf: Shelf, served: Iterable[ServeOptions]) -> None:
         with suppress(Error):
             if isinstance(bundle := options.open(is_here=False), Bundle):
                 stock(shelf, builds := [*servable(options, bundle)])
-                reads = (json.loads(text) for text in {build.read("reads") for build in builds})
+                reads = (json.loads(text) for text in {build.read("manifest") for build in builds})
                 for label in {label for each in reads for label in each["files"]}:
                     with suppress(Uncapturable):
                         if label.startswith(PACKAGES):

@@ -61,7 +61,7 @@ def collectives(rank):
     assert is_made_up(norm.running_mean)
     written, table = own(), empty(1).long()
     store_through[(1,)](table.fill_(written.data_ptr()))
-    assert is_made_up(written)
+    assert written.tolist() == [1, 10]
     if rank:
         open("written", "w").close()
     dist.barrier()

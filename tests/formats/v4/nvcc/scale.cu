@@ -1,0 +1,2 @@
+#include "factor.h"
+extern "C" __global__ void scale(float* x) { *x *= FACTOR; }
