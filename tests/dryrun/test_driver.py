@@ -129,5 +129,6 @@ def test_a_shareable_handle_is_a_file_descriptor_and_never_a_fabrics():
         assert [cu.cuMemRelease(handle)[0], cu.cuMemRelease(handle)[0]] == [0, 1]
         imported = cu.cuMemImportFromShareableHandle(os.dup(file), posix)[1]
         assert cu.cuMemGetAllocationPropertiesFromHandle(imported)[1].location.id == 2
-        assert cu.cuMemImportFromShareableHandle(os.memfd_create("other"), posix)[0] == 1
+        other = os.open(os.devnull, os.O_RDONLY)
+        assert cu.cuMemImportFromShareableHandle(other, posix)[0] == 1
     """)

@@ -63,6 +63,7 @@ def test_a_shipped_file_is_known_however_it_is_loaded_or_padded(scratch, tmp_pat
     launch(scratch, load, tmp_path / "a.ptx", content := PTX + bytes(padding))
     assert launched_of(scratch, content) == [(sha256(content), "fill")]
     assert not journalled(scratch)
+    provenance.note_refusals(scratch)
     assert "launch a kernel without torch" in journalled(scratch, "refused")[0]["text"]
 
 
