@@ -4,8 +4,11 @@ import os
 import sys
 import threading
 import traceback
+import warnings
 from pathlib import Path
 from types import FrameType
+
+from kbundle.model.warning import warning
 
 _STANDARD = (os.path.dirname(threading.__file__), "<frozen ")
 machinery = {"kbundle", "torch"}
@@ -18,6 +21,11 @@ def calling_line() -> tuple[str, int]:
     frames = (frame for start in (here, main) if start for frame, _ in traceback.walk_stack(start))
     frame = next(filter(_is_programs, frames), here)
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+
+
+def warn(name: str, text: str) -> None:
+    """Issue a named `RuntimeWarning` at the program's own line."""
+    warnings.warn_explicit(f"kbundle: {warning(name, text)}", RuntimeWarning, *calling_line())
 
 
 def _is_programs(frame: FrameType) -> bool:

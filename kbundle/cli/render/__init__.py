@@ -9,6 +9,7 @@ import click
 
 from kbundle.cli.text import printable
 from kbundle.model.errors import short_lines
+from kbundle.model.warning import split_warning
 
 _WIDE = 10_000
 
@@ -21,8 +22,9 @@ def say(text: object = "", *, label: str = "", color: str | None = None) -> None
 
 
 def note(*texts: str) -> None:
-    for text in texts:
-        say(short_lines(text), label="Note", color="yellow")
+    """Print each warning under its name, and anything else as a note."""
+    for label, text in map(split_warning, texts):
+        say(short_lines(text), label=label or "Note", color="yellow")
 
 
 def quote(text: str) -> None:
