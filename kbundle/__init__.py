@@ -1,7 +1,13 @@
 """Ship only the GPU kernels that your workload launches.
 
-kernels = kbundle.load("llm.kbundle")
-kernels["rmsnorm"](x, w, y, rows, cols, 1e-5)
+`load` opens a bundle of the kernels that a recipe lists:
+
+    kernels = kbundle.load("llm.kbundle")
+    kernels["rmsnorm"](x, w, y, rows, cols, 1e-5)
+
+`jit` gives the same interface, and compiles on first use. `serve` makes Triton, `torch.compile` and
+the other JITs take their kernels from a bundle. `dry_run` and `record` show what a program would
+launch, with no GPU. Every error derives from `Error`.
 """
 
 __version__ = "0.1.0"
@@ -73,7 +79,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        # All is imported on first use, so that `kbundle --help` and the stand-ins do not wait.
+        # Names are imported on first use, so that `kbundle --help` and the stand-ins for nvcc and
+        # ninja start quickly.
         if name not in __all__:
             raise AttributeError(f"module 'kbundle' has no attribute {name!r}")
         home = "kbundle.model.errors" if name.endswith("Error") else "kbundle._api"

@@ -1,7 +1,8 @@
-"""`load`, `jit` and `serve`: where bundles, compiler, tuner and replay are wired together."""
+"""Defines `load`, `jit` and `serve`, which wire together bundles, compiler, tuner and replay."""
 
 # ruff: noqa: F401
-# Every public name is taken from here, so that using any joins the session.
+# `kbundle` takes every public name but the errors from this module, so a workload joins the running
+# command's session whichever name it uses first.
 
 import os
 from collections.abc import Sequence
@@ -43,9 +44,19 @@ def load(
     sha256: str | None = None,
     fallback: Library | None = None,
 ) -> Library:
-    """Open a bundle. This needs no compiler, writes nothing and makes no CUDA call.
+    """Open a bundle, and return its kernels as a `Library`.
 
-    `sha256` pins the whole file, as `sha256sum` prints it. `fallback` serves what it lacks.
+    `source` is a path, the bundle's bytes or an `importlib.resources` object. Opening needs no
+    compiler, writes nothing and makes no CUDA call. Each module is read and checked when it is
+    first needed.
+
+    `sha256` is the digest that the whole file must have, as `sha256sum` prints it. `fallback` is a
+    library that takes the calls for which this bundle has no candidate.
+
+    In a workload of `kbundle replay`, `check` or `tune`, loading the recipe's own bundle gives what
+    that command is testing, even if the file does not exist yet.
+
+    Raises `BundleError` if the file is unreadable, damaged, too new or not the pinned one.
     """
     check_pin(sha256)
     if _participant and redirecting.is_own_bundle(_participant.session, source):
@@ -57,9 +68,16 @@ def load(
 def jit(
     recipe: str | os.PathLike[str] = ".", *, tune: bool = False, fallback: Library | None = None
 ) -> Library:
-    """A library that compiles each candidate of a recipe on first use, through the build's cache.
+    """Return a `Library` that compiles each candidate of a recipe on first use.
 
-    With `tune`, the first call in each bucket races the candidates and updates `tuning.json`.
+    `recipe` is a `kbundle.toml` or its folder. Compiled code is kept in the same cache as `kbundle
+    build` uses, and calls follow the winners in `tuning.json`.
+
+    With `tune`, the first call in each bucket that has no winner races the candidates on the GPU,
+    and updates `tuning.json`. `fallback` is as for `load`.
+
+    In a workload of `kbundle replay`, `check` or `tune`, naming that command's own recipe gives
+    what the command is testing, as `load` does.
     """
     from kbundle.compiler.recipes import read_recipe
 
@@ -93,11 +111,19 @@ def serve(
     only: Sequence[str] | None = None,
     host_code: bool = False,
 ) -> "Served":
-    """Have the JITs take their kernels from a bundle, in this process and its children from now on.
+    """Make the JITs take their kernels from a bundle, in this process and its later children.
 
-    With `on_miss="compile"`, they compile what the bundle lacks, as they always did.
-    `only` has patterns for the names of the kernels to serve. All others are left untouched.
-    `host_code` lets the bundle run code in this process, so trust it as you would a package.
+    Call this before the first launch. It does from inside a program what `kbundle run` does from
+    outside. The result's `stats` counts this process's compiles, loads and misses.
+
+    `on_miss` says what happens to a kernel that the bundle lacks: with "compile" its JIT compiles
+    it as usual, and with "error" the call raises `KernelMissingError`. `sha256` is as for `load`.
+
+    `only` lists patterns, such as "mylib.*", for the names of the kernels to serve. Other kernels
+    are left to their JITs, and do not count as misses.
+
+    `host_code` lets the bundle run code on the host, such as a compiled model's graphs. Allow that
+    only for a bundle that you trust as you would a package.
     """
     from kbundle.providers.captured import activation
     from kbundle.providers.captured.options import ServeOptions
@@ -111,6 +137,7 @@ def _library(catalog: Catalog, fallback: Library | None, tuner: Observer | None 
 
 
 def _served(participant: session.Participant, fallback: Library | None) -> Library:
+    """Return a library over the bundle that the running command gives to its workload."""
     return Library(Resolver(participant.bundle, _resolver_of(fallback), _observers(participant)))
 
 
@@ -129,5 +156,8 @@ def _observers(participant: session.Participant) -> list[Observer]:
 
 def _resolver_of(fallback: Library | None) -> Resolver | None:
     if fallback is not None and not isinstance(fallback, Library):
-        raise UsageError("fallback= takes a library, as `kbundle.load` and `kbundle.jit` return.")
+        raise UsageError(
+            f"fallback= takes a library, not {fallback!r:.60}.",
+            "Pass what `kbundle.load` or `kbundle.jit` returns.",
+        )
     return fallback._resolver if fallback else None

@@ -1,4 +1,4 @@
-"""The providers. A bundle has their modules in this order."""
+"""Lists the providers, in the order in which a bundle stores their modules."""
 
 from kbundle.providers.captured.provider import Captured
 from kbundle.providers.declared.provider import Declared

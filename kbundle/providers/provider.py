@@ -1,4 +1,4 @@
-"""What the stages ask of each kind of kernel. They know no kind by name."""
+"""Defines `Provider`, through which the stages handle every kind of kernel alike."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ from kbundle.model.records import Record
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target
+from kbundle.model.warning import warning
 from kbundle.model.winners import TuningKey
 from kbundle.recording.journal import Entries
 from kbundle.recording.session import Session
@@ -32,42 +33,44 @@ Results = Callable[[], list[Result]]
 
 @dataclass(frozen=True)
 class Task:
-    """How to compile."""
+    """The workers, progress display and targets to compile with."""
 
     workers: Workers
     progress: Progress
     targets: Sequence[Target] = ()
     """If any are given, a build is for these only."""
     fresh: set[str] = field(default_factory=set)
-    """By `code_key`, what a replay has compiled meanwhile. A build does not count it as cached."""
+    """The `code_key`s of what the replay compiled. A build does not count those as cached."""
 
 
 @dataclass
 class Selection:
-    """What `prune` has to go by. Each provider takes what is its own."""
+    """The traces and miss logs that `prune` works from. Each provider takes its own records."""
 
     traces: dict[Path, Trace] = field(default_factory=dict)
     brought: set[Path] = field(default_factory=set)
-    """The traces that came from elsewhere than the recipe's own replay."""
+    """The traces that did not come from the recipe's own replay."""
     requests: list[tuple[str, Request]] = field(default_factory=list)
-    """The miss logs' lines, each after its place."""
+    """The requests of the miss logs, each paired with its place in its file."""
     notes: set[str] = field(default_factory=set)
     skips_unservable: bool = False
 
     @contextmanager
     def line(self) -> Iterator[None]:
-        """Around the work on one line of a miss log, which may be skipped if it is of no use."""
+        """Wrap the work on one line of a miss log, so that an unservable line can be skipped."""
         try:
             yield
         except RecordError as error:
             if not self.skips_unservable:
                 fix = f"{error.fix} `--skip-unservable` passes over all such lines."
                 raise RecordError(f"{error.cause}\n", fix) from None
-            self.notes.add(f"Skipped {error.cause}")
+            self.notes.add(warning("request-skipped", f"Skipped {error.cause}"))
 
 
 @dataclass(frozen=True)
 class Rejection(Record):
+    """A candidate that the compiler rejected, with the compiler's message."""
+
     kernel: str
     params: Mapping[str, Value]
     hash: str
@@ -96,7 +99,7 @@ class BucketName:
 
 @dataclass
 class Built:
-    """A provider's share of a build. Counts are as in the report."""
+    """A provider's share of a build. The counts mean the same as in the build's report."""
 
     contents: Contents
     notes: Collection[str]
@@ -105,6 +108,31 @@ class Built:
     cached: int
     ready: int = 0
     error: str | None = None
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What one JIT would compile at each start of a workload, if there were no bundle."""
+
+    workload: str
+    device: str
+    jit: str
+    compiles: int
+    seconds: float
+    """The sum of the times that those compiles took on the machine that shipped them."""
+    untimed: int
+    """How many of them have no time, since another machine made them."""
+
+
+@dataclass(frozen=True)
+class Remaining:
+    """Work that production still does for itself."""
+
+    work: str
+    """Either "compile" or "trace"."""
+    names: list[str]
+    key: str | None
+    """The key of [capture] that would remove the work, if there is one."""
 
 
 @dataclass
@@ -116,111 +144,131 @@ class Pruned:
     untuned: list[BucketName]
     """The buckets that were asked for and have no winner of their own."""
     stale: list[BucketName]
-    """The shipped winners whose machine code is not what was raced."""
+    """The buckets whose shipped winner has changed since it was raced."""
+    savings: Sequence[Saving] = ()
 
 
 class Provider(ABC):
-    """It reads no file until it is asked something that needs one."""
+    """Does the work of each stage for one kind of kernel. It reads files only on demand."""
 
     name: ClassVar[str]
     how_to_launch: ClassVar[str]
-    """What a workload that launched nothing has to do. `{bundle}` is the bundle's file."""
+    """Advice for a workload that launched nothing. `{bundle}` stands for the bundle's file."""
     is_used = True
-    """If not, it is asked only of stray results and requests that it `owns`."""
+    """Whether the recipe uses it. If not, it gets only the stray records that it `owns`."""
     builds_first = False
-    """Whether the workloads run on its build. If not, it learns from them what to build."""
+    """Whether the workloads run on its build. If not, it builds what they asked for, afterwards."""
 
     def __init__(self, recipe: ParsedRecipe, results: Results, shipped: Bundle | None) -> None:
-        """Given the `shipped` bundle, it needs neither sources nor work files."""
+        """If the `shipped` bundle is given, the provider needs neither sources nor work files."""
         self.recipe, self._results, self.shipped = recipe, results, shipped
 
     @abstractmethod
     def owns(self, jit: str | None) -> bool:
-        """Whether a record with this tag is its own."""
+        """Whether a record with this `jit` tag belongs to this provider."""
 
     @abstractmethod
     def judge(self, result: Result) -> Verdict:
-        """What today's recipe makes of one of its results."""
+        """Return a tuning result's winner under the current recipe, or why it cannot be used."""
 
     @cached_property
     def tuning(self) -> Tuning:
         return Tuning.of((item for item in self._results() if self.owns(item.jit)), self.judge)
 
     def rules(self) -> Mapping[str, Rules]:
-        """Those of its kernels whose candidates are known without running anything."""
+        """Return the rules of the kernels whose candidates are known without running anything."""
         return {}
 
     def abandoned(self) -> Collection[str]:
-        """The keys of usable results that the workloads are known to want no more."""
+        """Return the keys of usable results that the workloads are known to need no longer."""
         return ()
 
     @abstractmethod
     def build(self, task: Task) -> Built:
-        """Compile all that could be launched."""
+        """Compile every candidate that could be launched."""
 
     def confirm_build(self, task: Task) -> Built | None:
-        """If `build` would only repeat the last one, its result less the ready machine code."""
+        """Check whether `build` would only repeat the last build, and return None if not.
+
+        Otherwise return what `build` would, without the ready machine code.
+        """
         return None
 
     @abstractmethod
     def require_built(self) -> None:
-        """Raise unless the workloads can be run."""
+        """Raise unless all that the workloads need has been built."""
 
     @property
     @abstractmethod
     def devices(self) -> list[Profile]:
-        """Those that a dry run must cover."""
+        """The devices that a dry run must cover."""
 
     @abstractmethod
     def describe(self) -> Any:
-        """What its part in a workload's processes must know, as JSON."""
+        """Return, as JSON, what this provider's code in a workload's processes needs to know."""
 
     def surrounding(
         self, workload: Workload, session: Session, environment: dict[str, str]
     ) -> AbstractContextManager[dict[str, str]]:
-        """Gives the environment to run a workload in."""
+        """Return a context manager that sets up a workload's run, and yields its environment."""
         return nullcontext(environment)
 
     def trouble(self, scratch: Path) -> str | None:
-        """What was wrong with a run that ended well, to follow the workload's name."""
+        """Return what went wrong in a run that exited successfully, or None.
+
+        The text continues a sentence that starts with the workload's name.
+        """
         return None
 
     def review(self, workload: str, entries: Entries) -> None:
-        """Raise if a replay, however it ended, met what cannot be shipped."""
+        """Raise if a replay met something that cannot be shipped, even if the workload failed."""
         return
 
     @abstractmethod
     def annotate(self, trace: Trace, entries: Entries) -> Trace:
-        """Add what its uses rested on, by which `prune` tells whether the trace is stale."""
+        """Add to a trace what its choices depended on, so that `prune` can tell if it is stale."""
 
     def notes(self, entries: Entries, *, is_whole: bool) -> Iterable[str]:
-        """On what workloads journalled. `is_whole` says that those were all of the recipe's."""
+        """Return notes on the workloads' journals. `is_whole` says that every workload ran."""
+        return ()
+
+    def remaining(self, entries: Entries) -> Iterable[Remaining]:
+        """What the replayed workloads made that the bundle will not hold."""
         return ()
 
     @abstractmethod
     def admit(self, place: str, request: Request) -> None:
-        """Raise if a line of a miss log can be of no use."""
+        """Raise if the recipe can never serve this request from a miss log."""
 
     @abstractmethod
     def prune(self, selection: Selection, task: Task) -> Pruned:
-        """Make just the candidates that are needed. Raises for a stale trace."""
+        """Compile just the candidates that are needed. Raise if a trace is stale."""
 
     def shortcomings(self, shipped: Bundle) -> Iterable[str]:
-        """What the recipe asks of the shipped bundle in vain, whatever the workloads launch."""
+        """Return an error message for each thing that the recipe requires and the bundle lacks.
+
+        These do not depend on what the workloads launch.
+        """
         return ()
 
     def doubts(self, shipped: Bundle, *, insist: bool) -> Iterable[str]:
-        """Why the bundle may be out of date. With `insist`, not knowing is a reason too."""
+        """Return the reasons why the bundle may be out of date.
+
+        With `insist`, they are errors and not warnings, and being unable to tell is a reason too.
+        """
         return ()
 
     @staticmethod
     @abstractmethod
     def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
-        """Why its kernels will not run on a GPU of this machine. Mere text warns of misses."""
+        """Return why the bundle's kernels will not run on this GPU.
+
+        An `Error` means that they cannot run, and a string only warns of possible misses.
+        """
 
     @staticmethod
     def lacks(bundle: Bundle) -> Iterable[Error]:
-        """Why they will not run on this machine, whatever its GPUs."""
+        """Return why the bundle's kernels will not run on this machine, whatever its GPUs."""
         return ()
 
 

@@ -1,1 +1,1 @@
-"""From a call to a launch. Nothing here imports a compiler, NumPy or a framework up front."""
+"""Turns a call into a launch. Importing it imports no compiler, NumPy or framework."""

@@ -1,1 +1,1 @@
-"""Races on a GPU, and the record of their winners."""
+"""Races candidates on a GPU, and records the winners."""

@@ -1,4 +1,4 @@
-"""Takes a winner from a Kernel Tuner cache file."""
+"""Imports a winner from a Kernel Tuner cache file."""
 
 import json
 import math
@@ -22,14 +22,14 @@ from kbundle.tuning.records import Result, Timing
 
 @dataclass(frozen=True)
 class Import:
-    """Where the measurements of a cache file belong in a recipe."""
+    """A cache file, and the kernel, bucket and device that its measurements are for."""
 
     file: Path
     kernel: str
     bucket: Sequence[str] = ()
     params: Mapping[str, str] | None = None
     renames: Mapping[str, str] | None = None
-    """From the cache's name for a parameter to the recipe's."""
+    """Maps the cache's name for a parameter to the recipe's name."""
     device: str | None = None
 
 
@@ -41,20 +41,33 @@ class _Measured:
 
 
 def best_of(request: Import, rules: Rules, known: Sequence[Profile]) -> tuple[Result, str | None]:
-    """The fastest configuration in the file that the recipe also has, and a faster one, if any."""
+    """Return a result for the file's fastest configuration that the recipe also has.
+
+    The second value describes a faster configuration that the recipe lacks, or is None.
+    """
     if not rules.tune.names:
-        raise UsageError(f"kernels.{rules.name} has no `tune` parameters, so it has no winner.")
+        raise UsageError(
+            f"kernels.{rules.name} has no `tune` parameters, so it has no winner.",
+            "List the measured parameters in its `tune`, or name another kernel with --kernel.",
+        )
     name, measured = _read(request.file, request.renames or {})
     if not measured:
-        raise RecordError(f"{request.file} has no configuration with a `time`. Finish a run first.")
+        raise RecordError(
+            f"{request.file} has no configuration with a `time`.", "Finish a run first."
+        )
     device = _device(request.device or name, known)
     if not (targets := fitting(rules.targets, device.sm)):
-        raise UsageError(f"No target of {rules.name} runs on {device.id}.", f"Add sm_{device.sm}.")
+        raise UsageError(
+            f"No target of {rules.name} runs on {device.id}.", f"Add sm_{device.sm} to `targets`."
+        )
     fixed = request.params or {}
     for key, text in fixed.items():
         measured = [m for m in measured if key not in m.values or _same(m.values[key], text)]
         if not measured:
-            raise UsageError(f"--param: {request.file} measured nothing with {key}={text}.")
+            raise UsageError(
+                f"--param: {request.file} measured nothing with {key}={text}.",
+                f"Give a value of {key} that the file has.",
+            )
     _check_names(request, rules, measured)
     params = {name: _param(rules, name, fixed, measured) for name in rules.params.names}
     timings: dict[int, Timing] = {}
@@ -147,11 +160,15 @@ def _param(rules: Rules, name: str, fixed: Mapping[str, str], measured: list[_Me
     given = fixed.get(name, measured[0].values.get(name))
     if (value := _declared(rules, name, given)) is None:
         choices = listing(map(spell, rules.params.choices[name]))
-        raise UsageError(f"Say which {name} was measured with --param {name}=VALUE: {choices}.")
+        raise UsageError(
+            f"The measurements name no {name} that {rules.name} has.",
+            f"Say which {name} was measured with --param {name}=VALUE: {choices}.",
+        )
     return value
 
 
 def _declared(rules: Rules, name: str, given: Any) -> Value | None:
+    """Return the recipe's value that equals `given`. If none is given, a sole choice is taken."""
     choices = rules.space.choices[name]
     if given is None:
         return choices[0] if len(choices) == 1 else None
@@ -175,8 +192,12 @@ def _bucket(rules: Rules, given: Sequence[str]) -> tuple[Value, ...]:
     values, keys = tuple(map(_literal, words)), rules.bucket_names
     # `n=1024` would otherwise pass as text, and name a bucket that no call is ever in.
     if len(values) != len(keys) or any("=" in word for word in words):
-        wanted = f"just the values of {', '.join(keys)}" if keys else "nothing: it has no `tune_by`"
-        raise UsageError(f"--bucket: for {rules.name}, give {wanted}.")
+        raise UsageError(
+            f"--bucket does not match the `tune_by` of {rules.name}.",
+            f"Give just the values of {', '.join(keys)}."
+            if keys
+            else "Leave --bucket out, since the kernel has no `tune_by`.",
+        )
     for key, value in zip(keys, values, strict=True):
         power = type(value) is int and value.bit_count() == 1
         if re.fullmatch(r"pow2\([^()]*\)", key) and not power:

@@ -8,6 +8,6 @@ from kbundle.model.records import Record
 @dataclass(frozen=True)
 class Limits(Record):
     budget: float = 10
-    """Seconds for one bucket."""
+    """The seconds that one bucket's race may take."""
     patience: float = 20
-    """Seconds after which one run counts as hung."""
+    """The seconds after which one run counts as hung."""

@@ -1,6 +1,6 @@
-"""Compares what a candidate wrote with what the reference wrote.
+"""Compares what a candidate wrote with what the reference candidate wrote.
 
-The time goes against the race's budget, so only elements whose bits differ are looked at closely.
+Comparing uses up the race's budget, so only elements whose bits differ are compared as numbers.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from kbundle.model.recipe import Tolerance
 _RELATIVE = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 3e-2}
 _RELATIVE |= {"complex128": 1e-9, "complex64": 1e-4, "float8_e4m3fn": 0.13, "float8_e5m2": 0.26}
 _CHUNK = 1 << 20
-"""Elements widened at once."""
+"""How many elements are converted to double precision at once."""
 
 
 def identical(one: NDArray[Any], other: NDArray[Any]) -> bool:
@@ -21,7 +21,7 @@ def identical(one: NDArray[Any], other: NDArray[Any]) -> bool:
 
 
 def fresh_nans(found: NDArray[Any], before: NDArray[Any] | None) -> int:
-    """NaNs that were not there already, as they may be in the unwritten part of an array."""
+    """Count the NaNs that were not there `before`. An array's unwritten part may hold old ones."""
     if not _is_float(found) or not (nans := numpy.isnan(found)).any():
         return 0
     return int(numpy.count_nonzero(nans if before is None else ~numpy.isnan(before[nans])))
@@ -30,10 +30,11 @@ def fresh_nans(found: NDArray[Any], before: NDArray[Any] | None) -> int:
 def mismatch(
     found: NDArray[Any], reference: NDArray[Any], dtype: str | None, tolerance: Tolerance | None
 ) -> str | None:
-    """How `found` differs, or None if it is close enough.
+    """Describe how `found` differs from `reference`, or return None if it is close enough.
 
-    Without a `tolerance`, integers must be equal. Floats get a relative one by type, which also
-    applies to the reference's typical size, since a sum that cancels keeps its terms' rounding.
+    Without a `tolerance`, integers must be equal. Floats then get a relative tolerance by type, and
+    an absolute one of that times the reference's typical magnitude, since a sum that cancels keeps
+    the rounding errors of its terms.
     """
     if (found.shape, found.dtype) != (reference.shape, reference.dtype):
         return f"is {found.dtype}{list(found.shape)} for {reference.dtype}{list(reference.shape)}"
@@ -73,8 +74,8 @@ def _close(found: NDArray[Any], reference: NDArray[Any], tolerance: Tolerance) -
 
 
 def _default(dtype: str, reference: NDArray[Any]) -> Tolerance:
-    # The median, so that a few huge values, such as a mask's, excuse nothing. An odd step keeps
-    # the sample from following one column.
+    # The median is used so that a few huge values, such as a mask's, do not widen the tolerance. An
+    # odd step keeps the sample from following one column.
     with numpy.errstate(all="ignore"):
         sample = _widened(reference.reshape(-1)[:: reference.size // _CHUNK | 1])
     sizes = numpy.abs(sample[numpy.isfinite(sample) & (sample != 0)])

@@ -1,6 +1,7 @@
-"""Candidates that faulted or hung, remembered across the restart that they force.
+"""Remembers the candidates that faulted or hung, across the restart that they force.
 
-An entry names the machine code and the launch rules, so fixing either lets the candidate back in.
+An entry is keyed by the machine code and the launch rules, so a candidate is raced again once
+either changes.
 """
 
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ class Quarantine:
         except OSError:
             return None
 
-    def admit(self, entrant: Entrant, reason: str) -> None:
+    def add(self, entrant: Entrant, reason: str) -> None:
         write_file(self._path(entrant), f"{reason}\n".encode())
 
     def _path(self, entrant: Entrant) -> Path:

@@ -1,4 +1,4 @@
-"""`tuning.json`: one self-contained result for each kernel, device, `params` and bucket."""
+"""Reads and writes `tuning.json`, which has a result for each kernel, device, params and bucket."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -41,6 +41,8 @@ class Disqualified(Record):
 
 @dataclass(frozen=True)
 class Result(Record):
+    """The self-contained record of one race, or of one decision by a JIT."""
+
     kernel: str
     device: Profile
     target: Target
@@ -50,7 +52,7 @@ class Result(Record):
     winner: Timing
     runner_up: Timing | None = None
     default: Timing | None = None
-    """The first valid candidate, unless it was disqualified."""
+    """The timing of the first valid candidate, unless that was disqualified."""
     driver: str | None = None
     compiler: str | None = None
     code: str | None = None
@@ -59,16 +61,16 @@ class Result(Record):
     """A digest of the candidates that were declared, so that adding one calls for a new race."""
     disqualified: tuple[Disqualified, ...] = ()
     unreached: int = 0
-    """Valid candidates that the budget left no time for."""
+    """The number of valid candidates that the budget left no time for."""
     identity: str | None = field(default=None, metadata=stored(sparse=True))
-    """The winner's `Function.identity`, where its code does not say everything."""
+    """The winner's `Function.identity`, if its machine code alone does not identify it."""
     definitions: str | None = field(default=None, metadata=stored("source", sparse=True))
-    """The digest of those that a JIT compiled the winner from."""
+    """The digest of the definitions that a JIT compiled the winner from."""
     jit: str | None = field(default=None, metadata=stored(sparse=True))
     beaten: str = field(default="", metadata=stored(sparse=True))
-    """A short digest of each candidate that lost, with spaces between. It need not race again."""
+    """Short digests of the candidates that lost, separated by spaces. They need not race again."""
     timings: Mapping[str, float] | None = field(default=None, metadata=stored(sparse=True))
-    """For a decision, all that its JIT measured."""
+    """For a decision, every time that its JIT measured."""
 
     @property
     def key(self) -> str:
@@ -107,7 +109,7 @@ class Result(Record):
         return replace(result, jit=result.jit or UNNAMED_JIT) if result.definitions else result
 
     def was_won_by(self, function: Function) -> bool:
-        """False if the winner has changed since. Another tool's result has nothing to tell by."""
+        """Whether `function` is the code that won. An imported result matches any code."""
         if self.identity:
             return self.identity == function.identity
         return self.code in (None, function.code)
@@ -115,7 +117,7 @@ class Result(Record):
 
 def result_key(key: TuningKey, device: Profile) -> str:
     typed_params = sorted((name, encode(value)) for name, value in key.params.items())
-    # Dispatch takes 64 and 64.0 for one bucket, and other tools respell numbers.
+    # Dispatch treats 64 and 64.0 as one bucket, and other tools may rewrite one as the other.
     values = [v if isinstance(v, str) or v % 1 != 0 else int(v) for v in key.bucket]
     return repr((key.kernel, device.name, typed_params, key.tune_by, values))
 
@@ -138,7 +140,7 @@ def read_results(path: Path, *, required: bool = False) -> list[Result]:
 def update_results(
     path: Path, lock_folder: Path, change: Callable[[list[Result]], Iterable[Result]]
 ) -> None:
-    """Read, change and write under a lock. Of two results for one bucket the later stays."""
+    """Read, change and write the file under a lock. Of two results with one key, the later wins."""
     from filelock import FileLock
 
     try:
@@ -148,7 +150,8 @@ def update_results(
             ordered = [result.to_json() for result in sorted(results.values(), key=result_order)]
             write_record(path, FORMAT, NEWEST_VERSION, {"results": ordered})
     except OSError as error:
-        raise Error(f"{path}: cannot lock it in {lock_folder}: {error.strerror}.") from None
+        cause = f"{path}: cannot lock it in {lock_folder}: {error.strerror}."
+        raise Error(cause, "Make that a writable folder, on a file system with locks.") from None
 
 
 def result_order(result: Result) -> tuple[object, ...]:

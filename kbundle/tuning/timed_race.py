@@ -1,8 +1,8 @@
-"""A race on a GPU, within a budget, among candidates that may fault or hang."""
+"""Runs a race on a GPU, within a time budget, among candidates that may fault or hang."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,10 +22,12 @@ from kbundle.tuning.timer import Timer, Watchdog
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
+    """A candidate in a race."""
+
     variant: Variant
     tune: Config
     launch_rules: tuple[str, ...]
-    """What decides, beside its code, whether it faults."""
+    """The settings, such as the grid's expressions, that also decide whether its code faults."""
 
     @cached_property
     def digest(self) -> str:
@@ -40,8 +42,14 @@ Measure = Callable[[], float]
 class TuningListener(Protocol):
     def status(self, text: str) -> None: ...
 
+    def warn(self, name: str, text: str) -> None:
+        """Report a named warning about the race in progress."""
+
     def poisoned(self, entrant: Entrant, reason: str) -> None:
-        """The candidate has made the context unusable. This may come from another thread."""
+        """Report a candidate that faulted or hung, and so made the CUDA context unusable.
+
+        A hang is reported from another thread.
+        """
 
 
 class Refused(Exception):
@@ -49,13 +57,13 @@ class Refused(Exception):
 
 
 class TimedRace(ABC, Generic[E]):
-    """Each kind of kernel says what enters, and how an entrant is run."""
+    """The base of all races. A subclass lists the candidates, and says how each is run."""
 
     key: TuningKey
     space: str
-    """A digest of all that could enter, so that adding a candidate calls for a new race."""
+    """A digest of the possible candidates, so that adding one calls for a new race."""
     compiler: str
-    """The tools that made the entrants, once those are known."""
+    """The tools that compiled the candidates. It may be set only once those are compiled."""
 
     def __init__(self, gpu: Gpu, stream: int, limits: Limits, listener: TuningListener) -> None:
         self.gpu, self.stream = gpu, stream
@@ -63,11 +71,12 @@ class TimedRace(ABC, Generic[E]):
         self._watchdog = Watchdog(limits.patience)
         self.disqualified: dict[E, str] = {}
         self.unreached = 0
-        """Candidates that the budget left no time for."""
+        """The number of candidates that the budget left no time for."""
 
     def run(self, entrants: list[E]) -> list[tuple[E, Standing]]:
-        """Those that qualified, the fastest first."""
-        # A fault that the workload has already caused must surface here, and not be blamed below.
+        """Check and time the candidates, and return those that qualified, the fastest first."""
+        # A fault that the workload has already caused must surface here, so that no candidate is
+        # blamed for it.
         self.gpu.synchronize()
         self._began, self._timer = time.monotonic(), Timer(self.gpu, self.stream)
         measures: dict[E, Measure] = {}
@@ -89,30 +98,35 @@ class TimedRace(ABC, Generic[E]):
                 self._timer.restore()
                 self.gpu.synchronize()
 
-    def doubts(self, finishers: int) -> Iterator[str]:
-        """Reasons not to trust the winner."""
+    def warn_of_risks(self, finishers: int) -> None:
+        """Warn of each reason not to trust the winner. `finishers` counts those that qualified."""
         if self.unreached:
-            yield (
+            self._listener.warn(
+                "budget-exhausted",
                 f"the budget ran out with {self.unreached} of its candidates untried. "
-                "Run `kbundle tune --retune` with a higher --budget."
+                "Run `kbundle tune --retune` with a higher --budget.",
             )
-        if exposed := len(self._timer.exposed):
-            yield (
-                f"the times of {exposed} of its candidates include the host's, since the GPU had "
-                "to wait for Python. Do not synchronise or run slow code between its launches."
+        if count := len(self._timer.host_bound):
+            self._listener.warn(
+                "host-time-included",
+                f"the times of {count} of its candidates include the host's, since the GPU had "
+                "to wait for Python. Do not synchronise or run slow code between its launches.",
             )
 
     @abstractmethod
     def entrants(self) -> list[E]:
-        """The candidates that are valid for the call and that the device can launch, in order."""
+        """Return the candidates that are valid for the call and can be launched, in order."""
 
     @abstractmethod
     def upholds(self, result: Result) -> bool:
-        """Whether an earlier race's winner is still there, with the same code."""
+        """Whether an earlier race's winner is still a candidate, with the same code."""
 
     @abstractmethod
     def _qualify(self, entrant: E) -> Measure:
-        """Run a candidate once, which also warms it up. Raises Refused."""
+        """Run a candidate once, to check it and warm it up, and return a function that times it.
+
+        Raises `Refused` to disqualify the candidate.
+        """
 
     def _race(self, measures: dict[E, Measure]) -> list[tuple[E, Standing]]:
         field = list(measures)
@@ -131,7 +145,10 @@ class TimedRace(ABC, Generic[E]):
             )
         except Refused as refusal:
             kernel = field[0].variant.candidate.kernel
-            raise TuningError(f"A candidate of {kernel} ran once, then {refusal}.") from None
+            raise TuningError(
+                f"A candidate of {kernel} ran once, then {str(refusal).rstrip('.')}.",
+                "A race repeats the call many times. Make it safe to repeat, then tune again.",
+            ) from None
         return [(field[standing.contestant], standing) for standing in standings]
 
     def _time(self, entrant: E, run: Callable[[], object]) -> float:
@@ -145,12 +162,13 @@ class TimedRace(ABC, Generic[E]):
                 # Inside an operation, another library may be the first to meet a fault.
                 if (fault := self._fault()) is None:
                     if isinstance(error, DriverError):
-                        raise Refused(f"failed to launch: {error}") from None
+                        raise Refused(f"failed to launch: {error.cause}") from None
                     raise
-        self._listener.poisoned(entrant, f"faulted: {fault}")
+        self._listener.poisoned(entrant, f"faulted: {fault.cause}")
         raise TuningError(
             f"{entrant.variant.candidate} faulted, and this process can no longer use the GPU: "
-            f"{fault} It is left out from now on, so run the program again."
+            f"{fault.cause}",
+            "It is left out from now on, so run the program again.",
         )
 
     def _fault(self) -> DriverError | None:

@@ -1,4 +1,4 @@
-"""Runs candidates on a call's real arguments, and leaves no trace of it in them."""
+"""Times candidates on a call's real arguments, and restores the memory that they write."""
 
 import threading
 import time
@@ -27,14 +27,14 @@ class Region:
     backup: int
     owner: object
     const: bool
-    """The kernel cannot write it, though the rest of its operation might."""
+    """Whether the kernel takes it as const. The rest of its operation might still write it."""
 
 
 class Timer:
     """Times the GPU's work alone, by giving the host a head start in which to queue all of it.
 
-    The head start is a pause of known length, not a gate that the host opens: a run that waits for
-    the GPU would never get to open it.
+    The head start is a pause of known length on the stream. A gate that the host opens would not
+    do: a run that waits for the GPU would never get to open it.
     """
 
     def __init__(self, gpu: Gpu, stream: int) -> None:
@@ -42,16 +42,17 @@ class Timer:
         self._start, self._stop = Event(gpu.context), Event(gpu.context)
         self._head_start = _LEAST_HEAD_START
         self._late = False
-        self.exposed: set[object] = set()
-        """The measures that no head start was enough for, as when they wait for the GPU."""
+        self.host_bound: set[object] = set()
+        """The measures whose times include the host's, since no head start was long enough."""
         # Twice the cache's size, since its replacement policy is not strictly by age.
         self._flush_size = 2 * gpu.l2_size
         self._flush = gpu.memory.allocate(self._flush_size)
         self._regions: dict[object, Region] = {}
         self.microseconds = 0.0
-        """All that has been timed."""
+        """The total of all the runs that have been timed."""
 
     def protect_arguments(self, call: Call, choice: Choice, *, all_arrays: bool) -> list[Region]:
+        """Back up the arguments that a candidate may write, so that `restore` resets them."""
         parameters = [p for p in choice.variant.function.parameters if p.takes_argument]
         regions = []
         for index, value in enumerate(call.args):
@@ -68,6 +69,7 @@ class Timer:
         return regions
 
     def protect_variables(self, module: Loaded) -> list[Region]:
+        """Back up the `__device__` variables that a module writes."""
         regions = []
         for variable in module.variables:
             if variable.written:
@@ -85,7 +87,7 @@ class Timer:
             self._gpu.copy(start, region.backup, size, self._stream)
 
     def time(self, run: Callable[[], object]) -> float:
-        """One run from the original contents and a cold L2 cache, in microseconds."""
+        """Time one run, in microseconds, from the original contents and a cold L2 cache."""
         self.restore()
         self._gpu.pause(self._stream, round(self._head_start))
         self._gpu.clear(self._flush[0], self._flush_size, self._stream)
@@ -98,16 +100,20 @@ class Timer:
         return elapsed
 
     def without_host(self, measure: Callable[[], float]) -> float:
-        """Repeat `measure`, which calls `time`, until the host is not late for it."""
+        """Return a time from `measure`, which calls `time`, that excludes the host's delay.
+
+        The head start grows until the host has queued the whole run before the GPU begins it.
+        """
         elapsed, usual = measure(), self._head_start
-        while self._late and measure not in self.exposed:
+        while self._late and measure not in self.host_bound:
             if self._head_start < _MOST_HEAD_START:
                 self._head_start = min(4 * self._head_start, _MOST_HEAD_START)
                 elapsed = measure()
             else:
-                self.exposed.add(measure)
+                self.host_bound.add(measure)
                 self._head_start = usual
-        # Shrinking, so that one stall of the host does not slow the rest of the race.
+        # The head start shrinks again, so that one stall of the host does not slow the rest of the
+        # race.
         self._head_start = max(0.98 * self._head_start, _LEAST_HEAD_START)
         return elapsed
 
@@ -125,7 +131,7 @@ class Timer:
 
 
 class Watchdog:
-    """Calls for help from another thread when a run does not come back: it cannot be cancelled."""
+    """Reports from another thread that a run has hung, since a kernel cannot be cancelled."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
@@ -155,7 +161,10 @@ class Watchdog:
 
 
 def _address(parameter: Parameter, value: object) -> int | None:
-    """Where the parameter is untyped, a plain integer of eight bytes may as well be a count."""
+    """Return the raw address that an argument holds, or None.
+
+    For an untyped parameter a plain integer may be a count, so only pointer types are accepted.
+    """
     if parameter.kind == "untyped" and type(value).__name__ not in ("c_void_p", "CUdeviceptr"):
         return None
     address = number(unboxed(value))

@@ -1,8 +1,7 @@
-"""Holds a race for each key that lacks a winner, saves that in `tuning.json`, and tells of both."""
+"""Runs a race for each key that lacks a winner, saves it in `tuning.json`, and reports progress."""
 
 import json
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from kbundle.model.winners import TuningKey
 from kbundle.recording.session import Session
 from kbundle.runtime.devices import driver
 from kbundle.runtime.launch import uses
+from kbundle.system.frames import warn
 from kbundle.system.locks import Lock, once
 from kbundle.tuning.limits import Limits
 from kbundle.tuning.quarantine import Quarantine
@@ -32,7 +32,10 @@ from kbundle.tuning.timed_race import E, Entrant, TimedRace
 
 EVENTS = "events.jsonl"
 Report = Callable[[dict[str, Any]], None]
-"""Takes an event: `begun`, `status`, `won`, `note` or `poisoned`."""
+"""A function that takes an event: `begun`, `status`, `won`, `note` or `poisoned`.
+
+A `note` is a warning, and has the warning's `name`.
+"""
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Settings(Record):
     work_folder: str
     limits: Limits = field(default_factory=Limits)
     redo: tuple[str, ...] = ()
-    """The keys of results to race again, however current they are."""
+    """The keys of results to race again, even if they are up to date."""
 
     @classmethod
     def of(cls, recipe: RecipeBase) -> "Settings":
@@ -50,7 +53,7 @@ class Settings(Record):
 
 @once
 def session_tuner(session: Session) -> "Tuner":
-    """The one tuner of a process under `kbundle tune`."""
+    """Return the tuner that all races share in a workload's process under `kbundle tune`."""
     return Tuner(Settings.from_json(session.tuning), _report_to_file(Path(session.folder)))
 
 
@@ -59,17 +62,19 @@ def _report_to_file(folder: Path) -> Report:
         with (folder / EVENTS).open("ab", buffering=0) as file:
             file.write(json.dumps(event).encode() + b"\n")
         if event["event"] == "poisoned":
-            # The command restarts the workload. Until it noticed, this one would only print errors.
+            # `kbundle tune` restarts the workload. Until it noticed, this process would only print
+            # errors.
             os._exit(1)
 
     return report
 
 
 def report_as_warnings(event: dict[str, Any]) -> None:
-    if event["event"] in ("poisoned", "note"):
-        poisoned = event["event"] == "poisoned"
-        fix = " The next run of this program leaves it out." if poisoned else ""
-        warnings.warn(f"kbundle: {event['subject']}: {event['text']}{fix}", stacklevel=1)
+    text = f"{event['subject']}: {event['text']}"
+    if event["event"] == "poisoned":
+        warn("candidate-quarantined", f"{text} The next run of this program leaves it out.")
+    elif event["event"] == "note":
+        warn(event["name"], text)
 
 
 class Tuner:
@@ -78,13 +83,16 @@ class Tuner:
         self._path = Path(settings.tuning_file)
         self.results = {result.key: result for result in read_results(self._path)}
         self.listeners: list[Callable[[set[str]], None]] = []
-        """Each is told of the kernels whose results have changed."""
+        """Each is called with the names of the kernels whose results have changed."""
         self._lock = Lock()
         self._subject = ""
         self._quarantine: Quarantine
 
     def settle(self, race: TimedRace[E]) -> Result | None:
-        """The result for a race's key: the recorded one, if it still stands, or else a new one."""
+        """Return the recorded result for a race's key if it is up to date, or else run the race.
+
+        The result is None if the race cannot be run now, or if no candidate qualifies.
+        """
         key, name = race.key, result_key(race.key, race.gpu.profile)
         with self._lock:
             self._subject = describe_bucket(key.kernel, key.params, key.values)
@@ -96,23 +104,28 @@ class Tuner:
             if result and result.space in (None, race.space):
                 return result
             if race.gpu.in_stream_capture(race.stream):
-                self.tell("note", "not raced during a graph capture. Call it once beforehand.")
+                self.warn(
+                    "race-skipped", "not raced during a graph capture. Call it once beforehand."
+                )
                 return None
             return self._decide(race, entrants, result) if (entrants := race.entrants()) else None
 
     def _decide(self, race: TimedRace[E], valid: list[E], earlier: Result | None) -> Result | None:
-        """Race those that are neither in quarantine nor beaten already, and save the winner."""
+        """Race the candidates that are neither quarantined nor beaten, and save the winner."""
         entrants, beaten = _still_to_race(valid, earlier)
         folder, device = Path(self.settings.work_folder), race.gpu.profile
         self._quarantine = Quarantine(folder, device)
         self.tell("begun", f"{len(entrants)} candidate{'s' * (len(entrants) > 1)}")
-        barred = {item: reason for item in entrants if (reason := self._quarantine.reason(item))}
+        excluded = {item: reason for item in entrants if (reason := self._quarantine.reason(item))}
         with uses.muted():
-            ranking = race.run([item for item in entrants if item not in barred])
-        barred |= race.disqualified
+            ranking = race.run([item for item in entrants if item not in excluded])
+        excluded |= race.disqualified
         if not ranking:
-            first = barred[entrants[0]].rstrip(".")
-            self.tell("note", f"stays untuned, since every candidate is out. The first {first}.")
+            first = excluded[entrants[0]].rstrip(".")
+            self.warn(
+                "all-disqualified",
+                f"stays untuned, since every candidate is disqualified. The first {first}.",
+            )
             return None
         timings = {e: Timing(e.tune, round(s.time, 3), round(s.spread, 3)) for e, s in ranking}
         best, *others = timings
@@ -136,21 +149,20 @@ class Tuner:
             space=race.space,
             disqualified=(
                 *out,
-                *(Disqualified(e.tune, barred[e]) for e in entrants if e in barred),
+                *(Disqualified(e.tune, excluded[e]) for e in entrants if e in excluded),
             ),
             unreached=race.unreached,
             identity=best.variant.function.identity or None,
             definitions=made.definitions.digest if made else None,
             jit=made.jit if made else None,
-            beaten=" ".join(sorted(e.digest for e in (*beaten, *others, *barred))),
+            beaten=" ".join(sorted(e.digest for e in (*beaten, *others, *excluded))),
         )
         self.save(result)
-        for doubt in race.doubts(len(ranking)):
-            self.tell("note", doubt)
+        race.warn_of_risks(len(ranking))
         return result
 
     def decided(self, key: TuningKey, device: Profile) -> Result | None:
-        """The result of a decision that need not be taken again."""
+        """Return a JIT's recorded decision, or None if the JIT must time it now."""
         with self._lock:
             if (name := result_key(key, device)) not in self.results:
                 self._learn(read_results(self._path))
@@ -169,8 +181,11 @@ class Tuner:
     def status(self, text: str) -> None:
         self.tell("status", text)
 
+    def warn(self, name: str, text: str) -> None:
+        self.tell("note", text, name=name)
+
     def poisoned(self, entrant: Entrant, reason: str) -> None:
-        self._quarantine.admit(entrant, reason)
+        self._quarantine.add(entrant, reason)
         self.tell("poisoned", f"{entrant.variant.candidate} {reason.rstrip('.')}.")
 
     def tell(self, event: str, text: str, **more: Any) -> None:
@@ -184,10 +199,13 @@ class Tuner:
 
 
 def _still_to_race(valid: list[E], earlier: Result | None) -> tuple[list[E], list[E]]:
-    """Those to race, and those that the earlier winner has beaten. It leads, as the reference."""
-    title = compact(earlier.winner.tune) if earlier and earlier.beaten else None
-    if not (earlier and (holder := [e for e in valid if compact(e.tune) == title])):
+    """Split the candidates into those to race, and those that the earlier winner has beaten.
+
+    The earlier winner races first, so that its output is the reference.
+    """
+    config = compact(earlier.winner.tune) if earlier and earlier.beaten else None
+    if not (earlier and (winner := [e for e in valid if compact(e.tune) == config])):
         return valid, []
-    lost, others = set(earlier.beaten.split()), [e for e in valid if e not in holder]
+    lost, others = set(earlier.beaten.split()), [e for e in valid if e not in winner]
     new = [entrant for entrant in others if entrant.digest not in lost]
-    return [*holder, *new], [entrant for entrant in others if entrant.digest in lost]
+    return [*winner, *new], [entrant for entrant in others if entrant.digest in lost]

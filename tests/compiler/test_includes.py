@@ -209,4 +209,4 @@ def test_a_clone_that_lacks_an_empty_include_folder_is_fresh(tmp_path):
     assert project.json("build")["notes"] == []
     (project / "gen").rmdir()
     project.run("prune")
-    assert "gen, which is no folder" in project.json("build")["notes"][0]
+    assert "gen, which is not a folder" in project.json("build")["notes"][0]

@@ -133,7 +133,7 @@ def test_a_graph_keeps_its_arrays_alive_and_frees_all_when_it_goes(kernels, doub
 
 def test_a_graph_takes_only_a_list_of_launches(kernels):
     for bad in ([], [kernels["bump"]], kernels["bump"].prepare()):
-        with pytest.raises(kbundle.ArgumentError, match="pass a list of launches"):
+        with pytest.raises(kbundle.ArgumentError, match="Pass a list of launches"):
             kbundle.graph(bad)
 
 

@@ -107,20 +107,20 @@ def test_nans_that_no_candidate_wrote_disqualify_nobody(app, tuned):
 
 
 def test_bucket_stays_untuned_when_every_candidate_is_out(app, tuned, double):
-    with pytest.warns(UserWarning, match=r"twice\(pow2\(n\)=64\): stays untuned.*wrote 1 NaN"):
+    with pytest.warns(RuntimeWarning, match=r"twice\(pow2\(n\)=64\): stays untuned.*wrote 1 NaN"):
         tuned(["nan"] * 4)(*arrays(64))
     assert list(map(variant, double.launches)) == [1, 2, 3, 4, 1]
     assert not (app / "tuning.json").exists()
 
 
 def test_default_that_all_others_contradict_is_pointed_out(tuned):
-    with pytest.warns(UserWarning, match="most candidates differ from the first"):
+    with pytest.warns(RuntimeWarning, match="most candidates differ from the first"):
         tuned(["wrong", 30, 10, 20])(*arrays(64))
 
 
 def test_check_that_could_not_have_failed_is_pointed_out(tuned):
     zeros = [kbundle.to_device(np.zeros(64, "float32")) for _ in "xy"]
-    with pytest.warns(UserWarning, match="changed none of its arrays"):
+    with pytest.warns(RuntimeWarning, match="changed none of its arrays"):
         tuned([40, "idle", 10, 20])(*zeros, 64)
 
 
@@ -290,7 +290,7 @@ def test_budget_ends_a_race_of_slow_kernels(app, tuned, double):
 
 
 def test_candidates_that_the_budget_never_reached_are_counted(app, tuned, double):
-    with pytest.warns(UserWarning, match="budget ran out with 2 of its candidates untried"):
+    with pytest.warns(RuntimeWarning, match="budget ran out with 2 of its candidates untried"):
         tuned([3e6, 2.5e6, 1, 1])(*arrays(64))
     assert {variant(launch) for launch in double.launches} == {1, 2}
     assert (app.winners(), app.results()[0]["unreached"]) == ([(64, 2)], 2)
@@ -310,7 +310,7 @@ def test_sample_races_the_same_few_each_time_and_the_default_among_them(app, tun
 
 def test_fault_asks_for_another_run_which_goes_without_the_culprit(app, tuned, double, use_gpu):
     parts = [40, "fault", 10, 20]
-    with pytest.warns(UserWarning, match="faulted"), pytest.raises(TuningError, match="V=2"):
+    with pytest.warns(RuntimeWarning, match="faulted"), pytest.raises(TuningError, match="V=2"):
         tuned(parts)(*arrays(64))
     use_gpu(H100)
     tuned(parts)(*arrays(64))
@@ -352,7 +352,7 @@ def test_call_in_a_graph_capture_is_not_raced_and_says_so(app, tuned):
     twice, call, stream = tuned([40, 30, 10, 20]), arrays(64), new_stream()
     twice.warm(*call)
     cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
-    with pytest.warns(UserWarning, match="graph capture"):
+    with pytest.warns(RuntimeWarning, match="graph capture"):
         twice(*call, stream=stream)
     status, graph = cu.cuStreamEndCapture(stream)
     assert not status

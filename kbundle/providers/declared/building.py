@@ -17,6 +17,7 @@ from kbundle.model.code import Module, Variant
 from kbundle.model.errors import listing
 from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.targets import Target
+from kbundle.model.warning import split_warning, warning
 from kbundle.providers.declared.freshness import fingerprint
 from kbundle.providers.declared.grouping import built_groups
 from kbundle.providers.provider import Built, Rejection, Task
@@ -53,13 +54,14 @@ def build_all(parsed: ParsedRecipe, task: Task) -> Built:
     contents = Contents(recipe.name, False, origin, families, variants, modules, groups=groups)
     counts = len(found) - cached, cached - ready, ready
     compiled = [item for item in found if builder.needs_compiler(item[0].unit)]
-    return Built(contents, notes, failed, *counts, _emptied(recipe, compiled))
+    return Built(contents, notes, failed, *counts, _all_rejected_error(recipe, compiled))
 
 
 def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | None:
-    """All but the machine code, if `build` has just that.
+    """Build all but the ready machine code, and return that if `build` has the same, or else None.
 
-    Only the compilers can tell: a build's fingerprint leaves out them and the system's headers.
+    The compilers must be asked, since a build's fingerprint covers neither their versions nor the
+    system's headers.
     """
     tables = {n: t for n, t in parsed.source_dependent.items() if t.program.language in BACKENDS}
     part = build_all(replace(parsed, source_dependent=tables), task)
@@ -82,7 +84,7 @@ def build_compiled(parsed: ParsedRecipe, build: Bundle, task: Task) -> Built | N
 
 
 def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
-    """The tools that made these outcomes' modules."""
+    """Return the version of each tool that made these outcomes' modules."""
     used = (outcome.toolchain for _, outcome in outcomes if outcome.module)
     return {tool: version for tools in used for tool, version in tools.items() if version != ABSENT}
 
@@ -90,21 +92,30 @@ def toolchain_of(outcomes: Iterable[tuple[Unit, Outcome]]) -> dict[str, str]:
 def _absent_folders(recipe: Recipe) -> Iterator[str]:
     for folder in {folder for program in recipe.programs.values() for folder in program.include}:
         if not (recipe.folder / folder).is_dir():
-            yield f"`include` lists {folder}, which is no folder, so nothing is found there."
+            yield warning(
+                "include-missing",
+                f"`include` lists {folder}, which is not a folder, so nothing is found there.",
+            )
 
 
 def _notes_on_sources(outcomes: list[tuple[Unit, Outcome]]) -> Iterator[str]:
-    """Each once, however many files of a folder it is true of."""
+    """Yield each note once, with the source files that it applies to."""
     sources = defaultdict(set)
     own = ((unit.program.source, outcome.note) for unit, outcome in outcomes if outcome.note)
     compiled = (item for item in outcomes if item[0].program.language in BACKENDS)
-    for source, note in (*own, *_split_variables(compiled)):
+    for source, note in (*own, *_duplicated_variables(compiled)):
         sources[note].add(source)
-    return (f"{listing(sorted(paths), most=3)}: {note}" for note, paths in sources.items())
+    for note, paths in sources.items():
+        label, text = split_warning(note)
+        yield f"{label} {listing(sorted(paths), most=3)}: {text}".removeprefix(" ")
 
 
-def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[tuple[str, str]]:
-    """Macros, options and compilers each make another module of a source, with its own state."""
+def _duplicated_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[tuple[str, str]]:
+    """Yield a source and a warning for each written variable that has several copies.
+
+    Each set of macros, options and compiler makes a separate module of a source, with its own
+    variables.
+    """
     units: defaultdict[tuple[str, Target, str], set[Unit]] = defaultdict(set)
     written = set()
     for unit, outcome in outcomes:
@@ -114,10 +125,11 @@ def _split_variables(outcomes: Iterable[tuple[Unit, Outcome]]) -> Iterator[tuple
                 written.add(key)
     for key in written:
         if (copies := len(units[key])) > 1:
-            note = (
+            note = warning(
+                "variable-duplicated",
                 f"`{key[2]}` has {copies} copies, one for each set of macros and "
                 "options, and what a kernel writes to one is not seen in the others. Make those "
-                "parameters template arguments, or pass a pointer."
+                "parameters template arguments, or pass a pointer.",
             )
             yield key[0], note
 
@@ -138,8 +150,8 @@ def _variants(recipe: Recipe, found: _Found) -> tuple[list[Variant], list[Module
     return variants, modules
 
 
-def _emptied(recipe: Recipe, found: _Found) -> str | None:
-    """The error for each combination of `params` that has no candidate left."""
+def _all_rejected_error(recipe: Recipe, found: _Found) -> str | None:
+    """Return an error that lists the combinations of `params` with no candidate left, or None."""
     served: dict[tuple[str, int, Target], bool] = {}
     for planned, done in found:
         rules = recipe.kernels[planned.candidate.kernel].rules
@@ -152,7 +164,7 @@ def _emptied(recipe: Recipe, found: _Found) -> str | None:
     ]
     # If nothing of a kernel compiles, its parameters are not to blame.
     partly = {name for (name, _, _), any_left in served.items() if any_left}
-    hopeless = {name for name, _, _ in served} - partly
-    other_fix = "" if hopeless else ", or rule those parameters out with `where`"
+    wholly_rejected = {name for name, _, _ in served} - partly
+    other_fix = "" if wholly_rejected else ", or rule those parameters out with `where`"
     cause = f"The compiler rejected every candidate of {listing(emptied, most=6)}."
     return f"{cause}\nFix what the messages name{other_fix}." if emptied else None

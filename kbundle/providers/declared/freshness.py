@@ -1,4 +1,4 @@
-"""Whether a bundle still matches its recipe and sources. Telling needs no compiler."""
+"""Tells whether a bundle still matches its recipe and sources, without a compiler."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,6 +20,7 @@ _DIGITS = 12
 def fingerprint(
     recipe: Recipe, sources: Sources, outcomes: Iterable[tuple[Unit, Outcome]]
 ) -> dict[str, Any]:
+    """Return digests of the recipe's kernels and of the files that compiling them read."""
     paths = [program.source for program in recipe.programs.values()]
     for unit, outcome in outcomes:
         paths += index_of(unit.program).inputs(sources, unit, outcome)
@@ -31,7 +32,7 @@ def fingerprint(
 
 
 def change_since(parsed: ParsedRecipe, origin: Origin, sources: Sources) -> str | None:
-    """What has changed since a bundle's `fingerprint` was taken, in words, or None."""
+    """Describe what has changed since a bundle's `fingerprint` was taken, or return None."""
     recipe, inputs = parsed.complete(origin.source_info), origin.inputs
     new_tables = parsed.source_dependent.keys() - origin.source_info.keys()
     if "paths" not in inputs:
@@ -47,14 +48,15 @@ def change_since(parsed: ParsedRecipe, origin: Origin, sources: Sources) -> str 
     paths = [
         path.removeprefix(installed.ROOT)
         for path, new in _fingerprints(recipe, sources, inputs["paths"]).items()
-        # Git keeps no empty folder, and whatever was read in one has a line of its own.
+        # A folder that has gone is no change: Git keeps no empty folder, and each file that was
+        # read has its own entry.
         if new != (old := inputs["paths"][path]) and (new or (path[0] != "<" and old != FOLDER))
     ]
     return f"{listing(paths, most=4)} changed" if paths else None
 
 
-def why_unknown(recipe: Recipe, inputs: Mapping[str, Any], sources: Sources) -> str | None:
-    """Why `change_since` has nothing to go by, if it has not."""
+def why_uncheckable(recipe: Recipe, inputs: Mapping[str, Any], sources: Sources) -> str | None:
+    """Return why `change_since` cannot check the sources, or None if it can."""
     if "paths" not in inputs:
         return "an earlier release made it, and kept no record of its sources"
     files = {program.source for program in recipe.programs.values()}
@@ -78,7 +80,7 @@ def _fingerprints(recipe: Recipe, sources: Sources, paths: Iterable[str]) -> dic
 
 
 def _kernels(recipe: Recipe, names: Iterable[str]) -> dict[str, str]:
-    """By table. The matches of a pattern differ only in their names and targets."""
+    """Digest these kernels by table, since a pattern's matches differ only in name and targets."""
     tables: dict[str, list[object]] = {}
     for name in names:
         if (spec := recipe.kernels[name]).table not in tables:
@@ -88,7 +90,7 @@ def _kernels(recipe: Recipe, names: Iterable[str]) -> dict[str, str]:
 
 
 def _patterns(recipe: Recipe) -> dict[str, str]:
-    """These cover the pattern itself, and need none of its matches, which the sources decide."""
+    """Digest each pattern's table. Its matches are left out, since the sources decide those."""
     return {table: digest(_settings(recipe.tables[table]))[:_DIGITS] for table in recipe.matches}
 
 

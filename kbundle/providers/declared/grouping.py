@@ -12,13 +12,13 @@ from kbundle.model.source_info import SourceInfo
 MOST_UNGROUPED = 128
 """A pattern with no more matches than this gains too little from sharing a record."""
 MOST_MEMBERS = 32_768
-"""So that even long names fit a page."""
+"""The most kernels in one group, so that even long names fit in one page of the bundle."""
 
 
 def built_groups(
     recipe: Recipe, info: Mapping[str, SourceInfo], built: Mapping[str, int]
 ) -> Iterator[Group]:
-    """`built` counts each kernel's candidates."""
+    """Group the kernels that each large pattern matches. `built` counts each one's candidates."""
     for table, matches in recipe.matches.items():
         alike = defaultdict(list)
         for name in sorted(matches) if len(matches) > MOST_UNGROUPED else ():
@@ -30,7 +30,10 @@ def built_groups(
 
 
 def shipped_groups(built: Iterable[Group], apart: Collection[str]) -> Iterator[Group]:
-    """The kernels `apart` get their own records, so that launching one reads no list of names."""
+    """Yield the groups without the kernels in `apart`, which get records of their own.
+
+    Launching such a kernel then reads no list of names.
+    """
     for group in built:
         if names := [name for name in group.names if name not in apart]:
             yield replace(group, names=names, family=replace(group.family, recorded=frozenset()))

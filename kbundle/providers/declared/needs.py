@@ -26,10 +26,10 @@ class Needs:
     def __init__(self, build: Catalog, families: Mapping[str, Family]) -> None:
         self._build, self._families = build, families
         self.kept: defaultdict[tuple[str, Target, int], set[str]] = defaultdict(set)
-        """Why each kernel, target and ordinal is shipped."""
+        """The reasons for shipping each variant, by kernel, target and ordinal."""
         self.exemptions: defaultdict[str, Exemptions] = defaultdict(Exemptions)
         self._uses: set[tuple[Profile, int, Use]] = set()
-        """Each after its device and its combination of `params`."""
+        """Each use, with its device and its combination of `params`."""
 
     def add_trace(self, path: Path, trace: Trace) -> None:
         for use in (use for use in trace.uses if not use.jit):
@@ -60,7 +60,7 @@ class Needs:
         self.exemptions[request.kernel] |= Exemptions(unusable)
 
     def add_rules(self, kernels: Mapping[str, KernelSpec]) -> None:
-        """What `keep` asks for, and then what `generic` does."""
+        """Add the candidates that `keep` asks for, and then those that `generic` asks for."""
         for name, spec in kernels.items():
             for target, ordinal, rule in spec.kept():
                 if self._build.variant(name, target, ordinal):
@@ -79,7 +79,7 @@ class Needs:
                 self.kept[name, target, generic].add("generic = true")
 
     def families(self) -> list[Family]:
-        """As they ship."""
+        """Return the families as they ship, with their recorded buckets and exemptions."""
         recorded: defaultdict[str, set[tuple[int, Bucket]]] = defaultdict(set)
         for _, combination, use in self._uses:
             recorded[use.candidate.kernel].add((combination, use.bucket))
@@ -89,6 +89,7 @@ class Needs:
         ]
 
     def untuned(self) -> Iterator[BucketName]:
+        """Yield the buckets that were used and have no winner of their own."""
         uses = ((device, number, use) for device, number, use in self._uses if not use.specialized)
         open_ones = {(d, n, use.candidate.kernel, use.target, use.bucket) for d, n, use in uses}
         for device, combination, name, target, bucket in open_ones:

@@ -8,9 +8,9 @@ from kbundle.runtime.dispatch.sizing import geometry_of
 
 
 def passed_over(family: Family, choice: Choice) -> dict[str, str] | None:
-    """The declared candidates that `family` prefers to the chosen one, in words, by key.
+    """Return a description of each candidate that `family` prefers to the chosen one, by key.
 
-    None if `family` would not take the chosen one at all.
+    The result is None if `family` would not take the chosen candidate at all.
     """
     preferences, rules = Preferences(family, choice.request), family.rules
     if not choice.exact:
@@ -28,8 +28,8 @@ def passed_over(family: Family, choice: Choice) -> dict[str, str] | None:
     return None
 
 
-def objection(today: Family, shipped: Family, choice: Choice) -> str | None:
-    """How today's recipe and tuning would serve the call otherwise."""
+def how_choice_differs(today: Family, shipped: Family, choice: Choice) -> str | None:
+    """Describe how the current recipe and tuning would serve the call differently, if at all."""
     variant, request = choice.variant, choice.request
     try:
         ordinal, earlier = today.rules.ordinal(variant.candidate.params), passed_over(today, choice)

@@ -1,4 +1,4 @@
-"""Declared kernels in the stages. Their candidates are all known before any workload runs."""
+"""The provider of declared kernels, whose candidates are all known before any workload runs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from kbundle.model.recipe import ParsedRecipe, Recipe
 from kbundle.model.requests import Request
 from kbundle.model.rules import Rules
 from kbundle.model.targets import Target, fitting
+from kbundle.model.warning import warning
 from kbundle.providers.declared import freshness
 from kbundle.providers.declared.building import build_all, build_compiled
 from kbundle.providers.declared.results import judge, race_terms
@@ -52,7 +53,7 @@ class Declared(Provider):
 
     @cached_property
     def bundle(self) -> Bundle:
-        """The shipped one, or else the build, which must be up to date."""
+        """The shipped bundle if one was given, or else the build, which must be up to date."""
         if self.shipped:
             return self.shipped
         if not (path := self.recipe.build_path).exists():
@@ -67,12 +68,13 @@ class Declared(Provider):
 
     @cached_property
     def complete(self) -> Recipe:
+        """The recipe, with its patterns and Python kernels filled in from the bundle."""
         info = self._origin.source_info if self.recipe.source_dependent else {}
         return self.recipe.complete(info)
 
     @cached_property
     def families(self) -> Mapping[str, Family]:
-        """Today's rules and winners. A build's rules have the targets that it was made for."""
+        """Each kernel's current rules and winners. In a build, the targets are those built."""
         return Lazy(self.complete.kernels, self._family)
 
     def owns(self, jit: str | None) -> bool:
@@ -99,7 +101,10 @@ class Declared(Provider):
 
     @property
     def devices(self) -> list[Profile]:
-        """The recipe's devices and the tuned ones, if a target fits them."""
+        """The recipe's devices and the tuned ones that some target fits.
+
+        If there are none, each target gets a typical device.
+        """
         families = [self.families[name] for name in self._distinct]
         targets = {target for family in families for target in family.rules.targets}
         tuned = [winner.device for family in families for winner in family.winners]
@@ -107,7 +112,7 @@ class Declared(Provider):
         return runnable or [typical_device(target.sm) for target in sorted(targets)]
 
     def describe(self) -> Any:
-        """Any kernel that this leaves out goes by the bundle's own record."""
+        """Return the rules and race settings. A kernel left out uses the bundle's own record."""
         families = {name: family_record(self.families[name])[1] for name in self._distinct}
         tolerant = replace(self.complete, kernels=self.complete.having(lambda spec: spec.tolerance))
         races = race_terms(tolerant, self._origin.toolchain)
@@ -136,7 +141,7 @@ class Declared(Provider):
             return Pruned(Contents(recipe.name, True, origin), [], [], [])
         # Imported late: they bring in the runtime, which a build must not wait for.
         from kbundle.providers.declared.needs import Needs
-        from kbundle.providers.declared.pruning import make_alone
+        from kbundle.providers.declared.pruning import compile_kept
 
         self._require_every_target()
         names = {*self._ungrouped, *self.tuning.winners, *recipe.having(lambda spec: spec.keep)}
@@ -153,8 +158,12 @@ class Declared(Provider):
                 with selection.line():
                     needs.add_request(place, request)
         needs.add_rules({name: recipe.kernels[name] for name in wanted})
-        contents, notes = make_alone(recipe, self.bundle, needs, builder)
-        return Pruned(contents, notes, [*needs.untuned()], [*self._stale(contents.variants)])
+        contents, notes = compile_kept(recipe, self.bundle, needs, builder)
+        if untuned := [*needs.untuned()]:
+            kernels = listing(sorted({name.kernel for name in untuned}), most=4)
+            text = f"No winner is tuned for {len(untuned)} of the buckets of {kernels}."
+            notes = [warning("untuned", f"{text} `kbundle tune` finds winners on a GPU."), *notes]
+        return Pruned(contents, notes, untuned, [*self._stale(contents.variants)])
 
     def shortcomings(self, shipped: Bundle) -> Iterator[str]:
         lacking, bundle = {}, self.recipe.output.name
@@ -171,9 +180,13 @@ class Declared(Provider):
             yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
     def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
-        """A gate that has only the bundle and the workloads is no cause for a note."""
+        """Say why the bundle is out of date.
+
+        Missing sources are reported only with `insist`, since a CI gate may have just the bundle
+        and the workloads.
+        """
         origin, name = shipped.origin, self.recipe.output.name
-        if cause := freshness.why_unknown(self.complete, origin.inputs, self._sources):
+        if cause := freshness.why_uncheckable(self.complete, origin.inputs, self._sources):
             if insist:
                 yield (
                     f"--fresh cannot tell whether {name} is out of date: {cause}. "
@@ -183,7 +196,8 @@ class Declared(Provider):
                 return
             origin = replace(origin, inputs={**origin.inputs, "paths": {}})
         if change := freshness.change_since(self.recipe, origin, self._sources):
-            yield f"{name} is out of date: {change}. Run `kbundle ship`."
+            text = f"{name} is out of date: {change}. Run `kbundle ship`."
+            yield text if insist else warning("bundle-stale", text)
 
     @staticmethod
     def misfits(bundle: Bundle, device: Profile) -> Iterator[Error]:
@@ -208,7 +222,7 @@ class Declared(Provider):
 
     @cached_property
     def _distinct(self) -> list[str]:
-        """The kernels, less those that only repeat another of their group."""
+        """The kernels' names, without those that only repeat another kernel of their group."""
         names, kernels = {*self._ungrouped, *self.tuning.winners}, self.complete.kernels
         if self.recipe.declares_kernels:
             names.update(self.recipe.programs, (group.names[0] for group in self.bundle.groups))
@@ -218,13 +232,14 @@ class Declared(Provider):
         rules, stored = self.complete.kernels[name].rules, self.bundle.family(name)
         winners = tuple(self.tuning.winners.get(name, ()))
         family = Family(rules) if self.shipped or not stored else stored
-        # The bundle's own winners stand in for the file, where the rules number them alike.
+        # With no tuning file, the bundle's own winners are used, if the two sets of rules number
+        # the candidates alike.
         if self.shipped and stored and not self.recipe.tuning_path.exists():
             winners = stored.winners if _same_numbering(stored.rules, rules) else ()
         return replace(family, winners=winners)
 
     def _digest(self, kernel: str, device: Profile, exemptions: Exemptions) -> DispatchDigest:
-        """What a kernel's choices on `device` rest on today."""
+        """Digest what a kernel's choices on `device` currently depend on."""
         family, unusable = self.families[kernel], exemptions.unusable_candidates
         obstacles = [
             (name, v.function.static_shared, v.function.max_threads, -(-v.function.registers // 8))

@@ -1,8 +1,8 @@
 """Makes the modules of the declared candidates that ship.
 
-They are compiled again without their batch siblings, in modules that depend only on what is kept.
-So no other kernel's code ships, and neither the cache nor `-j` can change a byte. Only ready
-machine code ships as it came.
+The candidates are compiled again without the others of their batch, in modules that depend only on
+what is kept. So no other kernel's code ships, and neither the cache nor `-j` can change a byte.
+Only ready machine code ships as it came.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,6 +18,7 @@ from kbundle.compiler.planning import Place, fitted
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import CompileError, StaleError, listing, shortened
 from kbundle.model.recipe import Recipe
+from kbundle.model.warning import warning
 from kbundle.providers.declared.building import toolchain_of
 from kbundle.providers.declared.freshness import fingerprint
 from kbundle.providers.declared.grouping import shipped_groups
@@ -31,10 +32,10 @@ _Members = Mapping[str, list[Variant]]
 _Groups = list[tuple[Unit, _Members]]
 
 
-def make_alone(
+def compile_kept(
     recipe: Recipe, build: Bundle, needs: Needs, builder: Builder
 ) -> tuple[Contents, list[str]]:
-    """The contents, and notes on them."""
+    """Compile the kept candidates by themselves, and return the bundle's contents and notes."""
     groups = _groups(recipe, build, needs, builder.place)
     outcomes = builder.compile_alone([(unit, _symbols(members)) for unit, members in groups])
     made = list(zip((unit for unit, _ in groups), outcomes, strict=True))
@@ -51,7 +52,10 @@ def make_alone(
     for (unit, members), outcome in zip(groups, outcomes, strict=True):
         for entry, message in outcome.rejected.items():
             source = shortened(unit.program.source)
-            raise CompileError(f"{source}: {shortened(entry)} no longer compiles:\n{message}")
+            raise CompileError(
+                f"{source}: {shortened(entry)} no longer compiles:\n{message.rstrip()}\n",
+                "Fix what the compiler reports, then run `kbundle ship`.",
+            )
         assert outcome.module is not None
         number = numbers.setdefault(id(outcome.module), len(modules))
         for entry, candidates in members.items():
@@ -66,7 +70,10 @@ def make_alone(
     inputs = fingerprint(recipe, builder.sources, made)
     origin = Origin(toolchain, build.origin.source_info, inputs)
     contents = Contents(recipe.name, True, origin, families, variants, modules, kinds, groups=rest)
-    return contents, [*_unshipped(recipe, shipped), *_unlaunched(groups, outcomes)]
+    return contents, [
+        *_coverage_warnings(recipe, shipped),
+        *_notes_on_extra_kernels(groups, outcomes),
+    ]
 
 
 def _groups(recipe: Recipe, build: Bundle, needs: Needs, place: Place) -> _Groups:
@@ -98,8 +105,8 @@ def _symbols(members: _Members) -> dict[str, str]:
     return {entry: variants[0].function.symbol for entry, variants in members.items()}
 
 
-def _unlaunched(groups: _Groups, outcomes: list[Outcome]) -> list[str]:
-    """A module has more kernels than were asked for only if it is ready code."""
+def _notes_on_extra_kernels(groups: _Groups, outcomes: list[Outcome]) -> list[str]:
+    """List the files that ship with kernels that nothing launched. Only ready code can."""
     carried: dict[str, set[str]] = {}
     launched: dict[str, set[str]] = {}
     for (unit, members), outcome in zip(groups, outcomes, strict=True):
@@ -114,11 +121,14 @@ def _unlaunched(groups: _Groups, outcomes: list[Outcome]) -> list[str]:
     return [f"{note}: {listing(files)}."] if files else []
 
 
-def _unshipped(recipe: Recipe, shipped: set[str]) -> Iterator[str]:
+def _coverage_warnings(recipe: Recipe, shipped: set[str]) -> Iterator[str]:
     if unused := sorted(recipe.kernels.keys() - shipped):
-        yield f"No workload launches {listing(unused)}, so none of that is shipped."
+        yield warning(
+            "never-launched", f"No workload launches {listing(unused)}, so none of that is shipped."
+        )
     if dynamic := [name for name in sorted(shipped) if recipe.kernels[name].rules.shape_dependent]:
-        yield (
+        yield warning(
+            "shape-dependent",
             f"`where` reads arguments of {listing(dynamic)}, so a shape that no workload had may "
-            "find no candidate. Cover the range with `warm` in a workload."
+            "find no candidate. Cover the range with `warm` in a workload.",
         )

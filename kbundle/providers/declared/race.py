@@ -42,7 +42,7 @@ class _Output:
     name: str
     array: Array
     before: NDArray[Any] | None
-    """None for an array that an operation made and returned."""
+    """The contents before the run, or None for an array that an operation made and returned."""
 
     def refuse_nans(self, found: NDArray[Any]) -> None:
         if count := fresh_nans(found, self.before):
@@ -70,10 +70,10 @@ class CandidateRace(TimedRace[_Candidate]):
         self._arguments: list[Region] = []
         self._before: dict[Region, NDArray[Any]] = {}
         self._reference: dict[str, NDArray[Any]] | None = None
-        self._dissenters = 0
-        """Candidates whose output differed from the reference's."""
-        self._blind = False
-        """The reference changed nothing, so a candidate that does nothing would pass too."""
+        self._mismatches = 0
+        """The number of candidates whose output differed from the reference's."""
+        self._changed_nothing = False
+        """Whether the reference changed no array, so that a candidate that does nothing passes."""
 
     def entrants(self) -> list[_Candidate]:
         catalog, preferences, name = self._resolver.catalog, self._preferences, self.key.kernel
@@ -101,17 +101,19 @@ class CandidateRace(TimedRace[_Candidate]):
         with self.gpu.memory.recycling() as self._spare:
             return super().run(entrants)
 
-    def doubts(self, finishers: int) -> Iterator[str]:
-        yield from super().doubts(finishers)
-        if self._blind:
-            yield (
+    def warn_of_risks(self, finishers: int) -> None:
+        super().warn_of_risks(finishers)
+        if self._changed_nothing:
+            self._listener.warn(
+                "outputs-unchanged",
                 "the call changed none of its arrays, so a wrong candidate could have passed. Give "
-                "it real inputs, and outputs that do not hold the answer already."
+                "it real inputs, and outputs that do not hold the answer already.",
             )
-        if self._dissenters > finishers:
-            yield (
+        if self._mismatches > finishers:
+            self._listener.warn(
+                "reference-differs",
                 "most candidates differ from the first, which is the reference. Check that one, or "
-                "raise the kernel's `tolerance`, then run `kbundle tune --retune`."
+                "raise the kernel's `tolerance`, then run `kbundle tune --retune`.",
             )
 
     def _qualify(self, entrant: _Candidate) -> Measure:
@@ -130,7 +132,7 @@ class CandidateRace(TimedRace[_Candidate]):
         except ArgumentError as error:
             raise Refused(f"cannot take the call: {error}") from None
         self._timer.restore()
-        # Once the reference has shown which arrays an operation writes, no others are looked for.
+        # Once the reference has shown which arrays an operation writes, only those are backed up.
         if not self._operation or self._reference is None:
             self._arguments = self._timer.protect_arguments(
                 self._call, choice, all_arrays=bool(self._operation)
@@ -153,14 +155,14 @@ class CandidateRace(TimedRace[_Candidate]):
         found = {output.name: output.array.to_numpy() for output in outputs}
         for output in outputs:
             output.refuse_nans(found[output.name])
-        idle = {
+        unchanged = {
             output.name
             for output in outputs
             if output.before is not None and identical(found[output.name], output.before)
         }
-        self._reference, self._blind = found, len(idle) == len(outputs)
+        self._reference, self._changed_nothing = found, len(unchanged) == len(outputs)
         # Copying an operation's weights back before each run would take most of the budget.
-        for region in [r for r in self._arguments if r.const and r.name in idle]:
+        for region in [r for r in self._arguments if r.const and r.name in unchanged]:
             self._arguments.remove(region)
             self._timer.release(region)
             del self._before[region], found[region.name]
@@ -172,7 +174,7 @@ class CandidateRace(TimedRace[_Candidate]):
                 output.refuse_nans(found)
             elif how := mismatch(found, expected, output.array.dtype, self._tolerance):
                 output.refuse_nans(found)
-                self._dissenters += 1
+                self._mismatches += 1
                 raise Refused(f"wrong result: {output.name} {how}")
 
 

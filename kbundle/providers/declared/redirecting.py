@@ -1,4 +1,4 @@
-"""Tells whether what a workload opens is the recipe that is being replayed, or somebody else's."""
+"""Tells whether the bundle or recipe that a workload opens is the one being replayed."""
 
 import os
 from contextlib import suppress
@@ -12,7 +12,7 @@ from kbundle.recording.session import Session
 
 
 def is_own_bundle(session: Session, source: Any) -> bool:
-    """The recipe's output, there or not, or a copy of it under any name."""
+    """Whether `source` is the recipe's output, which need not exist yet, or a copy of it."""
     if isinstance(source, str | os.PathLike):
         if os.path.realpath(source) in map(os.path.realpath, session.outputs):
             return True
@@ -39,6 +39,7 @@ def is_own_recipe(session: Session, path: Path, name: str) -> bool:
 
 
 def _belongs_to_another(session: Session, bundle: Path) -> bool:
+    """Whether a different recipe, in a folder above `bundle`, has it as its output."""
     from kbundle.compiler.recipes import read_recipe
 
     for path in (path for folder in bundle.parents for path in folder.glob("*.toml")):

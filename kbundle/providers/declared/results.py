@@ -1,4 +1,4 @@
-"""What a declared kernel's rules make of tuning."""
+"""Interprets tuning results under a declared kernel's rules."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,7 +26,7 @@ def tuning_of(results: Iterable[Result], kernels: Mapping[str, Rules]) -> Tuning
 
 
 def race_terms(recipe: Recipe, toolchain: Mapping[str, str]) -> dict[str, Any]:
-    """What a race needs to know of the recipe and the build, as JSON."""
+    """Return, as JSON, what a race needs to know of the recipe and the build."""
     tolerances = {name: vars(k.tolerance) for name, k in recipe.kernels.items() if k.tolerance}
     compiler = ", ".join(f"{tool} {version}" for tool, version in sorted(toolchain.items()))
     return {"tolerances": tolerances, "compiler": compiler}

@@ -1,4 +1,4 @@
-"""Lets a dry `check` go on past a miss, so that one run shows them all."""
+"""Lets a dry `check` go on past a miss, so that one run shows every miss."""
 
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Catalog, Family
@@ -22,7 +22,7 @@ class Skipper(Resolver):
     def __init__(self, catalog: Catalog, source: Observer) -> None:
         super().__init__(catalog, None, [source])
         self.operations: set[Candidate] = set()
-        """What operations were told to use. Their launches miss too, for the same reason."""
+        """The made-up candidates that operations were given. Launching one is not a second miss."""
 
     def resolve(self, call: Call, *, checked: bool = True) -> Resolution:
         preferences = self.preferences(call)

@@ -22,7 +22,7 @@ from kbundle.tuning.tuner import Tuner
 
 class Racing(Observer):
     def __init__(self, tuner: Tuner, terms: Mapping[str, Any]) -> None:
-        """`terms` are as `race_terms` gives them."""
+        """`terms` is the result of `race_terms`."""
         self._tuner, self._terms = tuner, terms
         self._families: dict[str, Family] = {}
         self._settled: set[object] = set()
@@ -31,7 +31,7 @@ class Racing(Observer):
         tuner.listeners.append(self._forget)
 
     def family(self, kernel: str, stored: Family | None) -> Family | None:
-        """`stored`, with the winners found so far."""
+        """Return `stored` with the winners that have been found so far."""
         families = self._families
         if stored and kernel not in families:
             own = [result for result in self._tuner.results.values() if result.kernel == kernel]
@@ -44,7 +44,7 @@ class Racing(Observer):
         if not rules.tune.names or choice.specialized:
             return False
         combination = rules.combination(choice.variant.ordinal)
-        return _situation(rules, device, combination, choice.bucket) not in self._settled
+        return _race_id(rules, device, combination, choice.bucket) not in self._settled
 
     def before(self, resolver: Resolver, call: Call, operation: Operation | None) -> None:
         """Race the candidates for this call, if its bucket has no winner yet."""
@@ -54,13 +54,13 @@ class Racing(Observer):
         preferences = resolver.preferences(call)
         if preferences.pinned or preferences.combination is None or not preferences.targets:
             return
-        situation = _situation(rules, gpu.profile, preferences.combination, preferences.bucket)
+        race_id = _race_id(rules, gpu.profile, preferences.combination, preferences.bucket)
         with self._lock:
             self._resolvers.add(resolver)
-            if situation not in self._settled:
+            if race_id not in self._settled:
                 race = CandidateRace(resolver, call, operation, self._terms, self._tuner)
                 if self._tuner.settle(race) or race.was_entered:
-                    self._settled.add(situation)
+                    self._settled.add(race_id)
 
     def _forget(self, kernels: set[str]) -> None:
         self._families = {}
@@ -68,6 +68,6 @@ class Racing(Observer):
             resolver.memos.clear(kernels)
 
 
-def _situation(rules: Rules, device: Profile, combination: int, bucket: Bucket) -> object:
-    """What one race decides for. Cheaper to make than a result's key."""
+def _race_id(rules: Rules, device: Profile, combination: int, bucket: Bucket) -> object:
+    """Return a key for the calls that one race decides. It is cheaper than a result's key."""
     return rules.name, device.name, combination, bucket

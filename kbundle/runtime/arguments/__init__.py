@@ -1,1 +1,1 @@
-"""Arrays, other frameworks' objects, and their checking and packing."""
+"""Converts a call's arguments, checks them against a kernel's signature, and packs them."""

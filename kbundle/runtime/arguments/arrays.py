@@ -1,4 +1,7 @@
-"""Device arrays: just enough of one to write a workload with, and the form that all others take."""
+"""Defines `Array`, a minimal device array that is enough to write a workload with.
+
+Other libraries' arrays are converted to this type too, before they are checked.
+"""
 
 import math
 import operator
@@ -21,7 +24,12 @@ Shape = int | Sequence[int]
 
 
 class Array:
-    """A view of device memory, or a placeholder for one. Made by `empty`, `to_device` or `meta`."""
+    """A view of device memory, or a placeholder that has a shape and a dtype but no memory.
+
+    Make one with `empty`, `to_device` or `meta`. Integers, slices, `.T` and `.reshape` give views,
+    and the memory is freed with its last view. An array has no arithmetic: copy it to the host with
+    `to_numpy`, or pass it to a library that reads `__cuda_array_interface__`.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -51,35 +59,42 @@ class Array:
         self.itemsize = itemsize
         self.shape = shape
         self.strides = _row_major(shape) if strides is None else strides
-        """In elements."""
+        """The step along each axis, in elements."""
         self.device = device
-        """The GPU's number. None for a placeholder."""
+        """The GPU's number, or None for a placeholder."""
         self._owner = owner
         self.contiguous = strides is None or _is_row_major(shape, strides)
-        # What a call's type checks read. A string keeps its hash, which a tuple does not.
+        # All that a call's type checks read. It is a string because a string caches its hash, and a
+        # tuple does not.
         self._kind = sys.intern(f"{dtype} {device} {self.contiguous}")
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def T(self) -> "Array":
+        """A view with the axes in reverse order."""
         return self._view(0, self.shape[::-1], self.strides[::-1])
 
     def reshape(self, *shape: Any) -> "Array":
+        """Return a view of a contiguous array with another shape. One extent may be -1."""
         extents = list(shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape)
         if extents.count(-1) == 1 and (rest := -math.prod(extents)):
             extents[extents.index(-1)] = self.size // rest
         if math.prod(_shape(extents)) != self.size or not self.contiguous:
             raise ArgumentError(
                 f"{self!r} cannot be viewed as {tuple(extents)}: "
-                "reshape needs a contiguous array and the same number of elements."
+                "reshape needs a contiguous array and the same number of elements.",
+                f"Give a shape of {self.size} elements."
+                if self.contiguous
+                else "Reshape the array before you slice or transpose it.",
             )
         return self._view(0, _shape(extents), None)
 
     def __getitem__(self, key: Any) -> "Array":
-        """A view, by integers and slices."""
+        """Return a view, selected by integers, slices and `...`."""
         indices = list(key) if isinstance(key, tuple) else [key]
         gap = next((i for i, index in enumerate(indices) if index is ...), len(indices))
         given = indices[:gap], indices[gap + 1 :]
@@ -89,7 +104,10 @@ class Array:
         padded = [*given[0], *[slice(None)] * spare, *given[1]]
         for index, extent, stride in zip(padded, self.shape, self.strides, strict=True):
             if not isinstance(index, slice) and not hasattr(index, "__index__"):
-                raise ArgumentError(f"{self!r} takes integers and slices, not {index!r:.60}.")
+                raise ArgumentError(
+                    f"{self!r} takes integers and slices, not {index!r:.60}.",
+                    "For other kinds of indexing, index the copy that `to_numpy()` returns.",
+                )
             if isinstance(picked := range(extent)[index], range):
                 offset += picked.start * stride if picked else 0
                 shape.append(len(picked))
@@ -99,7 +117,7 @@ class Array:
         return self._view(offset, tuple(shape), tuple(strides))
 
     def extent(self) -> tuple[int, int]:
-        """The lowest address that the view reaches, and the bytes from there to its last."""
+        """Return the lowest address in the view, and the number of bytes that the view spans."""
         if not self.size:
             return self.address, 0
         reaches = [(n - 1) * s for n, s in zip(self.shape, self.strides, strict=True)]
@@ -107,7 +125,11 @@ class Array:
         return self.address + below * self.itemsize, (sum(map(abs, reaches)) + 1) * self.itemsize
 
     def to_numpy(self) -> "NDArray[Any]":
-        """A copy in host memory, taken once all work submitted to the device is done."""
+        """Wait for all work on the device, and return a copy of the array in host memory.
+
+        Without ml_dtypes, bfloat16 comes back as float32. A placeholder has no contents, so reading
+        it raises `DryRunError`, unless the workload has `readback = "zeros"`.
+        """
         if self.device is None and not is_dry_run():
             raise DryRunError(
                 f"{self!r} has no contents.", "Make it outside the dry run to read it."
@@ -129,7 +151,10 @@ class Array:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.device is None:
-            raise DryRunError(f"{self!r} has no memory that another library could use.")
+            raise DryRunError(
+                f"{self!r} has no memory that another library could use.",
+                "Skip this step when kbundle.is_dry_run(), or pass an array that is on a GPU.",
+            )
         workspaces.note_escape()
         return {
             "version": 3,
@@ -144,7 +169,7 @@ class Array:
         return self._view(0, self.shape, self.strides)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For `pickle` and `deepcopy`: the contents, since an address would soon dangle."""
+        """Make `pickle` and `deepcopy` copy the contents, since an address would soon dangle."""
         layout = self.dtype, self.itemsize, self.shape, self.strides
         if self.device is None:
             return Array, (self.address, *layout, None, None)
@@ -166,20 +191,31 @@ DTYPES_BY_CODE = {f"{code}{DTYPES[name].size}": name for name, code in _TYPE_COD
 
 
 def empty(shape: Shape, dtype: Any = "float32", *, device: int | None = None) -> Array:
-    """Uninitialised device memory. In a dry run, a placeholder that takes none."""
+    """Allocate an uninitialised array on a GPU, by default the current one.
+
+    `dtype` is a name such as "float16", a C++ type's name, or a NumPy or torch dtype. In a dry run,
+    the result is a placeholder and takes no memory.
+    """
     name = dtype_name(dtype)
     return _allocate(_shape(shape), name, DTYPES[name].size, device, reuse=True)
 
 
 def to_device(data: Any, *, device: int | None = None) -> Array:
-    """A copy of a NumPy array in device memory. In a dry run, a placeholder."""
+    """Return a contiguous copy of a NumPy array on a GPU, by default the current one.
+
+    `data` may be anything that `numpy.asarray` takes. In a dry run, the result is a placeholder.
+    """
     import numpy
 
     source = numpy.asarray(data)
     if source.dtype.hasobject or source.dtype.kind in "SU":
-        raise ArgumentError(f"to_device: {source.dtype} is not a type that a kernel can read.")
+        raise ArgumentError(
+            f"to_device: {source.dtype} is not a type that a kernel can read.",
+            "Convert the data to a numeric dtype first.",
+        )
     name = source.dtype.name if source.dtype.name in DTYPES else None
-    # The copy is not on an operation's stream, so it would not wait for a workspace's last user.
+    # Pooled memory is not reused here: the copy is not on the operation's stream, so it would not
+    # wait for that memory's last user.
     array = _allocate(source.shape, name, source.itemsize, device, reuse=False)
     if array.device is not None:
         native = source.dtype if source.dtype.isnative else source.dtype.newbyteorder("=")
@@ -195,19 +231,28 @@ def meta(
     strides: Sequence[int] | None = None,
     alignment: int = MAX_ALIGNMENT,
 ) -> Array:
-    """A placeholder for `warm` and `resolve`. `strides` are in elements, `alignment` in bytes."""
+    """Return a placeholder array, which has a shape and a dtype but no memory.
+
+    `Kernel.warm`, `Kernel.resolve` and dry runs accept it in place of a real array. `strides` are
+    in elements, and are row-major by default. `alignment` is that of its address, in bytes.
+    """
     extents, name = _shape(shape), dtype_name(dtype)
     if strides is not None and len(strides) != len(extents):
-        raise ArgumentError(f"meta: give one stride for each of the {len(extents)} dimensions.")
+        raise ArgumentError(
+            f"meta: strides={strides!r:.60} does not match the shape {extents}.",
+            f"Give one stride for each of the {len(extents)} dimensions.",
+        )
     if amount("alignment", alignment).bit_count() != 1:
-        raise ArgumentError(f"meta: alignment={alignment} is not a power of two.")
+        raise ArgumentError(
+            f"meta: alignment={alignment} is not a power of two.", "Give one such as 16, in bytes."
+        )
     steps = None if strides is None else tuple(map(operator.index, strides))
     address = PLACEHOLDER_BASE + alignment % MAX_ALIGNMENT
     return Array(address, name, DTYPES[name].size, extents, steps, None, None)
 
 
 def dtype_name(dtype: Any) -> str:
-    """The name of a dtype given by name, by C++ name, or as NumPy's or torch's own object."""
+    """Return kbundle's name for a dtype, given its name, its C++ name, or NumPy's or torch's."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.").removesuffix("_")
     name = next((key for key, known in DTYPES.items() if known.ctype == name), name)
     if name not in DTYPES:

@@ -1,4 +1,4 @@
-"""One call of a kernel: its arguments in kbundle's terms, its device and its stream."""
+"""Describes one call of a kernel: its converted arguments, its device and its stream."""
 
 import ctypes
 import numbers
@@ -17,7 +17,7 @@ from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.foreign import HOST_ARRAY, adopt, is_numpy
 from kbundle.runtime.devices.current import current_device
-from kbundle.runtime.devices.device import Device, Objection
+from kbundle.runtime.devices.device import ArgumentProblem, Device
 
 LAUNCH_KEYWORDS = ("stream", "grid", "block", "shared")
 
@@ -26,6 +26,7 @@ LAUNCH_KEYWORDS = ("stream", "grid", "block", "shared")
 class Call:
     rules: Rules
     pinned: Mapping[str, Value]
+    """The parameters that `specialize` has fixed."""
     args: tuple[Any, ...]
     device: Device
     stream: int
@@ -42,16 +43,21 @@ class Call:
         *,
         launching: bool,
     ) -> "Call":
-        """The call goes to the device that its arrays are on, or else to the current one."""
+        """Convert a call's arguments, and pick its device: its arrays', or else the current one.
+
+        `launching` is False for `warm` and `resolve`, which accept placeholders and do not wait for
+        the streams that produced the arrays.
+        """
         if rules.args and len(args) != len(rules.args):
             raise ArgumentError(
                 f"{rules.name} takes {len(rules.args)} arguments ({', '.join(rules.args)}), "
-                f"but got {len(args)}.{_clash_hint(rules.args[len(args) :])}"
+                f"but got {len(args)}.",
+                _clash_fix(rules.args[len(args) :]) or "Pass one value for each of those names.",
             )
         adopted = adopt(args, stream)
         for index, value in enumerate(adopted.args):
-            if isinstance(value, Objection):
-                raise argument_error(rules, index, value.cause, value.error)
+            if isinstance(value, ArgumentProblem):
+                raise argument_error(rules, index, value)
         homes = (a.device for a in adopted.args if isinstance(a, Array) and a.device is not None)
         device = current_device(next(homes, None))
         call = cls(rules, pinned, adopted.args, device, adopted.stream, sizes)
@@ -63,13 +69,13 @@ class Call:
     def check_arrays(self, *, launching: bool) -> None:
         for index, value in enumerate(self.args):
             if isinstance(value, Array) and (
-                objection := self.device.objection(value.device, launching=launching)
+                problem := self.device.array_problem(value.device, launching=launching)
             ):
-                raise self.error(index, objection.cause, objection.error)
+                raise self.error(index, problem)
 
     @property
     def types(self) -> tuple[object, ...]:
-        """All that the type checks read of the arguments."""
+        """Everything about the arguments that the type checks depend on."""
         ranked = self.rules.passes_extents
         return tuple(
             (value._kind, ranked and len(value.shape)) if isinstance(value, Array) else type(value)
@@ -78,7 +84,7 @@ class Call:
 
     @property
     def values(self) -> tuple[Any, ...]:
-        """What is packed: an array's address, with its shape and strides if those are passed."""
+        """The values to pack. An array gives its address, and its shape and strides if needed."""
 
         def value(argument: Any) -> Any:
             if not isinstance(argument, Array):
@@ -90,29 +96,28 @@ class Call:
         return tuple(map(value, self.args))
 
     def request(self) -> Request:
+        """Reduce the call to the facts that decide its candidate."""
         facts = {}
         for name in self.rules.facts:
             argument, _, what = name.partition(".")
             value = self.args[index := self.rules.args.index(argument)]
-            if isinstance(found := fact(value, what), Objection):
-                raise self.error(index, found.cause)
+            if isinstance(found := fact(value, what), ArgumentProblem):
+                raise self.error(index, found)
             if found is not NotImplemented:
                 facts[name] = found
         return Request(self.rules.name, self.device.profile, self.pinned, facts, *self.overrides)
 
-    def error(self, index: int, cause: str, kind: type[Error] = ArgumentError) -> Error:
-        return argument_error(self.rules, index, cause, kind)
+    def error(self, index: int, problem: ArgumentProblem) -> Error:
+        return argument_error(self.rules, index, problem)
 
 
-def argument_error(
-    rules: Rules, index: int, cause: str, kind: type[Error] = ArgumentError
-) -> Error:
+def argument_error(rules: Rules, index: int, problem: ArgumentProblem) -> Error:
     name = f"{rules.args[index]!r}" if index < len(rules.args) else f"{index}"
-    return kind(f"{rules.name}: argument {name} {cause}.")
+    return problem.error(f"{rules.name}: argument {name} {problem.cause}.", problem.fix)
 
 
 def in_order(rules: Rules, args: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
-    """All of a call's arguments by position, those given by keyword too."""
+    """Return all of a call's arguments in positional order, including those given by keyword."""
     rest = rules.args[len(args) :]
     if len(named) == len(rest):
         with suppress(KeyError):
@@ -123,13 +128,14 @@ def in_order(rules: Rules, args: tuple[Any, ...], named: Mapping[str, Any]) -> t
         if name not in rest:
             raise ArgumentError(f"{rules.name}: argument {name!r} is given twice.", "Drop one.")
     missing = [name for name in rest if name not in named]
-    fix = _clash_hint(missing)
-    raise ArgumentError(f"{rules.name}: the call lacks {', '.join(map(repr, missing))}.{fix}")
+    fix = _clash_fix(missing) or f"Pass each of its arguments: {', '.join(rules.args)}."
+    raise ArgumentError(f"{rules.name}: the call lacks {', '.join(map(repr, missing))}.", fix)
 
 
-def _clash_hint(missing: Sequence[str]) -> str:
+def _clash_fix(missing: Sequence[str]) -> str:
+    """Return advice if a missing argument is named like a launch keyword, or else ""."""
     clash = next((name for name in missing if name in LAUNCH_KEYWORDS), None)
-    return f" Pass {clash!r} by position, since {clash}= sets the launch's." if clash else ""
+    return f"Pass {clash!r} by position, since {clash}= sets the launch's {clash}." if clash else ""
 
 
 def no_argument(rules: Rules, name: str) -> ArgumentError:
@@ -138,7 +144,7 @@ def no_argument(rules: Rules, name: str) -> ArgumentError:
 
 
 def number(value: Any) -> bool | int | float | None:
-    """A Python or NumPy scalar as a Python one, or None for anything else."""
+    """Convert a Python or NumPy scalar to a Python number. Return None for anything else."""
     if type(value) in (bool, int, float):
         return value  # type: ignore[no-any-return]
     if is_numpy(value):
@@ -152,12 +158,12 @@ def number(value: Any) -> bool | int | float | None:
 
 
 def unboxed(value: Any) -> Any:
-    """What a ctypes scalar holds. Anything else is given back."""
+    """Return the value inside a ctypes scalar. Anything else is returned as it is."""
     return (value.value or 0) if isinstance(value, ctypes._SimpleCData) else value
 
 
 def fact(value: Any, what: str) -> Any:
-    """What an expression reads as `value.what`. NotImplemented if there is no such thing."""
+    """Return what an expression reads as `value.what`, or NotImplemented if it has no such fact."""
     if isinstance(value, Array):
         if what == "alignment":
             return _alignment(value.address)

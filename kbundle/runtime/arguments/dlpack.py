@@ -32,7 +32,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def from_dlpack(value: Any, stream: int) -> Array:
-    """The producer orders its work before `stream`. Left unconsumed, the capsule frees itself."""
+    """Return an `Array` over the memory of a DLPack producer, ready for use on `stream`.
+
+    The producer orders its own work before `stream`. The capsule is never marked as consumed, so it
+    releases the tensor when it is collected.
+    """
     capsule = value.__dlpack__(stream=stream or 1)
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     name = _TYPE_NAMES.get(tensor.code, f"dlpack{tensor.code}_{{}}").format(tensor.bits)

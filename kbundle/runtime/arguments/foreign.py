@@ -1,4 +1,4 @@
-"""Other libraries' arrays, in kbundle's terms. No framework is ever imported here."""
+"""Converts other libraries' arrays to `Array`, without ever importing a framework."""
 
 import sys
 from collections.abc import Sequence
@@ -8,30 +8,38 @@ from typing import Any
 from kbundle.runtime.arguments.arrays import DTYPES_BY_CODE, Array
 from kbundle.runtime.arguments.dlpack import CUDA_DEVICE_TYPES, from_dlpack
 from kbundle.runtime.devices.current import current_device, substitutes
-from kbundle.runtime.devices.device import Objection
+from kbundle.runtime.devices.device import ArgumentProblem
 from kbundle.runtime.devices.dry import PLACEHOLDER_BASE, tensor_addresses
 from kbundle.runtime.devices.streams import stream_handle, torch_stream
 
-HOST_ARRAY = Objection("is an array in host memory. Copy it to the GPU, as kbundle.to_device does")
+HOST_ARRAY = ArgumentProblem(
+    "is an array in host memory", "Copy it to the GPU, as kbundle.to_device does."
+)
 
 
 @dataclass(frozen=True)
 class Adopted:
+    """A call's arguments after conversion, with the stream to launch on."""
+
     args: tuple[Any, ...]
-    """With every array as an `Array` or an `Objection`."""
+    """Each array has become an `Array`, or an `ArgumentProblem` if it cannot be used."""
     stream: int
     producers: set[tuple[int, int]]
-    """The GPUs and streams on which arrays may still be being written."""
+    """Each GPU and stream on which one of the arrays may still be being written."""
 
     def order(self) -> None:
-        """Make the launch's stream wait for the arrays."""
+        """Make the launch's stream wait for the streams that produce the arrays."""
         for ordinal, producer in self.producers:
             if producer != (self.stream or 1):
                 current_device(ordinal).wait(self.stream, producer)
 
 
 def adopt(args: Sequence[Any], stream: Any) -> Adopted:
-    """The default stream is torch's current one, else one that an array names, else the legacy."""
+    """Convert the arrays among `args`, and find the stream to launch on.
+
+    If `stream` is None, that is torch's current stream when an argument is a CUDA tensor, or else a
+    stream that an array's interface names, or else the legacy default stream.
+    """
     adopted = list(args)
     producers: dict[tuple[int, int], None] = {}
     exporters = []
@@ -62,19 +70,21 @@ def is_numpy(value: Any) -> bool:
     return numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
 
 
-def _from_torch(tensor: Any) -> Array | Objection:
+def _from_torch(tensor: Any) -> Array | ArgumentProblem:
     if str(tensor.layout) != "torch.strided":
-        return Objection("is a sparse tensor. Pass its values and indices")
+        return ArgumentProblem("is a sparse tensor", "Pass its values and indices.")
     itemsize, device = tensor.element_size(), None
     if tensor.is_meta or hasattr(tensor, "fake_mode"):
         address = PLACEHOLDER_BASE + tensor.storage_offset() * itemsize
     elif not tensor.is_cuda and not tensor.ndim:
-        return Objection(
-            f"is a scalar tensor on {tensor.device}. For a number, pass its `.item()`; "
-            "for a pointer, move it to the GPU"
+        return ArgumentProblem(
+            f"is a scalar tensor on {tensor.device}",
+            "For a number, pass its `.item()`; for a pointer, move it to the GPU.",
         )
     elif not tensor.is_cuda:
-        return Objection(f"is a tensor on {tensor.device}. Move it to the GPU, or to `meta`")
+        return ArgumentProblem(
+            f"is a tensor on {tensor.device}", "Move it to the GPU, or to `meta`."
+        )
     else:
         address = tensor.data_ptr()
         # An empty tensor's address is 0, and it has nothing that a dry run would leave unwritten.
@@ -93,13 +103,13 @@ def _array_interface(value: Any) -> dict[str, Any] | None:
     return interface
 
 
-def _from_interface(value: Any, interface: dict[str, Any]) -> Array | Objection:
+def _from_interface(value: Any, interface: dict[str, Any]) -> Array | ArgumentProblem:
     address, typestr, strides = interface["data"][0], interface["typestr"], interface.get("strides")
     itemsize = int(typestr[2:].partition("[")[0])
     if interface.get("mask") is not None or typestr[0] == ">":
-        return Objection("is masked or big-endian. Pass a plain copy")
+        return ArgumentProblem("is masked or big-endian", "Pass a plain copy.")
     if strides and any(stride % itemsize for stride in strides):
-        return Objection("has strides that are not whole elements. Pass a contiguous copy")
+        return ArgumentProblem("has strides that are not whole elements", "Pass a contiguous copy.")
     named = str(getattr(value, "dtype", ""))
     dtype = DTYPES_BY_CODE.get(typestr[1:], named if "float" in named else None)
     steps = tuple(stride // itemsize for stride in strides) if strides else None
@@ -109,7 +119,7 @@ def _from_interface(value: Any, interface: dict[str, Any]) -> Array | Objection:
     )
 
 
-def _from_exporter(value: Any, stream: int) -> Array | Objection:
+def _from_exporter(value: Any, stream: int) -> Array | ArgumentProblem:
     is_buffer = any(
         c.__module__.startswith("cuda.core") and c.__name__ == "Buffer" for c in type(value).__mro__
     )
@@ -123,4 +133,4 @@ def _from_exporter(value: Any, stream: int) -> Array | Objection:
     try:
         return from_dlpack(value, stream)
     except BufferError as error:
-        return Objection(f"cannot be exported by DLPack ({error}). Pass a plain copy")
+        return ArgumentProblem(f"cannot be exported by DLPack ({error})", "Pass a plain copy.")

@@ -1,4 +1,4 @@
-"""Device bytes as NumPy arrays. Imported only by those who read results back."""
+"""Views bytes from a device as NumPy arrays. It is imported only when results are read back."""
 
 from typing import Any
 
@@ -14,10 +14,10 @@ def elements(
     byte_strides: tuple[int, ...] | None = None,
     offset: int = 0,
 ) -> NDArray[Any]:
-    """A view of `data`.
+    """Return a NumPy view of `data`.
 
-    bfloat16 and the 8-bit floats are ml_dtypes' types where that is installed. Without it,
-    bfloat16 widens exactly to float32 and the 8-bit floats come as their bits.
+    bfloat16 and the 8-bit floats use the types of ml_dtypes if that is installed. Without it,
+    bfloat16 is widened exactly to float32, and the 8-bit floats are returned as their bits.
     """
     known = _numpy_dtype(dtype or f"V{itemsize}")
     stored = numpy.dtype(f"u{itemsize}") if known is None else known

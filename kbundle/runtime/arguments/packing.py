@@ -1,7 +1,7 @@
 """Checks a call's arguments against a function's real signature, and lays them out for the driver.
 
-What depends only on an argument's type is checked once, here. What depends on its value is
-checked by `struct` and by the converters, on every launch.
+Checks that depend only on an argument's type run once, when a `Packing` is made. Checks that depend
+on its value run at every launch, in `struct` and in the converters.
 """
 
 import ctypes
@@ -17,9 +17,10 @@ from kbundle.model.rules import Rules
 from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.calls import Call, argument_error, number
 from kbundle.runtime.arguments.foreign import HOST_ARRAY, is_numpy
+from kbundle.runtime.devices.device import ArgumentProblem
 
 ALIGNMENT = 128
-"""Enough for a tensor map, the most demanding of parameters."""
+"""The alignment of a tensor map, which is the strictest of any parameter."""
 CODES = {
     "bool": "?",
     "float16": "e",
@@ -35,14 +36,18 @@ CODES = {
     "uint32": "I",
     "uint64": "Q",
 }
-REFUSALS = (struct.error, OverflowError, ValueError, TypeError)
+PACKING_ERRORS = (struct.error, OverflowError, ValueError, TypeError)
 Converter = Callable[[Any], Any]
 _Extents = tuple[int, tuple[int, ...], tuple[int, ...]]
 """An array's address, shape and strides."""
 
 
-class _Misfit(ValueError):
-    """Completes the sentence "argument x ..."."""
+class _BadArgument(ValueError):
+    """Raised by a check or a converter, which does not know the argument's name."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.problem = ArgumentProblem(cause, fix)
 
 
 class Field(NamedTuple):
@@ -52,7 +57,7 @@ class Field(NamedTuple):
     argument: int
     parameter: Parameter
     code: str
-    """For `struct`."""
+    """The parameter's format code in `struct`."""
     convert: Converter | None
 
     def value(self, values: Sequence[Any]) -> Any:
@@ -60,16 +65,17 @@ class Field(NamedTuple):
 
 
 class Packing:
-    """The layout of a function's parameters.
+    """The layout of a function's parameters in a buffer.
 
-    What the arguments fill comes first, in order, so that one `struct` call writes it all.
+    The parameters that come from arguments are first, in order, so that one `struct` call writes
+    them all.
     """
 
     def __init__(self, rules: Rules, function: Function, fields: Sequence[Field]) -> None:
-        """There is a field for each parameter, but the scratch pointers that the launch fills."""
+        """`fields` has no entry for a scratch pointer, which the launch fills in."""
         self._rules, self._fields = rules, fields
         self.offsets: dict[int, int] = {}
-        """Where each parameter's value is, by its position in the signature."""
+        """The offset of each parameter's value, by its position in the signature."""
         layout = "<"
         for field in fields:
             size = field.parameter.size
@@ -80,7 +86,7 @@ class Packing:
         self.layout = struct.Struct(layout)
         self.size = self.layout.size
         self.scratch: list[tuple[int, int]] = []
-        """Where each scratch pointer goes, and its bytes for each block."""
+        """The offset of each scratch pointer, and the bytes that it needs for each block."""
         for position, parameter in enumerate(function.parameters):
             if position not in self.offsets and parameter.kind != "none":
                 self.offsets[position] = offset = self.size + -self.size % 8
@@ -89,29 +95,35 @@ class Packing:
                     self.scratch.append((offset, parameter.scratch))
         skips = any(parameter.kind == "none" for parameter in function.parameters)
         self.converts = skips or any(field.convert for field in fields)
-        """If not, `layout` is tried on a call's values as they are."""
+        """Whether values must go through `convert` before `layout` can pack them."""
 
     @classmethod
     def checked(cls, call: Call, function: Function) -> "Packing":
-        """For every call with the same `Call.types`, if those fit the function."""
+        """Check a call's argument types, and return the layout for all calls with those types."""
         visible = [p for p in function.parameters if p.takes_argument]
         if len(call.args) != len(visible):
             raise ArgumentError(
                 f"{call.rules.name} takes {len(visible)} arguments "
-                f"({', '.join(p.type for p in visible)}), but got {len(call.args)}."
+                f"({', '.join(p.type for p in visible)}), but got {len(call.args)}.",
+                "Pass one argument for each of those parameters.",
             )
         fields, index = [], -1
         for position, parameter in enumerate(function.parameters):
             index += parameter.takes_argument
             try:
                 if parameter.kind == "none" and call.args[index] is not None:
-                    raise _Misfit("must be None, as this candidate is compiled to assume")
+                    raise _BadArgument(
+                        "must be None, as this candidate is compiled to assume",
+                        "Pass None, or use a candidate that is compiled for a value there.",
+                    )
                 if parameter.kind not in ("scratch", "none"):
                     fields.append(
-                        Field(position, index, parameter, *_coding(call, index, parameter))
+                        Field(
+                            position, index, parameter, *_code_and_converter(call, index, parameter)
+                        )
                     )
-            except _Misfit as misfit:
-                raise call.error(index, str(misfit)) from None
+            except _BadArgument as bad:
+                raise call.error(index, bad.problem) from None
         _check_ranks(call, fields)
         return cls(call.rules, function, fields)
 
@@ -124,24 +136,29 @@ class Packing:
     def pack(self, values: Sequence[Any]) -> bytes:
         try:
             return self.layout.pack(*self.convert(values))
-        except REFUSALS:
-            raise self._blame(values) from None
+        except PACKING_ERRORS:
+            raise self._packing_error(values) from None
 
-    def _blame(self, values: Sequence[Any]) -> Error:
+    def _packing_error(self, values: Sequence[Any]) -> Error:
+        """Find the argument that could not be packed, and return the error that names it."""
         for field in self._fields:
             try:
                 struct.pack("<" + field.code, field.value(values))
-            except _Misfit as misfit:
-                return argument_error(self._rules, field.argument, str(misfit))
-            except REFUSALS:
+            except _BadArgument as bad:
+                return argument_error(self._rules, field.argument, bad.problem)
+            except PACKING_ERRORS:
                 found = f"{values[field.argument]!r:.80}"
                 cause = f"is {found}, which does not fit `{field.parameter.type}`"
-                return argument_error(self._rules, field.argument, cause)
+                problem = ArgumentProblem(cause, "Pass a value in the range of that type.")
+                return argument_error(self._rules, field.argument, problem)
         raise AssertionError("each argument can be packed, but not all of them")
 
 
 class Buffer:
-    """Storage for one launch's parameters. The bindings release the GIL, so it is never shared."""
+    """Storage for one launch's parameters.
+
+    Two threads never use a buffer at once, because the bindings release the GIL during a launch.
+    """
 
     def __init__(self, packing: Packing) -> None:
         self._storage = ctypes.create_string_buffer(packing.size + ALIGNMENT)
@@ -156,14 +173,19 @@ class Buffer:
         self.values[offset : offset + len(data)] = data
 
 
-def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converter | None]:
-    """Check an argument's type, and give its `struct` code and converter."""
+def _code_and_converter(
+    call: Call, index: int, parameter: Parameter
+) -> tuple[str, Converter | None]:
+    """Check an argument's type, and return its `struct` code and its converter."""
     value = call.args[index]
     code = "Q"
     convert: Converter | None = None
     if parameter.kind in ("shape", "stride"):
         if not isinstance(value, Array) or parameter.axis >= len(value.shape):
-            raise _Misfit(f"must be an array of at least {parameter.axis + 1} dimensions")
+            raise _BadArgument(
+                f"must be an array of at least {parameter.axis + 1} dimensions",
+                "Pass an array with as many dimensions as the kernel takes.",
+            )
         code = CODES[f"int{8 * parameter.size}"]
         return code, partial(_extent, parameter)
     if parameter.kind == "untyped" and not _is_untyped_address(parameter, value):
@@ -172,7 +194,10 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
         strided = index < len(call.rules.args) and call.rules.args[index] in call.rules.strided
         _check_pointer(parameter, value, strided or parameter.any_strides)
         if value is not None and not isinstance(value, Array) and _infers_from(call, index):
-            raise _Misfit("is an address, whose element type `ctype` cannot read. Use `specialize`")
+            raise _BadArgument(
+                "is an address, whose element type `ctype` cannot read",
+                "Use `specialize` to give the type.",
+            )
         if call.rules.passes_extents and isinstance(value, Array):
             return code, partial(_address, parameter)
         convert = int if type(value).__name__ == "CUdeviceptr" else None
@@ -184,7 +209,7 @@ def _coding(call: Call, index: int, parameter: Parameter) -> tuple[str, Converte
             convert = int
     else:
         if value is None or isinstance(value, Array):
-            raise _Misfit(_expected(parameter, value, f"its {parameter.size} bytes, by value"))
+            raise _wrong_type(parameter, value, f"its {parameter.size} bytes, by value")
         code, convert = f"{parameter.size}s", partial(_by_value, parameter)
     if parameter.multiple_of > 1:
         convert = partial(_multiple, parameter)
@@ -198,60 +223,65 @@ def _infers_from(call: Call, index: int) -> bool:
 
 
 def _is_untyped_address(parameter: Parameter, value: Any) -> bool:
-    """If not, the value has a size of its own. A Python number has none, and is refused."""
+    """Whether the value for an untyped parameter is an address, and not data with its own size.
+
+    A bare Python number is neither, so it is refused.
+    """
     if isinstance(value, int | float) and not is_numpy(value):
         bits = 8 * parameter.size
         sized = f"numpy.{'float' if isinstance(value, float) else 'int'}{bits}({value!r})"
-        raise _Misfit(
-            f"is the bare number {value!r}, and only its size is known ({parameter.size} bytes). "
+        raise _BadArgument(
+            f"is the bare number {value!r}, and only its size is known ({parameter.size} bytes)",
             f"Pass a NumPy or ctypes scalar of the kernel's type, such as {sized}"
             + (", or ctypes.c_void_p for an address" if bits == 64 else "")
-            + ". Or give the table a `signature`"
+            + ". Or give the table a `signature`.",
         )
     if is_numpy(value) and value.ndim and parameter.size == 8 and not value.dtype.fields:
-        raise _Misfit(HOST_ARRAY.cause)
+        raise _BadArgument(HOST_ARRAY.cause, HOST_ARRAY.fix)
     is_address = value is None or isinstance(value, Array) or type(value).__name__ == "CUdeviceptr"
     if is_address and parameter.size != 8:
-        raise _Misfit(_expected(parameter, value, "a NumPy or ctypes value of that size"))
+        raise _wrong_type(parameter, value, "a NumPy or ctypes value of that size")
     return is_address
 
 
-def _expected(parameter: Parameter, value: Any, wanted: str) -> str:
+def _wrong_type(parameter: Parameter, value: Any, wanted: str) -> _BadArgument:
     found = "an array" if isinstance(value, Array) else f"{value!r:.60}"
-    return f"is {found}, but the kernel takes `{parameter.type}`. Pass {wanted}"
+    return _BadArgument(f"is {found}, but the kernel takes `{parameter.type}`", f"Pass {wanted}.")
 
 
 def _check_pointer(parameter: Parameter, value: Any, strided: bool) -> None:
     if isinstance(value, Array):
         if parameter.dtype and value.dtype and value.dtype != parameter.dtype:
-            raise _Misfit(
-                f"holds {value.dtype}, but the kernel takes `{parameter.type}`. "
-                f"Pass an array of {parameter.dtype}"
+            raise _BadArgument(
+                f"holds {value.dtype}, but the kernel takes `{parameter.type}`",
+                f"Pass an array of {parameter.dtype}.",
             )
         if not (value.contiguous or strided):
-            raise _Misfit(
-                f"is a strided view (shape {value.shape}, strides {value.strides}). Pass a "
-                "contiguous copy, or list it in `strided` if the kernel follows its strides"
+            raise _BadArgument(
+                f"is a strided view (shape {value.shape}, strides {value.strides})",
+                "Pass a contiguous copy, or list it in `strided` if the kernel follows its "
+                "strides.",
             )
     elif is_numpy(value) and value.ndim:
-        raise _Misfit(HOST_ARRAY.cause)
+        raise _BadArgument(HOST_ARRAY.cause, HOST_ARRAY.fix)
     elif value is not None and type(number(value)) is not int:
-        raise _Misfit(_expected(parameter, value, "a device array, an address or None"))
+        raise _wrong_type(parameter, value, "a device array, an address or None")
 
 
 def _check_scalar(parameter: Parameter, value: Any) -> None:
     scalar = number(value)
     if scalar is None:
-        raise _Misfit(_expected(parameter, value, "a number"))
+        raise _wrong_type(parameter, value, "a number")
     if isinstance(scalar, float) and "float" not in (parameter.dtype or ""):
-        raise _Misfit(_expected(parameter, value, "an integer"))
+        raise _wrong_type(parameter, value, "an integer")
 
 
 def _check_ranks(call: Call, fields: list[Field]) -> None:
     ranks = {f.argument: f.parameter.axis + 1 for f in fields if f.parameter.kind == "shape"}
     for index, rank in ranks.items():
         if (found := len(call.args[index].shape)) != rank:
-            raise call.error(index, f"has {found} dimensions, but the kernel takes {rank}")
+            cause = f"has {found} dimensions, but the kernel takes {rank}"
+            raise call.error(index, ArgumentProblem(cause, f"Reshape it to {rank}."))
 
 
 def _address(parameter: Parameter, array: _Extents) -> int:
@@ -262,9 +292,10 @@ def _extent(parameter: Parameter, array: _Extents) -> int:
     _, shape, strides = array
     value = (shape if parameter.kind == "shape" else strides)[parameter.axis]
     if value % parameter.multiple_of or not 0 <= value < 1 << (8 * parameter.size - 1):
-        raise _Misfit(
+        raise _BadArgument(
             f"has {parameter.kind} {value} on axis {parameter.axis}, but the kernel is compiled "
-            f"for a `{parameter.type}` that is a multiple of {parameter.multiple_of}, 0 or more"
+            f"for a `{parameter.type}` that is a multiple of {parameter.multiple_of}, 0 or more",
+            "Pass an array that meets this, or change the kernel's `signature`.",
         )
     return value
 
@@ -272,8 +303,14 @@ def _extent(parameter: Parameter, array: _Extents) -> int:
 def _multiple(parameter: Parameter, value: Any) -> int:
     if int(value) % (step := parameter.multiple_of):
         if parameter.kind == "pointer":
-            raise _Misfit(f"is not aligned to {step} bytes, as the kernel is compiled to assume")
-        raise _Misfit(f"is {value}, but the kernel is compiled to assume a multiple of {step}")
+            raise _BadArgument(
+                f"is not aligned to {step} bytes, as the kernel is compiled to assume",
+                "Pass an aligned copy, or compile the kernel without that assumption.",
+            )
+        raise _BadArgument(
+            f"is {value}, but the kernel is compiled to assume a multiple of {step}",
+            "Pass such a multiple, or compile the kernel without that assumption.",
+        )
     return int(value)
 
 
@@ -302,8 +339,11 @@ def _by_value(parameter: Parameter, value: Any) -> bytes:
             data = bytes(memoryview(value))
         except TypeError:
             wanted = "a ctypes structure, a NumPy record, a CUtensorMap or bytes"
-            raise _Misfit(_expected(parameter, value, wanted)) from None
+            raise _wrong_type(parameter, value, wanted) from None
     if len(data) != parameter.size:
         subject = "the parameter" if parameter.kind == "untyped" else f"`{parameter.type}`"
-        raise _Misfit(f"has {len(data)} bytes, but {subject} has {parameter.size}")
+        raise _BadArgument(
+            f"has {len(data)} bytes, but {subject} has {parameter.size}",
+            "Pass a value with the kernel's own type and layout, padding included.",
+        )
     return data

@@ -1,7 +1,8 @@
-"""Reads a call quickly: all that choosing and the type checks depend on, and the values to pack.
+"""Quickly extracts from a call what dispatch and the type checks need, and the values to pack.
 
-A reader is generated for each tuple of argument types, since a loop over the arguments would cost
-more than the launch. Only positions go into that code, never text from a recipe.
+A reader function is generated for each tuple of argument types, since a loop over the arguments
+would cost more than the launch. No text from a recipe goes into the generated code, only the
+arguments' positions.
 """
 
 import sys
@@ -18,13 +19,14 @@ from kbundle.runtime.devices.device import Device
 from kbundle.runtime.devices.streams import stream_handle, torch_stream
 
 Kind = tuple[Any, ...]
-"""Equal for calls that have the same `Call.types` and device, whatever their sizes."""
+"""A key that is equal for calls with the same `Call.types` and device, whatever their sizes."""
 Reading = tuple[Kind, tuple[Any, ...], tuple[Any, ...], int]
 """A call's kind, its `varying_facts`, its `Call.values` and its stream's handle."""
 Reader = Callable[[Any, tuple[Any, ...]], Reading]
-"""Takes the stream and the arguments."""
+"""A function that takes a call's stream and its arguments."""
 
-# By type and not by module: extension types that name no module claim to be from `builtins`.
+# The types that need no conversion. Their module is no guide, since extension types that name no
+# module claim to be from `builtins`.
 _PLAIN = (Array, int, float, type(None), bytes, bytearray, memoryview)
 _ALIGNMENT = f"(bits := {{address}} | {MAX_ALIGNMENT}) & -bits"
 _ARRAY = {
@@ -48,24 +50,27 @@ _TENSOR = {
 
 
 def varying_facts(rules: Rules) -> tuple[str, ...]:
-    """The facts that can differ between calls of one kind."""
+    """Return the names of the facts that can differ between calls of one kind."""
     return tuple(name for name in rules.facts if not name.endswith(".dtype"))
 
 
-def goes_to(kind: Kind, device: Device) -> bool:
-    """False if a dry run began or ended between choosing `device` and reading the call."""
+def matches_device(kind: Kind, device: Device) -> bool:
+    """Whether calls of this kind go to `device`.
+
+    It is false if a dry run began or ended between choosing `device` and reading the call.
+    """
     return kind[-1] is device or (kind[-1] is None and device.ordinal is not None)
 
 
 class Readers:
-    """One kernel's readers. Each passes arguments of other types than its own to the right one."""
+    """One kernel's readers. A reader that gets other argument types forwards to the right one."""
 
     def __init__(self, rules: Rules, *, launching: bool) -> None:
         """`launching` is as for `Call.of`."""
         self._rules, self._launching = rules, launching
         self._by_types: dict[tuple[type, ...], Reader] = {}
         self.read: Reader = self.by_type
-        """The latest one used, since testing for its types is quicker than looking them up."""
+        """The reader that was used last. Testing for its types is quicker than a lookup."""
 
     def by_type(self, stream: Any, args: tuple[Any, ...]) -> Reading:
         if (reader := self._by_types.get(types := tuple(map(type, args)))) is None:
@@ -78,6 +83,7 @@ class Readers:
         return reader(stream, args)
 
     def _adopting(self, stream: Any, args: tuple[Any, ...]) -> Reading:
+        """Read a call whose arguments must be converted first."""
         adopted = adopt(args, stream)
         if (types := tuple(map(type, adopted.args))) not in self._by_types:
             self._by_types[types] = self._generated(types)
@@ -97,6 +103,7 @@ def _is_tensor(kind: type) -> bool:
 def _generate(
     rules: Rules, types: tuple[type, ...], other: Reader, adopting: Reader, launching: bool
 ) -> Reader:
+    """Generate the reader for `types`. It hands calls with different types to `other`."""
     names = [f"a{index}" for index in range(len(types))]
     arrays = {
         name: {what: text.format(a=name) for what, text in (_TENSOR if tensor else _ARRAY).items()}
@@ -134,11 +141,11 @@ def _generate(
     if tensor_name := next((n for n, t in zip(names, types, strict=True) if _is_tensor(t)), None):
         prelude = f"if (gpu := {tensor_name}.get_device()) < 0: return adopting(stream, args)"
         default = "torch_stream(gpu)"
-    strangers = " or ".join(f"type({name}) is not type_of_{name}" for name in names) or "False"
+    types_differ = " or ".join(f"type({name}) is not type_of_{name}" for name in names) or "False"
     source = f"""def read(stream, args):
         try: {_tuple(names)} = args
         except ValueError: return other(stream, args)
-        if {strangers}: return other(stream, args)
+        if {types_differ}: return other(stream, args)
         {prelude}
         return (
             {_tuple(key)}, {_tuple(facts)}, {_tuple(values)},

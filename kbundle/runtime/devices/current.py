@@ -1,4 +1,4 @@
-"""Which device a call goes to. With no substitute in force, a launch pays one truth test."""
+"""Tracks which device a call goes to. Outside a dry run, a launch pays one truth test."""
 
 import threading
 from collections.abc import Iterator
@@ -11,8 +11,10 @@ from kbundle.runtime.devices.device import Device
 
 @dataclass(frozen=True, eq=False)
 class _Substitute:
+    """A device that takes the place of the GPUs, as a dry run's does."""
+
     thread: threading.Thread | None
-    """Who asked for it. None for the whole process, which outranks any thread."""
+    """The thread that asked for it. None means the whole process, which outranks any thread."""
     device: Device
 
 
@@ -31,11 +33,12 @@ def substituting(device: Device) -> Iterator[None]:
 
 
 def substitute_throughout(device: Device) -> None:
+    """Put `device` in the GPUs' place for the rest of the process, above other substitutes."""
     substitutes.insert(0, _Substitute(None, device))
 
 
 def current_device(ordinal: int | None = None) -> Device:
-    """The substitute in force, or else a GPU: the numbered one, or this thread's."""
+    """Return the substitute in force, or else GPU `ordinal`, or else this thread's GPU."""
     if latest_first := substitutes[::-1]:
         for thread in (None, threading.current_thread()):
             for entry in latest_first:
@@ -48,24 +51,29 @@ def current_device(ordinal: int | None = None) -> Device:
 
 
 def is_dry_run() -> bool:
-    """Whether launches are being dropped, so that there are no results to read."""
+    """Return whether a dry run is in force, so that launches are dropped and give no results.
+
+    It is true inside `dry_run`, and in a workload that `kbundle replay` or `check` runs dry. Use it
+    to skip steps that read results back.
+    """
     return bool(substitutes)
 
 
 def reachable(ordinal: int | None) -> bool:
-    """Whether what belongs to this GPU, or for None to a substitute, can be used just now."""
+    """Whether the device with this ordinal can be used now. None stands for a dry device."""
     return (ordinal is None) == bool(substitutes)
 
 
 def require_reachable(device: Device) -> None:
-    """Raise if a launch was prepared on the other side of a dry run's start or end."""
+    """Raise if a dry run has begun or ended since a launch was prepared for `device`."""
     if reachable(device.ordinal):
         return
     if device.ordinal is None:
         raise DryRunError(
-            "This was prepared in a dry run that has ended, so it would do nothing.",
+            "The launch was prepared in a dry run that has ended, so it would do nothing.",
             "Prepare it again, outside the dry run.",
         )
     raise DryRunError(
-        "This was prepared for a real GPU, and a dry run is open.", "Prepare it in the dry run."
+        "The launch was prepared for a real GPU, and a dry run is open.",
+        "Prepare it in the dry run.",
     )

@@ -1,4 +1,4 @@
-"""What the runtime needs of a device. A GPU is one; a dry run is another."""
+"""Defines what the runtime needs of a device. Real GPUs and the dry device implement it."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.tensor_maps import TensorMap
 
 Submit = Callable[[], tuple[int]]
-"""Starts one launch and returns the driver's status, which is falsy on success."""
+"""A function that starts one launch and returns `(status,)`. A status of 0 means success."""
 
 SUCCESS = (0,)
 
@@ -21,17 +21,18 @@ def submit_nothing() -> tuple[int]:
 
 
 @dataclass(frozen=True)
-class Objection:
-    """Why an argument cannot be used. The error is raised where its name is known."""
+class ArgumentProblem:
+    """Why an argument cannot be used. Code that knows the argument's name raises the error."""
 
     cause: str
-    """Completes the sentence "argument x ..."."""
+    """Completes the sentence "argument x ...", with no full stop."""
+    fix: str
     error: type[ArgumentError | DryRunError] = ArgumentError
 
 
 @dataclass(frozen=True)
 class Node:
-    """A launch, in the device's own terms."""
+    """A launch as a device takes it: a function's handle, a geometry and packed parameters."""
 
     function: Any
     geometry: Geometry
@@ -40,11 +41,11 @@ class Node:
 
 
 class Probe(NamedTuple):
-    """Tells whether a launch would now go into someone else's graph."""
+    """Tells cheaply whether a stream is being captured into another library's graph."""
 
     ask: Callable[[], object]
     in_stream_capture: object
-    """Its truth is the latest answer."""
+    """An object that is truthy if the latest `ask` found a capture."""
 
 
 class Binding(NamedTuple):
@@ -53,67 +54,73 @@ class Binding(NamedTuple):
     submit: Submit
     set_grid: Callable[[Dim3], object]
     resize: Callable[[Geometry], object]
-    """Gives it another grid, block and shared memory size. The rest must be as it was."""
+    """Sets a new grid, block and shared memory size. The rest of the geometry must not change."""
 
 
 class DeviceGraph(Protocol):
     """An instantiated graph."""
 
     def update(self, index: int) -> None:
-        """Read one node's parameters again."""
+        """Read the parameters of node `index` again."""
 
     def launch(self, stream: int) -> None: ...
 
 
 class Block(Protocol):
-    """Memory that earlier work may still be using."""
+    """Pooled memory, which earlier work on a stream may still be using."""
 
     @property
     def address(self) -> int: ...
 
-    def settle(self) -> None:
-        """Wait for that work."""
+    def synchronize(self) -> None:
+        """Wait until the work that last used this block is done."""
 
 
 class Memory(Protocol):
     def allocate(self, size: int) -> tuple[int, object]:
-        """A 256-aligned address, and an owner whose death frees it."""
+        """Return a 256-aligned address, and an owner that frees the memory when it is collected."""
 
     def borrow(self, size: int, stream: int) -> Block | None:
-        """A block for later work on `stream`, which its death frees. None if it cannot be so."""
+        """Return a pooled block for work on `stream`, or None if the pool cannot be used now.
+
+        A block that is not given back is freed when it is collected.
+        """
 
     def give_back(self, block: Block, stream: int) -> None:
-        """Keep it for the next borrower. All work that uses it must be on `stream` by now."""
+        """Return a block to the pool. All work that uses it must be queued on `stream` by now."""
 
     def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
-        """Keep any of kbundle's allocations there alive for the graph that `stream` goes into."""
+        """Keep kbundle's allocations at `addresses` alive for the graph that captures `stream`."""
 
     def trim(self) -> None:
-        """Free what waits to be borrowed, and what was kept for graphs that have gone."""
+        """Free the pool's idle blocks, and the memory that was kept for destroyed graphs."""
 
 
 class Device(Protocol):
     memory: Memory
     profile: Profile
     ordinal: int | None
-    """None in a dry run."""
+    """The GPU's number, or None for a dry device."""
     is_alone: bool
-    """Whether the process can have no memory on another GPU."""
+    """Whether this is the process's only GPU, so that no memory can be on another."""
 
-    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
-        """Why a call here cannot take an array on GPU `home`, or a placeholder if that is None."""
+    def array_problem(self, home: int | None, *, launching: bool) -> ArgumentProblem | None:
+        """Return why a call cannot take an array that is on GPU `home`, or None if it can.
+
+        `home` is None for a placeholder.
+        """
 
     def locate(self, address: int) -> int:
-        """The number of the GPU that owns another library's memory."""
+        """Return the number of the GPU that holds an address from another library."""
 
     def reach(self, address: int) -> int | None:
-        """Where a kernel here finds that memory. None if it cannot."""
+        """Return the pointer by which a kernel on this device reads `address`, if there is one."""
 
     def wait(self, stream: int, producer: int) -> None:
         """Hold `stream` back until what is now queued on `producer` is done."""
 
     def read(self, address: int, size: int) -> Any:
-        """A buffer with a copy of device memory, taken once all submitted work is done."""
+        """Wait for all submitted work, and return a buffer with a copy of device memory."""
 
     def write(self, address: int, data: Any) -> None: ...
 
@@ -124,21 +131,21 @@ class Device(Protocol):
     def load(self, module: Module) -> Any: ...
 
     def unload(self, modules: Sequence[Any]) -> bool:
-        """Wait for work in flight, then unload. False, with nothing done, during a capture."""
+        """Wait for work in flight, then unload. During a stream capture, only return False."""
 
     def module_handle(self, module: Any) -> int:
-        """The `CUmodule` of what `load` gave, in this device's context."""
+        """Return the `CUmodule`, in this device's context, of a module that `load` returned."""
 
     def variable(self, module: Any, symbol: str) -> int: ...
 
     def function(self, module: Any, function: Function) -> Any:
-        """A function that is loaded in full, so that its first launch does not stall."""
+        """Return a function's handle, fully loaded so that its first launch does not stall."""
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
-        """Opt in to whatever `geometry` needs beyond the defaults."""
+        """Opt in to the shared memory or cluster size that `geometry` needs above the default."""
 
     def prefer_shared(self, handle: Any) -> None:
-        """Give a function shared memory sooner than L1 cache."""
+        """Set a function's cache configuration to prefer shared memory over L1 cache."""
 
     def set_printf_buffer(self, size: int) -> None: ...
 
@@ -147,14 +154,14 @@ class Device(Protocol):
     def make_current(self) -> None: ...
 
     def attribute(self, name: str) -> int:
-        """The value of `CU_DEVICE_ATTRIBUTE_` and this name."""
+        """Return the device's attribute `CU_DEVICE_ATTRIBUTE_<name>`."""
 
     def bind(self, node: Node, stream: int) -> Binding: ...
 
     def stream_capture_probe(self, stream: int) -> Probe | None:
-        """`in_stream_capture`, at the cost of the bare call. None if the stream never can be."""
+        """Return a cheap form of `in_stream_capture`, or None if `stream` cannot be captured."""
 
     def recover(self, submit: Submit, what: object) -> None:
-        """After a failed `submit`, try again in this device's context, or raise."""
+        """Retry a failed `submit` in this device's context, and raise if it fails again."""
 
     def graph(self, nodes: Sequence[Node]) -> DeviceGraph: ...

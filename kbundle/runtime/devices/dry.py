@@ -1,4 +1,4 @@
-"""Dry runs: a device that accepts everything and does nothing."""
+"""Implements dry runs, with a device that accepts launches and runs nothing."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
@@ -14,19 +14,23 @@ from kbundle.model.errors import DryRunError, UsageError
 from kbundle.runtime.devices.current import require_reachable, substituting
 from kbundle.runtime.devices.device import (
     SUCCESS,
+    ArgumentProblem,
     Binding,
     Device,
     Node,
-    Objection,
 )
 from kbundle.runtime.devices.tensor_maps import SIZE, TensorMap
 
 PLACEHOLDER_BASE = 0x7E00_0000_0000
 tensor_addresses = [range(0)]
-"""Where torch's "cuda" tensors are a dry run's: nowhere, or anywhere over the stand-ins."""
-_REAL_MEMORY = Objection(
-    "is real device memory, which a dry run would leave unwritten. Use kbundle.empty or meta "
-    "tensors when kbundle.is_dry_run(), or run `kbundle replay --on-device`",
+"""The range of addresses at which a "cuda" tensor of torch counts as a placeholder.
+
+It is empty, unless torch runs over the stand-in libraries.
+"""
+_REAL_MEMORY = ArgumentProblem(
+    "is real device memory, which a dry run would leave unwritten",
+    "Use kbundle.empty or meta tensors when kbundle.is_dry_run(), or run "
+    "`kbundle replay --on-device`.",
     DryRunError,
 )
 
@@ -36,10 +40,10 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def possible_addresses(function: Function, values: Any) -> Iterator[tuple[int, bool]]:
-    """Each word of a launch's arguments that may be an address, and whether it is only read.
+    """Yield each word of a launch's arguments that may be an address, and whether it is const.
 
-    An address may be passed as an integer or inside a struct, so no type rules one out. `values`
-    has a pointer to each argument.
+    An address may be passed as an integer or inside a struct, so every 64-bit word that is not zero
+    counts. `values` has a pointer to each argument.
     """
     for parameter, value in zip(function.parameters, values, strict=False):
         if count := parameter.size // 8:
@@ -65,9 +69,9 @@ class DryDevice(Device):
         self.profile = profile
         self._zeros = zeros
         self.on_pointer: Callable[[int, bool], None] | None = None
-        """Is told each address that a launch is given, and whether it is only read through."""
+        """Called with each possible address that a launch is given, and whether it is const."""
 
-    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
+    def array_problem(self, home: int | None, *, launching: bool) -> ArgumentProblem | None:
         return None if home is None else _REAL_MEMORY
 
     def locate(self, address: int) -> int:
@@ -140,14 +144,20 @@ _device_for = cache(DryDevice)
 
 @contextmanager
 def dry_run(device: str) -> Iterator[None]:
-    """Resolve, check and record launches on every thread as `device` would, and drop them.
+    """Within this block, check launches as `device` would, but do not run them.
 
-    `device` is a card ("h100") or a target ("sm_90"). Under `kbundle replay` the device being
-    replayed stays in force, so a test suite that opens its own dry runs covers every device.
+    `device` is a card ("h100") or a target ("sm_90"). No GPU or driver is needed. On every thread,
+    launches are resolved, checked against that device, recorded and dropped. `empty` and
+    `to_device` return placeholders. Reading one back, or passing real device memory, raises
+    `DryRunError`.
+
+    Under `kbundle replay`, the device being replayed overrides `device`, so a test suite that opens
+    its own dry runs still covers every device.
     """
     try:
         profile = find_device(device)
     except ValueError as error:
-        raise UsageError(f"dry_run: {error}") from None
+        fix = 'Name a card such as "h100", or a target such as "sm_90".'
+        raise UsageError(f"dry_run: {error}", fix) from None
     with substituting(_device_for(profile)):
         yield

@@ -1,4 +1,4 @@
-"""A launch's shape, and whether a function can be launched in that shape on a device."""
+"""Describes a launch's geometry, and checks it against a function's and a device's limits."""
 
 import math
 import operator
@@ -26,7 +26,10 @@ class Geometry(NamedTuple):
     spread: bool = False
     """Whether the driver is asked to spread each cluster over the SMs, as Triton asks it to."""
     unspecified: tuple[str, ...] = ()
-    """Which of `grid` and `block` nobody gave. That will do for choosing, but not for launching."""
+    """Which of `grid` and `block` neither the recipe nor the call gave.
+
+    A candidate can be chosen without them, but not launched.
+    """
     counts_clusters: bool = False
     """Whether `grid` is in clusters. The driver is then told neither `block` nor `cluster`."""
 
@@ -35,7 +38,7 @@ class Geometry(NamedTuple):
         return 0 in self.grid
 
     def refusal(self, function: Function, device: Profile) -> str | None:
-        """Why the driver would refuse this launch, or None."""
+        """Return why the driver would refuse this launch, or None."""
         if self.empty:
             return None
         return (
@@ -45,7 +48,7 @@ class Geometry(NamedTuple):
         )
 
     def grid_refusal(self, function: Function, device: Profile) -> str | None:
-        """The part of `refusal` that another grid, with all else the same, can change."""
+        """Run only those checks of `refusal` that depend on the grid."""
         x, y, z = self.grid
         if cluster := self.cluster:
             if self.counts_clusters:
@@ -88,7 +91,7 @@ class Geometry(NamedTuple):
         return None
 
     def _resident(self, function: Function, device: Profile) -> int:
-        """The blocks that the device holds at once. In clusters, fewer may fit."""
+        """Return how many blocks the device can hold at once. With clusters, fewer may fit."""
         threads = math.prod(self.block)
         each = blocks_per_sm(device.sm, device.max_shared, function, threads, self.shared)
         return device.sm_count * each

@@ -1,4 +1,4 @@
-"""Other libraries' streams, as handles. No framework is ever imported here."""
+"""Converts other libraries' streams to handles, without ever importing a framework."""
 
 import operator
 import sys
@@ -34,6 +34,6 @@ def torch_stream(ordinal: int) -> int:
 
 
 def streams_in_use(ordinal: int) -> list[int]:
-    """The streams that this thread is known to be working on: the legacy one, and torch's."""
+    """Return the streams that this thread is known to use: the legacy one, and torch's current."""
     torch = sys.modules.get("torch")
     return [0, torch_stream(ordinal)] if torch and torch.cuda.is_initialized() else [0]

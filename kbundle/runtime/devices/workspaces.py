@@ -1,7 +1,8 @@
-"""Lends operations their workspaces, so that a repeated call neither allocates nor frees.
+"""Lends pooled memory to operations, so that a repeated call neither allocates nor frees.
 
-Reuse rests on the order of one stream: the operation's. Memory that may have gone anywhere else
-becomes an ordinary allocation. With no workspace lent, a launch pays one truth test.
+Reuse is safe only while all work on the memory is on the operation's stream. Memory that may have
+been used anywhere else becomes an ordinary allocation. With no workspace lent, a launch pays one
+truth test.
 """
 
 import threading
@@ -13,16 +14,16 @@ from kbundle.runtime.devices.device import Block, Device
 
 class _Running(threading.local):
     operation: "tuple[Device, int] | Workspace | None" = None
-    """The innermost one's device and stream, until it first allocates."""
+    """The innermost operation's device and stream, or its workspace once it allocates."""
 
 
 running = _Running()
 lending: list["Workspace"] = []
-"""Those of every thread that are still following their memory."""
+"""The open workspaces of all threads, which still track where their memory is used."""
 
 
 class Workspace:
-    """What one call of an operation allocates."""
+    """Tracks the memory that one call of an operation allocates."""
 
     def __init__(self, device: Device, stream: int) -> None:
         self.device, self.stream, self.thread = device, stream, threading.get_ident()
@@ -36,7 +37,8 @@ class Workspace:
             self._lent.add(block)
             return block.address, _Loan(self, block)
         address, owner = memory.allocate(size)
-        # Here as well as at launches, for the sake of other libraries' kernels and of structs.
+        # Launches do this too, but cannot see memory that goes to another library's kernel or
+        # inside a struct.
         if self.device.in_stream_capture(self.stream):
             memory.keep_for_graph(self.stream, [address])
         return address, owner
@@ -49,12 +51,15 @@ class Workspace:
                     self.device.memory.give_back(block, self.stream)
 
     def close(self) -> None:
-        """Give up what is still lent, once its earlier users are done: it may now go anywhere."""
+        """Stop tracking, and turn the blocks that are still lent into ordinary allocations.
+
+        They may then be used on any stream, so this waits for their earlier users.
+        """
         if self._following:
             self._following = False
             lending.remove(self)
             while self._lent:
-                self._lent.pop().settle()
+                self._lent.pop().synchronize()
 
 
 class _Loan:
@@ -66,7 +71,7 @@ class _Loan:
 
 
 def allocate(device: Device, size: int, *, reuse: bool) -> tuple[int, object]:
-    """An address, and an owner whose death frees it or returns it for the next call."""
+    """Return an address, and an owner that frees or pools the memory when it is collected."""
     operation = running.operation
     if isinstance(operation, tuple):
         operation = running.operation = Workspace(*operation)
@@ -76,6 +81,7 @@ def allocate(device: Device, size: int, *, reuse: bool) -> tuple[int, object]:
 
 
 def note_launch(device: Device, stream: int) -> None:
+    """Close those of this thread's workspaces that belong to another device or stream."""
     for workspace in _on_this_thread():
         # 0 and 1 are both the legacy stream.
         if workspace.device is not device or (workspace.stream or 1) != (stream or 1):
@@ -83,7 +89,7 @@ def note_launch(device: Device, stream: int) -> None:
 
 
 def note_escape() -> None:
-    """This thread's arrays may now be used where launches are not followed."""
+    """Close this thread's workspaces, since their arrays may now be used out of kbundle's sight."""
     for workspace in _on_this_thread():
         workspace.close()
 

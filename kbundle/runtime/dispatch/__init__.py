@@ -1,1 +1,1 @@
-"""From a request to a choice of candidate and its geometry. Pure: nothing here has a device."""
+"""Chooses a request's candidate and geometry. It is pure: nothing here touches a device."""

@@ -1,4 +1,4 @@
-"""Which candidate a call gets: the first usable one, in the order of its preferences."""
+"""Chooses a call's candidate: the first usable one in the call's order of preference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,37 +13,44 @@ from kbundle.runtime.dispatch.errors import missing
 from kbundle.runtime.dispatch.preferences import Preferences
 from kbundle.runtime.dispatch.sizing import geometry_of
 
-Vet = Callable[[Function], object]
-"""Raises if the call's arguments do not fit a function."""
+CheckArguments = Callable[[Function], object]
+"""A function that raises if the call's arguments do not fit a kernel function."""
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
+    """The candidate and geometry that a request gets."""
+
     catalog: Catalog | None
-    """None for what a replay has just compiled."""
+    """The catalog that has the variant, or None if a replay has just compiled it."""
     family: Family
     request: Request
     variant: Variant
     bucket: Bucket
     geometry: Geometry
     specialized: bool
+    """Whether the caller fixed any `tune` parameter."""
     exact: bool = True
-    """False if the code assumes less of the arguments than that of the request's own params."""
+    """False if this is a more general candidate, which assumes less than the arguments allow."""
 
     @property
     def ideal(self) -> Candidate:
-        """The candidate that would assume all that the call allows."""
+        """The candidate that an exact match would be."""
         asked, got = Preferences(self.family, self.request), self.variant.candidate
         return Candidate(got.kernel, {**got.params, **asked.params, **asked.pinned})
 
 
-def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -> Choice:
+def choose(
+    catalog: Catalog, preferences: Preferences, check: CheckArguments | None = None
+) -> Choice:
     rules, refusals = preferences.rules, []
     preferences = preferences.within(catalog)
     for target in preferences.targets:
         available = catalog.ordinals(rules.name, target, preferences.span)
         for ordinal in preferences.ordered(target, available):
-            if isinstance(outcome := consider(catalog, preferences, target, ordinal, vet), Choice):
+            if isinstance(
+                outcome := consider(catalog, preferences, target, ordinal, check), Choice
+            ):
                 return outcome
             if outcome:
                 refusals.append(f"{rules.label(ordinal)}: {outcome}")
@@ -51,14 +58,18 @@ def choose(catalog: Catalog, preferences: Preferences, vet: Vet | None = None) -
 
 
 def consider(
-    catalog: Catalog, preferences: Preferences, target: Target, ordinal: int, vet: Vet | None = None
+    catalog: Catalog,
+    preferences: Preferences,
+    target: Target,
+    ordinal: int,
+    check: CheckArguments | None = None,
 ) -> Choice | str | None:
-    """One candidate as a choice, or else why it cannot run, or None if it is merely absent."""
+    """Return a `Choice` for one candidate, or why it cannot run, or None if it is just absent."""
     family, request = preferences.family, preferences.request
     if (variant := catalog.variant(request.kernel, target, ordinal)) is None:
         return catalog.refusal(request.kernel, target, ordinal)
-    if vet:
-        vet(variant.function)
+    if check:
+        check(variant.function)
     values = preferences.values(ordinal)
     geometry = geometry_of(family.rules, request.overrides, values, variant.function)
     bucket, specialized = preferences.bucket, bool(preferences.pinned)

@@ -16,6 +16,7 @@ _SHIP = "Launch it in a workload or add it to `keep`, then run `kbundle ship`."
 def no_target(
     subject: str, targets: Iterable[Target], device: Profile, key: str = "`targets`"
 ) -> NoTargetError:
+    """Return the error for a device that none of `targets` runs on."""
     reasons = "; ".join(target.requirement() for target in sorted(targets))
     return NoTargetError(
         f"{subject} for {device.name} (capability {capability(device.sm)}): {reasons}.\n",
@@ -24,6 +25,7 @@ def no_target(
 
 
 def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> KernelMissingError:
+    """Return the error for a request with no candidate. `refusals` has why some cannot run."""
     rules, device = preferences.rules, preferences.request.device
     if not rules.targets and catalog.family(rules.name):
         return KernelMissingError(
@@ -54,8 +56,8 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
         has = listing(_grouped(abridged(item, varying)) for item in shipped)
         return KernelMissingError(f"{subject} (it has {has or 'none'}).\n", fix)
     for ordinal in present:
-        if objection := preferences.objection(ordinal):
-            refusals.append(f"{rules.label(ordinal)}: {objection}")
+        if reason := preferences.why_excluded(ordinal):
+            refusals.append(f"{rules.label(ordinal)}: {reason}")
     facts = ", ".join(f"{name}={value}" for name, value in preferences.request.facts.items())
     lines = [f"\n  {refusal.removeprefix(': ')}" for refusal in refusals[:6]]
     if len(refusals) > 6:
@@ -69,7 +71,10 @@ def missing(catalog: Catalog, preferences: Preferences, refusals: list[str]) -> 
 
 
 def _any_allowed(preferences: Preferences, target: Target) -> bool:
-    """Whether shipping more could help. In a large space it is taken that it could."""
+    """Whether the recipe has a candidate for this call, so that shipping more could help.
+
+    A large space is not searched, and is assumed to have one.
+    """
     if preferences.combination is None or preferences.rules.tune.size > 1000:
         return True
     return any(
@@ -79,4 +84,5 @@ def _any_allowed(preferences: Preferences, target: Target) -> bool:
 
 
 def _grouped(params: str) -> str:
+    """Put several parameters in parentheses, so that they read as one item of a list."""
     return f"({params})" if ", " in params else params

@@ -1,7 +1,7 @@
-"""The order in which a request would like a kernel's candidates.
+"""Orders a kernel's candidates by how much a request prefers them.
 
-It does not depend on what a catalog holds. So whatever a call got from the whole build, it also
-gets from any subset that kept it.
+The order does not depend on what a catalog holds. So if a call got a candidate from the whole
+build, it gets the same candidate from any subset that kept it.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from kbundle.model.targets import Target, fitting
 
 
 class Preferences:
-    """The candidates that one request would like, best first."""
+    """One request's order of preference among a kernel's candidates."""
 
     def __init__(
         self, family: Family, request: Request, weaker: Mapping[str, Value] | None = None
@@ -40,10 +40,16 @@ class Preferences:
 
     @property
     def span(self) -> range:
+        """The ordinals of the candidates that have this request's `params`."""
         return range(0) if self.combination is None else self.rules.span(self.combination)
 
     def within(self, catalog: Catalog | None) -> "Preferences":
-        """These, or if none is in `catalog`, those there that assume the most and nothing false."""
+        """Return the closest preferences that `catalog` has candidates for.
+
+        If it lacks the request's own `params`, smaller `multiples` that still hold are tried,
+        largest first. For example, code that assumes a multiple of 4 can serve a multiple of 16. If
+        nothing is found, the result is `self`.
+        """
         names = [name for name in self.rules.multiples if name not in self.request.pinned]
         if not (names and catalog) or self._is_in(catalog):
             return self
@@ -55,12 +61,13 @@ class Preferences:
         return self
 
     def values(self, ordinal: int) -> dict[str, Any]:
+        """Return the names that expressions can read for one candidate, with their values."""
         if ordinal != self._latest[0]:
             self._latest = ordinal, {**self._given, **self.rules.space.values(ordinal)}
         return self._latest[1]
 
     def order(self, target: Target, bucket: Bucket, available: Iterable[int]) -> Iterator[int]:
-        """The winners, nearest to `bucket` first, and then the rest of `available`."""
+        """Yield the ordinals of the winners, nearest to `bucket` first, then the rest."""
         if len(self.pinned) == len(self.rules.tune.names):
             if (only := self.rules.space.ordinal({**self.params, **self.pinned})) is not None:
                 yield only
@@ -73,13 +80,14 @@ class Preferences:
         yield from (ordinal for ordinal in available if ordinal not in winners)
 
     def ordered(self, target: Target, available: Iterable[int]) -> Iterator[int]:
-        """The `order` for this request's bucket, less what is ruled out."""
+        """Yield the `order` for this request's bucket, without the excluded candidates."""
         return self.allowed(self.order(target, self.bucket, available))
 
     def allowed(self, ordinals: Iterable[int]) -> Iterator[int]:
-        return (ordinal for ordinal in ordinals if self.objection(ordinal) is None)
+        return (ordinal for ordinal in ordinals if self.why_excluded(ordinal) is None)
 
-    def objection(self, ordinal: int) -> str | None:
+    def why_excluded(self, ordinal: int) -> str | None:
+        """Return how `specialize` or `where` rules a candidate out, or None."""
         if mismatch := self.mismatch(ordinal):
             return mismatch
         for condition in self.rules.where:
@@ -88,7 +96,7 @@ class Preferences:
         return None
 
     def mismatch(self, ordinal: int) -> str | None:
-        """How a candidate differs from what `specialize` was given."""
+        """Return how a candidate differs from the values given to `specialize`, or None."""
         for name, value in self.pinned.items():
             values = self.values(ordinal)
             if name not in values or encode(values[name]) != encode(value):
@@ -105,7 +113,8 @@ class Preferences:
             return self.request.pinned[name]
         if name in self.rules.infer:
             inferred = self.rules.infer[name](self._given)
-            # The same spelling first: `int` and `int32_t` may both be listed, as may 1 and true.
+            # Prefer the choice that is spelt the same: `int` and `int32_t` may both be listed, as
+            # may 1 and true.
             matches = [choice for choice in choices if inferred == choice]
             exact = [c for c in matches if len(matches) == 1 or spell(c) == spell(inferred)]
             return (exact or matches or [as_value(inferred)])[0]
@@ -125,5 +134,5 @@ def _divisors(multiple: Value, choices: Iterable[Value]) -> list[int]:
 
 
 def as_value(result: object) -> Value:
-    """What an expression's result counts as, in a bucket or as a parameter."""
+    """Convert an expression's result to a value for a bucket or a parameter."""
     return result if isinstance(result, int | float) else str(result)

@@ -1,8 +1,8 @@
-"""`choose`, for calls that differ only in their sizes, with all that they share done once.
+"""A faster `choose` for calls that differ only in their sizes, which does their shared work once.
 
-The order of candidates depends only on the params and the bucket, so its beginning is kept for
-each pair. A call then evaluates its bucket, the `where` conditions down that list, and one grid,
-in expressions from which the candidate's constants have been folded out.
+The order of candidates depends only on the params and the bucket, so the start of that order is
+kept for each pair, as a *shortlist*. A call then evaluates only its bucket, the `where` conditions
+down that list, and one grid. The candidate's constants are already folded into those expressions.
 """
 
 import itertools
@@ -42,11 +42,12 @@ class Shortlists:
     def choose(
         self, facts: Facts, sizes: Overrides, passed_over: list[Function]
     ) -> tuple[Variant, Geometry, Bucket, bool] | None:
-        """What `choose` would give. If this returns None or raises, that must be asked instead.
+        """Return the variant, geometry, bucket and exactness that the full `choose` would give.
 
-        Functions that `choose` would vet and then refuse are added to `passed_over`.
+        If this returns None or raises, the caller must use the full `choose`. Functions that it
+        would check the arguments against, and then refuse, are added to `passed_over`.
         """
-        # By spelling, since 1, 1.0 and true are equal and may yet be different parameters.
+        # The key is a repr, since 1, 1.0 and true are equal but may be different parameters.
         inferred = repr(self._infer(facts)) if self._infer else ""
         if (combination := self._combinations.get(inferred)) is None:
             preferences = Preferences(self._first.family, self._request(facts, sizes))
@@ -76,7 +77,7 @@ class Shortlists:
         key: Bucket,
         exact: bool,
     ) -> Choice:
-        """The whole account of what `choose` found, which only observers need."""
+        """Expand a result of `choose` into a `Choice`, which only observers need."""
         request, bucket = self._request(facts, sizes), tuple(map(as_value, key))
         first = self._first
         return Choice(
@@ -98,7 +99,7 @@ class Shortlists:
 
 @dataclass(frozen=True)
 class _Scope:
-    """What expressions read: some values that are known, and the names of those that vary."""
+    """The names that expressions read: some have known values, and the others vary by call."""
 
     known: Values
     varying: Sequence[str]
@@ -113,9 +114,9 @@ class _Scope:
         return [expression.given(self.known, self.varying) for expression in expressions]
 
     def varying_of(self, expressions: Iterable[Expression]) -> Evaluator | None:
-        """The results of those expressions that are not the same for every call."""
+        """Return one evaluator for the expressions that vary by call, or None if none does."""
         changing = [item for item in expressions if not item.reads.isdisjoint(self.varying)]
-        return _together(self.each(changing)) if changing else None
+        return _as_tuple(self.each(changing)) if changing else None
 
 
 class _Combination:
@@ -125,11 +126,12 @@ class _Combination:
         self._first, self._preferences, self._scope = first, preferences, scope
         self.exact = preferences.exact
         self._options: dict[tuple[Target, int], _Option] = {}
-        self.tune_by = _together(scope.extended(preferences.params).each(preferences.rules.tune_by))
+        self.tune_by = _as_tuple(scope.extended(preferences.params).each(preferences.rules.tune_by))
         self.shortlists: dict[Bucket, tuple[_Option, ...]] = {}
 
     def beyond(self, key: Bucket, listed: int) -> Iterator["_Option"]:
-        # From the start each time, since threads could not share a half-read iterator.
+        """Yield a bucket's options after the first `listed`, which its shortlist has already."""
+        # The order is restarted each time, since threads cannot share a half-read iterator.
         return itertools.islice(self._order(tuple(map(as_value, key))), listed, _LONGEST)
 
     def _order(self, bucket: Bucket) -> Iterator["_Option"]:
@@ -151,7 +153,7 @@ class _Option:
     """One candidate for one target."""
 
     variant: Variant
-    """Known once `fit` has given a geometry."""
+    """It is set by the time that `fit` first returns a geometry."""
 
     def __init__(self, first: Choice, target: Target, ordinal: int, scope: _Scope) -> None:
         self._rules = rules = first.family.rules
@@ -159,12 +161,13 @@ class _Option:
         self._look_up = partial(first.catalog.variant, rules.name, target, ordinal)
         self._device, self._scope = first.request.device, scope
         self._where = scope.each(rules.where)
-        self._grid = _three(scope.each(rules.grid))
+        self._grid = _as_dim3(scope.each(rules.grid))
         self._blocks = scope.varying_of(filter(None, (*rules.block, *rules.cluster, rules.shared)))
         self._accepted: dict[object, tuple[Any, ...]] = {}
-        """Earlier geometries less their grids, by all that decided them."""
+        """Geometries that passed the checks, without their grids, by the values that gave them."""
 
     def fit(self, facts: Facts, sizes: Overrides, passed_over: list[Function]) -> Geometry | None:
+        """Return the call's geometry, or None if this candidate cannot run the call."""
         for condition in self._where:
             if not condition(facts):
                 return None
@@ -176,7 +179,8 @@ class _Option:
                 geometry = tuple.__new__(Geometry, ((x * function.grid_scale, y, z), *rest))
                 if not geometry.grid_refusal(function, self._device):
                     return geometry
-        # Not before `where` has passed, since a `jit` catalog compiles what it is asked for.
+        # The lookup waits until `where` has passed, since a `jit` catalog compiles what it is asked
+        # for.
         if (variant := self._look_up()) is None:
             return None
         self.variant = variant
@@ -189,8 +193,8 @@ class _Option:
         return geometry
 
 
-def _together(parts: list[Evaluator]) -> Evaluator:
-    """One function for a tuple of results. A loop would cost more than short ones do."""
+def _as_tuple(parts: list[Evaluator]) -> Evaluator:
+    """Combine evaluators into one that returns a tuple. Short ones are unrolled, for speed."""
     match parts:
         case [a]:
             return lambda facts: (a(facts),)
@@ -199,11 +203,11 @@ def _together(parts: list[Evaluator]) -> Evaluator:
     return lambda facts: tuple([part(facts) for part in parts])
 
 
-def _three(parts: list[Evaluator]) -> Evaluator:
-    """The same, padded with ones."""
+def _as_dim3(parts: list[Evaluator]) -> Evaluator:
+    """Combine up to three evaluators into one that returns (x, y, z), padded with ones."""
     match parts:
         case [x]:
             return lambda facts: (x(facts), 1, 1)
         case [x, y]:
             return lambda facts: (x(facts), y(facts), 1)
-    return _together(parts)
+    return _as_tuple(parts)

@@ -1,4 +1,4 @@
-"""A launch's geometry, from the recipe's expressions and the call's own sizes."""
+"""Computes a launch's geometry from the recipe's expressions and the call's overrides."""
 
 from kbundle.model.code import Dim3, Function
 from kbundle.model.expressions import Expression, Values

@@ -1,4 +1,4 @@
-"""The memos that may hold one resolver's answers, so that a change empties those and no others."""
+"""Tracks which memos may hold a resolver's answers, so that a change clears only those memos."""
 
 import weakref
 from collections.abc import Collection

@@ -13,16 +13,19 @@ from kbundle.system.locks import Lock
 
 
 class Graph(Uncopyable):
-    """Launches that run one after another, for the host cost of one.
+    """A CUDA graph of prepared launches, which run in order for the host cost of one launch.
 
-    It keeps them alive and follows them: after `launch.update(...)`, the next replay has the new
-    arguments, and nothing is rebuilt.
+    Make one with `kbundle.graph`, and call it to replay it. It keeps its launches alive. After
+    `launch.update(...)`, the next replay has the new arguments, and nothing is rebuilt.
     """
 
     def __init__(self, launches: Iterable[Launch]) -> None:
         given = list(launches) if isinstance(launches, Iterable) else []
         if not given or not all(isinstance(launch, Launch) for launch in given):
-            raise ArgumentError("graph: pass a list of launches, as `kernel.prepare` makes them.")
+            raise ArgumentError(
+                "graph: the argument is empty, or is not a list of prepared launches.",
+                "Pass a list of launches, as `kernel.prepare` makes them.",
+            )
         self._launches = given
         if len({launch._call.device for launch in self._launches}) > 1:
             raise ArgumentError("graph: the launches are on several devices.", "Make one for each.")
@@ -37,14 +40,15 @@ class Graph(Uncopyable):
             note_use(launch._choice, 0)
 
     def __call__(self, *, stream: Any = None) -> None:
-        """Replay the graph, by default on the first launch's stream."""
+        """Replay the graph on `stream`, by default the first launch's stream."""
         if self._nodes:
             first = self._calls[0]
             if substitutes:
                 require_reachable(first.device)
             handle = first.stream if stream is None else stream_handle(stream)
             if handle > 1 and first.device.in_stream_capture(handle):
-                # Launching a graph would spoil the capture, where its launches simply join it.
+                # Launching a graph would invalidate the capture, so its launches are captured one
+                # by one.
                 for launch in self._nodes:
                     launch._join_graph(handle)
             else:
@@ -67,5 +71,8 @@ class Graph(Uncopyable):
 
 
 def graph(launches: Iterable[Launch]) -> Graph:
-    """A CUDA graph that runs prepared launches in the order given. Call it to replay it."""
+    """Build a CUDA graph that runs prepared launches in the order given.
+
+    The launches come from `Kernel.prepare`, and must be for one GPU. Call the result to replay it.
+    """
     return Graph(launches)

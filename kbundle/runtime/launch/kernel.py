@@ -1,4 +1,4 @@
-"""A kernel as a program sees it."""
+"""Defines `Kernel`, the object that a program calls."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -25,7 +25,10 @@ _Result = TypeVar("_Result")
 
 
 class Kernel(Uncopyable):
-    """A family of candidates. Calling it picks one and launches it, from any thread."""
+    """One kernel of a library, with all its candidates. Call it to pick one and launch it.
+
+    Get a kernel with `library["name"]`. Any thread may use it.
+    """
 
     def __init__(self, resolver: Resolver, rules: Rules, pinned: Mapping[str, Value]) -> None:
         self._resolver, self._rules, self._pinned = resolver, rules, pinned
@@ -34,11 +37,12 @@ class Kernel(Uncopyable):
 
     @property
     def name(self) -> str:
+        """The kernel's name in the recipe."""
         return self._rules.name
 
     @property
     def args(self) -> tuple[str, ...]:
-        """The names of its arguments, in order. Empty if the recipe gives none."""
+        """The names of the kernel's arguments, in order. Empty if the recipe gives none."""
         return self._rules.args
 
     @property
@@ -56,6 +60,19 @@ class Kernel(Uncopyable):
         shared: int | None = None,
         **named: Any,
     ) -> None:
+        """Pick the candidate for these arguments, load it if need be, and launch it.
+
+        Arguments go by position, or by the names in `args`. The call does not wait for the kernel
+        to finish, and one with an empty grid is checked and skipped.
+
+        `stream` is a torch or CuPy stream, anything with `__cuda_stream__`, or a handle. The
+        default is torch's current stream if an argument is a torch tensor, or else a stream that an
+        array names, or else the legacy default stream. `grid`, `block` and `shared` (bytes of
+        dynamic shared memory) override the recipe's.
+
+        Raises `ArgumentError` if an argument does not fit the kernel's signature, and
+        `KernelMissingError` if no candidate can serve the call.
+        """
         if named:
             args = in_order(self._rules, args, named)
         sizes = NO_OVERRIDES
@@ -68,10 +85,10 @@ class Kernel(Uncopyable):
             if not found or (listeners and not found[2]):
                 found = memo.answer(facts, sizes, values)
         except Exception:
-            # A new kind of call, or a bad one. The resolver tells which, and why.
+            # The call is of a new kind, or is invalid. The resolver tells which, and why.
             found = None
         if not found:
-            return self._launch_afresh(args, stream, overrides(grid, block, shared))
+            return self._resolve_and_launch(args, stream, overrides(grid, block, shared))
         launcher, geometry, choice = found
         launcher.launch(geometry, values, handle)
         if listeners and choice:
@@ -79,7 +96,11 @@ class Kernel(Uncopyable):
         return None
 
     def specialize(self, /, **params: object) -> "Kernel":
-        """This kernel with some parameters fixed, each to a number, a string, a dtype or None."""
+        """Return this kernel with some parameters fixed, as in `specialize(T="float")`.
+
+        Each value is a number, a string, a bool, None, or a dtype of torch, NumPy or Triton. Calls
+        of the result get only candidates with those values. This kernel is not changed.
+        """
         names = self._rules.space.names
         pinned = dict(self._pinned)
         for name, given in params.items():
@@ -87,10 +108,11 @@ class Kernel(Uncopyable):
                 raise ArgumentError(
                     f"{self.name} has no parameter {name!r}.", suggestion(name, names)
                 )
-            if (value := _spelled(given, self._rules.space.choices[name])) is None:
+            if (value := _as_recipe_value(given, self._rules.space.choices[name])) is None:
                 raise ArgumentError(
                     f"{self.name}: {name}={given!r:.60} is not a number, a string, a bool, a dtype "
-                    "or None."
+                    "or None.",
+                    f"Pass one of the values that the recipe lists for {name}.",
                 )
             pinned[name] = value
         key = frozenset((name, type(value), value) for name, value in pinned.items())
@@ -109,7 +131,10 @@ class Kernel(Uncopyable):
         shared: int | None = None,
         **named: Any,
     ) -> Candidate:
-        """The candidate that this call would get. Nothing is loaded, launched or recorded."""
+        """Return the candidate that a call with these arguments would get.
+
+        Nothing is loaded, launched or recorded. Arrays may be placeholders from `kbundle.meta`.
+        """
         call = self._call(args, named, stream, overrides(grid, block, shared), launching=False)
         candidate = self._resolver.resolve(call).choice.variant.candidate
         return Candidate(candidate.kernel, dict(candidate.params))
@@ -124,7 +149,11 @@ class Kernel(Uncopyable):
         shared: int | None = None,
         **named: Any,
     ) -> None:
-        """Do all that this call would, short of launching. Arrays may be `kbundle.meta`."""
+        """Check the arguments and load the candidate as a call would, but launch nothing.
+
+        The real call then compiles and loads nothing. A replay records the candidate, so it ships.
+        Arrays may be placeholders from `kbundle.meta`.
+        """
         sizes = NO_OVERRIDES
         if grid is not None or block is not None or shared is not None:
             sizes = overrides(grid, block, shared)
@@ -157,7 +186,10 @@ class Kernel(Uncopyable):
         shared: int | None = None,
         **named: Any,
     ) -> Launch:
-        """This call, bound and packed but not submitted."""
+        """Resolve and pack a call without launching it, and return it as a `Launch`.
+
+        Call the result to launch it, as often as needed, or put it in a `kbundle.graph`.
+        """
         call = self._call(args, named, stream, overrides(grid, block, shared), launching=True)
         self._resolver.announce(call)
         return Launch(self._resolver, call, stream)
@@ -165,8 +197,13 @@ class Kernel(Uncopyable):
     def operation(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
         """Decorate a function of several launches, so that they are chosen and tuned as one.
 
-        The result is called with this kernel's arguments. `function` gets them too, after this
-        kernel fixed to the chosen candidate, all by position. Other keywords pass through.
+            @kernels["gemm"].operation
+            def matmul(gemm, a, b, c, m, n, k): ...
+
+        Call the result with this kernel's arguments, as in `matmul(a, b, c, m, n, k)`. `function`
+        first gets this kernel, fixed to the candidate for those arguments, and then the arguments
+        by position. Other keywords are passed on as they are. Memory that it allocates with
+        `kbundle.empty` and drops is reused by later calls on the same stream.
         """
         memo: Memo[Kernel] = Memo(self._resolver, self._rules, checked=False)
 
@@ -210,9 +247,10 @@ class Kernel(Uncopyable):
         return operation
 
     def torch_op(self, *, mutates: Sequence[str] | None = None) -> Any:
-        """This kernel as a PyTorch custom op, which `torch.compile` and `torch.export` can trace.
+        """Return this kernel as a PyTorch custom op, for `torch.compile` and `torch.export`.
 
-        `mutates` names the arguments that it writes: by default, its pointers to non-const.
+        The op takes the arguments that `args` names, and returns None. `mutates` names the
+        arguments that the kernel writes: by default, its pointers to non-const.
         """
         from kbundle.runtime.launch.torch_op import torch_op
 
@@ -227,7 +265,7 @@ class Kernel(Uncopyable):
 
     @functools.cached_property
     def _warmed(self) -> Memo[Launcher]:
-        """Apart from the launches' memo, which must not learn to take a placeholder."""
+        """The memo for `warm`. Launches have their own, which must never accept a placeholder."""
         return Memo(self._resolver, self._rules, checked=True, launching=False)
 
     def _call(
@@ -236,7 +274,7 @@ class Kernel(Uncopyable):
         args = in_order(self._rules, args, named) if named else args
         return Call.of(self._rules, self._pinned, args, stream, sizes, launching=launching)
 
-    def _launch_afresh(self, args: Any, stream: Any, sizes: Overrides) -> None:
+    def _resolve_and_launch(self, args: Any, stream: Any, sizes: Overrides) -> None:
         call = self._call(args, {}, stream, sizes, launching=True)
         self._resolver.announce(call)
         launcher, resolution = self._memo.resolve(call, args, stream, Resolution.launcher)
@@ -244,13 +282,16 @@ class Kernel(Uncopyable):
         note_use(resolution.choice, 1)
 
 
-def _spelled(given: object, choices: Iterable[Value]) -> Value | None:
-    """A value as the recipe writes it. Triton's, torch's and NumPy's dtypes are all alike."""
+def _as_recipe_value(given: object, choices: Iterable[Value]) -> Value | None:
+    """Return a parameter's value as the recipe spells it, or None if it is of no usable type.
+
+    A dtype of Triton, torch or NumPy becomes the entry of `choices` that names the same type.
+    """
     if given is None or isinstance(given, str):
         return NONE if given is None else str(given)
     if (scalar := number(given)) is not None:
         return scalar
-    # NumPy's are classes. Python's `float` is one too, and is no C++ `float`.
+    # NumPy's dtypes may be classes. Python's `float` is a class too, but is not C++'s `float`.
     is_class = isinstance(given, type) and given.__module__ != "builtins"
     if (dtype := dtype_named(getattr(given, "__name__", "") if is_class else str(given))) is None:
         return None

@@ -1,4 +1,4 @@
-"""A loaded candidate, ready to be launched with any geometry, addresses and scalars."""
+"""Launches a loaded candidate with any geometry, addresses and scalars."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from typing import Any
 
 from kbundle.model.code import Variant
 from kbundle.model.errors import ArgumentError
-from kbundle.runtime.arguments.packing import REFUSALS, Buffer, Packing
+from kbundle.runtime.arguments.packing import PACKING_ERRORS, Buffer, Packing
 from kbundle.runtime.devices.device import Binding, Device, Node, Probe, Submit, submit_nothing
 from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.workspaces import lending, note_escape, note_launch
@@ -18,7 +18,7 @@ _STREAMS = 256
 
 
 class Launcher:
-    """Serves one kind of call, from any thread."""
+    """Launches one candidate for one kind of call, from any thread."""
 
     def __init__(
         self, device: Device, variant: Variant, packing: Packing, resident: Resident
@@ -31,7 +31,10 @@ class Launcher:
         self._idle: defaultdict[int, list[BoundLaunch]] = defaultdict(list)
 
     def launch(self, geometry: Geometry, values: Sequence[Any], stream: int) -> None:
-        """The hot path. A buffer is taken off a list and put back, since both are atomic."""
+        """Pack the values and submit the launch. This is the hot path.
+
+        It takes no lock: a buffer is popped from a list and appended again, and both are atomic.
+        """
         idle = self._idle[stream]
         try:
             bound = idle.pop()
@@ -42,7 +45,7 @@ class Launcher:
             bound = BoundLaunch(self, stream)
         try:
             bound.pack(*(self._convert(values) if self._convert else values))
-        except REFUSALS:
+        except PACKING_ERRORS:
             bound.buffer.write(0, self.packing.pack(values))
         if bound.geometry is not geometry:
             bound.reshape(geometry)
@@ -71,7 +74,7 @@ class BoundLaunch:
         self.probe: Probe | None = None
         self._binding: Binding | None = None
         self._bound_as: tuple[object, ...] = ()
-        """All of the binding's geometry but its grid."""
+        """The binding's geometry, without its grid."""
         self._offsets, self._scratch_needs = launcher.packing.offsets, launcher.packing.scratch
         self._scratch: list[object] = []
         self._scratch_blocks = 0
@@ -92,7 +95,7 @@ class BoundLaunch:
         self.geometry, self._bound_as = geometry, rest
 
     def join_graph(self, stream: int) -> None:
-        """The launch is going into another library's graph, which may be replayed at any time."""
+        """Keep the module and memory alive for another library's graph that has this launch."""
         self._resident.module.in_foreign_graph = True
         note_escape()
         parameters, values = self._variant.function.parameters, self.buffer.values
@@ -128,7 +131,8 @@ class BoundLaunch:
     def _reserve_scratch(self, blocks: int) -> None:
         if blocks <= self._scratch_blocks:
             return
-        # Doubling, so that growing grids do not each wait for the driver's allocator.
+        # The size at least doubles, so that a growing grid does not call the driver's allocator
+        # each time.
         blocks = max(blocks, 2 * self._scratch_blocks)
         scratch = []
         for offset, size in self._scratch_needs:

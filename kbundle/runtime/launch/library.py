@@ -1,4 +1,4 @@
-"""A set of kernels, with control over what is loaded."""
+"""Defines `Library`: a set of kernels, with control over which of them are loaded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,18 +22,25 @@ from kbundle.runtime.launch.uncopyable import Uncopyable
 
 @dataclass(frozen=True)
 class Stats:
+    """A snapshot of the counters of a library, or of a served bundle."""
+
     compiles: int
-    """Candidates compiled by this library. Those that its cache had are not counted."""
+    """How many candidates were compiled. Those found in the cache are not counted."""
     loads: int
-    """Modules handed to a device."""
+    """How many modules were loaded on a device."""
     misses: int
-    """Calls that it had no candidate for. A fallback's answer is remembered, and counts once."""
+    """How many calls found no candidate. A repeated call that a fallback serves counts once."""
     resident_bytes: int
     """The size of the modules now loaded, over all devices."""
 
 
 class Library(Uncopyable):
-    """What `load` and `jit` return. Safe to use from any thread, on any device."""
+    """A set of kernels, as `kbundle.load` and `kbundle.jit` return it.
+
+    `library["name"]` gives a kernel, and `names` lists them. A candidate is loaded on a device when
+    it is first used there, and stays resident until it is evicted. A library is safe to use from
+    any thread, on any device.
+    """
 
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
@@ -42,29 +49,35 @@ class Library(Uncopyable):
         self._kernels: dict[str, Kernel] = {}
 
     def __getitem__(self, name: str) -> Kernel:
+        """Return the kernel with this name, or raise `KernelMissingError`."""
         if name not in self._kernels:
             if not isinstance(name, str) or (family := self._resolver.family(name)) is None:
                 raise KernelMissingError(
-                    f"{self._catalog.label} has no kernel named {name!r}. "
-                    + suggestion(str(name), self.names)
+                    f"{self._catalog.label} has no kernel named {name!r}.",
+                    suggestion(str(name), self.names),
                 )
             self._kernels.setdefault(name, Kernel(self._resolver, family.rules, {}))
         return self._kernels[name]
 
     __iter__ = None
-    """`in` asks after a hash and `[]` after a name, so there is no one thing to iterate over."""
+    """A library is not iterable, since `in` takes a hash and `[]` takes a name. Use `names`."""
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The sorted names of the kernels, including those of the fallbacks."""
         return tuple(sorted({name for r in self._resolver.chain() for name in r.catalog.kernels()}))
 
     @property
     def stats(self) -> Stats:
+        """This library's counters so far. A fallback keeps its own."""
         size = sum(module.size for module in self._residency.modules())
         return Stats(self._catalog.compiles, self._residency.loads, self._resolver.misses, size)
 
     def preload(self, *, device: int | None = None) -> None:
-        """Load every candidate that runs on a device, by default the current one."""
+        """Load every candidate that runs on a GPU, by default the current one.
+
+        A `jit` library compiles them all first.
+        """
         where = current_device(device)
         for variant in self._runnable(where):
             self._residency.acquire(where, variant)
@@ -76,20 +89,24 @@ class Library(Uncopyable):
         )
 
     def evict(self, hash: str | Candidate) -> bool:
-        """Drop one candidate, and return whether it went. The next call loads it again.
+        """Evict a candidate, given itself or its stable hash, and return whether it was evicted.
 
-        Its module is unloaded, after work in flight, once no other candidate, prepared launch or
-        graph needs it. A candidate whose module writes a `__device__` variable stays.
+        The next call that needs it loads it again. Its module is unloaded, after work in flight,
+        once no other candidate, prepared launch or graph needs that module. A candidate whose
+        module writes a `__device__` variable is never evicted.
         """
         return bool(self._residency.evict([hash.hash if isinstance(hash, Candidate) else hash]))
 
     def retain(self, predicate: Callable[[Candidate], object]) -> int:
-        """Evict the resident candidates that `predicate` refuses, and return how many went."""
+        """Evict each resident candidate for which `predicate` is false, and return how many."""
         resident = sorted(self._residency.candidates(), key=str)
         return self._residency.evict([c.hash for c in resident if not predicate(c)])
 
     def clear(self) -> int:
-        """Evict every candidate, and return how many went. Idle workspaces are freed too."""
+        """Evict all the candidates that `evict` would, and return how many.
+
+        Idle workspaces are freed too.
+        """
         devices = {module.device for module in self._residency.modules()}
         evicted = self.retain(lambda _: False)
         for device in devices:
@@ -97,7 +114,12 @@ class Library(Uncopyable):
         return evicted
 
     def set_global(self, name: str, value: Any) -> None:
-        """Set a `__constant__` or `__device__` variable in every module, now and as each loads."""
+        """Set a `__constant__`, `__device__` or `__managed__` variable, by its C++ name.
+
+        The value is written to every module that has the variable, on every GPU and in fallbacks,
+        both now and when a module loads later. It is a number, or else NumPy data, ctypes data or
+        bytes of the variable's size. Writing to a loaded module waits for work in flight.
+        """
         declared = self._declarations(name)
         for resolver in self._resolver.chain():
             with resolver.residency.lock:
@@ -108,7 +130,11 @@ class Library(Uncopyable):
                     resolver.assignments.apply(module, only=name)
 
     def get_global(self, name: str, dtype: Any = None, *, device: int | None = None) -> Any:
-        """Read a variable back: its bytes or, given a `dtype`, a NumPy array."""
+        """Return a variable's value as bytes or, given a `dtype`, as a flat NumPy array.
+
+        `device` picks the GPU to read from. Raises `UsageError` if several loaded modules have
+        copies of the variable that may differ.
+        """
         self._declarations(name)
         with ExitStack() as locks:
             for resolver in self._resolver.chain():
@@ -118,12 +144,15 @@ class Library(Uncopyable):
             copies = self._readable(name, device)
             written = len(copies) > 1 and any(variable.written for _, variable in copies)
             values = set() if written else {module.read(variable) for module, variable in copies}
+        if not copies:
+            raise UsageError(
+                f"get_global({name!r}): no loaded module has it.", "Warm a kernel that uses it."
+            )
         if len(values) != 1:
             raise UsageError(
                 f"get_global({name!r}) is ambiguous: {len(copies)} loaded modules each have their "
-                "own copy. Pass device=, or give the kernels that use it one source and macro set."
-                if copies
-                else f"get_global({name!r}): no loaded module has it. Warm a kernel that uses it."
+                "own copy.",
+                "Pass device=, or give the kernels that use it one source and macro set.",
             )
         data = values.pop()
         return data if dtype is None else _as_array(name, data, dtype_name(dtype))
@@ -135,7 +164,7 @@ class Library(Uncopyable):
         return f"<kbundle.Library {self._catalog.label}>"
 
     def _runnable(self, device: Device) -> Iterator[Variant]:
-        """Each candidate that the device can run, for the best target that has it."""
+        """Yield each candidate that the device can run, for the best target that has it."""
         families = [f for name in self._catalog.kernels() if (f := self._catalog.family(name))]
         targets = {target for family in families for target in family.rules.targets}
         if not fitting(targets, device.profile.sm):
@@ -168,6 +197,7 @@ class Library(Uncopyable):
         return [copy for copy in copies if copy[0].device is current_device(ordinal)]
 
     def _load_owner(self, name: str, device: Device) -> None:
+        """Load the first candidate whose module has the variable `name`."""
         for variant in self._runnable(device):
             if any(v.name == name for v in self._catalog.module(variant.module).variables):
                 self._residency.acquire(device, variant)
@@ -184,5 +214,8 @@ def _as_array(name: str, data: bytes, dtype: str) -> Any:
 
     count, rest = divmod(len(data), itemsize := DTYPES[dtype].size)
     if rest:
-        raise ArgumentError(f"get_global({name!r}): {len(data)} bytes are not whole {dtype}s.")
+        raise ArgumentError(
+            f"get_global({name!r}): {len(data)} bytes are not whole {dtype}s.",
+            "Pass the variable's own dtype, or leave `dtype` out to get its bytes.",
+        )
     return elements(bytearray(data), dtype, itemsize, (count,))

@@ -8,7 +8,7 @@ from kbundle.runtime.arguments.arrays import Array
 from kbundle.runtime.arguments.calls import Call, no_argument
 from kbundle.runtime.arguments.foreign import adopt
 from kbundle.runtime.devices.current import require_reachable, substitutes
-from kbundle.runtime.devices.device import Objection
+from kbundle.runtime.devices.device import ArgumentProblem
 from kbundle.runtime.devices.workspaces import note_escape
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.launcher import BoundLaunch
@@ -17,13 +17,16 @@ from kbundle.runtime.launch.uncopyable import Uncopyable
 from kbundle.runtime.launch.uses import listeners, note_use
 
 updates = [object()]
-"""Replaced whenever any launch is updated, so that a graph can tell in one test that none was."""
+"""A token that is replaced whenever any launch is updated.
+
+A graph compares it to tell, in one test, that none of its launches has changed.
+"""
 
 
 class Launch(Uncopyable):
-    """A call that is resolved, packed and bound to its stream. It keeps its arrays alive.
+    """A call that is resolved, packed and bound to its stream, as `Kernel.prepare` returns it.
 
-    Any thread may submit it. `update` must not overlap another thread's use of it.
+    Call it to launch it, any number of times and from any thread. It keeps its arrays alive.
     """
 
     __slots__ = (
@@ -44,7 +47,7 @@ class Launch(Uncopyable):
         self._stream = stream  # Held so that its owner does not destroy it.
         resolution = resolver.resolve(call)
         self._call = resolution.call
-        # Updates are resolved on the terms that this call was.
+        # `update` must resolve under the same rules as this call did.
         self._resolver = resolver if resolution.repeatable else resolution.resolver
         self._owner, self._choice = resolution.resolver, resolution.choice
         self._bound = BoundLaunch(resolution.launcher(), call.stream)
@@ -57,6 +60,7 @@ class Launch(Uncopyable):
         note_use(self._choice, 0)
 
     def __call__(self) -> None:
+        """Launch the kernel with the current arguments, on the stream that it was prepared for."""
         if substitutes:
             require_reachable(self._call.device)
         if self._ask:
@@ -69,7 +73,12 @@ class Launch(Uncopyable):
             note_use(self._choice, 1)
 
     def update(self, /, **arguments: Any) -> None:
-        """Change scalars and pointers, here and in every graph of this launch: all or none."""
+        """Replace scalars and arrays by name, in this launch and in every `Graph` that has it.
+
+        Either all the changes are made, or none is. Raises `ArgumentError` if an array has another
+        shape or other strides, or if the change needs another candidate or geometry. No other
+        thread may use this launch or its graphs during the update.
+        """
         call = replace(self._call, args=self._changed(arguments))
         call.check_arrays(launching=True)
         choice = self._choice
@@ -84,6 +93,8 @@ class Launch(Uncopyable):
         note_use(choice, 0)
 
     def _same_choice(self, call: Call, changed: str) -> Choice:
+        """Resolve the updated call, and raise unless its candidate and geometry are unchanged."""
+
         def refusal(needs: str) -> ArgumentError:
             subject = f"{call.rules.name}: changing {changed}"
             return ArgumentError(f"{subject} would need {needs}.", "Prepare another launch.")
@@ -116,14 +127,14 @@ class Launch(Uncopyable):
                 raise no_argument(call.rules, name)
             index = names.index(name)
             old, args[index] = args[index], new
-            if isinstance(new, Objection):
-                raise call.error(index, new.cause, new.error)
+            if isinstance(new, ArgumentProblem):
+                raise call.error(index, new)
             both_arrays = isinstance(old, Array) and isinstance(new, Array)
             if both_arrays and (old.shape, old.strides) != (new.shape, new.strides):
-                raise call.error(
-                    index,
+                cause = (
                     f"has shape {new.shape} and strides {new.strides}, but the launch was prepared "
-                    f"for {old.shape} and {old.strides}. Prepare another launch",
+                    f"for {old.shape} and {old.strides}"
                 )
+                raise call.error(index, ArgumentProblem(cause, "Prepare another launch."))
         adopted.order()
         return tuple(args)

@@ -1,8 +1,8 @@
-"""Which modules are loaded on which devices, and when one may be unloaded.
+"""Tracks which modules are loaded on which devices, and when a module may be unloaded.
 
-Whatever can launch a module's code holds a `Lease` on it: a resident candidate, a remembered
-call, a prepared launch, a graph. Eviction gives up leases and then unloads the modules that have
-none left. So a launch needs no lock, and no finaliser ever unloads.
+Whatever can launch a module's code holds a `Lease` on it: a resident candidate, a remembered call,
+a prepared launch or a graph. Eviction gives up leases, and then unloads the modules that have none
+left. So a launch needs no lock, and no finaliser ever unloads.
 """
 
 import weakref
@@ -24,6 +24,8 @@ class Lease:
 
 @dataclass(eq=False)
 class Loaded:
+    """A module that is loaded on a device."""
+
     device: Device
     handle: Any
     size: int
@@ -31,7 +33,7 @@ class Loaded:
     stateful: bool
     lease: Callable[[], Lease | None] = lambda: None
     in_foreign_graph: bool = False
-    """Whether it has gone into another library's graph. It then stays for good."""
+    """Whether another library's graph has captured its code. If so, it is never unloaded."""
 
     def write(self, variable: Variable, data: bytes) -> None:
         self.device.write(self.device.variable(self.handle, variable.symbol), data)
@@ -43,6 +45,8 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Resident:
+    """A candidate that is loaded on a device, with its function's handle."""
+
     candidate: Candidate
     function: Any
     module: Loaded
@@ -99,7 +103,7 @@ class Residency:
             return len(dropped)
 
     def _drop(self, hashes: set[str]) -> set[Candidate]:
-        # A method of its own, so that no local variable still holds a lease afterwards.
+        # This is a separate method so that no local variable of `evict` still holds a lease.
         keys = [
             key
             for key, resident in self._residents.items()

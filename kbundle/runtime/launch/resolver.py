@@ -1,4 +1,4 @@
-"""The one path from a call to a candidate, and the one interface by which it is watched."""
+"""Resolves a call to a candidate. This is the only path that does, and `Observer` watches it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,14 +21,14 @@ from kbundle.runtime.launch.residency import Residency, Resident
 from kbundle.runtime.launch.variables import Assignments
 
 Operation = Callable[[Mapping[str, Value]], object]
-"""Runs an operation on its call's arguments, with the kernel fixed to these parameters."""
+"""A function that runs an operation's call, with the kernel fixed to the given parameters."""
 
 
 class Observer:
-    """How recording, the miss log and tuning follow a library's resolver, and steer it."""
+    """The hooks by which recording, the miss log and tuning watch and steer a resolver."""
 
     def family(self, kernel: str, stored: Family | None) -> Family | None:
-        """The rules and winners to dispatch by."""
+        """Return the rules and winners to dispatch by, in place of the `stored` ones."""
         return stored
 
     def wants_call(self, choice: Choice) -> bool:
@@ -36,24 +36,24 @@ class Observer:
         return False
 
     def before(self, resolver: "Resolver", call: Call, operation: Operation | None) -> None:
-        """A call that is to be launched is about to be resolved in full."""
+        """Called before a launch is resolved in full, and so not when a memo has the answer."""
 
     def chose(self, choice: Choice) -> None:
-        """A call that is no repeat has been resolved."""
+        """Called when a call has been resolved, unless it repeats a remembered call."""
 
     def missed(self, request: Request, error: KernelMissingError) -> "Resolver | None":
-        """There is no candidate. A resolver that is returned takes the fallback's place."""
+        """Called when a request has no candidate. Return a resolver to replace the fallback."""
         return None
 
 
 @dataclass(frozen=True)
 class Resolution:
     resolver: "Resolver"
-    """The one that had the candidate, which may be a fallback."""
+    """The resolver that had the candidate, which may be a fallback."""
     call: Call
     choice: Choice
     repeatable: bool = True
-    """Whether the same call may get the same answer again without asking."""
+    """Whether a memo may give this answer to the same call again."""
 
     def load(self) -> Resident:
         return self.resolver.load(self.call.device, self.choice.variant)
@@ -82,13 +82,17 @@ class Resolver:
         self._packings: dict[object, tuple[Function, Packing]] = {}
 
     def chain(self) -> Iterator["Resolver"]:
-        """This resolver, and its fallbacks in order."""
+        """Yield this resolver, and then its fallbacks in order."""
         yield self
         if self.fallback:
             yield from self.fallback.chain()
 
     def family(self, kernel: str) -> Family | None:
-        """A kernel that only the fallback has gets its rules and no targets, so calls miss."""
+        """Return a kernel's rules and winners, or None if it is unknown.
+
+        A kernel that only a fallback has gets that fallback's rules with no targets, so its calls
+        miss here and go on to the fallback.
+        """
         family = self.catalog.family(kernel)
         for observer in self.observers:
             family = observer.family(kernel, family)
@@ -102,14 +106,18 @@ class Resolver:
             observer.before(self, call, operation)
 
     def resolve(self, call: Call, *, checked: bool = True) -> Resolution:
-        """`checked` holds the arguments to the signature, which an operation's need not fit."""
+        """Choose a candidate for `call`, from the catalog or else from a fallback.
 
-        def vet(function: Function) -> None:
+        `checked` also checks the arguments against the function's signature. An operation turns
+        that off, since its arguments need not be the ones that it launches with.
+        """
+
+        def check(function: Function) -> None:
             self.packing(call, function).pack(call.values)
 
         preferences = self.preferences(call)
         try:
-            choice = choose(self.catalog, preferences, vet if checked else None)
+            choice = choose(self.catalog, preferences, check if checked else None)
         except KernelMissingError as error:
             self.misses += 1
             offers = [observer.missed(preferences.request, error) for observer in self.observers]
@@ -131,10 +139,10 @@ class Resolver:
         return self.residency.acquire(device, variant)
 
     def packing(self, call: Call, function: Function) -> Packing:
-        """Checks the arguments' types. Calls that differ only in values and sizes share one."""
+        """Check the arguments' types, and return the layout that calls with those types share."""
         if not (packing := self.known_packing(call.rules, call.types, function)):
             packing = Packing.checked(call, function)
-            # The function is held, so that its id stays its own.
+            # The entry holds the function, so that no other object can reuse its id.
             remember(
                 self._packings, (call.rules.name, call.types, id(function)), (function, packing)
             )
@@ -145,7 +153,7 @@ class Resolver:
 
 
 def _reads_the_same(one: Rules, other: Rules) -> bool:
-    """Whether calls that look alike under `one` also do under `other`."""
+    """Whether calls that share a memo's key under `one` also resolve alike under `other`."""
     return (one.args, one.facts, one.passes_extents) == (
         other.args,
         other.facts,

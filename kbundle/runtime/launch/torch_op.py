@@ -1,4 +1,4 @@
-"""A kernel as a PyTorch custom op."""
+"""Wraps a kernel as a PyTorch custom op."""
 
 import re
 from collections import Counter
@@ -60,7 +60,7 @@ def torch_op(
 
 
 def is_tracing(args: Sequence[Any]) -> bool:
-    """Whether a call with meta or fake tensors is a compiler's, and not the program's own."""
+    """Whether a call with meta or fake tensors comes from torch's tracing, not from the program."""
     sizes = [size for x in args for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
     symbolic = any(isinstance(size, torch.SymInt | torch.SymFloat) for size in sizes)
     return bool(symbolic or torch.compiler.is_compiling())
@@ -69,7 +69,7 @@ def is_tracing(args: Sequence[Any]) -> bool:
 def _parameters(
     resolver: Resolver, rules: Rules, pinned: Mapping[str, Value]
 ) -> dict[str, list[Parameter]]:
-    """What each argument is, in each kind of candidate."""
+    """Return the parameter that each argument fills, for each combination of `params`."""
     functions = [f for source in resolver.chain() for f in _functions(source, rules.name, pinned)]
     if not functions:
         raise KernelMissingError(
@@ -81,7 +81,7 @@ def _parameters(
 
 
 def _functions(source: Resolver, kernel: str, pinned: Mapping[str, Value]) -> Iterator[Function]:
-    """One for each combination of `params`, since a `jit` library must compile them."""
+    """Yield only one function for each combination of `params`, since `jit` must compile each."""
     catalog = source.catalog
     if (family := catalog.family(kernel)) is None:
         return
@@ -118,7 +118,7 @@ def _scalar(rules: Rules, name: str, parameters: list[Parameter]) -> str:
 
 
 def _name(*parts: str) -> str:
-    """The same in each run of a program, since an exported graph refers to it."""
+    """Return an op's name. It is the same in each run, since an exported graph refers to it."""
     name = re.sub(r"\W+", "_", "_".join(parts), flags=re.ASCII).strip("_")
     name = f"_{name}" if not name[:1].isalpha() else name
     _taken[name] += 1

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from kbundle.runtime.dispatch.choice import Choice
 
 listeners: list[Callable[[Choice, int], None]] = []
-"""Each is told when a candidate is launched or, with a count of 0, warmed or prepared."""
+"""Each is called with a choice and a count: 1 for a launch, and 0 for a warm or a prepare."""
 _this_thread = threading.local()
 
 
@@ -32,7 +32,7 @@ def is_muted() -> bool:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Hide this thread's launches from every observer."""
+    """Hide this thread's launches from the listeners and the tuner."""
     before, _this_thread.muted = is_muted(), True
     try:
         yield

@@ -1,4 +1,4 @@
-"""The values that a program gives to `__device__` and `__constant__` variables."""
+"""Keeps the values that a program gives to `__device__` and `__constant__` variables."""
 
 import struct
 from collections.abc import Iterable
@@ -13,20 +13,23 @@ from kbundle.runtime.launch.residency import Loaded
 
 
 class _Value(NamedTuple):
-    """A NumPy scalar is both: a number for a `float`, and bytes for a `__half`."""
+    """A value as a number, as bytes, or both.
+
+    A NumPy scalar has both: a `float` variable takes the number, and a `__half` takes the bytes.
+    """
 
     number: bool | int | float | None
     data: bytes | None
 
 
 class Assignments:
-    """What `set_global` was told, to be repeated in each module that loads later."""
+    """The values given to `set_global`, which are also written to each module that loads later."""
 
     def __init__(self) -> None:
         self._values: dict[str, _Value] = {}
 
     def assign(self, name: str, value: Any, declared: Iterable[Variable]) -> None:
-        """Keep a copy of `value`, if it fits every declaration."""
+        """Keep a copy of `value`, or raise if it does not fit every declaration."""
         frozen = _freeze(name, value)
         for variable in declared:
             _encode(variable, frozen)
@@ -63,7 +66,8 @@ def _encode(variable: Variable, given: _Value) -> bytes:
             )
         if len(data) != variable.size:
             raise ArgumentError(
-                f"{place}: the variable has {variable.size} bytes and the value has {len(data)}."
+                f"{place}: the variable has {variable.size} bytes and the value has {len(data)}.",
+                "Pass data of the variable's own type and length.",
             )
         return data
     # PTX does not tell signed from unsigned, so either range is accepted.
@@ -72,4 +76,5 @@ def _encode(variable: Variable, given: _Value) -> bytes:
         return struct.pack("<" + CODES[dtype], value)
     except (struct.error, OverflowError):
         kind = f"{8 * variable.size}-bit {'float' if 'float' in dtype else 'integer'}"
-        raise ArgumentError(f"{place}: {value!r} does not fit a {kind}.") from None
+        fix = "Pass a number of that type, within its range."
+        raise ArgumentError(f"{place}: {value!r} does not fit a {kind}.", fix) from None

@@ -1,4 +1,4 @@
-"""The one package that calls the CUDA driver. Importing it imports the bindings and no more.
+"""The only package that calls the CUDA driver. Importing it makes no driver call.
 
 Everything runs in the devices' primary contexts, which PyTorch, CuPy and JAX use too.
 """

@@ -1,4 +1,4 @@
-"""Calls into the driver, its version, and the errors that say what is wrong with it."""
+"""Calls the driver, checks its version, and turns its failures into errors."""
 
 import ctypes
 import os
@@ -13,18 +13,29 @@ from kbundle.model.errors import DriverError, DriverTooOldError, NoDriverError
 
 _DRIVER_RELEASE = {12: 525, 13: 580}
 _WITHOUT_GPU = "To go without one, use `kbundle replay` or `with kbundle.dry_run(DEVICE):`."
+_KERNEL_FAULTS = (
+    "ASSERT",
+    "HARDWARE_STACK_ERROR",
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "INVALID_ADDRESS_SPACE",
+    "INVALID_PC",
+    "LAUNCH_FAILED",
+    "MISALIGNED_ADDRESS",
+)
 RAW_ENTRY_POINTS = {
     "cuLaunchHostFunc": 10000,
     "cuStreamGetCaptureInfo": 11030,
     "cuStreamIsCapturing": 10000,
     "cuUserObjectCreate": 11030,
 }
-"""What is called without the bindings, each with the CUDA version whose signature is meant."""
+"""The functions called through ctypes, each with the CUDA version of the signature used."""
 initialised_in: list[int] = []
-"""The process that called cuInit."""
+"""The id of the process that called cuInit. Any other id means a fork since then."""
 
 
 def call(function: Any, *args: Any, doing: object = None) -> Any:
+    """Call a function of the bindings and return its results. `doing` names it in an error."""
     status, *results = function(*args)
     if status:
         raise failure(status, doing or function.__name__)
@@ -44,19 +55,32 @@ def raw(name: str, result: Any) -> Callable[..., Any]:
 
 
 def failure(status: Any, doing: object) -> DriverError:
-    # cuInit itself says NOT_INITIALIZED where it was another library that the parent had used.
+    # After a fork, cuInit itself returns NOT_INITIALIZED if the parent used CUDA through another
+    # library.
     refused = doing == "cuInit" and status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED
     if refused or (initialised_in and initialised_in[0] != os.getpid()):
         return DriverError(
             f"{doing} failed with {status.name}, as happens in a process forked after its parent "
-            "had used CUDA. Fork before the first launch or allocation, or use `spawn`."
+            "had used CUDA.",
+            "Fork before the first launch or allocation, or use `spawn`.",
         )
     _, text = cu.cuGetErrorString(status)
-    return DriverError(f"{doing} failed with {status.name}: {(text or b'?').decode()}.")
+    cause = f"{doing} failed with {status.name}: {(text or b'?').decode()}."
+    return DriverError(cause, _fix_for(status.name.removeprefix("CUDA_ERROR_")))
+
+
+def _fix_for(status: str) -> str:
+    if status == "OUT_OF_MEMORY":
+        return "Free some of the GPU's memory, or ask for less. `nvidia-smi` shows what holds it."
+    if status in _KERNEL_FAULTS:
+        return "Run the program under `compute-sanitizer` to find the kernel that faulted."
+    if status.startswith("STREAM_CAPTURE_"):
+        return "During a stream capture, launch only on the captured stream, and wait for nothing."
+    return "Run `kbundle doctor` to check the driver, and look up this CUresult in CUDA's manual."
 
 
 def version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports."""
+    """Return the newest CUDA release that the driver supports, as (major, minor)."""
     try:
         status, number = cu.cuDriverGetVersion()
     except (RuntimeError, OSError):
@@ -64,34 +88,37 @@ def version() -> tuple[int, int]:
     if status == cu.CUresult.CUDA_ERROR_STUB_LIBRARY:
         raise NoDriverError(
             "The libcuda.so.1 that was loaded is the CUDA toolkit's stub, which is only for "
-            "linking. Take the `stubs` folder off LD_LIBRARY_PATH, so that the NVIDIA driver is "
-            "found.",
-            _WITHOUT_GPU,
+            "linking.",
+            "Take the `stubs` folder off LD_LIBRARY_PATH, so that the NVIDIA driver is found. "
+            + _WITHOUT_GPU,
         )
     if status:
         raise NoDriverError(
             f"The libcuda.so.1 that was loaded does not work: cuDriverGetVersion returned "
-            f"{int(status)}. Check LD_LIBRARY_PATH, or reinstall the NVIDIA driver.",
-            _WITHOUT_GPU,
+            f"{int(status)}.",
+            f"Check LD_LIBRARY_PATH, or reinstall the NVIDIA driver. {_WITHOUT_GPU}",
         )
     return number // 1000, number % 1000 // 10
 
 
 def _version_without_bindings() -> tuple[int, int]:
-    """The bindings fail alike with no driver, with a stub, and with one from before CUDA 12."""
+    """Ask libcuda directly for its version, and return the status and the number.
+
+    The bindings raise the same error for no driver, a stub, and a driver from before CUDA 12.
+    """
     number = ctypes.c_int()
     try:
         status = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
     except (OSError, AttributeError):
         raise NoDriverError(
-            "There is no NVIDIA driver here: libcuda.so.1 cannot be loaded. Install the driver, "
-            "or give the container a GPU.",
-            _WITHOUT_GPU,
+            "There is no NVIDIA driver here: libcuda.so.1 cannot be loaded.",
+            f"Install the driver, or give the container a GPU. {_WITHOUT_GPU}",
         ) from None
     return status, number.value
 
 
 def require(cuda: int, what: str) -> None:
+    """Raise unless the driver supports major release `cuda`. `what` says who needs it."""
     major, minor = version()
     if major < cuda:
         release = f" ({_DRIVER_RELEASE[cuda]} or later)" if cuda in _DRIVER_RELEASE else ""
@@ -110,16 +137,15 @@ def initialise() -> None:
         raise failure(status, "cuInit")
     if status:
         raise NoDriverError(
-            f"The NVIDIA driver offers no GPU: {failure(status, 'cuInit')} Check `nvidia-smi` "
-            "and CUDA_VISIBLE_DEVICES.",
-            _WITHOUT_GPU,
+            f"The NVIDIA driver offers no GPU: {failure(status, 'cuInit').cause}",
+            f"Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. {_WITHOUT_GPU}",
         )
     initialised_in.append(os.getpid())
 
 
 @contextmanager
-def beside_stream_captures() -> Iterator[None]:
-    """Allow this thread calls that would otherwise break another library's stream capture."""
+def relaxed_capture_mode() -> Iterator[None]:
+    """Let this thread make calls that would otherwise break another library's stream capture."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     previous = call(cu.cuThreadExchangeStreamCaptureMode, relaxed)
     try:

@@ -1,4 +1,4 @@
-"""What the driver calls back. Only functions of libc: they need no GIL, and outlive Python."""
+"""Gives the driver its callbacks. All are libc functions, which need no GIL and outlive Python."""
 
 import ctypes
 
@@ -9,21 +9,21 @@ from kbundle.runtime.devices.driver.api import call, call_raw
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
 _SEMAPHORE_SIZE = 128
-"""At least that of `sem_t` in glibc and musl."""
+"""Bytes that are enough for a `sem_t` in both glibc and musl."""
 
 
 def pause(stream: int, microseconds: int) -> None:
-    """Hold later work on `stream` back, for at least this long from when it gets here."""
+    """Queue a pause of at least this length on `stream`, which delays the work after it."""
     call_raw(
         "cuLaunchHostFunc", ctypes.c_void_p(stream), _libc.usleep, ctypes.c_size_t(microseconds)
     )
 
 
 class GraphWatch:
-    """Tells when a graph has gone, with its copies and executables and all their work."""
+    """Tells when a graph, its copies and its executables are all destroyed and their work done."""
 
     def __init__(self, graph: int) -> None:
-        # Not Python's memory, since the graph may outlive the interpreter.
+        # This comes from malloc and not from Python, since the graph may outlive the interpreter.
         self._gone = ctypes.c_void_p(_libc.malloc(_SEMAPHORE_SIZE))
         _libc.sem_init(self._gone, 0, 0)
         made = ctypes.c_void_p()

@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from kbundle.model.errors import DriverError
-from kbundle.runtime.devices.driver.api import beside_stream_captures, call
+from kbundle.runtime.devices.driver.api import call, relaxed_capture_mode
 
 
 class Owner:
@@ -26,6 +26,7 @@ class Context:
         return int(call(cu.cuDevicePrimaryCtxRetain, self._device))
 
     def do(self, function: Any, *args: Any) -> Any:
+        """Call a driver function with this context current."""
         with self.current():
             return call(function, *args)
 
@@ -35,7 +36,8 @@ class Context:
         if current == self.handle:
             yield
         elif not current and int(self._device) == 0:
-            # Such a thread already counts as being on the first GPU, so binding changes nothing.
+            # A thread with no context already counts as being on the first GPU, so the context can
+            # stay bound.
             call(cu.cuCtxSetCurrent, self.handle)
             yield
         else:
@@ -46,15 +48,20 @@ class Context:
                 cu.cuCtxPopCurrent()
 
     def in_stream_capture(self, stream: int) -> bool:
-        """True of the legacy stream too, while a stream that it would wait for is captured."""
+        """Whether `stream` is being captured.
+
+        For the legacy stream, it is true while any stream that it would wait for is being captured.
+        """
         with self.current():
             status, state = cu.cuStreamIsCapturing(stream)
         return bool(status == cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT or state)
 
     def owner(self, release: Any, handle: Any) -> Owner:
+        """Return an object that calls `release(handle)` in this context when it is collected."""
+
         def finalize() -> None:
             if not self.forgotten:
-                with suppress(DriverError), self.current(), beside_stream_captures():
+                with suppress(DriverError), self.current(), relaxed_capture_mode():
                     release(handle)
 
         owner = Owner()

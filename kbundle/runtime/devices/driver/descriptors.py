@@ -1,4 +1,4 @@
-"""A launch's geometry, in the structures that the driver reads. Nothing here calls the driver."""
+"""Fills in the driver's structures for launches and tensor maps, without calling the driver."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from kbundle.runtime.devices.geometry import ONE, Geometry
 from kbundle.runtime.devices.tensor_maps import TensorMap
 
 
-def shaped(config: Any, geometry: Geometry) -> Any:
+def set_geometry(config: Any, geometry: Geometry) -> Any:
     block = ONE if geometry.counts_clusters else geometry.block
     config.gridDimX, config.gridDimY, config.gridDimZ = geometry.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = block
@@ -27,13 +27,13 @@ def grid_setter(config: Any) -> Callable[[Dim3], None]:
 
 
 def node_params(node: Node) -> Any:
-    params = shaped(cu.CUDA_KERNEL_NODE_PARAMS(), node.geometry)
+    params = set_geometry(cu.CUDA_KERNEL_NODE_PARAMS(), node.geometry)
     params.func, params.kernelParams = node.function, node.parameters
     return params
 
 
 def encoding_of(described: TensorMap) -> tuple[Any, ...]:
-    """The driver function that encodes a tensor map, and then its arguments."""
+    """Return the driver function that encodes a tensor map, followed by its arguments."""
     head = (
         cu.CUtensorMapDataType(described.data_type),
         len(described.shape),

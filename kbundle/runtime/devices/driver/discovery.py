@@ -10,7 +10,7 @@ _known: list[tuple[Gpu, ...]] = []
 
 
 def gpus() -> tuple[Gpu, ...]:
-    # Racing threads may each make a set. All of them then use the one that arrived first.
+    # Threads that race here may each append a tuple. All of them then use the first.
     if not _known:
         initialise()
         count = call(cu.cuDeviceGetCount)
@@ -19,7 +19,7 @@ def gpus() -> tuple[Gpu, ...]:
 
 
 def forget() -> None:
-    """Start over, for when the driver itself has. Earlier resources are not released."""
+    """Forget the GPUs after the driver has been reset. Their resources are not released."""
     for devices in _known:
         for device in devices:
             device.context.forgotten = True
@@ -28,11 +28,14 @@ def forget() -> None:
 
 
 def gpu(ordinal: int | None = None) -> Gpu:
-    """A GPU by number. The default is the one current on this thread, or else the first."""
+    """Return a GPU by its number. The default is this thread's current GPU, or else the first."""
     devices = gpus()
     if ordinal is None:
         status, current = cu.cuCtxGetDevice() if len(devices) > 1 else (True, 0)
         ordinal = 0 if status else int(current)
     if ordinal not in range(len(devices)):
-        raise ArgumentError(f"There is no GPU {ordinal}: the driver offers {len(devices)}.")
+        raise ArgumentError(
+            f"There is no GPU {ordinal}: the driver offers {len(devices)}.",
+            "GPUs are numbered from 0. Use one of those, or add this one to CUDA_VISIBLE_DEVICES.",
+        )
     return devices[ordinal]

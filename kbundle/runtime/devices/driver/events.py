@@ -2,7 +2,7 @@
 
 from cuda.bindings import driver as cu
 
-from kbundle.runtime.devices.driver.api import beside_stream_captures, failure
+from kbundle.runtime.devices.driver.api import failure, relaxed_capture_mode
 from kbundle.runtime.devices.driver.context import Context
 
 
@@ -16,8 +16,8 @@ class Event:
     def record(self, stream: int) -> None:
         self._context.do(cu.cuEventRecord, self._handle, stream)
 
-    def precede(self, stream: int) -> None:
-        """Make later work on `stream` wait for it."""
+    def make_stream_wait(self, stream: int) -> None:
+        """Make later work on `stream` wait for this event."""
         self._context.do(cu.cuStreamWaitEvent, stream, self._handle, 0)
 
     def reached(self) -> bool:
@@ -28,7 +28,7 @@ class Event:
         return not status
 
     def synchronize(self) -> None:
-        with beside_stream_captures():
+        with relaxed_capture_mode():
             self._context.do(cu.cuEventSynchronize, self._handle)
 
     def microseconds_since(self, start: "Event") -> float:

@@ -1,4 +1,4 @@
-"""kbundle's own graphs."""
+"""Builds and launches the CUDA graphs behind `kbundle.graph`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from kbundle.runtime.devices.driver.descriptors import attributes_of, node_id, n
 
 
 class Chain:
-    """A chain of kernel nodes, instantiated."""
+    """An instantiated graph whose kernel nodes run one after another."""
 
     def __init__(self, context: Context, nodes: Sequence[Node]) -> None:
         self._context, self._nodes = context, nodes

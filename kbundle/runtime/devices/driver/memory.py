@@ -1,4 +1,4 @@
-"""A GPU's memory: who owns each allocation, and when it is freed or used again."""
+"""Allocates a GPU's memory, and decides when each allocation is freed or reused."""
 
 import threading
 import weakref
@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from cuda.bindings import driver as cu
 
 from kbundle.model.errors import DriverError
-from kbundle.runtime.devices.driver.api import beside_stream_captures, failure
+from kbundle.runtime.devices.driver.api import failure, relaxed_capture_mode
 from kbundle.runtime.devices.driver.context import Context, Owner
 from kbundle.runtime.devices.driver.events import Event
 from kbundle.runtime.devices.driver.pool import Pool, PooledBlock, with_headroom
 from kbundle.runtime.devices.driver.stream_captures import StreamCaptures
 
 Spares = dict[int, list[tuple[int, object]]]
-"""Addresses and owners, by size."""
+"""The address and owner of each freed allocation that awaits reuse, by size."""
 
 
 class _Recycling(threading.local):
@@ -57,7 +57,7 @@ class GpuMemory:
     def keep_for_graph(self, stream: int, addresses: Iterable[int]) -> None:
         if not self._owners or stream <= 1:
             return
-        with self._context.current(), beside_stream_captures():
+        with self._context.current(), relaxed_capture_mode():
             ranges = [cu.cuMemGetAddressRange(address) for address in addresses if address]
         found = (self._owners.get(int(base)) for status, base, _ in ranges if not status)
         if owners := list(filter(None, found)):
@@ -71,7 +71,8 @@ class GpuMemory:
     def recycling(self) -> Iterator[Spares]:
         """Reuse whatever this thread frees, since allocating and freeing would swamp a timing.
 
-        The thread must wait for its work before it allocates again. Yields what waits for reuse.
+        The thread must wait for its work before it allocates again. The value that this yields
+        holds the allocations that await reuse.
         """
         spares: Spares = defaultdict(list)
         self._recycling.spares = spares
@@ -86,7 +87,7 @@ class GpuMemory:
 
     def _allocate(self, size: int) -> tuple[int, Owner]:
         self._stream_captures.sweep()
-        with self._context.current(), beside_stream_captures():
+        with self._context.current(), relaxed_capture_mode():
             status, address = cu.cuMemAlloc(max(size, 1))
             if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY and self._pool.clear():
                 status, address = cu.cuMemAlloc(max(size, 1))

@@ -1,7 +1,7 @@
-"""Workspaces that wait to be used again, each behind an event on the stream that used it last.
+"""Pools idle workspace memory by stream. Each block has an event that marks its last use.
 
-Between two powers of two, a stream keeps no more blocks than it has had in use at once. Only
-recent streams keep any.
+For each range of sizes between two powers of two, a stream keeps no more blocks than it has had in
+use at once. Only the most recently used streams keep any.
 """
 
 from dataclasses import dataclass
@@ -19,29 +19,33 @@ class PooledBlock:
     owner: object
     last_use: Event
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self.last_use.synchronize()
 
 
 class Pool:
     def __init__(self) -> None:
         self._idle: dict[int, list[PooledBlock]] = {}
-        """By stream, the least recently used first."""
+        """The idle blocks of each stream. The least recently used stream is first."""
         self._lock = Lock()
 
     def take(self, size: int, stream: int) -> PooledBlock | None:
-        """The smallest that fits. If none does, one is freed to make way for a larger."""
+        """Remove and return the stream's smallest block that fits, or None.
+
+        If the blocks of similar size are all too small, one is freed to make way for a larger one.
+        """
         with self._lock:
             blocks = self._idle.get(stream, [])
-            # Never a much larger one, since the caller may keep it for good as a result.
+            # A much larger block is never given out, since the caller may keep it as a result.
             if not (alike := [b for b in blocks if b.size.bit_length() == size.bit_length()]):
                 return None
             fitting = [block for block in alike if block.size >= size]
             blocks.remove(block := min(fitting or alike, key=lambda block: block.size))
         if not fitting:
             return None
-        # A new stream may have a destroyed one's handle, and the per-thread streams share one.
-        block.last_use.precede(stream)
+        # The same handle need not mean the same stream: a destroyed stream's handle can be reused,
+        # and all per-thread streams share one.
+        block.last_use.make_stream_wait(stream)
         return block
 
     def put(self, block: PooledBlock, stream: int) -> None:
@@ -53,13 +57,16 @@ class Pool:
                 del self._idle[next(iter(self._idle))]
 
     def clear(self) -> bool:
-        """Free them all, and return whether there were any."""
+        """Free every idle block, and return whether there were any."""
         with self._lock:
             idle, self._idle = self._idle, {}
         return any(idle.values())
 
 
 def with_headroom(size: int) -> int:
-    """Up to an eighth more, so that a size which creeps up does not allocate every time."""
+    """Round a size up, so that a size which grows slowly does not allocate every time.
+
+    The step is at most an eighth of the size, but at least 256 bytes.
+    """
     step = 1 << max(size.bit_length() - 4, 8)
     return max(-(-size // step), 1) * step

@@ -1,4 +1,4 @@
-"""The `Device` that is real."""
+"""Implements `Device` for a real GPU."""
 
 import ctypes
 import math
@@ -11,13 +11,13 @@ from cuda.bindings import driver as cu
 
 from kbundle.model.code import Function, Module
 from kbundle.model.devices import Profile
-from kbundle.runtime.devices.device import Binding, Device, Node, Objection, Probe, Submit
+from kbundle.runtime.devices.device import ArgumentProblem, Binding, Device, Node, Probe, Submit
 from kbundle.runtime.devices.driver import callbacks
 from kbundle.runtime.devices.driver.api import (
-    beside_stream_captures,
     call,
     failure,
     raw,
+    relaxed_capture_mode,
     require,
     version,
 )
@@ -26,7 +26,7 @@ from kbundle.runtime.devices.driver.descriptors import (
     attributes_of,
     encoding_of,
     grid_setter,
-    shaped,
+    set_geometry,
 )
 from kbundle.runtime.devices.driver.events import Event
 from kbundle.runtime.devices.driver.graphs import Chain
@@ -57,16 +57,16 @@ class Gpu(Device):
         self.l2_size = self.attribute("L2_CACHE_SIZE")
         self.memory = GpuMemory(self.context, self.profile.name)
 
-    def objection(self, home: int | None, *, launching: bool) -> Objection | None:
+    def array_problem(self, home: int | None, *, launching: bool) -> ArgumentProblem | None:
         if home is None and launching:
-            return Objection(
-                "is a placeholder, which only `warm`, `resolve` and a dry run can take. "
-                "Pass device memory"
+            return ArgumentProblem(
+                "is a placeholder, which only `warm`, `resolve` and a dry run can take",
+                "Pass device memory.",
             )
         if home in (None, self.ordinal):
             return None
-        return Objection(
-            f"is on GPU {home}, but the launch is on GPU {self.ordinal}. Move it there"
+        return ArgumentProblem(
+            f"is on GPU {home}, but the launch is on GPU {self.ordinal}", "Move it there."
         )
 
     def locate(self, address: int) -> int:
@@ -95,7 +95,7 @@ class Gpu(Device):
     def write(self, address: int, data: Any) -> None:
         if not (size := memoryview(data).nbytes):
             return
-        with self.context.current(), beside_stream_captures(), ExitStack() as cleanup:
+        with self.context.current(), relaxed_capture_mode(), ExitStack() as cleanup:
             stream = 0
             # Any use of the legacy stream would spoil the capture of a blocking stream.
             if self.in_stream_capture(0):
@@ -130,11 +130,11 @@ class Gpu(Device):
             return
         event = Event(self.context, timed=False)
         event.record(producer)
-        event.precede(stream)
+        event.make_stream_wait(stream)
 
     def load(self, module: Module) -> Any:
         require(module.cuda, "This bundle's code")
-        with beside_stream_captures():
+        with relaxed_capture_mode():
             image = bytes(module.image)
             return self.context.do(cu.cuLibraryLoadData, image, None, None, 0, None, None, 0)
 
@@ -152,11 +152,11 @@ class Gpu(Device):
         return True
 
     def module_handle(self, module: Any) -> int:
-        with beside_stream_captures():
+        with relaxed_capture_mode():
             return int(self.context.do(cu.cuLibraryGetModule, module))
 
     def variable(self, module: Any, symbol: str) -> int:
-        with self.context.current(), beside_stream_captures():
+        with self.context.current(), relaxed_capture_mode():
             status, address, _ = cu.cuLibraryGetGlobal(module, symbol.encode())
             if status == cu.CUresult.CUDA_ERROR_NOT_FOUND:
                 status, address, _ = cu.cuLibraryGetManaged(module, symbol.encode())
@@ -165,7 +165,7 @@ class Gpu(Device):
         return int(address)
 
     def function(self, module: Any, function: Function) -> Any:
-        with self.context.current(), beside_stream_captures():
+        with self.context.current(), relaxed_capture_mode():
             kernel = call(cu.cuLibraryGetKernel, module, function.symbol.encode())
             handle = call(cu.cuKernelGetFunction, kernel)
             if version() >= (12, 4):
@@ -173,7 +173,8 @@ class Gpu(Device):
         return handle
 
     def permit(self, handle: Any, function: Function, geometry: Geometry) -> None:
-        # Always the most there is, so that threads with different needs cannot undo each other.
+        # Always ask for the maximum, so that threads with different needs cannot undo each other's
+        # setting.
         attributes = cu.CUfunction_attribute
         if geometry.shared + function.static_shared > DEFAULT_SHARED:
             attribute = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -189,7 +190,8 @@ class Gpu(Device):
         )
 
     def set_printf_buffer(self, size: int) -> None:
-        # Once a kernel has printed, the driver refuses even the size that it has.
+        # Once a kernel has printed, the driver refuses to set this limit, even to its current
+        # value.
         if self.context.do(cu.cuCtxGetLimit, limit := cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE) != size:
             self.context.do(cu.cuCtxSetLimit, limit, size)
 
@@ -204,7 +206,7 @@ class Gpu(Device):
         call(cu.cuCtxSetCurrent, self.context.handle)
 
     def bind(self, node: Node, stream: int) -> Binding:
-        config = shaped(cu.CUlaunchConfig(), node.geometry)
+        config = set_geometry(cu.CUlaunchConfig(), node.geometry)
         config.hStream = cu.CUstream(stream)
         # Before capability 9.0 there is no dependent launch, and plain ordering is just as right.
         if attributes := attributes_of(node.geometry, dependent=self.profile.sm >= 90):
@@ -212,12 +214,13 @@ class Gpu(Device):
         submit: Submit = partial(cu.cuLaunchKernelEx, config, node.function, node.parameters, 0)
         if not self.is_alone:
             submit = _in_context_only(submit, self.context.handle)
-        return Binding(submit, grid_setter(config), partial(shaped, config))
+        return Binding(submit, grid_setter(config), partial(set_geometry, config))
 
     def stream_capture_probe(self, stream: int) -> Probe | None:
         if stream <= 1:
             return None
-        # Through the bindings, which make an enum of each result, asking costs as much as a launch.
+        # The bindings make an enum of each result, so asking through them would cost as much as a
+        # launch.
         ask, state = raw("cuStreamIsCapturing", None), ctypes.c_int()
         return Probe(partial(ask, ctypes.c_void_p.from_param(stream), ctypes.byref(state)), state)
 
@@ -234,6 +237,7 @@ class Gpu(Device):
 
 
 def _in_context_only(submit: Submit, context: int) -> Submit:
+    """Wrap `submit` so that it fails, and launches nothing, when another context is current."""
     get_current = cu.cuCtxGetCurrent
 
     def checking() -> tuple[int]:

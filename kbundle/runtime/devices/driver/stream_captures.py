@@ -15,11 +15,11 @@ class StreamCaptures:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._held: dict[int, tuple[GraphWatch, set[object]]] = {}
-        """By the id of the capture."""
+        """The watch on each graph and the owners of its memory, by the id of its capture."""
         self._lock = Lock()
 
     def hold(self, stream: int, owners: Collection[object]) -> None:
-        """Give `owners` to the graph that `stream` is being captured into."""
+        """Keep `owners` alive for as long as the graph that `stream` is being captured into."""
         state, capture, graph = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_void_p()
         results = map(ctypes.byref, (state, capture, graph))
         with self._context.current(), self._lock:
@@ -32,6 +32,6 @@ class StreamCaptures:
             self._held[capture.value][1].update(owners)
 
     def sweep(self) -> None:
-        """Let go of what destroyed graphs held. Their own callback may not call CUDA."""
+        """Release the memory of destroyed graphs. A graph's own callback may not call CUDA."""
         with self._lock:
             self._held = {key: held for key, held in self._held.items() if not held[0].gone()}
