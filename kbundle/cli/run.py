@@ -1,8 +1,11 @@
-"""`kbundle run`: becomes a program whose captured kernels are served from a bundle."""
+"""`kbundle run`: starts a program whose captured kernels are served from a bundle."""
 
+import json
 import os
 import signal
 import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,6 +13,7 @@ import click
 
 from kbundle.cli import options
 from kbundle.model.errors import Error, UsageError
+from kbundle.system import parenting
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127
 
@@ -26,29 +30,68 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 @click.option("--sha256", metavar="HEX", help="Serve only the bundle that has this digest.")
 @click.option("--only", multiple=True, metavar="NAME", help="Serve just such kernels. Repeatable.")
 @options.host_code
-def run(bundle: Path, only: tuple[str, ...], command: tuple[str, ...], **rest: Any) -> None:
+@click.option("--stats", is_flag=True, help="Print hits, misses and time when the program ends.")
+@click.option(
+    "--stats-json",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    metavar="FILE",
+    help="Write those figures to FILE as JSON.",
+)
+def run(
+    bundle: Path,
+    only: tuple[str, ...],
+    command: tuple[str, ...],
+    stats: bool,
+    stats_json: Path | None,
+    **rest: Any,
+) -> None:
     """Run a program on a bundle's captured kernels.
 
-    This becomes CMD, so signals and the exit status are the program's own.
+    Signals and the exit status are the program's own.
     """
     from kbundle.providers.captured.environment import prepare
     from kbundle.providers.captured.options import ServeOptions
 
     if not command:
-        raise click.UsageError("Give the command to run after `--`.")
+        raise click.UsageError("There is no command to run. Give one after `--`.")
     try:
         environment = prepare(ServeOptions.of(bundle, only=only or None, **rest), command[0])
     except Error as error:
         _fail(error, 2 if isinstance(error, UsageError) else 1)
-    # Python ignores these, and a program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
     try:
+        if stats or stats_json:
+            _run_counting(command, environment, stats, stats_json)
+        for number in parenting.IGNORED_BY_PYTHON:
+            signal.signal(number, signal.SIG_DFL)
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_RUN
         _fail(f"Cannot start {command[0]!r}: {cause}. Correct the command.", status)
+
+
+def _run_counting(
+    command: Sequence[str], environment: Mapping[str, str], prints: bool, path: Path | None
+) -> NoReturn:
+    """Stay as the program's parent, so that the figures appear however it ends."""
+    from kbundle.cli.terminal import show, show_error
+    from kbundle.model.records import encoded
+    from kbundle.pipeline.stats import run_counting
+    from kbundle.system.files import write_file
+
+    try:
+        report = run_counting(command, environment)
+    except Error as error:
+        _fail(error, 1)
+    try:
+        if path:
+            write_file(path, json.dumps(encoded(report), indent=1).encode())
+        if prints:
+            with redirect_stdout(sys.stderr):
+                show(report, "text")
+    except (Error, OSError) as error:
+        show_error(error, as_json=False)
+    parenting.exit_with(report.status)
 
 
 def _fail(error: object, status: int) -> NoReturn:

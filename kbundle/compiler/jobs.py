@@ -1,4 +1,4 @@
-"""What is asked of a compiler and what it answers. A job is self-contained, so it runs anywhere."""
+"""Defines a compiler's jobs and their outcomes. A job is self-contained, so it runs anywhere."""
 
 import io
 import json
@@ -28,7 +28,7 @@ class Unit:
     """A translation unit: all that the candidates of one module have in common."""
 
     program: Program
-    """With no `entry`."""
+    """The program that the candidates share, with an empty `entry`."""
     constants: Mapping[str, Value]
     """The parameters that `entry` does not name: macros, or a Python kernel's constants."""
     target: Target
@@ -37,7 +37,7 @@ class Unit:
     def of(
         cls, kernel: KernelSpec | KernelTable, params: Mapping[str, Value], target: Target
     ) -> tuple["Unit", str]:
-        """A candidate's unit, and its entry there."""
+        """Return a candidate's unit, and its entry in that unit."""
         bound, constants = kernel.language.bind(kernel.program, params)
         return cls(replace(bound, entry=""), constants, target), bound.entry
 
@@ -54,11 +54,11 @@ class Unit:
 
 @dataclass(frozen=True)
 class Translation(Record):
-    """What a front end made of a unit. Any of its kernels can be assembled from this alone."""
+    """The front end's output for a unit. Any of its kernels can be assembled from this alone."""
 
     ptx: str
     symbols: Mapping[str, str]
-    """By entry."""
+    """The symbol of each entry."""
     signatures: Mapping[str, str]
     """For each entry that can be assembled, a symbol that spells its parameter types."""
     annotated: Sequence[str]
@@ -73,29 +73,29 @@ class Job:
     unit: Unit
     entries: tuple[str, ...]
     snapshot: Snapshot = field(default_factory=Snapshot)
-    """Filled in as the job is sent."""
+    """The files to compile from. The runner fills this in as it sends the job."""
     symbols: tuple[str, ...] | None = None
-    """The entries' symbols. Given these, the module must hold no other kernel."""
+    """The entries' symbols. If they are given, the module must hold no other kernel."""
     describe: bool = False
     """Answer with a `SourceInfo` for the one entry, which may be a pattern, and compile nothing."""
     translate: bool = False
     """Answer with a `Translation` of the whole unit, or with nothing if it does not compile."""
     translated: "Outcome | None" = None
-    """The answer to such a job, to start from in place of the source."""
+    """The outcome of a `translate` job, to start from in place of the source."""
 
     @property
     def name(self) -> str:
-        """Tells it from the other jobs of its unit."""
+        """A digest that distinguishes this job from the other jobs of its unit."""
         mode = self.describe, self.translate, self.translated is not None
         return digest([self.entries, self.symbols, mode])
 
 
 @dataclass(frozen=True)
 class Outcome(Record):
-    """Each entry of a job is either in `functions` or in `rejected`."""
+    """The result of a job. Each of the job's entries is either in `functions` or in `rejected`."""
 
     toolchain: Toolchain
-    """The tools that this depends on."""
+    """The tools that this outcome depends on."""
     module: Module | None = None
     functions: Mapping[str, Function] = field(default_factory=dict)
     rejected: Mapping[str, str] = field(default_factory=dict)
@@ -105,22 +105,24 @@ class Outcome(Record):
     reads: tuple[str, ...] = ()
     """The paths of the project that the compiler tried, whether or not anything was there."""
     system_reads: tuple[str, ...] = ()
-    """The same for installed software. A path may start with a `<root>` that `locate` knows."""
+    """The tried paths of installed software. One may start with a label that `locate` resolves."""
     seen_outside: Mapping[str, str] = field(default_factory=dict)
-    """The fingerprints of those that it found on its own machine, and not in the snapshot."""
+    """The fingerprint of each path that the worker looked up outside the snapshot."""
     cacheable: bool = True
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """What the compiler says of its one kernel, in JSON and with nothing of this machine."""
+    """The compiler's JSON metadata for the job's one kernel, with nothing specific to a machine."""
     front_end: str = ""
-    """A digest of what the compiler's front end made of it, if the back end gives one."""
+    """A digest of the front end's output for the kernel, if the back end gives one."""
     asked: Mapping[str, int] = field(default_factory=dict)
     """The attributes of the device that the kernel read as it compiled, with the answers."""
     translation: Translation | None = None
     artifacts: tuple[Artifact, ...] = ()
     """The code for the host that the compiler made together with the module."""
+    seconds: float | None = field(default=None, compare=False)
+    """How long a captured kernel took to compile, less its JIT's imports."""
 
     def after(self, earlier: "Outcome") -> "Outcome":
-        """This, as made from an `earlier` outcome, and so from all that that was made from."""
+        """Return this outcome with the dependencies of the `earlier` one that it was made from."""
         return replace(
             self,
             toolchain={**earlier.toolchain, **self.toolchain},
@@ -151,4 +153,4 @@ class CrashError(Exception):
 
 
 class SpentWorkerError(Exception):
-    """What earlier jobs left in the worker would shape this one, so it needs a new worker."""
+    """The job needs a new worker, since state that earlier jobs left would affect its outcome."""

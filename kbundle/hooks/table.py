@@ -1,4 +1,4 @@
-"""The JITs that kbundle captures. Each is a row here, and a folder of the same name in `jits`.
+"""Lists the JITs that kbundle captures. Each has a row here, and a folder of its name in `jits`.
 
 A folder's `install(answers, cache)` is called once its row's module has been imported. If the JIT
 has a compiler of its own, the folder has a `backend.BACKEND` too. Every process of a served program
@@ -25,19 +25,25 @@ class Jit:
         telltale: str | None = None,
         packs: tuple[str, ...] = (),
     ) -> None:
-        """`module` is the one whose import wakes it, and is part of `package` unless that is given.
-        The first of `distributions` names what the versions are of, and the rest are others that
-        may have brought it.
+        """Describe a JIT whose tested releases run from `oldest` to `newest`.
 
-        `cache_variable` names the folder of its own cache. `compiles_with` names an earlier row.
-        The names of all its kernels start with `prefix`.
+        Importing `module` installs the JIT's adapter. `package` defaults to that module's top-level
+        package. The first of `distributions` is the one that the versions refer to, and the others
+        may provide the same package. With `tries_newer`, a release after `newest` is tried, not
+        refused.
 
-        If it `is_optional`, an unsupported release is only reported, and fails no replay. If it
-        also `steps_aside`, its folder's `step_aside` is called, and reports only what it compiles.
+        `cache_variable` is the environment variable for the JIT's own cache folder. `compiles_with`
+        names the earlier row whose compiler it uses. The names of all its kernels start with
+        `prefix`.
 
-        A file in its cache that matches `telltale` shows a process that capture did not reach.
+        With `is_optional`, an unsupported release is reported, and does not fail a replay. With
+        `steps_aside` too, the folder's `step_aside` is called, and reports only the kernels that
+        the JIT really compiles.
 
-        `packs` are the modules of its optional packages of prebuilt kernels. Its folder's
+        `telltale` is a glob. A file in the JIT's cache that matches it shows that some process was
+        not captured.
+
+        `packs` are the modules of the JIT's optional packages of prebuilt kernels. The folder's
         `packs.seek` is called when a program first looks for one, whether or not it is installed.
         """
         self.title, self.module, self.distributions = title, module, distributions
@@ -125,3 +131,14 @@ JITS = {
         packs=("flashinfer_cubin", "flashinfer_jit_cache"),
     ),
 }
+
+
+def owner_of(jit: str, kernel: str) -> str:
+    """The row that a kernel is reported under: the one whose prefix it has, or else its JIT's."""
+    named = (name for name, row in JITS.items() if row.prefix and kernel.startswith(row.prefix))
+    return next((name for name in named if JITS[name].compiles_with == jit), jit)
+
+
+def title_of(name: str) -> str:
+    """What users call a JIT. A tool that has no row, such as nvcc, goes by its name."""
+    return "torch.compile" if name == "inductor" else JITS[name].title if name in JITS else name

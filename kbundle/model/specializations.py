@@ -1,7 +1,7 @@
 """What a JIT would compile for a call of a captured kernel, as data."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -140,12 +140,15 @@ class Specialization:
         return sum(leaf.is_one or leaf.multiple_of > 1 for leaf in self.assumed)
 
     def generic(self, *, integers: bool = True, pointers: bool = False) -> "Specialization":
-        """The variant that assumes nothing of those arguments."""
+        """The variant that assumes nothing of its integers, its pointers, or both."""
+        passed = ((path, leaf) for path, leaf in self.leaves() if isinstance(leaf, Passed))
+        return self.relaxed(
+            {path for path, leaf in passed if (pointers if leaf.type[0] == "*" else integers)}
+        )
 
-        def relaxed(leaf: Passed) -> Passed:
-            return Passed(leaf.type) if (pointers if leaf.type[0] == "*" else integers) else leaf
-
-        return self._mapped(relaxed)
+    def relaxed(self, paths: Container[Path]) -> "Specialization":
+        """The variant that assumes nothing of the arguments at these paths."""
+        return self._mapped(lambda path, leaf: Passed(leaf.type) if path in paths else leaf)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -176,16 +179,18 @@ class Specialization:
     @cached_property
     def shape(self) -> bytes:
         """Equal for all that could serve one call."""
-        bare = self._mapped(lambda leaf: Passed(leaf.type))
+        bare = self._mapped(lambda _, leaf: Passed(leaf.type))
         return compact(bare.to_json() | dict.fromkeys(("symbol", "target", *_SPARSE)))
 
-    def _mapped(self, change: Callable[[Passed], Passed]) -> "Specialization":
-        def visit(argument: Argument) -> Argument:
+    def _mapped(self, change: Callable[[Path, Passed], Passed]) -> "Specialization":
+        def visit(path: Path, argument: Argument) -> Argument:
             if isinstance(argument, Group):
-                return replace(argument, items=tuple(map(visit, argument.items)))
-            return change(argument) if isinstance(argument, Passed) else argument
+                items = (visit((*path, n), item) for n, item in enumerate(argument.items))
+                return replace(argument, items=tuple(items))
+            return change(path, argument) if isinstance(argument, Passed) else argument
 
-        return replace(self, arguments={name: visit(a) for name, a in self.arguments.items()})
+        placed = enumerate(self.arguments.items())
+        return replace(self, arguments={name: visit((n,), a) for n, (name, a) in placed})
 
 
 def as_param(argument: Argument) -> Value:

@@ -14,10 +14,11 @@ from kbundle.bundle.writer import Contents, write_bundle
 from kbundle.compiler.pool import Workers, usable_cores
 from kbundle.model.errors import BundleError, StaleError, UsageError, listing
 from kbundle.model.recipe import ParsedRecipe
-from kbundle.pipeline import gates
+from kbundle.model.warning import warning
+from kbundle.pipeline import gates, miss_logs
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.selection import select
-from kbundle.providers.provider import BucketName, Selection, Task
+from kbundle.providers.provider import BucketName, Saving, Selection, Task
 from kbundle.system.files import write_file
 from kbundle.system.progress import SILENT, Progress
 
@@ -38,6 +39,7 @@ class PruneReport:
     builds: int = 0
     """Those that ship whole, such as nvcc's."""
     build_bytes: int = 0
+    savings: Sequence[Saving] = ()
 
 
 def prune(
@@ -56,7 +58,9 @@ def prune(
     selection = select(project, traces, skip_unservable=skip_unservable)
     parts = [provider.prune(selection, Task(workers, progress)) for provider in project.providers]
     tools = {"kbundle": kbundle.__version__, "zstd": ".".join(map(str, zstandard.ZSTD_VERSION))}
-    contents = Contents(recipe.name, True, Origin(tools))
+    selection.notes.update(selection.stale_line_warnings())
+    origin = Origin(tools, inputs=miss_logs.origin_inputs(selection.listed_requests))
+    contents = Contents(recipe.name, True, origin)
     for part in parts:
         contents |= part.contents
     if not (contents.variants or any(build.files for build in contents.builds)):
@@ -85,6 +89,7 @@ def prune(
         error=error,
         builds=sum(bool(build.files) for build in contents.builds),
         build_bytes=sum(file.size for build in contents.builds for file in build.files),
+        savings=[saving for part in parts for saving in part.savings],
     )
 
 
@@ -108,9 +113,10 @@ def _previous(recipe: ParsedRecipe, output: Path) -> Bundle | None:
 def _notes(project: Project, selection: Selection) -> Iterator[str]:
     yield from sorted(selection.notes)
     if zeros := sorted({t.workload for t in selection.traces.values() if t.readback == "zeros"}):
-        yield f"Workload {listing(zeros)} read zeros in place of results."
+        yield warning("read-zeros", f"Workload {listing(zeros)} read zeros in place of results.")
     if ignored := sorted({result.kernel for result in project.tuning.rebucketed}):
-        yield (
+        yield warning(
+            "winners-unused",
             f"tuning.json has winners of {listing(ignored)} under another `tune_by`. They are not "
-            "used: run `kbundle tune`, and drop them with `kbundle tune --clean`."
+            "used: run `kbundle tune`, and drop them with `kbundle tune --clean`.",
         )

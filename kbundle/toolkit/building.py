@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,7 @@ from kbundle.compiler.cache import Cache
 from kbundle.model.builds import DEVICE_KINDS, Artifact, Build, Inputs, hidden, labels
 from kbundle.model.encoding import compact, digest
 from kbundle.system.stand_ins import behind
-from kbundle.toolkit import loading
+from kbundle.toolkit import compile_times, loading
 from kbundle.toolkit.labelling import Labelling, torchs_release
 from kbundle.toolkit.observing import observe
 from kbundle.toolkit.request import Request
@@ -24,7 +25,7 @@ from kbundle.toolkit.uncapturable import Uncapturable
 TOOL = "nvcc"
 PREFIX = f"{TOOL}."
 _OBSERVING = ("labelling.py", "observer.c", "observing.py", "roots.py")
-"""What a cached build is known to have read depends on these."""
+"""The files that decide what a build is seen to read. Their text is in the cache's key."""
 _ATTRIBUTE = re.compile(rb"__\w+__\s*\((?:[^()]|\([^()]*\))*\)")
 _KERNEL = re.compile(rb"__global__[\w\s]*?(\w+)\s*\(|&\s*(?:\w+::)*(\w+)\s*<")
 _TARGET = re.compile(r"--?(arch|code|gencode|generate-code|gpu-architecture|gpu-code)")
@@ -32,7 +33,7 @@ _ARCHITECTURE = re.compile(r"(?:sm|compute)_\d+[af]?")
 
 
 class Builder:
-    """It goes through kbundle's cache, which also holds a build to the real tools' releases."""
+    """Builds one request through kbundle's cache, whose key includes the real tools' versions."""
 
     def __init__(self, request: Request, home: str) -> None:
         self._request, self._home = request, home
@@ -44,9 +45,11 @@ class Builder:
         return self._shelf.find(self._request)
 
     def compile(self) -> Product:
-        """Raises Rejected or Uncapturable."""
+        """Run the build with the real tools, and cache it. Raises Rejected or Uncapturable."""
         request = self._request
+        began = time.monotonic()
         seen = observe(request, self._home)
+        compile_times.remember(request.key, time.monotonic() - began)
         labelling = Labelling(request, seen, self._shelf.states, self._home)
         if lacking := next((path for path in request.outputs if not os.path.isfile(path)), None):
             raise Uncapturable(f"it does not write {lacking}")
@@ -54,7 +57,7 @@ class Builder:
         for path in (word for word in request.flags if word.startswith("/") and ".so" in word):
             if any(os.fsencode(f"\0{path}\0") in data for data in outputs):
                 raise Uncapturable(f"it will load {path} by that path, since that has no soname")
-        log = b"" if request.is_ninjas else _without_places(seen.log, request)
+        log = b"" if request.is_ninjas else _without_paths(seen.log, request)
         product = Product(outputs, log, *labelling.reads(torchs_release(request)))
         self._shelf.put(request.key, product)
         self._shelf.states.save()
@@ -62,7 +65,10 @@ class Builder:
 
 
 def name_of(request: Request) -> str:
-    """That of ninja's output, or of nvcc's first kernel, since its files may have random names."""
+    """Name a build after ninja's output, or after the first kernel that nvcc is given.
+
+    The names of nvcc's files are the last resort, since they may be random.
+    """
     texts = (_ATTRIBUTE.sub(b"", text) for text in request.texts.values())
     if not request.is_ninjas and (kernel := next(filter(None, map(_KERNEL.search, texts)), None)):
         return PREFIX + (kernel[1] or kernel[2]).decode()
@@ -71,7 +77,7 @@ def name_of(request: Request) -> str:
 
 
 def asked_by(request: Request) -> Build:
-    """With the inputs that are known before it is built."""
+    """Return the `Build` for a request, with only the inputs that are known before it is built."""
     return Build(TOOL, name_of(request), request.key, _inputs(request))
 
 
@@ -95,7 +101,7 @@ def described(request: Request, product: Product) -> Build:
 
 
 def product_of(build: Build) -> Product:
-    """This reads its artifacts."""
+    """Return the product that a shipped build holds. This reads the build's artifacts."""
     outputs = [bytes(item.data) for item in build.artifacts if item.kind not in ("log", "manifest")]
     log = b"".join(bytes(item.data) for item in build.artifacts if item.kind == "log")
     return Product(outputs, log, json.loads(build.read("manifest")))
@@ -122,7 +128,7 @@ def _inputs(request: Request) -> Inputs:
 
 
 def _programs(request: Request) -> list[str]:
-    """nvcc runs a host compiler too, which is gcc unless it is told of another."""
+    """Return the programs that a request runs, with nvcc's host compiler, by default gcc."""
     words = " ".join([*request.flags, *map(str, map(request.fact, ["NVCC_PREPEND_FLAGS"]))])
     named = re.findall(r"(?:-ccbin|--compiler-bindir)[= ](\S+)", words)
     hosts = [f"{path}/gcc" if os.path.isdir(path) else path for path in named]
@@ -138,8 +144,11 @@ def _identity(program: str, request: Request) -> str:
     return said.stdout.decode(errors="replace")
 
 
-def _without_places(log: bytes, request: Request) -> bytes:
-    """A library may look for a warning in it. The paths of this machine need not ship."""
+def _without_paths(log: bytes, request: Request) -> bytes:
+    """Remove this machine's paths from a build's log.
+
+    The log ships because a library may look for a warning in it.
+    """
     places = {os.path.dirname(path) for path in (*request.sources, *request.outputs)}
     for place in sorted({*places, *request.roots.paths.values()} - {"/"}, key=len, reverse=True):
         log = log.replace(os.fsencode(f"{place}/"), b"")

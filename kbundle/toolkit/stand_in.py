@@ -1,4 +1,4 @@
-"""The process that a program starts as `nvcc` or `ninja`. It serves hits, and hands on others."""
+"""Runs as a program's `nvcc` or `ninja`. It serves hits itself, and hands other calls on."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import gc
 import marshal
 import os
 import sys
+import time
 
+from kbundle.system import tally
 from kbundle.system.entries import Entries
 from kbundle.toolkit.request import of_call
 from kbundle.toolkit.shelf import Product, Shelf
@@ -22,7 +24,11 @@ SETTINGS, SERVED = "settings", "served"
 
 
 class Call:
-    """This process's arguments: the toolkit's folder, the tool, its script, and the program's."""
+    """One call of a stand-in.
+
+    Its arguments are the toolkit's folder, the tool, the tool's script, and then those that the
+    program gave.
+    """
 
     def __init__(self) -> None:
         self.home, self.tool, self.script, *self.arguments = sys.argv[1:]
@@ -40,6 +46,8 @@ class Call:
         except OSError as error:
             sys.exit(f"kbundle: cannot write {request.outputs[0]}: {error.strerror}.")
         os.write(2, product.log)
+        tally.count("nvcc", "hit")
+        tally.count("nvcc", "serving", time.process_time())
         if self.settings["is_checked"]:
             with open(os.path.join(self.home, SERVED), "a") as file:
                 file.write(f"{request.key}\n")

@@ -83,7 +83,8 @@ class Jit(Project):
 
     def copy(self, folder):
         shutil.copytree(self.folder, folder)
-        return Jit(folder)
+        (moved := Jit(folder)).report = getattr(self, "report", None)
+        return moved
 
     def served(self, *flags, on_miss="error", status=0, tools=False, **env):
         """From another folder and home, and unless `tools`, with no compiler or ninja."""

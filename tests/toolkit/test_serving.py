@@ -75,6 +75,18 @@ def test_another_target_is_a_miss_that_the_real_nvcc_builds_after_a_warning(cubi
     assert "nvcc: not found" in cubin.served(on_miss="compile", status=1).stderr
 
 
+def test_builds_have_a_part_in_what_ship_saves_and_in_what_run_counts(cubin):
+    def counted(**how):
+        cubin.served("--stats-json", path := cubin / "stats.json", **how)
+        return json.loads(path.read_text())["jits"]["nvcc"]
+
+    (saving,) = cubin.report["prune"]["savings"]
+    assert (saving["jit"], saving["compiles"], saving["seconds"] > 0) == ("nvcc", 1, True)
+    hit, miss = counted(), counted(on_miss="compile", tools=True, TARGET="sm_80")
+    assert (hit["hits"], hit["misses"], hit["compiling_seconds"]) == (1, 0, 0)
+    assert (miss["hits"], miss["misses"], miss["compiling_seconds"] > 0) == (0, 1, True)
+
+
 @pytest.mark.skipif(not shutil.which("ninja"), reason="needs ninja")
 def test_the_real_ninja_never_takes_a_served_library_for_its_own(library):
     def built(**variables):

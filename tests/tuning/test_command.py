@@ -106,7 +106,7 @@ def test_untuned_bucket_takes_the_default_and_fails_require_tuned(app):
     app.run("replay")
     assert "1 untuned (twice(pow2(n)=64) on h100)" in app.fails("prune", "--require-tuned")
     assert not (app / "app.kbundle").exists()
-    assert "1 untuned bucket of twice" in app.run("prune").stdout
+    assert "No winner is tuned for 1 of the buckets of twice" in app.run("prune").stdout
     assert app.shipped() == [("sm_90", 1)]
 
 

@@ -1,4 +1,4 @@
-"""Reports as text: a module for each of the pipeline's. Users' text is never read as markup."""
+"""Prints reports, with a module for each pipeline module. Users' text is never read as markup."""
 
 import os
 import sys
@@ -33,7 +33,10 @@ def quote(text: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A heading that starts with ">" aligns its column to the right. A log gets unfolded lines."""
+    """Print a table. A heading that starts with ">" aligns its column to the right.
+
+    Long cells are folded only on a terminal.
+    """
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -60,6 +63,12 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds:,.0f} s"
+
+
 def counted(count: int, noun: str) -> str:
     if count != 1:
         noun += "es" if noun.endswith(("ch", "ss")) else "s"
@@ -67,12 +76,12 @@ def counted(count: int, noun: str) -> str:
 
 
 def with_builds(text: str, candidates: int, builds: int) -> str:
-    """Adds the builds that ship whole to a count of candidates, or puts them in its place."""
+    """Add the builds that ship whole to a count of candidates, or replace a count of zero."""
     if not builds:
         return text
     return f"{text} and {counted(builds, 'build')}" if candidates else counted(builds, "build")
 
 
 def short_path(path: Path) -> str:
-    """A path as the user would type it from here."""
+    """Return a path as the user would type it in the current folder."""
     return min(os.path.relpath(path), str(path), key=len)

@@ -1,5 +1,6 @@
 from kbundle.cli.render import counted, note, say, short_path, size, with_builds
 from kbundle.model.errors import listing
+from kbundle.model.warning import warning
 from kbundle.pipeline.prune import PruneReport
 
 
@@ -12,15 +13,10 @@ def render(report: PruneReport) -> None:
             f"({size(report.cubin_bytes + report.build_bytes)} unpacked)",
             label="Shipped",
         )
-    if report.untuned:
-        kernels = listing(sorted({name.kernel for name in report.untuned}), most=4)
-        note(
-            f"{counted(len(report.untuned), 'untuned bucket')} of {kernels}. "
-            "`kbundle tune` finds winners on a GPU."
-        )
     if report.stale:
-        note(
+        text = (
             f"{counted(len(report.stale), 'stale winner')}, whose machine code has changed since "
             f"the race: {listing(map(str, report.stale), most=3)}. Run `kbundle tune`."
         )
+        note(warning("stale-winner", text))
     note(*report.notes)

@@ -1,7 +1,18 @@
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
-from kbundle.cli.render import build, check, prune, replay
+from kbundle.cli.render import build, check, counted, duration, prune, quote, replay, say
+from kbundle.hooks.table import title_of
+from kbundle.model.errors import listing
 from kbundle.pipeline.ship import ShipReport
+from kbundle.providers.provider import Remaining, Saving
+
+_FIXES = {
+    "host_code": "To ship that too, add `host_code = true` to [capture].",
+    "skip": "To ship that too, take it out of `skip`.",
+    None: "No key removes that, and a warning above says why.",
+}
 
 
 def render(report: ShipReport) -> None:
@@ -16,3 +27,28 @@ def render(report: ShipReport) -> None:
     for stage, part in ((replay, report.replay), (prune, report.prune), (check, checked)):
         if part:
             stage.render(part)
+    if report.prune and report.replay and report.prune.savings and not report.error:
+        _savings(report.prune.savings)
+        _remaining(report.replay.remaining)
+        if any(saving.jit == "inductor" for saving in report.prune.savings):
+            say("Dynamo still traces the Python of each compiled function.", label="Remains")
+
+
+def _savings(savings: Sequence[Saving]) -> None:
+    for (workload, device), group in groupby(savings, lambda item: (item.workload, item.device)):
+        own = sorted(group, key=lambda item: -item.seconds)
+        total = duration(sum(item.seconds for item in own))
+        say(f"{total} of compiling at each start of {workload} on {device}", label="Saves")
+        for item in own:
+            noun = "build" if item.jit == "nvcc" else "kernel"
+            untimed = f" ({item.untimed} not timed on this machine)" if item.untimed else ""
+            work = f"{duration(item.seconds)} for {counted(item.compiles, noun)}{untimed}"
+            quote(f"     {title_of(item.jit)}: {work}")
+
+
+def _remaining(remaining: Sequence[Remaining]) -> None:
+    if not any(item.work == "compile" for item in remaining):
+        say("No kernel is left for production to compile, in these workloads.", label="Remains")
+    for item in remaining:
+        text = f"Production still {item.work}s {listing(item.names, most=3)}. {_FIXES[item.key]}"
+        say(text, label="Remains", color="yellow")

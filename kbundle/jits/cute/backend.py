@@ -1,6 +1,7 @@
 """Runs CuTe's compiler on a traced module, in a worker that never sees its program."""
 
 import re
+import time
 from collections.abc import Mapping
 
 from kbundle.compiler.jobs import Outcome, Toolchain
@@ -36,15 +37,16 @@ class Cute(TracedBackend):
         if (here := cuda_version()) != payload["cuda"]:
             cause = f"it was traced for CuTe DSL's CUDA {payload['cuda']}, and this is {here}."
             return self.rejection(wanted, tools, cause, cacheable=False)
+        began = time.monotonic()
         with ir.Context() as context, ir.Location.unknown():
             context.enable_multithreading(False)
             try:
                 module = ir.Module.parse(payload["module"])
                 CuTeDSL._get_dsl().compiler_provider.compile(module, payload["pipeline"])
                 host, cubin = lowered.split(module.operation.get_asm())
-            except Exception as error:  # MLIR's, and its own of several kinds.
+            except Exception as error:  # MLIR and CuTe DSL raise errors of several types.
                 return self.rejection(wanted, tools, f"{error!s:.2000}")
-        return self.outcome(wanted, tools, cubin, launcher=host.encode())
+        return self.outcome(wanted, tools, cubin, began, launcher=host.encode())
 
 
 BACKEND = Cute()

@@ -1,4 +1,4 @@
-"""Takes the place of CuTe's compiler. Tracing comes before it, and the host's JIT after it."""
+"""Replaces CuTe's compiler, the step between tracing and the JIT compile of the host code."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -13,28 +13,30 @@ from cutlass.base_dsl import common, compiler
 from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
 
 from kbundle.hooks.patching import patch, require
+from kbundle.hooks.table import owner_of
 from kbundle.jits.cute import NAME, describing, launching, lowered, releases
 from kbundle.jits.cute.names import kernel_name
-from kbundle.jits.traced import Traced, leave, probing, setting
+from kbundle.jits.traced import Traced, leave_to_jit, probing, setting
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.devices.current import current_device
+from kbundle.system import tally
 
-_OF_ONE_COMPILE = ("compile_options", "kernel_info", "num_kernels")
-"""What the DSL forgets as soon as it has compiled."""
+_PER_COMPILE_STATE = ("compile_options", "kernel_info", "num_kernels")
+"""The attributes that the DSL resets as soon as it has compiled."""
 _NO_HOST_CODE = "CuTe DSL needs its host code. Set `host_code = true` in [capture]."
 _is_served = ContextVar("is_served", default=False)
-"""Whether the module in hand is the bundle's, which has been compiled already."""
+"""Whether the module being compiled comes from the bundle, and so is compiled already."""
 
 Listener = Callable[[Specialization, Code | None, Any], None]
 compiling: ContextVar[Listener | None] = ContextVar("compiling", default=None)
-"""Set for the length of a `cute.compile`. It is told of the function once that has its code."""
+"""The listener of the current `cute.compile`. It is called once the function has its code."""
 
 
 class _PendingFunction(launching.PendingFunction):
     def seal_specialization(self, spec: object) -> None:
-        """CuTe says this to every function that it compiles."""
+        """Finish the compile only for a real `spec`, since CuTe calls this on every function."""
         if spec is not None:
             self._finish().seal_specialization(spec)
 
@@ -43,16 +45,16 @@ class _Compile:
     """One call of `compile_and_cache`, which can be carried out after the DSL has moved on."""
 
     def __init__(
-        self, stock: Callable[..., Any], call: inspect.BoundArguments, keeps: bool
+        self, stock: Callable[..., Any], call: inspect.BoundArguments, may_cache: bool
     ) -> None:
-        """`keeps` says whether what CuTe compiles itself may go into its cache."""
-        self._stock, self._given, self._keeps = stock, call.arguments, keeps
+        """`may_cache` says whether CuTe may cache on disk what it compiles itself."""
+        self._stock, self._given, self._may_cache = stock, call.arguments, may_cache
         self._dsl, self._module = self._given["self"], self._given["module"]
-        self._state = {name: getattr(self._dsl, name) for name in _OF_ONE_COMPILE}
+        self._state = {name: getattr(self._dsl, name) for name in _PER_COMPILE_STATE}
         self._options, self._entry = self._dsl.compile_options, self._given["function_name"]
         self._arch = self._options.gpu_arch or self._dsl.envar.arch
 
-    def obstacle(self) -> str | None:
+    def why_uncapturable(self) -> str | None:
         if self._options.dump_ptx_path or self._options.dump_sass_path:
             return "it is asked to keep its PTX or SASS, which a bundle does not have."
         if self._options.options[compiler.LinkLibraries].value:
@@ -78,7 +80,7 @@ class _Compile:
         )
 
     def stock(self) -> Any:
-        with self._resumed(may_cache=self._keeps):
+        with self._resumed(may_cache=self._may_cache):
             return self._stock(**self._given)
 
     def served(self, host: bytes, cubin: bytes) -> Any:
@@ -121,7 +123,7 @@ def install(answers: Answers, *, is_replay: bool) -> None:
         kernel = kernel_name(call.arguments["funcBody"], call.arguments["full_args"])
         try:
             job = _Compile(stock, call, not is_replay)
-            cause = _NO_HOST_CODE if answers.mode is Mode.OFF else job.obstacle()
+            cause = _NO_HOST_CODE if answers.mode is Mode.OFF else job.why_uncapturable()
             compile_afresh: Callable[[], Any] = job.stock
             wanted = None if answers.skips(kernel) or cause else job.describe()
         except AttributeError as error:  # Only a compile shows what a later release's objects lack.
@@ -129,7 +131,7 @@ def install(answers: Answers, *, is_replay: bool) -> None:
             wanted, compile_afresh = None, partial(stock, self, *args, **kwargs)
         if not wanted:
             if cause and not answers.skips(kernel):
-                leave(answers, NAME, kernel, cause)
+                leave_to_jit(answers, NAME, kernel, cause)
             return launching.watched(compile_afresh(), None, None)
         traced, listener = Traced(wanted, cache(job.stock)), compiling.get()
 
@@ -138,7 +140,8 @@ def install(answers: Answers, *, is_replay: bool) -> None:
             if code and code.launcher:
                 function = job.served(code.launcher, bytes(code.module.image))
             else:
-                function = traced.stock()
+                with tally.Timed(owner_of(NAME, traced.wanted.kernel), "compiling"):
+                    function = traced.stock()
             if listener:
                 listener(traced.wanted, code, function)
             return launching.watched(function, traced.wanted, code)

@@ -31,6 +31,7 @@ class Search:
         is_fixed = autotuner.heuristic_type.name in ("TEMPLATE", "USER_AUTOTUNE", "FIXED")
         descends = meta.get("coordinate_descent_tuning") and not is_fixed
         self.is_on = bool(descends or meta.get("combo_tuning_groups"))
+        self._option = "coordinate_descent_tuning" if descends else "combo_kernels_autotune"
         autotuner.configs = _with_halves(autotuner)
         meta.update(_SWITCHED_OFF)
 
@@ -51,7 +52,7 @@ class Search:
         kwargs: Any,
     ) -> Any:
         """The config at which Inductor's search ends. None until it is tuned."""
-        question = asking("search", key.kernel, [vars(key)], {"searched": False})
+        question = asking("search", key.kernel, [vars(key)], {"searched": False}, self._option)
         if (decision := answers.decide(question)) is None:
             if cannot_benchmark(key.kernel):
                 return None

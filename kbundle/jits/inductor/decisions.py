@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from kbundle.hooks.patching import patch
-from kbundle.jits.inductor.questions import asking, microseconds, portable, source_digest, timing
+from kbundle.jits.inductor.questions import (
+    asking,
+    first_option,
+    microseconds,
+    portable,
+    source_digest,
+    timing,
+)
 from kbundle.model.encoding import digest
 from kbundle.model.winners import Decision
 from kbundle.providers.captured.answers import Answers, Question
@@ -71,7 +78,8 @@ def install_templates(answers: Answers) -> None:
         precision = torch.backends.cuda.matmul.fp32_precision
         facts = [name, inputs, precision, kwargs.get("hint_override"), sorted(map(_name, choices))]
         shapes = ", ".join(str(node.get_size()) for node in nodes[:3])
-        asked = asking("template", f"{name} {shapes}", facts, {"choice": _label(default)})
+        option = first_option("max_autotune", "max_autotune_gemm")
+        asked = asking("template", f"{name} {shapes}", facts, {"choice": _label(default)}, option)
         if decision := _ask(answers, asked):
             known = decision.timings or {"default": 1000 * _INSTANT}
             return {choice: known[n] / 1000 for n, choice in named.items() if n in known}
@@ -96,7 +104,8 @@ def install_fusion(answers: Answers) -> None:
             _combos[-1]["apart"] += time
             return time, path
         sizes = "x".join(map(str, (module.triton_.size_hints or {}).values())) or "a template"
-        asked = asking("fusion", sizes, [source_digest(module.__file__)], {"runs": True})
+        option = first_option("benchmark_fusion", "max_autotune", "max_autotune_gemm")
+        asked = asking("fusion", sizes, [source_digest(module.__file__)], {"runs": True}, option)
         if decision := _ask(answers, asked):
             time = decision.timings.get("kernel", 1000 * _INSTANT) / 1000
             return time if decision.config["runs"] else math.inf, module.__file__
@@ -126,7 +135,9 @@ def _install_combos(answers: Answers, scheduler: Any) -> None:
         if not (torch._inductor.config.benchmark_combo_kernel and nodes[0].is_gpu()):
             return bool(stock_compare(self, nodes))
         facts = [[_work_of(part) for part in node.get_nodes()] for node in nodes]
-        asked = asking("combo", f"{len(nodes)} kernels", facts, {"combine": True})
+        asked = asking(
+            "combo", f"{len(nodes)} kernels", facts, {"combine": True}, "benchmark_combo_kernel"
+        )
         if decision := _ask(answers, asked):
             return bool(decision.config["combine"])
         _combos.append(times := {"default": math.inf, "apart": 0.0})

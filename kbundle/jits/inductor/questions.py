@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,10 +20,18 @@ _OF_THE_DEVICE = re.compile(
 _under_way: list[object] = []
 
 
-def asking(kind: str, subject: str, facts: list[Any], default: Config) -> Question:
+def asking(
+    kind: str, subject: str, facts: list[Any], default: Config, option: str = ""
+) -> Question:
     """`subject` is for people, and `facts` tell it from any other."""
     key = TuningKey(f"{GENERATED}.{kind}_{digest(facts)[:12]}", {"of": subject}, (), ())
-    return Question(GENERATED, key, active_device().profile, default)
+    return Question(GENERATED, key, active_device().profile, default, option)
+
+
+def first_option(*names: str) -> str:
+    """Name the first of these options of Inductor's that the program has turned on."""
+    config = sys.modules["torch._inductor.config"]
+    return next((name for name in names if getattr(config, name, False)), "")
 
 
 def portable(text: str) -> str:

@@ -1,6 +1,7 @@
 """Runs nvcc as TileLang does, in a worker that never sees the kernel's program."""
 
 import os
+import time
 from collections.abc import Mapping
 from unittest import mock
 
@@ -45,13 +46,14 @@ class TileLang(TracedBackend):
         if other := sorted({name for name, _ in here.items() ^ expected.items()}):
             root, slash, rest = other[0].partition("/")
             cause = (
-                f"it includes {files.get(root, root)}{slash}{rest}, which this machine lacks or "
-                "has another of. Make that call in a workload."
+                f"it includes {files.get(root, root)}{slash}{rest}, which is missing or differs "
+                "on this machine. Make that call in a workload."
             )
             return self.rejection(wanted, tools, cause, cacheable=False)
         flags = [*own_flags(), *(files.get(f, f) for f in payload["flags"])]
         others = {name: value for name, value in os.environ.items() if not name.startswith("NVCC_")}
         others[REAL_TOOLS] = "1"  # This compile is kbundle's own, so no stand-in is to record it.
+        began = time.monotonic()
         try:
             with mock.patch.dict(os.environ, others | payload["variables"], clear=True):
                 cubin = nvcc.compile_cuda(source, "cubin", payload["arch"].split(), options=flags)
@@ -59,7 +61,7 @@ class TileLang(TracedBackend):
             # nvcc may have failed for want of memory or a host compiler.
             log = str(error).removeprefix(source)
             return self.rejection(wanted, tools, f"{log:.2000}", cacheable=False)
-        return self.outcome(wanted, tools, bytes(cubin), shared=payload["shared"])
+        return self.outcome(wanted, tools, bytes(cubin), began, shared=payload["shared"])
 
 
 BACKEND = TileLang()

@@ -1,4 +1,4 @@
-"""Takes the place of TileLang's cache, through which every kernel is compiled."""
+"""Replaces TileLang's kernel cache, through which every kernel is compiled."""
 
 import inspect
 from collections.abc import Callable
@@ -17,14 +17,15 @@ from kbundle.jits.tilelang.describing import Origin
 from kbundle.jits.tilelang.headers import Unfollowable
 from kbundle.jits.tilelang.releases import Route
 from kbundle.jits.tilelang.shortcuts import Call, watcher
-from kbundle.jits.traced import Pending, Traced, finished, leave, probing, shortcut
+from kbundle.jits.traced import Pending, Traced, finished, leave_to_jit, probing, shortcut
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Code, Mode
 from kbundle.runtime.launch.uses import note_use
+from kbundle.system import tally
 
 _OPTIONS = "out_idx", "pass_configs", "compile_flags"
-_OF_THE_HOSTS_SOURCE = "export_library", "get_host_source"
-"""The methods for which a shortcut is lowered after all."""
+_NEED_HOST_SOURCE = "export_library", "get_host_source"
+"""The methods that need the host's source, so that calling one lowers the kernel after all."""
 _OTHER_ROUTE = "only TileLang's default route is captured, by TVM FFI and nvcc to one cubin."
 
 
@@ -34,12 +35,12 @@ class _Compile:
         self._build = call.build
 
     def kernel(self) -> Any:
-        """A `JITKernel`, or what stands for one."""
+        """Return a `JITKernel`, or a proxy that makes one when it is first used."""
         try:
             may_load = self._answers.mode is Mode.LOAD and self._build.key
             return (may_load and self._by_shortcut()) or self._by_lowering()
         except Unfollowable as cause:
-            leave(self._answers, NAME, self._build.name, str(cause))
+            leave_to_jit(self._answers, NAME, self._build.name, str(cause))
             return self._stock()
 
     def _by_shortcut(self) -> Any:
@@ -50,23 +51,23 @@ class _Compile:
         found, code = shipped
         if change := call.change(found):
             answers.put(call.build.failing(change))
-            return self._by_lowering(tells=False)
+            return self._by_lowering(report=False)
         made, kernel = code.variant.specialization, call.load(found, bytes(code.module.image))
         assert made is not None
-        whole = Pending(made, lambda: finished(self._by_lowering(tells=False)))
-        for name in _OF_THE_HOSTS_SOURCE:
+        whole = Pending(made, lambda: finished(self._by_lowering(report=False)))
+        for name in _NEED_HOST_SOURCE:
             setattr(kernel, name, partial(_call_method, whole, name))
         return _watched(kernel, made, code)
 
-    def _by_lowering(self, *, tells: bool = True) -> Any:
-        """It `tells` the answers that it has made host code, unless they know already."""
+    def _by_lowering(self, *, report: bool = True) -> Any:
+        """Lower the kernel. With `report`, tell `Answers` that host code has been made."""
         answers, call, build, reads = self._answers, self._call, self._build, None
         is_shipping = answers.mode is Mode.RECORD and build.key
         with watcher.watching() if is_shipping else nullcontext():
             options = call.options | call.route.keywords
             found = lowering.lower(partial(tilelang.JITKernel, call.func, **options))
         if not found:
-            leave(answers, NAME, build.name, _OTHER_ROUTE)
+            leave_to_jit(answers, NAME, build.name, _OTHER_ROUTE)
             return self._stock()
         try:
             reads = watcher.record() if is_shipping else None
@@ -78,11 +79,12 @@ class _Compile:
         def finish() -> Any:
             code = answers.code(traced)
             # After a miss, `check` must still learn that a shipped shortcut gives other code.
-            if tells and (code or reads):
+            if report and (code or reads):
                 artifacts = call.export(kernel, lowered, reads) if code and reads else {}
                 answers.put(build.giving(traced.wanted.definitions.digest, **artifacts))
             if not code:
-                return _watched(self._stock(), traced.wanted, None)
+                with tally.Timed(NAME, "compiling"):
+                    return _watched(self._stock(), traced.wanted, None)
             lowered.attach(kernel.artifact.rt_mod, bytes(code.module.image))
             return _watched(kernel, traced.wanted, code)
 
@@ -114,7 +116,7 @@ def install(answers: Answers) -> None:
         if answers.skips(origin.kernel):
             return stock()
         if route.execution_backend != "tvm_ffi":
-            leave(answers, NAME, origin.kernel, _OTHER_ROUTE)
+            leave_to_jit(answers, NAME, origin.kernel, _OTHER_ROUTE)
             return stock()
         options = {name: call.arguments[name] for name in _OPTIONS}
         job = _Compile(answers, asked := Call(func, options, route, origin), stock)

@@ -1,6 +1,7 @@
 """Compiles a captured kernel from its description, in a worker that never sees its program."""
 
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,8 +33,9 @@ class CapturedTriton(JitBackend):
         from kbundle.jits.triton.rebuilding import Rebuilder
 
         if absent := _use_files(wanted):
-            cause = f"it was compiled with {absent}, which this machine lacks or has another of."
+            cause = f"it was compiled with {absent}, which is missing or differs on this machine."
             return Outcome(tools, rejected={wanted.kernel: cause}, cacheable=False)
+        began = time.monotonic()
         driver = questions.answer(target, wanted, self.texts(wanted.definitions).values())
         try:
             rebuilder = Rebuilder(wanted.definitions.payload)
@@ -47,13 +49,21 @@ class CapturedTriton(JitBackend):
             compiled = compile_source(source, target, PINNED_OPTIONS | options, rebuilder.locate)
         except Rejected as rejection:
             return Outcome(tools, rejected={wanted.kernel: str(rejection)}, asked=driver.asked)
+        seconds = time.monotonic() - began
         module, function = describe_compiled(compiled, source.signature)
-        # What asks for a GPU by its number may get another's answers, so it is always in doubt.
-        language = "" if driver.was_numbered else language_digest(source.fn.is_gluon())
+        # A kernel that asks about a GPU by number may get another GPU's answers. With no digest of
+        # the language, production always checks its IR.
+        language = "" if driver.used_device_ordinal else language_digest(source.fn.is_gluon())
         evidence = [language, digests[0][:16], back_end_digest()]
         metadata, found = _metadata(compiled) | {EVIDENCE: evidence}, {wanted.kernel: function}
         return Outcome(
-            tools, module, found, metadata=metadata, front_end=digests[0], asked=driver.asked
+            tools,
+            module,
+            found,
+            metadata=metadata,
+            front_end=digests[0],
+            asked=driver.asked,
+            seconds=seconds,
         )
 
     def texts(self, definitions: Definitions) -> Mapping[str, str]:
@@ -79,7 +89,7 @@ class CapturedTriton(JitBackend):
 
 
 def _unwrapped(value: Any) -> Any:
-    """What an encoded `tl.constexpr` holds."""
+    """Return the value inside an encoded `tl.constexpr`. Any other value is returned as it is."""
     return value.get("constexpr", value) if isinstance(value, dict) else value
 
 
@@ -87,7 +97,10 @@ BACKEND = CapturedTriton()
 
 
 def _use_files(wanted: Specialization) -> str | None:
-    """Point Triton at the tools that take the place of its own. Gives one that is not here."""
+    """Point Triton at the ptxas and libdevice that replace its own.
+
+    Returns the name of one that is missing or differs here, or None.
+    """
     from triton.backends.nvidia import compiler
 
     from kbundle.jits.triton.tools import LIBDEVICE, assembler_knob, names_of
@@ -99,13 +112,13 @@ def _use_files(wanted: Specialization) -> str | None:
             os.environ[variable] = path = wanted.files.get(str(content), "")
             if content not in names_of(path):
                 return path or variable
-    # It holds the PTX version of whichever assembler an earlier job had.
+    # This cache holds the PTX version of whichever assembler an earlier job used.
     compiler.get_features.cache_clear()
     return None
 
 
 def _record_front_end(source: Any) -> list[str]:
-    """The list gets the digest as `source` is compiled, which saves a second pass."""
+    """Return a list that gets the IR's digest as `source` is compiled, saving a second pass."""
     digests, make_ir = [], source.make_ir
 
     def recording(*args: Any) -> Any:

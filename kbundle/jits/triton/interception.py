@@ -1,4 +1,4 @@
-"""Takes the place of `triton.compile`, through which every kernel gets its code."""
+"""Replaces `triton.compile`, through which every kernel gets its code."""
 
 import importlib
 import threading
@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from kbundle.hooks.patching import patch
+from kbundle.hooks.table import owner_of
 from kbundle.jits.triton.describing import Described, describe
 from kbundle.jits.triton.driver import (
     active_device,
@@ -29,6 +30,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.specializations import Specialization
 from kbundle.providers.captured.answers import Answers, Obstacle
 from kbundle.runtime.devices.current import is_dry_run
+from kbundle.system import tally
 from kbundle.system.frames import calling_line
 
 _compiler: Any = importlib.import_module("triton.compiler.compiler")
@@ -42,11 +44,11 @@ class Compilation:
     target: Any
     options: dict[str, Any] | None
     likely_device: Profile | None = None
-    """What stands for the device in a process that has not started CUDA."""
+    """The device to assume in a process that has not started CUDA."""
 
     @cached_property
     def described(self) -> Described:
-        """Raises Uncapturable."""
+        """The description of this call. Raises Uncapturable."""
         return describe(self.src, self.target, self.options)
 
     @property
@@ -61,18 +63,22 @@ class Compilation:
         return front_end_digest(self.src, self.target, self.options)
 
     def objection(self, found: Variant) -> str | None:
-        """Triton's front end is run only if there is a doubt."""
+        """Return why shipped code cannot serve this call although its key matches, or None.
+
+        Triton's front end is run only if the description may be incomplete, a module was renamed,
+        or `triton.language` may have been patched.
+        """
         made, evidence = found.specialization, evidence_of(found)
         if not (made and evidence):
             return "it was shipped without the digests that prove it right"
         if self.likely_device and made.asked:
-            return None  # It is looked up again for the card that is really there.
+            return None  # The kernel is looked up again for the real card.
         language, ir, back_end = evidence
         if back_end != back_end_digest():
             return "the program has patched Triton's NVIDIA back end"
         is_renamed = made.definitions.digest != self.wanted.definitions.digest
         is_patched = not language.startswith(language_digest(self.src.fn.is_gluon()))
-        if not (self.described.is_doubtful or is_renamed or is_patched):
+        if not (self.described.is_incomplete or is_renamed or is_patched):
             return None
         src = source_of(self.src.fn, made, lambda path, _: self.src.constants.get(path))
         if front_end_digest(src, self.target, self.options).startswith(ir):
@@ -86,11 +92,11 @@ class Compilation:
 
 
 class _Intercepted(BaseException):
-    """Not an `Exception`, which the caller of the compiler may log as a failure."""
+    """Ends `intercept`. It is no `Exception`, which the compiler's caller may log as a failure."""
 
 
 def intercept(action: Callable[[], object]) -> Compilation:
-    """Run `action` as far as its call of the compiler, and give that call."""
+    """Run `action` until it calls the compiler, and return that call."""
     _this_thread.intercepting = True
     try:
         action()
@@ -116,18 +122,19 @@ def install(answers: Answers) -> None:
             return compilation.stock()
         if kernel := _answered(answers, compilation):
             return kernel
-        compiled = compilation.stock()
-        return Kernel.standing_for(compiled) if is_dry_run() else compiled
+        with tally.Timed(owner_of(NAME, _name_of(compilation.src)), "compiling"):
+            compiled = compilation.stock()
+        return Kernel.from_compiled(compiled) if is_dry_run() else compiled
 
     for module in (triton, triton.compiler, _compiler):
         patch(module, compile=compile)
-    # A function that has run already keeps the compiler in an attribute, which this outranks.
+    # A function that has run already keeps the compiler in an attribute. A property overrides that.
     current = property(lambda _: triton.compiler.compile, lambda *_: None)
     patch(JITFunction, ["compile"], compile=current)
 
 
 def _before_cuda(answers: Answers, compilation: Compilation) -> Any:
-    """Triton compiles for a target that it is given without starting CUDA, so this must too."""
+    """Serve a compile without starting CUDA, as Triton does when it is given a target."""
     target = compilation.target
     if not (likely := target.backend == "cuda" and answers.likely_device(int(target.arch))):
         return None
@@ -138,9 +145,13 @@ def _before_cuda(answers: Answers, compilation: Compilation) -> Any:
     return kernel
 
 
+def _name_of(source: Any) -> str:
+    return kernel_name(source.fn) if isinstance(source, ASTSource) else str(source)
+
+
 def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:
     src = compilation.src
-    name = kernel_name(src.fn) if isinstance(src, ASTSource) else str(src)
+    name = _name_of(src)
     if answers.skips(name) or hasattr(getattr(src, "fn", None), "_kbundle_only_timed"):
         return None
     try:

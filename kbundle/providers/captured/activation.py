@@ -10,14 +10,16 @@ from kbundle.hooks.patching import all_or_none, patch
 from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError, require_supported
 from kbundle.hooks.watching import BINDINGS, watch_imports
+from kbundle.model.warning import warning
 from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.counting import CountingServer
 from kbundle.providers.captured.environment import environment_with
 from kbundle.providers.captured.options import ServeOptions, inherited
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.serving import Served, Server
 from kbundle.recording import session
 from kbundle.recording.journal import entry
-from kbundle.system import frames
+from kbundle.system import frames, tally
 from kbundle.system.locks import once
 from kbundle.system.versions import ABSENT, installed_version
 
@@ -87,7 +89,9 @@ def _unsupported(name: str, cause: str) -> None:
     def tell(kernel: str, remark: str = "") -> None:
         """A `remark` says that some of the kernel ships all the same, and what does not."""
         if remark and participant and not isinstance(participant, session.Checker):
-            participant.journal.add(entry("note", text=f"{remark}: {cause}"))
+            participant.journal.add(
+                entry("note", text=warning("release-unsupported", f"{remark}: {cause}"))
+            )
         elif not _answers().skips(kernel):
             obstacle = Obstacle(kernel, *frames.calling_line(), cause, tolerated=True)
             _answers().cannot_capture(name, obstacle)
@@ -129,7 +133,8 @@ def _capturing() -> session.Participant | None:
 
 @once
 def _server() -> Server:
-    return Server([ServedBundle(options, options.open()) for options in inherited()])
+    kind = CountingServer if tally.is_on() else Server
+    return kind([ServedBundle(options, options.open()) for options in inherited()])
 
 
 @once

@@ -1,14 +1,14 @@
 """The seam between kbundle and a JIT's adapter, which brings each compile and each autotuner here.
 
-It is two protocols: `Artifacts` for code, and `Tuning` for choices. Together they are `Answers`,
-which record in a replay, race under `tune`, and serve in production.
+It has three protocols: `Artifacts` for code, `Tuning` for choices, and `Sizes` for graphs. Together
+they are `Answers`, which record in a replay, race under `tune`, and serve in production.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from kbundle.model.builds import Build
 from kbundle.model.catalog import Catalog, Family
@@ -23,6 +23,9 @@ from kbundle.runtime.devices.geometry import ONE, Geometry
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.residency import Residency
+
+if TYPE_CHECKING:  # Only a replay needs it.
+    from kbundle.providers.captured.size_risks import SeenGraph
 
 
 class Mode(IntEnum):
@@ -121,6 +124,8 @@ class Question:
     device: Profile
     default: Config
     """What stands until it is tuned."""
+    option: str = ""
+    """The option by which the program asked for this. It is empty if the JIT always asks."""
 
 
 @dataclass(frozen=True)
@@ -204,7 +209,23 @@ class Tuning(Protocol):
         """None has the JIT time it. It then asks again, with the outcome as `timed`."""
 
 
-class Answers(Artifacts, Tuning, Protocol):
+class Sizes(Protocol):
+    """Where a JIT that traces graphs reports their sizes, and learns which ones were shipped."""
+
+    def shipped_hints(self, build: Build) -> Sequence[Build]:
+        """Return the bundles' records of the sizes that a dynamic graph was optimized for."""
+
+    def keep_hints(self, build: Build) -> None:
+        """Offer such a record for a graph that was just compiled. Only a replay keeps it."""
+
+    def made_for_other_sizes(self, kernel: str, sizes: Mapping[str, tuple[int, int]]) -> None:
+        """Mark a kernel as an inexact match. `sizes` has each real size and its shipped hint."""
+
+    def saw_graph(self, describe: Callable[[], "SeenGraph | None"]) -> None:
+        """Report that a graph was compiled. Only a replay calls `describe`."""
+
+
+class Answers(Artifacts, Tuning, Sizes, Protocol):
     pass
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -83,15 +84,22 @@ class TracedBackend(JitBackend):
         wanted: Specialization,
         tools: Toolchain,
         image: bytes,
+        began: float,
         launcher: bytes = b"",
         shared: int = 0,
     ) -> Outcome:
-        """The largest kernel stands for all."""
+        """Describe a compiled cubin by its largest kernel.
+
+        `began` is the `time.monotonic()` at which the compile started.
+        """
+        seconds = time.monotonic() - began
         symbol = max((cubin := Cubin(image)).kernels, key=lambda k: len(cubin.machine_code(k)))
         function = cubin.function(symbol, from_symbol(symbol, cubin.parameter_slots(symbol)))
         found = {wanted.kernel: replace(function, dynamic_shared=shared)}
         artifacts = (Artifact.of("launcher", launcher),) if launcher else ()
-        return Outcome(tools, Module(image, cubin.cuda), found, artifacts=artifacts)
+        return Outcome(
+            tools, Module(image, cubin.cuda), found, artifacts=artifacts, seconds=seconds
+        )
 
     def rejection(
         self, wanted: Specialization, tools: Toolchain, cause: str, *, cacheable: bool = True

@@ -17,6 +17,7 @@ from kbundle.model.errors import listing
 from kbundle.model.rules import Rules
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target, fitting
+from kbundle.model.warning import warning
 from kbundle.model.winners import Winner
 from kbundle.providers.captured.jobs import Compiled, backend_of, compile_for
 from kbundle.providers.captured.needs import Needs
@@ -139,15 +140,13 @@ def notes_on(needs: Needs, results: Sequence[Compiled]) -> Iterator[str]:
     rejected = Counter((r.wanted.jit, r.wanted.kernel) for r in results if r.outcome.rejected)
     for (jit, kernel), count in rejected.items():
         title = JITS[jit].title
-        yield f"{title} rejects {count} of the candidates of {kernel}, so they are not shipped."
+        text = f"{title} rejects {count} of the candidates of {kernel}, so they are not shipped."
+        yield warning("candidate-rejected", text)
     unshipped = defaultdict(set)
     for build in distinct(build for build in needs.builds if build.device):
         unshipped[build.cause].add(build.name)
     for cause, names in unshipped.items():
         if cause:
-            yield f"Production will trace {listing(sorted(names), most=4)}, since {cause}."
-    for kernel, name, values in needs.varying_constants():
-        yield (
-            f"The constant {name} of {kernel} took {len(values)} values "
-            f"({listing(values, most=6)}). Any other will be a miss."
-        )
+            text = f"Production will trace {listing(sorted(names), most=4)}, since {cause}."
+            yield warning("graph-not-shipped", text)
+    yield from needs.warnings_of_constants()

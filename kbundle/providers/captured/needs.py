@@ -14,11 +14,10 @@ from kbundle.model.encoding import compact, reading_record
 from kbundle.model.errors import listing
 from kbundle.model.specializations import Constant, Specialization
 from kbundle.model.winners import Winner
+from kbundle.providers.captured import variation
 from kbundle.providers.captured.jobs import backend_of
 from kbundle.providers.provider import Selection
 from kbundle.recording.traces import Trace
-
-_MANY_VALUES = 3
 
 
 @dataclass
@@ -37,6 +36,8 @@ class Needs:
         """
         self.settings = settings
         self.kept: defaultdict[Specialization, Need] = defaultdict(Need)
+        self._asked: dict[Specialization, None] = {}
+        """The calls that were really made, in order."""
         self.winners: dict[bytes, Winner] = {}
         self.logged: dict[Specialization, str] = {}
         """The place of the miss log's line that asked for each."""
@@ -80,23 +81,19 @@ class Needs:
                 with selection.line(), reading_record(place, "request", "Remove that line."):
                     self.logged |= dict.fromkeys(todays := self._as_today(asked), place)
                     self._add(todays, request.device, f"miss log on {request.device.id}")
+        for call, relaxed in variation.relaxations(self._asked).items():
+            if relaxed not in self.kept:
+                self._keep(relaxed, "arguments that varied", self.kept[call].devices, optional=True)
 
     @cached_property
     def builds(self) -> list[Build]:
         """The host code that the workloads' JITs made."""
         return [b for path, capture in self._captures.items() for b in capture.whole_builds(path)]
 
-    def varying_constants(self) -> Iterator[tuple[str, str, list[str]]]:
-        """Each kernel and constant that took many values, where no autotuner chose them."""
+    def warnings_of_constants(self) -> Iterator[str]:
         tuned = {(w.key.kernel, name) for w in self.winners.values() for name in w.config or ()}
-        values: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
-        for wanted, need in self.kept.items():
-            for name, argument in wanted.arguments.items():
-                if isinstance(argument, Constant) and not need.optional:
-                    values[wanted.kernel, name, wanted.definitions.digest].add(str(argument))
-        for (kernel, name, _), seen in sorted(values.items()):
-            if len(seen) >= _MANY_VALUES and (kernel, name) not in tuned:
-                yield kernel, name, sorted(seen, key=lambda text: (len(text), text))
+        launched = (wanted for wanted, need in self.kept.items() if not need.optional)
+        return variation.of_constants(launched, tuned)
 
     def add_unaligned(self, rejected: Collection[Specialization]) -> bool:
         """For a kernel that needs what it knows of its integers. Says whether there was any."""
@@ -111,16 +108,22 @@ class Needs:
         self, calls: list[Specialization], device: Profile, reason: str, *, optional: bool = False
     ) -> None:
         for wanted in (call for call in calls if not self.settings.skips(call.kernel)):
+            self._asked[wanted] = None
             reasons = {wanted: (reason, optional)}
             if self.settings.generic:
                 reasons.setdefault(wanted.generic(), ("generic = true", True))
             if self.settings.generic_pointers:
                 reasons.setdefault(wanted.generic(pointers=True), ('generic = "all"', True))
             for item, (why, spare) in reasons.items():
-                need = self.kept[item]
-                need.reasons.add(why)
-                need.devices.add(device)
-                need.optional &= spare
+                self._keep(item, why, {device}, optional=spare)
+
+    def _keep(
+        self, wanted: Specialization, reason: str, devices: set[Profile], *, optional: bool
+    ) -> None:
+        need = self.kept[wanted]
+        need.reasons.add(reason)
+        need.devices |= devices
+        need.optional &= optional
 
     def _as_today(self, asked: Specialization) -> list[Specialization]:
         """A call from before an edit is for the kernel as it is today.

@@ -1,9 +1,8 @@
-"""What a program is served from."""
+"""The options of `serve` and `run`, and how child processes inherit them."""
 
 import json
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from kbundle.model.errors import (
     UsageError,
 )
 from kbundle.providers.captured.releases import other_versions
-from kbundle.system.frames import calling_line
+from kbundle.system.frames import warn
 
 VARIABLE = "KBUNDLE_SERVE"
 
@@ -39,13 +38,16 @@ class ServeOptions(NamedTuple):
     ) -> "ServeOptions":
         check_pin(sha256)
         if on_miss not in ("compile", "error"):
-            raise UsageError(f'on_miss={on_miss!r:.60} is neither "compile" nor "error".')
+            raise UsageError(f"on_miss={on_miss!r:.60} is unknown.", 'Give "compile" or "error".')
         if not isinstance(bundle, str | os.PathLike):
             raise UsageError(
-                f"serve takes a path, which children can open too, not {bundle!r:.60}."
+                f"serve cannot take {bundle!r:.60}, since child processes open the bundle too.",
+                "Give the bundle's path.",
             )
         if not isinstance(host_code, bool):
-            raise UsageError(f"host_code={host_code!r:.60} is neither True nor False.")
+            raise UsageError(
+                f"host_code={host_code!r:.60} is not a boolean.", "Give True or False."
+            )
         names = [*only] if isinstance(only, list | tuple) else []
         if only is not None and not (names and all(isinstance(name, str) for name in names)):
             cause = f"only={only!r:.60} is not a list of kernels' names."
@@ -56,25 +58,28 @@ class ServeOptions(NamedTuple):
         return self.only is None or any(fnmatchcase(kernel, pattern) for pattern in self.only)
 
     def warn_of_idle_patterns(self, bundle: Bundle | BundleError) -> None:
-        """It is no error, since a module may have had another name when it was shipped."""
+        """Warn of each pattern in `only` that matches no kernel.
+
+        That is no error, since a module may have had another name when it was shipped.
+        """
         kernels = []
         if self.only and isinstance(bundle, Bundle):
             kernels = bundle.kernels("captured") + [b.name for b in bundle.builds if not b.device]
         for pattern in self.only or () if kernels else ():
             if not any(fnmatchcase(kernel, pattern) for kernel in kernels):
-                message = (
-                    f"kbundle: `only` has {pattern!r}, which no kernel of {self.path} matches. "
-                    f"Its names are like {kernels[0]}."
+                warn(
+                    "pattern-unmatched",
+                    f"`only` has {pattern!r}, which no kernel of {self.path} matches. "
+                    f"Its names are like {kernels[0]}.",
                 )
-                warnings.warn_explicit(message, RuntimeWarning, *calling_line())
 
     def may_cover(self, prefix: str) -> bool:
-        """Whether it could cover some name that starts so."""
+        """Whether `only` could match some name that starts with `prefix`."""
         starts = (re.split(r"[*?[]", pattern)[0] for pattern in self.only or ["*"])
         return any(start.startswith(prefix) or prefix.startswith(start) for start in starts)
 
     def open(self, *, is_here: bool = True) -> Bundle | BundleError:
-        """Damage is returned, if the JITs may compile instead.
+        """Open the bundle. If it is damaged and the JITs may compile instead, return the error.
 
         `is_here` says that the program has the packages that this process has.
         """

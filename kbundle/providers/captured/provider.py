@@ -21,8 +21,9 @@ from kbundle.model.recipe import ParsedRecipe
 from kbundle.model.records import encoded
 from kbundle.model.requests import Request
 from kbundle.model.targets import Target
+from kbundle.model.warning import warning
 from kbundle.model.winners import Winner
-from kbundle.providers.captured import surroundings
+from kbundle.providers.captured import savings, surroundings
 from kbundle.providers.captured.layout import (
     builds_of,
     compile_needs,
@@ -34,6 +35,8 @@ from kbundle.providers.captured.needs import Needs, sha256_of
 from kbundle.providers.captured.options import why_unproven
 from kbundle.providers.captured.other_cards import why_no_target, why_not_replayed
 from kbundle.providers.captured.releases import makers_of, why_other_release, why_other_version
+from kbundle.providers.captured.size_risks import size_risks
+from kbundle.providers.captured.untuned import of_autotuners, of_options
 from kbundle.providers.captured.winners import still_stands
 from kbundle.providers.provider import (
     BucketName,
@@ -41,6 +44,7 @@ from kbundle.providers.provider import (
     Provider,
     Pruned,
     Rejection,
+    Remaining,
     Results,
     Selection,
     Task,
@@ -162,21 +166,31 @@ class Captured(Provider):
         return replace(trace, capture=capture)
 
     def notes(self, entries: Entries, *, is_whole: bool) -> Iterator[str]:
+        yield from of_options(entries)
+        yield from size_risks(entries)
         skipped = {entry["kernel"] for entry in of_kind("skipped", entries)}
         if names := listing(sorted(skipped), most=4):
-            yield (
+            yield warning(
+                "kernel-skipped",
                 f"`skip` leaves {names} to a JIT, so production still compiles, and needs its "
-                "compiler."
+                "compiler.",
             )
         if rounds := {entry["kernel"]: entry["count"] for entry in of_kind("rounds", entries)}:
-            yield (
+            yield warning(
+                "run-per-config",
                 f"Later launches may depend on which config of {listing(sorted(rounds), most=4)} "
                 f"wins, so the program ran for each, up to {max(rounds.values())} times. Once it "
-                'is tuned, or with untuned = "first", it runs once.'
+                'is tuned, or with untuned = "first", it runs once.',
             )
         for pattern in self.settings.skip if is_whole else ():
             if not any(fnmatchcase(kernel, pattern) for kernel in skipped):
-                yield f"`skip` has {pattern!r}, which no kernel matches. Names start with a module."
+                yield warning(
+                    "pattern-unmatched",
+                    f"`skip` has {pattern!r}, which no kernel matches. Names start with a module.",
+                )
+
+    def remaining(self, entries: Entries) -> Iterable[Remaining]:
+        return savings.remaining(entries)
 
     def admit(self, place: str, request: Request) -> None:
         if not self.is_used:
@@ -208,7 +222,11 @@ class Captured(Provider):
         winners, notes = needs.winners.values(), [*notes_on(needs, results)]
         untuned = [BucketName.of(w.key, w.device) for w in winners if w.time_us is None]
         contents = replace(contents, builds=builds_of(needs, results))
-        return Pruned(contents, notes, untuned, [*self._stale(winners, contents)])
+        notes += of_autotuners(winners)
+        saved = [
+            s for trace in selection.traces.values() for s in savings.savings_of(trace, results)
+        ]
+        return Pruned(contents, notes, untuned, [*self._stale(winners, contents)], saved)
 
     def shortcomings(self, shipped: Bundle) -> Iterator[str]:
         if problem := why_unproven(shipped):
@@ -217,9 +235,10 @@ class Captured(Provider):
     def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
         is_undecided = shipped.capture and shipped.capture.decided is None
         if is_undecided and _has_inductors(shipped.kernels("captured")):
-            yield (
+            yield warning(
+                "bundle-outdated",
                 f"{self.recipe.output.name} {_NO_DECISIONS}, so production may ask for other "
-                "kernels. Run `kbundle ship`."
+                "kernels. Run `kbundle ship`.",
             )
 
     @staticmethod

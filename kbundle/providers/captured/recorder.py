@@ -6,12 +6,14 @@ cache. The configs that an autotuner would only try keep the other cores busy me
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from hashlib import sha256
+from pathlib import Path
 
 from kbundle.binaries import host_library
 from kbundle.compiler.pool import usable_cores
+from kbundle.hooks.table import JITS
 from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings, shortage
 from kbundle.model.code import Module
@@ -37,6 +39,7 @@ from kbundle.providers.captured.answers import (
 )
 from kbundle.providers.captured.jobs import Compiled
 from kbundle.providers.captured.lookahead import NOW, PERHAPS, SOON, Compiler
+from kbundle.providers.captured.size_risks import SeenGraph
 from kbundle.providers.captured.winners import decision_among, own_winner, position
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Participant
@@ -44,7 +47,7 @@ from kbundle.recording.uses import Use
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
-from kbundle.system.frames import calling_line
+from kbundle.system.frames import calling_line, shorten
 from kbundle.system.locks import Lock
 from kbundle.toolkit import loading
 
@@ -91,6 +94,8 @@ class Recorder:
     def put(self, build: Build) -> None:
         if self.mode is Mode.RECORD:
             self._journal.add_build(replace(build, device=current_device().profile))
+        else:
+            self._journal.add(entry("unkept", name=build.name))
 
     def shipped(self, build: Build) -> Build | None:
         return None
@@ -163,8 +168,29 @@ class Recorder:
         target, found = Target.native(device.sm), decision_among(self._winners, question)
         untuned = Winner(question.key, device, target, default.config, jit=question.jit, timings={})
         winner = replace(found, device=device, target=target) if found else untuned
+        if question.option and not found:
+            self._journal.add(entry("untuned", option=question.option, choice=question.key.kernel))
         self._journal.add(entry("winner", winner=winner.to_json()))
         return Decision(winner.config or {}, winner.timings or {})
+
+    def shipped_hints(self, build: Build) -> Sequence[Build]:
+        return ()
+
+    def keep_hints(self, build: Build) -> None:
+        if self._captures_graphs:
+            self._journal.add_build(build)
+
+    def made_for_other_sizes(self, kernel: str, sizes: Mapping[str, tuple[int, int]]) -> None:
+        """A replay compiles every graph for its real sizes."""
+
+    def saw_graph(self, describe: Callable[[], SeenGraph | None]) -> None:
+        if self._captures_graphs and (graph := describe()):
+            file = shorten(graph.file, Path(self._participant.session.root))
+            self._journal.add(entry("graph", graph=replace(graph, file=file).to_json()))
+
+    @property
+    def _captures_graphs(self) -> bool:
+        return not self._settings.skips(f"{JITS['inductor'].prefix}*")
 
     def compile(self, wanted: Sequence[Specialization], device: Profile) -> list[Compiled]:
         futures = [self._compiler().submit(item, device, NOW) for item in wanted]

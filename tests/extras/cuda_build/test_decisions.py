@@ -1,6 +1,7 @@
 """What Inductor chooses by timing is tuned once, and then followed. The oracle is stock."""
 
 import json
+import re
 
 from tests.extras.cuda_build.test_programs import PROGRAMS, RUN, on_machine
 from tests.project import ROOT
@@ -19,8 +20,13 @@ def test_a_tuned_model_launches_what_stock_inductor_does_and_times_nothing(progr
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     program.capture({"main.py": (PROGRAMS / "timed.py").read_bytes()}, table='untuned = "first"')
-    untuned = program.json("ship", "--require-tuned", status=1)["prune"]["untuned"]
-    assert kinds(untuned) >= {"padding", "template", "search"}
+    report = program.json("ship", "--require-tuned", status=1)
+    assert kinds(report["prune"]["untuned"]) >= {"padding", "template", "search"}
+    asked = re.findall(r"asks for `(\w+)`", "".join(report["replay"]["notes"]))
+    assert {"max_autotune_gemm", "coordinate_descent_tuning"} <= set(asked)
+    assert [(each["work"], each["key"]) for each in report["replay"]["remaining"]] == [
+        ("trace", "host_code")
+    ]
 
     on_machine(program, ["kbundle", "tune"], CLOCK="on")
     results = json.loads((program / "tuning.json").read_text())["results"]

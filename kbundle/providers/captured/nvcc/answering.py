@@ -8,8 +8,9 @@ from typing import NoReturn
 
 from kbundle.model.builds import DEVICE_KINDS
 from kbundle.model.errors import Error
+from kbundle.system import parenting, tally
 from kbundle.system.stand_ins import REAL_TOOLS
-from kbundle.toolkit.building import PREFIX, Builder
+from kbundle.toolkit.building import PREFIX, TOOL, Builder
 from kbundle.toolkit.observing import Rejected
 from kbundle.toolkit.request import Request
 from kbundle.toolkit.shelf import Product
@@ -51,8 +52,15 @@ class Answerer(ABC):
 
     def run_real(self) -> NoReturn:
         """Become the real tool."""
-        script = self.call.script
-        os.execve(script, [script, *self.call.arguments], {**os.environ, REAL_TOOLS: "1"})
+        command, variables = (
+            [self.call.script, *self.call.arguments],
+            os.environ | {REAL_TOOLS: "1"},
+        )
+        if not tally.is_on():
+            os.execve(command[0], command, variables)
+        with tally.Timed(TOOL, "compiling"):
+            status = parenting.run_to_end(command, variables)
+        parenting.exit_with(status)
 
     def make(self, request: Request) -> Product:
         """Through kbundle's cache. Raises Rejected or Uncapturable."""

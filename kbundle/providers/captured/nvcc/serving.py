@@ -11,10 +11,12 @@ from kbundle.model import requests
 from kbundle.model.builds import Build
 from kbundle.model.devices import typical_device
 from kbundle.model.errors import BundleError, Error
+from kbundle.model.warning import warning
 from kbundle.providers.captured.nvcc import explaining, stocking
 from kbundle.providers.captured.nvcc.answering import Answerer, makes_host_code
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.recording.misses import MissLog
+from kbundle.system import tally
 from kbundle.toolkit.building import TOOL, asked_by, product_of
 from kbundle.toolkit.portable import Portable
 from kbundle.toolkit.request import Request
@@ -63,9 +65,10 @@ class Server(Answerer):
             sm = re.search(r"\d+", asked.inputs.get("the target", ""))
             device = typical_device(int(sm[0]) if sm else 75)
             log.missed(requests.Request(asked.name, device, build=line), error)
+        tally.count(TOOL, "miss")
         if options.on_miss == "error":
             _fail(f"kbundle: {error}")
-        _warn(f"kbundle: nvcc compiles instead. {error}")
+        _warn("kbundle: " + warning("kernel-compiled", f"nvcc compiles instead. {error}"))
         self.run_real()
 
     def _serves(self, options: ServeOptions, bundle: Bundle, request: Request) -> bool:

@@ -10,6 +10,7 @@ from kbundle.bundle.reader import Bundle
 from kbundle.compiler.cache import Cache
 from kbundle.model.devices import Profile
 from kbundle.model.errors import listing
+from kbundle.model.warning import warning
 from kbundle.providers.captured.nvcc import questions, scouting, stocking
 from kbundle.providers.captured.options import ServeOptions
 from kbundle.recording.journal import Journal, entry, of_kind, read_journals
@@ -46,7 +47,9 @@ def toolkit(session: Session, given: Mapping[str, str]) -> Iterator[dict[str, st
         Journal(scratch).add(entry("hint", text=why_no_toolkit(), signs=_SIGNS))
         if session.mode != "check" and (found := listing(filter(find_spec, _LIBRARIES))):
             effect = f"Without nvcc, {found} may choose other kernels, or have none to ship."
-            Journal(scratch).add(entry("note", text=f"{effect} {why_no_toolkit()}"))
+            Journal(scratch).add(
+                entry("note", text=warning("no-nvcc", f"{effect} {why_no_toolkit()}"))
+            )
         return
     (folder := scratch / "cuda").mkdir()
     settings, lacks_cxx = (
