@@ -236,7 +236,7 @@ class Captured(Provider):
         is_undecided = shipped.capture and shipped.capture.decided is None
         if is_undecided and _has_inductors(shipped.kernels("captured")):
             yield warning(
-                "bundle-outdated",
+                "decisions-missing",
                 f"{self.recipe.output.name} {_NO_DECISIONS}, so production may ask for other "
                 "kernels. Run `kbundle ship`.",
             )
