@@ -3,13 +3,14 @@
 import functools
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from kbundle.model.devices import MOST_GPUS
 from kbundle.model.errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -55,7 +56,10 @@ workloads = click.option(
 host_code = click.option(
     "--host-code",
     is_flag=True,
-    help="Also run the code for the host that the bundle has. Trust it first.",
+    help="Also run the bundle's host code. Use this only on a bundle that you trust.",
+)
+gpus = click.option(
+    "--gpus", type=click.IntRange(1, MOST_GPUS), help="How many GPUs CMD uses at once."
 )
 on_device = click.option("--on-device", is_flag=True, help="Run on the real GPU, not as a dry run.")
 writes = click.option(
@@ -77,6 +81,35 @@ require_tuned = click.option(
 budget = click.option(
     "--budget", type=Seconds(), default=10, show_default=True, help="Seconds for each race."
 )
+
+
+def command_flags(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give a command `--readback`, `--gpus` and `--env`, which reach it as `flags`."""
+
+    @click.option(
+        "--readback",
+        type=click.Choice(["error", "zeros"]),
+        help="What CMD gets when it reads a made-up result.  [default: error]",
+    )
+    @gpus
+    @click.option(
+        "--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for CMD. Repeatable."
+    )
+    @functools.wraps(function)
+    def command(readback: str | None, gpus: int | None, env: Sequence[str], **options: Any) -> Any:
+        from kbundle.pipeline.command_flags import CommandFlags
+
+        return function(flags=CommandFlags(readback, gpus, pairs("--env", env)), **options)
+
+    return command
+
+
+def pairs(option: str, words: Sequence[str]) -> dict[str, str]:
+    """Read the NAME=VALUE words that were given to a repeatable option."""
+    for word in words:
+        if word.find("=") < 1:
+            raise UsageError(f"{option} {word}: this is not a pair.", "Write it as NAME=VALUE.")
+    return {name: value for name, _, value in (word.partition("=") for word in words)}
 
 
 def read_recipe(location: Path) -> "ParsedRecipe":

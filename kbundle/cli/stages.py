@@ -6,8 +6,7 @@ from typing import Any
 import click
 
 from kbundle.cli import options
-from kbundle.model.devices import MOST_GPUS
-from kbundle.model.errors import UsageError
+from kbundle.model.errors import SpellingError, UsageError
 from kbundle.system.progress import Progress
 
 
@@ -16,12 +15,12 @@ from kbundle.system.progress import Progress
 @click.option(
     "--device", "devices", multiple=True, metavar="CARD", help="A GPU to ship CMD for. Repeatable."
 )
-@click.option("--gpus", type=click.IntRange(1, MOST_GPUS), help="How many GPUs CMD uses at once.")
+@options.gpus
 @options.reporting
 def init(folder: Path, progress: Progress, **rest: Any) -> object:
     """Start a project. Overwrites nothing.
 
-    With a command after `--`, this writes a recipe that captures its Triton kernels. The command
+    With a command after `--`, this writes a recipe that captures its kernels. The command
     will run in FOLDER. For a vLLM or SGLang server it also writes traffic.py, which sends the
     requests. Without a command, it writes a small, commented CUDA project.
     """
@@ -46,8 +45,8 @@ def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
 
     try:
         parsed = [Target.parse(target) for target in targets]
-    except ValueError as error:
-        raise UsageError(f"--target: {error}.") from None
+    except SpellingError as error:
+        raise UsageError(f"--target: {error.cause}", error.fix) from None
     return build(options.read_recipe(recipe), targets=parsed, **rest)
 
 
@@ -58,10 +57,11 @@ def build(recipe: Path, targets: tuple[str, ...], **rest: Any) -> object:
 @options.writes
 @options.tolerate
 @options.reporting
+@options.command_flags
 def replay(recipe: Path, **rest: Any) -> object:
     """Record what the workloads launch.
 
-    Each runs once for each device, without a GPU, and leaves a trace in kbundle-out/traces.
+    Each workload runs once for each device, with no GPU, and leaves a trace in kbundle-out/traces.
     A command after `--`, such as pytest, is replayed in their place.
     """
     from kbundle.pipeline.replay import replay
@@ -78,13 +78,20 @@ def replay(recipe: Path, **rest: Any) -> object:
     multiple=True,
     help="Add a trace, a miss log, or a folder of them. Repeatable.",
 )
-@click.option("--skip-unservable", is_flag=True, help="Name, and skip, logged misses of no use.")
+@click.option(
+    "--skip-unservable",
+    is_flag=True,
+    help="Skip, with a warning, each line of a --trace log that the recipe cannot serve.",
+)
 @click.option("-o", "--output", type=options.PATH, help="Where to write the bundle.")
 @options.require_tuned
 @options.reporting
 @options.compiling
 def prune(recipe: Path, **rest: Any) -> object:
-    """Write the bundle of launched and kept candidates."""
+    """Write the bundle of launched and kept candidates.
+
+    It also gets what the recipe's `miss_logs` ask for.
+    """
     from kbundle.pipeline.prune import prune
 
     return prune(options.read_recipe(recipe), **rest)
@@ -99,6 +106,7 @@ def prune(recipe: Path, **rest: Any) -> object:
 @click.option("--fresh", is_flag=True, help="Also fail on an edited source, recipe or wrong pin.")
 @options.host_code
 @options.reporting
+@options.command_flags
 def check(recipe: Path, **rest: Any) -> object:
     """Replay against the shipped bundle, and list every miss.
 

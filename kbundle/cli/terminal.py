@@ -57,13 +57,13 @@ def show(report: Any, form: Literal["text", "json", "markdown"]) -> None:
             raise
         _give_up_on_stdout()
         raise Error(
-            f"Cannot write the report to standard output: {error.strerror}. The work itself is "
-            "done; free some space, or send the output elsewhere."
+            f"Cannot write the report to standard output: {error.strerror}.",
+            "The work itself is done; free some space, or send the output elsewhere.",
         ) from None
 
 
 def _give_up_on_stdout() -> None:
-    """Python would try again to flush it as it exits, and print that failure too."""
+    """Send stdout to /dev/null, or Python would flush it again at exit and report that too."""
     with suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

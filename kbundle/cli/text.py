@@ -6,5 +6,5 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: object) -> str:
-    """Users' text, without the characters by which it could command a terminal."""
+    """Remove the control characters with which a user's text could command a terminal."""
     return _CONTROL.sub("", str(text))

@@ -54,11 +54,17 @@ def tune(
     from kbundle.tuning.kernel_tuner import Import
 
     if sum(map(bool, (merge, clean, cache))) > 1:
-        raise UsageError("Give only one of --merge, --clean and --import.")
+        raise UsageError("--merge, --clean and --import exclude each other.", "Give only one.")
     if (merge or clean or cache) and (rest["retune"] or rest["names"] or rest["command"]):
-        raise UsageError("--merge, --clean and --import run no workload and race nothing.")
+        raise UsageError(
+            "--merge, --clean and --import run no workload and race nothing.",
+            "Leave out --retune, --workload and any command.",
+        )
     if not cache and (kernel or bucket or param or rename or device):
-        raise UsageError("--kernel, --bucket, --param, --rename and --device go with --import.")
+        raise UsageError(
+            "--kernel, --bucket, --param, --rename and --device go with --import.",
+            "Add --import with Kernel Tuner's cache file, or leave them out.",
+        )
     parsed = options.read_recipe(recipe)
     if merge:
         return tuning_file.merge(parsed, merge)
@@ -66,8 +72,8 @@ def tune(
         return tuning_file.clean(parsed)
     if cache:
         if not kernel:
-            raise UsageError("--import needs --kernel, to say which kernel was measured.")
-        params, renames = _pairs("--param", param), _pairs("--rename", rename)
+            raise UsageError("--import needs --kernel.", "Name the kernel that was measured.")
+        params, renames = options.pairs("--param", param), options.pairs("--rename", rename)
         return tuning_file.import_winner(
             parsed, Import(cache, kernel, bucket, params, renames, device)
         )
@@ -75,10 +81,3 @@ def tune(
     from kbundle.tuning.limits import Limits
 
     return tune(parsed, limits=Limits(budget, patience), **rest)
-
-
-def _pairs(option: str, words: tuple[str, ...]) -> dict[str, str]:
-    for word in words:
-        if "=" not in word:
-            raise UsageError(f"{option} {word}: write it as NAME=VALUE.")
-    return {name: value for name, _, value in (word.partition("=") for word in words)}

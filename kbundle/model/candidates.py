@@ -19,7 +19,7 @@ NONE = "<None>"
 
 
 def encode(value: Value) -> str:
-    """A value with its type. Python holds `1 == True == 1.0`; a C++ template does not."""
+    """Spell a value with its type. In Python `1 == True == 1.0`, but not in a C++ template."""
     if isinstance(value, bool):
         return "b:true" if value else "b:false"
     if isinstance(value, int):
@@ -30,7 +30,7 @@ def encode(value: Value) -> str:
 
 
 def spell(value: Value) -> str:
-    """A value as C++ and TOML write it, less the quotes."""
+    """Spell a value as C++ and TOML do, but without quotes."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -106,7 +106,7 @@ def describe_only(params: Mapping[str, Value], names: Iterable[str]) -> str:
 
 
 def abridged(params: Mapping[str, Value], varying: Collection[str]) -> str:
-    """A few parameters in full, and of many, only those that vary, if any do."""
+    """Describe parameters. If there are many and some of them vary, show only those."""
     kept = {name: value for name, value in params.items() if name in varying}
     if len(params) <= _FEW or not kept or kept == params:
         return describe(params)

@@ -1,15 +1,16 @@
-"""All that a dry run says of a card, to torch, Triton and NVML alike.
+"""The figures that a dry run reports for a card, to torch, Triton and NVML alike.
 
-The name, capability, SM count and shared memory are the profile's. Memory, cache and clocks are
-near the card's, and an unknown card takes those of the typical one for its capability, with its
-links. A card has NVLink if it comes on a board with NVSwitch. An optional bridge does not count.
+The name, capability, SM count and shared memory come from the profile. Memory, cache and clocks are
+close to the real card's, with memory rounded down to whole GiB. A card that is not built in takes
+those and its links from the typical card of the nearest capability, unless the recipe gives its
+memory. A card has NVLink if it comes with NVSwitch. Bridges and direct links do not count.
 """
 
 from enum import IntEnum
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from kbundle.model.devices import BUILT_IN, Profile
+from kbundle.model.devices import Profile, nearest_typical_card
 from kbundle.model.occupancy import most_blocks_per_sm, threads_per_sm
 
 
@@ -40,6 +41,9 @@ class Card(NamedTuple):
 _CARDS = {
     "t4": Card(15, 4, 1590, 5001, 256),
     "a100": Card(79, 40, 1410, 1593, 5120, nvlinks=12),
+    "a100-40gb": Card(39, 40, 1410, 1215, 5120, nvlinks=12),
+    "a100-pcie": Card(79, 40, 1410, 1512, 5120),
+    "a100-pcie-40gb": Card(39, 40, 1410, 1215, 5120),
     "a30": Card(24, 24, 1440, 1215, 3072),
     "a10": Card(22, 6, 1695, 6251, 384),
     "a10g": Card(22, 6, 1710, 6251, 384),
@@ -51,20 +55,31 @@ _CARDS = {
     "rtx4090": Card(24, 72, 2520, 10501, 384, has_peer_access=False),
     "h100": Card(79, 50, 1980, 2619, 5120, nvlinks=18),
     "h100-pcie": Card(79, 50, 1755, 1593, 5120),
+    "h100-nvl": Card(93, 60, 1785, 2619, 6144),
+    "h20": Card(95, 60, 1980, 2619, 6144, nvlinks=18),
     "h200": Card(140, 60, 1980, 3201, 6016, nvlinks=18),
+    "gh200": Card(95, 60, 1980, 2619, 6144),
+    "gh200-120gb": Card(95, 60, 1980, 2619, 6144),
     "b200": Card(178, 126, 1965, 3996, 7680, nvlinks=18),
+    "gb200": Card(185, 129, 2062, 4000, 7936, nvlinks=18),
+    "b300": Card(267, 126, 2032, 3996, 7680, nvlinks=18),
     "rtx5090": Card(31, 96, 2407, 14001, 512, has_peer_access=False),
+    "rtx-pro-6000": Card(94, 128, 2430, 12481, 512),
+    "rtx-pro-6000-workstation": Card(94, 128, 2617, 14001, 512),
     "gb10": Card(120, 24, 2418, 8533, 256, has_peer_access=False),
 }
 
 
 def card_of(profile: Profile) -> Card:
-    nearest = min(_CARDS, key=lambda name: abs(BUILT_IN[name].sm - profile.sm))
-    return _CARDS.get(profile.id, _CARDS[nearest])
+    card = _CARDS.get(profile.id) or _CARDS[nearest_typical_card(profile.sm).id]
+    return card._replace(memory_gib=profile.memory_gib or card.memory_gib)
 
 
 def attributes_of(profile: Profile) -> dict[str, int]:
-    """By the name that follows `CU_DEVICE_ATTRIBUTE_`. Any other is 0: the card lacks it."""
+    """Return the driver's attributes, by the name that follows `CU_DEVICE_ATTRIBUTE_`.
+
+    Any attribute that is not listed is 0, which says that the card lacks the feature.
+    """
     card, reserved_shared = card_of(profile), 1024 if profile.sm >= 80 else 0
     return {
         "COMPUTE_CAPABILITY_MAJOR": profile.sm // 10,
@@ -109,7 +124,7 @@ def attributes_of(profile: Profile) -> dict[str, int]:
 
 
 def torch_properties(profile: Profile) -> SimpleNamespace:
-    """What `torch.cuda.get_device_properties` gives, for whoever stands in for that."""
+    """Return what `torch.cuda.get_device_properties` would, for the code that replaces it."""
     import uuid  # Slow, and `load` has no use for it.
 
     attributes = attributes_of(profile)
@@ -118,11 +133,11 @@ def torch_properties(profile: Profile) -> SimpleNamespace:
         gcnArchName=profile.name,
         uuid=uuid.uuid5(uuid.NAMESPACE_OID, profile.name),
         total_memory=card_of(profile).memory_gib << 30,
-        **{name: attributes.get(drivers_name, 0) for name, drivers_name in _TORCHS.items()},
+        **{name: attributes.get(key, 0) for name, key in _TORCH_ATTRIBUTES.items()},
     )
 
 
-_TORCHS = {
+_TORCH_ATTRIBUTES = {
     "major": "COMPUTE_CAPABILITY_MAJOR",
     "minor": "COMPUTE_CAPABILITY_MINOR",
     "multi_processor_count": "MULTIPROCESSOR_COUNT",

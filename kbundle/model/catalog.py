@@ -1,4 +1,4 @@
-"""What a library needs of its source of kernels. A bundle is one; a compiler on demand, another."""
+"""The interface through which a library gets kernels, from a bundle or from a compiler."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from kbundle.model.winners import Winner, applicable
 
 
 def candidate_key(candidate: Candidate, target: Target) -> str:
-    """How files name a candidate for one target."""
+    """Return the name that files give to a candidate for one target."""
     return f"{candidate.hash}@{target}"
 
 
@@ -57,7 +57,7 @@ class Family:
     built: int = 0
     """How many candidates the build compiled, over all targets."""
     captured: bool = False
-    """Whether a JIT chooses among them. The rules then have only a name."""
+    """Whether a JIT chooses among the candidates. The rules then have only a name."""
     _indexes: dict[tuple[range, Profile, Target], WinnerIndex] = field(
         default_factory=dict, init=False, compare=False, repr=False
     )
@@ -76,7 +76,7 @@ class Catalog(Protocol):
 
     @property
     def label(self) -> str:
-        """What errors call it."""
+        """What errors call the catalog."""
 
     @property
     def compiles(self) -> int:
@@ -87,7 +87,7 @@ class Catalog(Protocol):
     def family(self, kernel: str) -> Family | None: ...
 
     def ordinals(self, kernel: str, target: Target, span: range) -> Iterable[int]:
-        """The candidates in `span` that `variant` may have, in order. Costs no compilation."""
+        """Return in order the ordinals in `span` that may have a variant. Nothing is compiled."""
 
     def variant(self, kernel: str, target: Target, ordinal: int) -> Variant | None: ...
 
@@ -95,9 +95,9 @@ class Catalog(Protocol):
         """A hint that `variant` is about to be asked for all of these."""
 
     def refusal(self, kernel: str, target: Target, ordinal: int) -> str | None:
-        """Why there is no such variant, if there is more to say than that it was not shipped."""
+        """Say why there is no such variant, or return None if it was simply not shipped."""
 
     def module(self, number: int) -> Module: ...
 
     def variables(self, name: str) -> list[Variable] | None:
-        """Each declaration of a variable of that name. None if only loading a module can tell."""
+        """Return each declaration of a variable, or None if only loading a module can tell."""

@@ -32,7 +32,7 @@ class Parameter(_Sparse):
 
     kind: Kind
     type: str
-    """As the source language writes it."""
+    """The type as the source language writes it."""
     offset: int
     size: int
     dtype: str | None = None
@@ -44,7 +44,7 @@ class Parameter(_Sparse):
     """Whether the code is given the array's strides, so that it need not be contiguous."""
     axis: int = 0
     scratch: int = 0
-    """Bytes for each block of the grid."""
+    """The bytes of scratch memory for each block of the grid."""
 
     @classmethod
     def from_json(cls, data: Any) -> "Parameter":
@@ -79,11 +79,11 @@ class Function(_Sparse):
     """The one block size that the code accepts, if it is so compiled."""
     cluster: Dim3 | None = None
     dynamic_shared: int = 0
-    """What the compiler itself needs, on top of the recipe's `shared`."""
+    """The dynamic shared memory that the compiler needs, on top of the recipe's `shared`."""
     grid_scale: int = 1
     """Blocks launched along x for each one that the grid names."""
     identity: str = ""
-    """For code that refers to data: a digest of both, in which its module's layout has no part."""
+    """For code that refers to data, a digest of both that is independent of the module's layout."""
     counts_clusters: bool = False
     """Whether its grid is in clusters, and the driver takes `block` and `cluster` from the code."""
     needs_cluster: bool = False
@@ -107,7 +107,7 @@ class Variable(_Sparse):
     symbol: str
     size: int
     dtype: str | None = None
-    """Known for scalars only."""
+    """The variable's type, which is known for scalars only."""
     constant: bool = False
     written: bool = False
 
@@ -152,12 +152,12 @@ class Variant:
     module: int
     kept_by: tuple[str, ...] = ()
     specialization: Specialization | None = None
-    """What a JIT compiled it from."""
+    """What a JIT compiled the variant from."""
     metadata: Mapping[str, Any] | None = None
-    """What that JIT said of it, which programs may read."""
+    """The JIT's own metadata for the variant, which programs may read."""
 
 
 @lru_cache(maxsize=1024)
 def _parameter(*items: tuple[str, Any]) -> Parameter:
-    """A family's candidates have the same few parameters."""
+    """Read a parameter through a cache, since a kernel's candidates share the same few."""
     return super(Parameter, Parameter).from_json(dict(items))

@@ -12,7 +12,7 @@ Places = Mapping[str, tuple[str, int]]
 @dataclass(frozen=True, eq=False)
 class Definitions:
     digest: str
-    """Of the payload. A bundle has this alone."""
+    """The digest of the payload. A bundle keeps only this field."""
     payload: Mapping[str, Any] = field(default_factory=dict)
     """JSON that only its JIT's adapter reads. It names no path or line, so moving a function
     changes nothing."""

@@ -39,7 +39,7 @@ _NAMES = {
 
 @lru_cache(maxsize=1024)
 def dtype_named(spelling: str) -> str | None:
-    """The name in DTYPES for any spelling of an element type."""
+    """Return the name in DTYPES for any spelling of an element type."""
     bare = " ".join(spelling.split())
     for prefix in ("torch.", "::", "cuda::", "std::"):
         bare = bare.removeprefix(prefix)

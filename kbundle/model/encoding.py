@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kbundle.model.errors import RecordError
+from kbundle.model.errors import RecordError, SpellingError
 
 
 class NewerError(ValueError):
@@ -14,7 +14,7 @@ class NewerError(ValueError):
 
 
 def compact(value: object) -> bytes:
-    """The one JSON spelling of `value`: what is hashed and what is stored in bundles."""
+    """Return the canonical JSON of `value`, which is what gets hashed and stored in bundles."""
     return json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
 
 
@@ -34,7 +34,8 @@ def reading_record(place: object, kind: str, fix: str) -> Iterator[None]:
     except KeyError as error:
         raise RecordError(f"{place}: not a valid {kind}: it lacks {error}.", fix) from None
     except (ValueError, TypeError, AttributeError, IndexError, RecursionError) as error:
-        raise RecordError(f"{place}: not a valid {kind}: {error}.", fix) from None
+        cause = error.cause if isinstance(error, SpellingError) else f"{error}."
+        raise RecordError(f"{place}: not a valid {kind}: {cause}", fix) from None
 
 
 def parse_record(text: str, kind: str, version: int) -> dict[str, Any]:

@@ -9,10 +9,10 @@ _MOST_COMPARED = 200
 
 
 class Error(Exception):
-    """The base of every kbundle error. Its message is its `cause`, and then its `fix`, if any."""
+    """The base of every kbundle error. Its message is its `cause`, followed by its `fix`."""
 
     def __init__(self, cause: object = "", fix: str = "") -> None:
-        """A `cause` that ends its line puts the fix on the next."""
+        """If `cause` ends with a newline, the fix goes on a line of its own."""
         text = str(cause)
         self._whole = text + fix if text.endswith("\n") or not fix else f"{text} {fix}"
         super().__init__(short_lines(self._whole))
@@ -25,6 +25,10 @@ class UsageError(Error):
 
 class RecipeError(UsageError):
     """The recipe is malformed or contradicts itself."""
+
+
+class SpellingError(Error, ValueError):
+    """Text does not spell a target, a device or a size. The caller adds the place."""
 
 
 class CompileError(Error):
@@ -52,7 +56,7 @@ class BundleError(Error):
 
 
 class NotABundleError(BundleError):
-    """The file is something else."""
+    """The file is not a bundle."""
 
 
 class BundleDamagedError(BundleError):
@@ -92,7 +96,7 @@ class DriverTooOldError(DriverError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows "unknown name": the nearest known name, or else the choices."""
+    """Return the fix for an unknown name: the nearest known name, or else all the choices."""
     names = sorted(known)
     folded = {name.lower(): name for name in names}
     if close := difflib.get_close_matches(word.lower(), _nearby(word.lower(), [*folded]), n=1):
@@ -101,7 +105,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def _nearby(word: str, names: list[str]) -> list[str]:
-    """Comparing with all of a library's names takes minutes. A slip leaves one end as it was."""
+    """Return the names that start or end most like `word`, since a typo leaves one end intact.
+
+    Comparing `word` with all of a large library's names would take minutes.
+    """
     if len(names) <= _MOST_COMPARED:
         return names
     near = []
@@ -113,7 +120,7 @@ def _nearby(word: str, names: list[str]) -> list[str]:
 
 
 def listing(items: Iterable[str], most: int = 12) -> str:
-    """A comma-separated list that stays short however many items there are, and however long."""
+    """Join items with commas, and keep the result short however many or long they are."""
     items = list(items)
     shown = list(map(shortened, items[:most]))
     while len(text := ", ".join(shown)) > _LONGEST_LIST:
@@ -122,19 +129,19 @@ def listing(items: Iterable[str], most: int = 12) -> str:
 
 
 def short_lines(text: str) -> str:
-    """Without the middle of any line that is too long to read, so the place and the fix stay."""
+    """Cut the middle out of each line that is too long to read. The place and the fix stay."""
     half = (_LONGEST_LINE - 5) // 2
     lines = text.split("\n")
     return "\n".join(s if len(s) <= _LONGEST_LINE else f"{s[:half]} ... {s[-half:]}" for s in lines)
 
 
 def in_full(error: object) -> str:
-    """Its message with no line cut, for JSON."""
+    """Return an error's message with no line cut, for JSON."""
     return error._whole if isinstance(error, Error) else str(error)
 
 
 def shortened(name: str) -> str:
-    """A long path or symbol without its middle. The end says most, so more of that is kept."""
+    """Cut the middle out of a long path or symbol. The end says most, so more of it is kept."""
     if len(name) <= _LONGEST_ITEM:
         return name
     head = _LONGEST_ITEM // 4

@@ -89,7 +89,7 @@ _TOML_BOOLEANS = {"true": True, "false": False}
 @dataclass(frozen=True)
 class Expression:
     text: str
-    """In canonical spelling, so that reformatting a recipe changes no digest."""
+    """The expression in canonical spelling, so that reformatting a recipe changes no digest."""
     place: str = field(compare=False)
     reads: frozenset[str] = field(compare=False)
     _tree: ast.expr = field(compare=False, repr=False)
@@ -112,8 +112,8 @@ class Expression:
             tree = ast.parse(" ".join(text.strip().splitlines()), place, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise RecipeError(
-                f"{place}: cannot parse {text!r:.80}. Expressions use Python's syntax: "
-                "write `and`, `or`, `not` and `a if c else b`."
+                f"{place}: cannot parse {text!r:.80}.",
+                "Expressions use Python's syntax: write `and`, `or`, `not` and `a if c else b`.",
             ) from None
         builder = _Builder(place, parameters, arguments)
         root = builder.build(tree, 0)
@@ -127,7 +127,7 @@ class Expression:
         )
 
     def given(self, known: Values, varying: Sequence[str]) -> Evaluator:
-        """The expression as a function of a tuple of the `varying` values.
+        """Return the expression as a function of a tuple of the `varying` values.
 
         All that `known` alone decides is worked out in advance. Where the expression would raise,
         the function raises too, but without the explanation.
@@ -143,15 +143,22 @@ class Expression:
             raise self.failure(values, f"cannot be evaluated: {error}") from None
         except KeyError as error:
             name = error.args[0]
-            raise self.failure(
-                values, f"reads {name}, which the value passed for {name.split('.')[0]} lacks"
-            ) from None
+            argument = name.split(".")[0]
+            cause = f"reads {name}, which the value passed for {argument} lacks"
+            kind = "an array" if "." in name else "a number"
+            fix = f"Pass {kind} for {argument}, or change the expression in the recipe."
+            raise self.failure(values, cause, fix) from None
 
-    def failure(self, values: Values, cause: str) -> ArgumentError:
+    def failure(
+        self,
+        values: Values,
+        cause: str,
+        fix: str = "Correct the call's arguments, or the expression in the recipe.",
+    ) -> ArgumentError:
         known = ", ".join(f"{name}={values[name]!r}" for name in sorted(self.reads & set(values)))
         if known:
             cause += f" ({known})"
-        return ArgumentError(f"{self.place}: `{self.text}` {cause}.")
+        return ArgumentError(f"{self.place}: `{self.text}` {cause}.", fix)
 
 
 @dataclass
@@ -161,7 +168,7 @@ class _Builder:
     arguments: Collection[str]
     known: Values = field(default_factory=dict)
     keys: Mapping[str, int] = field(default_factory=dict)
-    """Where the values are, if not under their names."""
+    """The position of each value, where an evaluator is given a tuple instead of a mapping."""
     reads: list[str] = field(default_factory=list)
 
     def build(self, node: ast.expr, depth: int) -> Evaluator:
@@ -178,7 +185,7 @@ class _Builder:
 
     def _translate(self, node: ast.expr, depth: int) -> Evaluator:
         if depth > MAX_DEPTH:
-            raise self.refuse(f"the expression nests deeper than {MAX_DEPTH}. Simplify it.")
+            raise self.refuse(f"the expression nests deeper than {MAX_DEPTH}.", "Simplify it.")
 
         def sub(child: ast.expr) -> Evaluator:
             return self.build(child, depth + 1)
@@ -220,8 +227,9 @@ class _Builder:
             case ast.Call(func=ast.Name(id=name), keywords=[]):
                 return self.call(name, node.args, sub)
         raise self.refuse(
-            f"`{ast.unparse(node):.80}` is not allowed. Use arithmetic, comparisons, "
-            f"x.shape[i], x.strides[i], x.size and {', '.join(_USAGE)}."
+            f"`{ast.unparse(node):.80}` is not allowed.",
+            "Use arithmetic, comparisons, x.shape[i], x.strides[i], x.size and "
+            f"{', '.join(_USAGE)}.",
         )
 
     def name(self, name: str) -> Evaluator:
@@ -230,13 +238,13 @@ class _Builder:
             return self.read(name)
         if name in _TOML_BOOLEANS:
             return lambda _: _TOML_BOOLEANS[name]
-        raise self.refuse(f"unknown name {name!r}. {suggestion(name, known)}")
+        raise self.refuse(f"unknown name {name!r}.", suggestion(name, known))
 
     def fact(self, array: ast.expr, what: str) -> Evaluator:
         name = ast.unparse(array)
         if name not in self.arguments:
             hint = suggestion(name, self.arguments) if self.arguments else "List it in `args`."
-            raise self.refuse(f"{name!r:.80} is not an argument. {hint}")
+            raise self.refuse(f"{name!r:.80} is not an argument.", hint)
         return self.read(f"{name}.{what}")
 
     def read(self, name: str) -> Evaluator:
@@ -249,7 +257,7 @@ class _Builder:
         self, name: str, args: list[ast.expr], sub: Callable[[ast.expr], Evaluator]
     ) -> Evaluator:
         if name not in _USAGE:
-            raise self.refuse(f"unknown function {name!r}. {suggestion(name, _USAGE)}")
+            raise self.refuse(f"unknown function {name!r}.", suggestion(name, _USAGE))
         if name == "ctype" and len(args) == 1:
             dtype = self.fact(args[0], "dtype")
             return lambda v: CType.of(dtype(v))
@@ -258,10 +266,10 @@ class _Builder:
             return lambda v: _number(alignment(v)) % _number(wanted(v)) == 0
         if name in _FUNCTIONS and len(args) in _FUNCTIONS[name][1]:
             return _application(_FUNCTIONS[name][0], [sub(arg) for arg in args])
-        raise self.refuse(f"wrong number of arguments. Write {_USAGE[name]}.")
+        raise self.refuse("wrong number of arguments.", f"Write {_USAGE[name]}.")
 
-    def refuse(self, message: str) -> RecipeError:
-        return RecipeError(f"{self.place}: {message}")
+    def refuse(self, cause: str, fix: str) -> RecipeError:
+        return RecipeError(f"{self.place}: {cause}", fix)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ def most_blocks_per_sm(sm: int) -> int:
 
 
 def blocks_per_sm(sm: int, max_shared: int, function: Function, threads: int, shared: int) -> int:
-    """For blocks with `threads` threads and `shared` bytes of dynamic shared memory."""
+    """Return how many blocks fit on an SM. Each has `shared` bytes of dynamic shared memory."""
     reserved, unit = (1024, 128) if sm >= 80 else (0, 256)
     needed = _rounded_up(max(shared + function.static_shared + reserved, 1), unit)
     return min(

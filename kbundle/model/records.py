@@ -14,23 +14,23 @@ _PLAIN = (bool, int, float, str, NoneType)
 
 
 def stored(name: str | None = None, *, sparse: bool = False) -> dict[str, Any]:
-    """A field's metadata: its name in JSON, and whether it is left out when it has its default.
+    """Return the metadata that gives a field another `name` in JSON, or makes it `sparse`.
 
-    One whose name is empty is never stored.
+    A sparse field is left out when it has its default. A field named "" is never stored.
     """
     return {"name": name, "sparse": sparse}
 
 
 class Record:
     is_sparse: ClassVar[bool] = False
-    """Whether every field is."""
+    """Whether every field is left out of the JSON when it has its default."""
 
     def to_json(self) -> Any:
         return _object(self)
 
     @classmethod
     def from_json(cls, data: Any) -> Self:
-        """A field that has a default may be absent, and unknown ones are passed over."""
+        """Read a record. A field that has a default may be absent, and unknown keys are ignored."""
         required, readers = _readers(cast(Hashable, cls))
         if lacking := required - typed(data, dict).keys():
             raise KeyError(min(lacking))
@@ -63,7 +63,7 @@ def _object(record: Any) -> dict[str, Any]:
 
 @cache
 def _layout(kind: Any) -> list[tuple[str, str, Any]]:
-    """Each field's name in JSON, its own, and the value at which it is left out."""
+    """Return each field's JSON key, its attribute name, and the value at which it is left out."""
     every = getattr(kind, "is_sparse", False)
     return [
         (_key(item), item.name, _default(item) if every or item.metadata.get("sparse") else MISSING)
@@ -85,7 +85,7 @@ def _key(item: Field[Any]) -> str:
 
 @cache
 def _readers(kind: Any) -> tuple[set[str], dict[str, tuple[str, Callable[[Any], Any]]]]:
-    """The names that JSON must have, and by its name there, each field's own and its reader."""
+    """Return the required JSON keys, and for every key, its field's name and reader."""
     required = {_key(f) for f in fields(kind) if f.default is f.default_factory is MISSING}
     return required, {_key(f): (f.name, _reader(cast(Any, f.type))) for f in _fields(kind)}
 

@@ -73,7 +73,7 @@ def is_miss_log(text: str) -> bool:
 def parse_miss_log(
     text: str, place: object, guard: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> Iterator[tuple[str, str, Request]]:
-    """Each distinct line's place, the name of the bundle that was asked, and the request.
+    """Yield each distinct line's place, the name of the bundle that was asked, and the request.
 
     A line whose error the `guard` suppresses is left out.
     """

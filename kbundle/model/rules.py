@@ -22,7 +22,10 @@ EXPRESSION_LISTS = ("tune_by", "where", "grid", "block", "cluster")
 
 @dataclass(frozen=True)
 class Rules(Record):
-    """Candidates are known by ordinal: their place in declared order, `params` before `tune`."""
+    """A kernel's parameters, and the expressions that choose and launch its candidates.
+
+    A candidate is known by its ordinal: its place in declared order, with `params` before `tune`.
+    """
 
     name: str
     targets: tuple[Target, ...]
@@ -43,7 +46,10 @@ class Rules(Record):
     passes_extents: bool = False
     """Whether the calling convention hands each array's shape and strides to the kernel."""
     multiples: tuple[str, ...] = field(default=(), metadata=stored(sparse=True))
-    """The `params` that only say what an argument is a multiple of. Any divisor will do for one."""
+    """The `params` that only say what an argument is a multiple of.
+
+    A candidate that was compiled for any divisor of such a value can serve the call.
+    """
 
     @cached_property
     def space(self) -> Space:
@@ -67,7 +73,10 @@ class Rules(Record):
 
     @cached_property
     def split(self) -> Callable[[int], tuple[dict[str, Value], dict[str, Value], str]]:
-        """From an ordinal to its `params`, `tune` and stable hash. Many buckets share one."""
+        """A function from an ordinal to its `params`, `tune` and stable hash.
+
+        It is cached, since many buckets have the same winner.
+        """
 
         def split(ordinal: int) -> tuple[dict[str, Value], dict[str, Value], str]:
             params, tune = divmod(ordinal, self.tune.size)
@@ -80,7 +89,7 @@ class Rules(Record):
         return tuple(expression.text for expression in self.tune_by)
 
     def label(self, ordinal: int) -> str:
-        """Enough to tell a candidate from the others with its `params`."""
+        """Describe a candidate just enough to tell it from others with the same `params`."""
         tuned = [name for name, values in self.tune.choices.items() if len(values) > 1]
         return abridged(self.space.values(ordinal), tuned)
 
@@ -139,7 +148,7 @@ class Rules(Record):
 
     @classmethod
     def read(cls, name: str, data: Any) -> "Rules":
-        """Expressions are parsed last, since they need the names that the rest gives."""
+        """Read rules from JSON. Expressions come last, since they use the other fields' names."""
         unparsed = dict[str, Any]({key: [] for key in EXPRESSION_LISTS}, infer={}, shared=None)
         rules = cls.from_json(data | unparsed | {"name": name})
 
@@ -167,4 +176,4 @@ def holds(conditions: Sequence[Expression], params: Mapping[str, Value], target:
         )
     except ArgumentError as error:
         fix = f"Make it valid for {describe(params)} too." if params else "Correct it."
-        raise RecipeError(f"{error} {fix}") from None
+        raise RecipeError(error.cause, fix) from None

@@ -30,7 +30,7 @@ class SourceInfo(Record):
 
     @classmethod
     def merge(cls, by_target: Mapping[Target, "SourceInfo"]) -> "SourceInfo":
-        """The entries of every target. All else is taken from the newest target."""
+        """Combine the entries of every target, and take all else from the newest target."""
         targets: dict[str, list[Target]] = {}
         for target, info in sorted(by_target.items()):
             for entry in info.entries:

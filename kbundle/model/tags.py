@@ -1,4 +1,4 @@
-"""How a record of any file says which JIT it is of. Those of declared kernels are of none."""
+"""The tag that says which JIT a record in a file belongs to. Declared kernels have no tag."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from kbundle.model.encoding import typed
 from kbundle.model.targets import Target
 
 UNNAMED_JIT = "triton"
-"""A captured kernel's record that names no JIT is of this one, and has its device's own target."""
+"""The JIT of a captured kernel's record that names none. Its target is the device's native one."""
 NEWEST_VERSION = 4
 """The format version that every file is written with. Readers take any up to this one."""
 
@@ -16,7 +16,7 @@ def tag_to_json(jit: str | None, target: Target) -> dict[str, str]:
 
 
 def tag_from_json(data: Any, sm: int) -> tuple[str, Target]:
-    """Of a captured kernel's record, which is for this capability."""
+    """Return the JIT and target of a captured kernel's record, which is for capability `sm`."""
     if "jit" not in data:
         return UNNAMED_JIT, Target.native(sm)
     return typed(data["jit"], str), Target.parse(data["target"])

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from kbundle.model.errors import SpellingError
+
 _SPELLING = re.compile(r"(?:sm[_-]?)?([1-9]\d?)\.?(\d)([af]?)")
 _TEGRA = frozenset({72, 87, 101, 110})
 _SPECIFICITY = {"": 0, "f": 1, "a": 2}
@@ -24,15 +26,18 @@ class Target:
 
     @classmethod
     def parse(cls, spelling: object) -> "Target":
-        """Read `sm_90a`, `SM_90`, `90` or `9.0`. Raises ValueError."""
+        """Read `sm_90a`, `SM_90`, `90` or `9.0`. Raises SpellingError."""
         match = _SPELLING.fullmatch(str(spelling).strip().lower())
         if not match or int(match[1]) < 5:
-            raise ValueError(f"{spelling!r} is not a target. Write one like sm_80 or sm_90a")
+            raise SpellingError(f"{spelling!r} is not a target.", "Write one like sm_80 or sm_90a.")
         return cls(int(match[1] + match[2]), match[3])
 
     @classmethod
     def native(cls, sm: int) -> "Target":
-        """The target with every feature of a capability. From 9.0 on, no other runs its code."""
+        """Return the target that has every feature of a capability.
+
+        From 9.0 on, its code runs on that capability alone.
+        """
         return cls(sm, "a" if sm >= 90 else "")
 
     def __str__(self) -> str:

@@ -25,7 +25,7 @@ class WinnerIndex:
         self._root = _Branch([(rank, b, table[b]) for rank, b in enumerate(larger_first)], 0)
 
     def nearest_first(self, bucket: Bucket) -> Iterator[int]:
-        """Each ordinal once."""
+        """Yield each winner's ordinal once, starting with the bucket nearest to this one."""
         left = set(self._root.ordinals)
         queue: list[_Step] = [(0, 1, 0, 0, 1, 1, self._root, _NO_SIBLINGS)]
         serial = itertools.count(1)
@@ -50,7 +50,7 @@ class WinnerIndex:
 
 
 _Path = tuple[int, float, float, "_Branch"]
-"""A branch, after the distance to it: unlike values, and the ratio as a fraction."""
+"""The distance to a branch (values with no ratio, numerator, denominator), and the branch."""
 _Step = tuple[int, float, int, int, float, float, "_Branch", Iterator[_Path]]
 _NO_SIBLINGS: Iterator[_Path] = iter(())
 
@@ -61,7 +61,7 @@ class _Branch:
     def __init__(self, winners: Sequence[tuple[int, Bucket, int]], depth: int) -> None:
         self.depth = depth
         self.rank = winners[0][0] if winners else 0
-        """That of its largest bucket."""
+        """The rank of the branch's largest bucket."""
         self.ordinals = frozenset(ordinal for _, _, ordinal in winners)
         groups: dict[Value, list[tuple[int, Bucket, int]]] = {}
         for winner in winners:
@@ -99,7 +99,7 @@ class _Branch:
 
 
 def _sign(value: Value) -> int:
-    """0 for a value that has no ratio to any other."""
+    """Return a value's sign, or 0 if it has no ratio to any other value."""
     return (
         0 if isinstance(value, str) or value in (-math.inf, math.inf) else (value > 0) - (value < 0)
     )

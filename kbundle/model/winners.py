@@ -19,11 +19,11 @@ Times = tuple[float | None, float | None]
 
 @dataclass(frozen=True)
 class TuningKey(Record):
-    """What one race decides for."""
+    """The kernel, parameters and bucket that one race finds a winner for."""
 
     kernel: str
     params: Mapping[str, Value]
-    """A declared kernel's, or the dtype of each array that an autotuner is given."""
+    """A declared kernel's `params`, or the dtype of each array that an autotuner is given."""
     tune_by: tuple[str, ...]
     bucket: Bucket
     """The values of `tune_by`."""
@@ -38,7 +38,7 @@ class TuningKey(Record):
 
     @property
     def series(self) -> bytes:
-        """Equal for keys whose buckets can be compared."""
+        """A value that is equal for two keys if their buckets can be compared."""
         return compact([self.kernel, self.params, self.tune_by])
 
 
@@ -48,7 +48,7 @@ class Decision:
 
     config: Config
     timings: Mapping[str, float] = field(default_factory=dict)
-    """In microseconds, by the name of what was timed. Empty for a default."""
+    """The microseconds that each choice took, by its name. An untimed default has none."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +59,17 @@ class Winner:
     device: Profile
     target: Target
     config: Config | None
-    """None where an autotuner is to race all that are shipped."""
+    """The winning config, or None if an autotuner is to race all the shipped configs."""
     time_us: float | None = None
     default_us: float | None = None
-    """The times are known if it won a race. Dispatch does not read them."""
+    """The times of the winner and the default, if there was a race. Dispatch does not read them."""
     candidate: str | None = None
     """The stable hash that a race's winner has in the first call with this key."""
     ordinal: int = -1
-    """A declared candidate's."""
+    """The winner's ordinal, if its kernel is declared."""
     jit: str | None = None
     timings: Mapping[str, float] | None = None
-    """Only a `Decision` has these."""
+    """The timings of a `Decision`, or None for any other winner."""
 
     @classmethod
     def numbered(
@@ -86,7 +86,7 @@ class Winner:
         return cls(key, device, target, config, *times, candidate, ordinal)
 
     def to_json(self) -> dict[str, Any]:
-        """Given its kernel's rules, a declared winner needs only its ordinal."""
+        """Return the JSON. A declared winner stores only its ordinal: its rules give the rest."""
         own = {"target": str(self.target), "bucket": self.key.bucket, "ordinal": self.ordinal}
         if self.jit:
             own = {"config": self.config, "candidate": self.candidate, **vars(self.key)}
@@ -114,7 +114,7 @@ class Winner:
 def applicable(
     winners: Iterable[Winner], span: range, device: Profile, target: Target
 ) -> dict[Bucket, int]:
-    """The winners of one `params` combination that `device` follows, by bucket.
+    """Return the winners of one `params` combination that `device` follows, by bucket.
 
     They are the device's own or, failing that, those of the nearest device tuned for `target`.
     """
@@ -124,9 +124,9 @@ def applicable(
         if winner.ordinal in span and (winner.device.name == device.name or winner.target == target)
     ]
 
-    def unlikeness(other: Profile) -> tuple[bool, int, int, str]:
+    def distance(other: Profile) -> tuple[bool, int, int, str]:
         gap = abs(other.sm_count - device.sm_count)
         return other.name != device.name, abs(other.sm - device.sm), gap, other.name
 
-    nearest = min((winner.device for winner in relevant), key=unlikeness, default=device)
+    nearest = min((winner.device for winner in relevant), key=distance, default=device)
     return {w.key.bucket: w.ordinal for w in relevant if w.device.name == nearest.name}

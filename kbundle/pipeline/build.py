@@ -19,7 +19,7 @@ from kbundle.system.progress import SILENT, Progress
 
 @dataclass(frozen=True)
 class BuildReport:
-    """Counts are of candidates for each target. A rejection counts as compiled, or as cached."""
+    """What a build made. A candidate counts once for each target, even if it was rejected."""
 
     candidates: int
     compiled: int
@@ -31,7 +31,7 @@ class BuildReport:
     notes: list[str]
     error: str | None = None
     ready: int = 0
-    """Those that came as machine code, and so are neither compiled nor cached."""
+    """The candidates that came as machine code, and so are neither compiled nor cached."""
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Build:
     strict: bool
     _parts: dict[Provider, Built] = field(default_factory=dict)
     _confirmed: tuple[Provider, LastBuild] | None = None
-    """The provider whose part is the last build's, and so lacks the machine code."""
+    """The provider whose part is unchanged since the last build. Its machine code is not read."""
 
     def add(self, providers: Iterable[Provider]) -> BuildReport:
         """Write the bundle of all that has been added, and report on that."""

@@ -17,7 +17,10 @@ class CacheReport:
 
 
 def cache(shrink_to: int | None = None, *, collect: bool = False) -> CacheReport:
-    """With `collect`, drop the least recently used entries beyond `shrink_to` or the limit."""
+    """Report the cache's size.
+
+    With `collect`, first drop the least recently used entries beyond `shrink_to` or the limit.
+    """
     store = Cache.default()
     removed = store.collect(store.limit if shrink_to is None else shrink_to) if collect else []
     left = store.entries()

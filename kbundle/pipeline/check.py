@@ -10,7 +10,9 @@ from pathlib import Path
 from kbundle.bundle.reader import Bundle
 from kbundle.model.errors import StaleError, listing
 from kbundle.model.recipe import ParsedRecipe
-from kbundle.pipeline import remarks, workloads
+from kbundle.model.warning import split_warning, warning
+from kbundle.pipeline import empty_runs, miss_logs, remarks, workloads
+from kbundle.pipeline.command_flags import NO_FLAGS, CommandFlags
 from kbundle.pipeline.gates import size_verdict
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.running import Run
@@ -27,7 +29,10 @@ class Finding:
     device: str
     message: str
     cause: str
-    """The message, less its fix."""
+    """The message without its fix."""
+    caller_file: str = ""
+    """If `file` is a library's, the test or other file of the user's that called into it."""
+    caller_line: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,11 @@ class CheckReport:
     """Calls that get code which assumes less than it could."""
     notes: list[str] = field(default_factory=list)
     traced: list[Finding] = field(default_factory=list)
-    """What production would make host code for, although the recipe ships that."""
+    """Calls that production would trace, although the recipe ships host code."""
     discarded: list[str] = field(default_factory=list)
-    """The files that the workloads changed in vain, since a dry run's writes are not kept."""
+    """The files whose changes were thrown away, as a dry run's writes are."""
     builds: int = 0
-    """How often the workloads took a build that ships whole, such as one of nvcc's."""
+    """How many times the workloads were served a build that ships whole, such as nvcc's."""
 
 
 def check(
@@ -58,26 +63,29 @@ def check(
     on_device: bool = False,
     writes: Sequence[str] = (),
     tolerate: Sequence[str] = (),
+    flags: CommandFlags = NO_FLAGS,
     fresh: bool = False,
     host_code: bool = False,
     retraces: bool = True,
     progress: Progress = SILENT,
 ) -> CheckReport:
-    """`host_code` is the consent to run the bundle's.
+    """Run the workloads against the shipped bundle, and report every call that it misses.
 
-    With `retraces`, a workload that did so runs once more and makes its own, to compare the two.
+    `host_code` is the consent to run the bundle's host code. With `retraces`, a workload that ran
+    some is run once more and makes its own, so that the two can be compared.
     """
-    chosen = workloads.select(recipe, names, command, "check", writes, tolerate)
+    chosen = workloads.select(recipe, names, command, "check", writes, tolerate, flags)
     if not recipe.output.exists():
         raise StaleError(f"{recipe.output} does not exist.", "Run `kbundle ship` first.")
     (bundle := Bundle(recipe.output)).verify()
     project = Project.built(recipe, bundle)
     # Without consent, a workload makes the host code that production would take from the bundle.
     makes_its_own = bool(recipe.capture and recipe.capture.host_code and not host_code)
-    rehearse = partial(_rehearse, host_code=host_code, retraces=retraces)
-    how = operator.call if makes_its_own else rehearse
+    like_production = partial(_run_like_production, host_code=host_code, retraces=retraces)
+    how = operator.call if makes_its_own else like_production
     runs = list(workloads.run_all(project, chosen, "check", on_device, progress, how))
-    problems = [str(run.failure) for run in runs if run.failure]
+    empty = [run for run in runs if _may_be_empty(run, runs, bundle)]
+    problems = [str(run.failure) for run in runs if run.failure and run not in empty]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:
         problems.append(
@@ -86,22 +94,36 @@ def check(
         )
     problems += (text for provider in project.providers for text in provider.shortcomings(bundle))
     problems += filter(None, [size_verdict(recipe, bundle, None)])
+    logs = miss_logs.read_listed(recipe)
+    problems += filter(None, [miss_logs.why_not_shipped(recipe, logs, bundle)])
     doubts = [text for p in project.providers for text in p.doubts(bundle, insist=fresh)]
     doubts += _wrong_pins(recipe.output, runs)
+    doubts += (warning("miss-log-unread", str(error)) for error in logs.errors)
     launches = sum(count for run in runs for entry, count in run.entries if entry["kind"] == "use")
-    error, notes = "\n".join(problems + doubts * fresh) or None, [] if fresh else doubts
+    if fresh:
+        problems += (split_warning(text)[1] for text in doubts)
+    error, notes = "\n".join(problems) or None, [] if fresh else doubts
     entries = [entry for run in runs for entry in run.entries]
-    notes += remarks.texts("denied", entries)
+    notes += [*remarks.denials(entries), *logs.warnings, *map(empty_runs.warning_of, empty)]
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))
     notes += dict.fromkeys(_needs_compilers(run) for run in runs if run.compilers)
-    notes += workloads.of_idle_tolerance(runs)
+    notes += workloads.unused_tolerate_warnings(runs)
     found = misses, changed, error, inexact, notes, _findings("traced", runs)
     discarded = remarks.discarded(entries, recipe.folder)
     builds = sum(count for entry, count in entries if entry["kind"] == "prebuilt")
     return CheckReport(recipe.output, len(runs), launches, *found, discarded, builds)
 
 
-def _rehearse(run: Callable[..., Run], *, host_code: bool, retraces: bool) -> Run:
+def _may_be_empty(run: Run, runs: Sequence[Run], bundle: Bundle) -> bool:
+    """Whether the run launched nothing, and that is only worth a warning."""
+    return (
+        run.launched_nothing
+        and empty_runs.has_working_peer(run, runs)
+        and not empty_runs.launched_when_shipped(run, bundle)
+    )
+
+
+def _run_like_production(run: Callable[..., Run], *, host_code: bool, retraces: bool) -> Run:
     """Run a workload as production would, with no compiler, unless it turns out to need one."""
     whole = run(host_code=host_code, has_compilers=False)
     if whole.failure and whole.device:
@@ -116,9 +138,10 @@ def _rehearse(run: Callable[..., Run], *, host_code: bool, retraces: bool) -> Ru
 
 
 def _needs_compilers(run: Run) -> str:
-    return (
+    return warning(
+        "needs-compiler",
         f"Workload {run.workload.name} fails without {listing(run.compilers)}, so it was checked "
-        "with this machine's compilers. Production needs them too."
+        "with this machine's compilers. Production needs them too.",
     )
 
 
@@ -132,4 +155,5 @@ def _wrong_pins(bundle: Path, runs: list[Run]) -> Iterator[str]:
     actual = hashlib.sha256(bundle.read_bytes()).hexdigest() if pins else ""
     for place, pinned in sorted(pins):
         if pinned.lower() != actual:
-            yield f"{place} pins another bundle than {bundle.name}, and will fail. Pin {actual}."
+            text = f"{place} pins another bundle than {bundle.name}, and will fail. Pin {actual}."
+            yield warning("wrong-pin", text)

@@ -66,7 +66,7 @@ class SizeChange:
     name: str
     old: int | None
     new: int | None
-    """Its bytes, or None where a bundle lacks it."""
+    """The size in bytes in each bundle, or None where that bundle lacks the item."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class DiffReport:
     host_code: list[SizeChange]
     inputs: list[InputChange]
     builds: list[SizeChange]
-    """Of those that ship whole."""
+    """Changes to the builds that ship whole, such as nvcc's."""
 
 
 def diff(old_path: Path, new_path: Path) -> DiffReport:
@@ -124,7 +124,10 @@ def diff(old_path: Path, new_path: Path) -> DiffReport:
 
 
 def _paired(candidates: list[Listed], others: list[Listed]) -> dict[object, Listed]:
-    """Under the keys of their counterparts. Closures from one factory share a stable hash."""
+    """Key each candidate so that its counterpart among `others` gets the same key.
+
+    The stable hash alone is not enough, since closures from one factory share it.
+    """
     unchanged = {(item.hash, item.target, item.identity or item.code) for item in others}
     keyed: dict[object, Listed] = {}
     counts: Counter[object] = Counter()

@@ -44,7 +44,7 @@ class DoctorReport:
     notes: list[str] = field(default_factory=list)
     """What may cause misses, such as a GPU that the bundle was not replayed for."""
     patches: dict[str, list[str]] = field(default_factory=dict)
-    """If asked for: the names that each part of kbundle replaces in the installed packages."""
+    """With `--patches`, the names that each part of kbundle replaces in installed packages."""
     error: str | None = None
 
 
@@ -62,7 +62,11 @@ def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
     if patches:
         listed = subprocess.run([sys.executable, "-Pm", _PATCHES], capture_output=True, text=True)
         if listed.returncode:
-            raise Error(f"The patches cannot be made: {listed.stderr.strip().splitlines()[-1]}")
+            raise Error(
+                f"The patches cannot be made: {listed.stderr.strip().splitlines()[-1]}\n",
+                f"Run `python -m {_PATCHES}` to see which package fails, and install a release of "
+                "it that kbundle supports.",
+            )
         report.patches, report.notes = json.loads(listed.stdout.splitlines()[-1])
     if path:
         bundle = Bundle(path)

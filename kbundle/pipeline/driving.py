@@ -9,20 +9,20 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from urllib.parse import urlsplit
 
-from kbundle.pipeline.following import Child, Follower, Trouble
+from kbundle.pipeline.following import Child, Follower, RunFailedError
 from kbundle.pipeline.readiness import Probe
 
 URL_VARIABLE = "KBUNDLE_URL"
 GRACE = 10.0
-"""Seconds that a server gets to end in: after each signal, and after its `drive` has failed."""
+"""Seconds that a server is given to exit, after each signal and after its `drive` has failed."""
 WRONG_ADDRESS = 30.0
-"""Seconds for which `ready` may be redirected or rejected, which waiting seldom cures."""
+"""Seconds for which `ready` may answer with a redirect or a 4xx status. Waiting seldom helps."""
 NEVER_READY = 1800.0
 """Seconds that a server with no `timeout` may be neither ready nor showing new kernels."""
 
 
 def environment(ready: str, inherited: Mapping[str, str]) -> dict[str, str]:
-    """The variables of `drive`, which tell it where the server is and to go there directly."""
+    """Return the environment of `drive`, which has the server's address and bypasses proxies."""
     address = urlsplit(ready)
     others = inherited.get("no_proxy") or inherited.get("NO_PROXY")
     direct = others if others == "*" else ",".join(filter(None, [others, address.hostname]))
@@ -33,7 +33,10 @@ def environment(ready: str, inherited: Mapping[str, str]) -> dict[str, str]:
 def serve(
     follower: Follower, server: Child, start_drive: Callable[[], subprocess.Popen[bytes]]
 ) -> None:
-    """Raises Trouble, and then leaves it to the caller to kill what is still running."""
+    """Wait for the server, drive it and stop it.
+
+    If this raises RunFailedError, the caller must kill what is still running.
+    """
     _await_ready(follower, server)
     if follower.workload.drive:
         follower.progress.log(f"Workload {follower.workload.name} is ready. Driving it.")
@@ -48,12 +51,13 @@ def _await_ready(follower: Follower, server: Child) -> None:
             return True
         now, stalls = time.monotonic(), follower.stalls
         if 200 < probe.status < 500 and now - probe.since > WRONG_ADDRESS:
-            raise Trouble(f"was stopped.{probe.describe()} Give `ready` a path that answers 200.")
+            fix = "Give `ready` a path that answers 200."
+            raise RunFailedError(f"was stopped.{probe.describe()}", fix)
         if not follower.workload.timeout and now - stalls.advanced > NEVER_READY:
             if not stalls.compiling():
-                raise Trouble(
-                    f"was stopped after {NEVER_READY:g} s with no new kernel.{probe.describe()} "
-                    "Give `ready` the server's port, or set a `timeout` to wait longer."
+                raise RunFailedError(
+                    f"was stopped after {NEVER_READY:g} s with no new kernel.{probe.describe()}",
+                    "Give `ready` the server's port, or set a `timeout` to wait longer.",
                 )
             stalls.advanced = now
         return False
@@ -62,7 +66,7 @@ def _await_ready(follower: Follower, server: Child) -> None:
         follower.wait(is_over, probe.describe)
     if server.has_exited():
         follower.linger(server.is_done, GRACE / 10)
-        raise Trouble(f"ended before {probe.url} was ready. It {server.ending()}")
+        raise RunFailedError(f"ended before {probe.url} was ready. It {server.ending()}")
 
 
 def _drive(follower: Follower, server: Child, drive: Child) -> None:
@@ -79,16 +83,16 @@ def _drive(follower: Follower, server: Child, drive: Child) -> None:
     follower.linger(server.has_exited, GRACE)
     follower.linger((server if server.has_exited() else drive).is_done, GRACE / 10)
     if server.has_exited():
-        raise Trouble(f"ended while {command} was driving it. It {server.ending()}")
+        raise RunFailedError(f"ended while {command} was driving it. It {server.ending()}")
     raised = f"\nThe server had raised {errors}" if (errors := server.exceptions()) else ""
-    raise Trouble(f"was driven by {command}, which {drive.ending()}{raised}")
+    raise RunFailedError(f"was driven by {command}, which {drive.ending()}{raised}")
 
 
 def _stop(follower: Follower, server: Child) -> None:
-    """Signal its process group, as a terminal would. How it then exits does not matter."""
+    """Signal the server's process group, as a terminal would. Its exit status is ignored."""
     # A shell's background job ignores SIGINT, and its children inherit that.
-    is_deaf = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
-    for number in (signal.SIGINT, signal.SIGTERM)[is_deaf:]:
+    ignores_sigint = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+    for number in (signal.SIGINT, signal.SIGTERM)[ignores_sigint:]:
         for pid in follower.group.running():
             with suppress(OSError):
                 if os.getpgid(pid) == follower.group.id:

@@ -1,4 +1,4 @@
-"""What can stop a bundle from shipping although it was made: its size, and its tuning."""
+"""The two gates that can stop a finished bundle from being written: size and tuning."""
 
 from kbundle.bundle.reader import Bundle
 from kbundle.model.errors import BundleError, listing

@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from kbundle.model.devices import MOST_GPUS, find_device
-from kbundle.model.errors import UsageError, listing
+from kbundle.model.errors import SpellingError, UsageError, listing
+from kbundle.model.recipe import is_combining
+from kbundle.model.warning import warning
 from kbundle.pipeline import known_servers
 from kbundle.pipeline.known_servers import Server
 from kbundle.system.files import write_file
@@ -65,7 +67,7 @@ class InitReport:
 def init(
     folder: Path, devices: Sequence[str] = (), command: Sequence[str] = (), gpus: int | None = None
 ) -> InitReport:
-    """With a `command`, a recipe that captures it. Otherwise the quickstart."""
+    """Write a recipe that captures `command`, or the quickstart project if there is none."""
     notes = []
     if server := known_servers.recognise(command):
         recipe = _serving(server, _heading(folder, devices), command, gpus)
@@ -83,7 +85,7 @@ def init(
     files = [folder / name for name in contents]
     if taken := [str(file) for file in files if file.exists() or file.is_symlink()]:
         raise UsageError(
-            f"Already there: {listing(taken)}. Nothing was written; name a new folder."
+            f"Already there: {listing(taken)}. Nothing was written.", "Name a new folder."
         )
     for file in files:
         write_file(file, contents[file.name])
@@ -109,18 +111,23 @@ def _serving(
 
 def _notes(server: Server, command: Sequence[str], gpus: int | None) -> Iterator[str]:
     option = partial(known_servers.option, command)
-    yield _TRUST.format(title=server.title)
+    yield warning("trust-host-code", _TRUST.format(title=server.title))
     if option("--load-format") != "dummy":
-        yield (
+        yield warning(
+            "real-weights",
             f"Without --load-format dummy, {server.title} will fetch and read the model's weights, "
-            "which a dry run does not need. Add that to `run`."
+            "which a dry run does not need. Add that to `run`.",
         )
     if (host := option("--host")) not in (None, "127.0.0.1"):
         yield f"`run` has --host 127.0.0.1 in place of {host}, since its answers are made up."
     if option("--api-key") is not None:
-        yield "The recipe holds your --api-key. Remove it, or set SERVER_API_KEY for traffic.py."
+        text = "The recipe holds your --api-key. Remove it, or set SERVER_API_KEY for traffic.py."
+        yield warning("api-key", text)
     if option("--config") is not None and not gpus:
-        yield "The --config file was not read. If it sets a port or ranks, edit `ready` and `gpus`."
+        yield warning(
+            "config-unread",
+            "The --config file was not read. If it sets a port or ranks, edit `ready` and `gpus`.",
+        )
 
 
 def _gpus(count: int) -> str:
@@ -130,15 +137,21 @@ def _gpus(count: int) -> str:
 def _heading(folder: Path, devices: Sequence[str]) -> dict[str, str]:
     if not devices:
         raise UsageError(
-            "Name each GPU to ship for with --device, as in --device a100 --device h100."
+            "A recipe needs at least one device.",
+            "Name each GPU to ship for with --device, as in --device a100 --device h100.",
         )
     try:
         # A target such as sm_90 stays as it was given: it stands for a typical card.
         names = {find_device(device): device for device in devices}.values()
-    except ValueError as error:
-        raise UsageError(f"--device: {error}") from None
-    name = re.sub(r"[^\w.+-]+", "-", folder.resolve().name).lstrip(".+-")[:100] or "app"
-    return {"name": _quoted(name), "devices": _toml(names)}
+    except SpellingError as error:
+        raise UsageError(f"--device: {error.cause}", error.fix) from None
+    return {"name": _quoted(_recipe_name(folder)), "devices": _toml(names)}
+
+
+def _recipe_name(folder: Path) -> str:
+    text = folder.resolve().name
+    accents = "".join(filter(is_combining, text))
+    return re.sub(rf"[^\w{accents}.+-]+", "-", text).lstrip(f".+-{accents}")[:100] or "app"
 
 
 def _toml(value: object) -> str:
@@ -150,7 +163,7 @@ def _toml(value: object) -> str:
 
 
 def _quoted(text: str) -> str:
-    """JSON's strings are TOML's too, but for DEL and for bytes that are not UTF-8."""
+    """Quote text for TOML. JSON's quoting does, except for DEL and for bytes that are not UTF-8."""
     if re.search("[\ud800-\udfff]", text):
         raise UsageError(f"{text!r} is not UTF-8, which a recipe must be.", "Rename it.")
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

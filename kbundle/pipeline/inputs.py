@@ -8,7 +8,7 @@ from kbundle.model.builds import Build, Inputs, hidden
 
 
 def by_name(bundle: Bundle) -> dict[str, list[Inputs]]:
-    """Those of each piece of host code, and of each captured kernel's definitions."""
+    """Return the inputs of each piece of host code, and of each captured kernel's definitions."""
     found = defaultdict(list)
     for build in (build for build in bundle.builds if build.device or build.files):
         found[build.name].append(facts(bundle, build))
@@ -19,7 +19,7 @@ def by_name(bundle: Bundle) -> dict[str, list[Inputs]]:
 
 
 def facts(bundle: Bundle, build: Build) -> Inputs:
-    """With each file and variable that a compiler read, if it has a list of those."""
+    """Return a build's inputs, with any files and variables that its compiler is known to read."""
     found, files = {**bundle.with_inputs(build).facts}, defaultdict(list)
     for reads in (json.loads(bytes(a.data)) for a in build.artifacts if a.kind == "manifest"):
         found |= {f"the variable {name}": value for name, value in reads["facts"].items() if value}

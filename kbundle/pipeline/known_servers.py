@@ -14,7 +14,7 @@ from kbundle.model.errors import UsageError
 class Server:
     title: str
     commands: tuple[tuple[str, str], ...]
-    """Pairs of words, one of which is in any command that starts it."""
+    """Pairs of adjacent words. Any command that starts the server has one of these pairs."""
     port: int
     parallel: tuple[tuple[str, ...], ...]
     """The spellings of each flag that multiplies the number of GPUs."""
@@ -55,7 +55,7 @@ def recognise(command: Sequence[str]) -> Server | None:
 
 
 def option(command: Sequence[str], *flags: str) -> str | None:
-    """The last value of a flag, given as `--flag value` or `--flag=value`."""
+    """Return the last value of a flag, given as `--flag value` or `--flag=value`."""
     found = None
     for word, after in zip(command, [*command[1:], ""], strict=True):
         flag, equals, value = word.partition("=")
@@ -80,7 +80,7 @@ def gpus(server: Server, command: Sequence[str]) -> int:
 
 
 def on_loopback(command: Sequence[str]) -> list[str]:
-    """The command with a `--host` that keeps its made-up answers on this machine."""
+    """Give the command a loopback `--host`, so that its made-up answers stay on this machine."""
     if (host := option(command, "--host")) == "127.0.0.1":
         return [*command]
     if host is None:

@@ -1,7 +1,7 @@
-"""What the cache remembers of a build with machine code, so that gigabytes are copied only once.
+"""Remembers the last build that had ready machine code, so that gigabytes are copied only once.
 
-The entry is for one file, by its status and its checksum, and for this kbundle's own code. It does
-not say whether the build is up to date: its provider does.
+The cache entry is keyed by the build file's status and checksum, and by kbundle's own code. It does
+not say whether the build is up to date: the provider decides that.
 """
 
 import hashlib
@@ -27,7 +27,7 @@ _WRITERS = [Path(kbundle.__file__).parent / name for name in ("bundle", "pipelin
 
 @dataclass(frozen=True)
 class LastBuild(Record):
-    """All but `others` is of the provider that has the machine code."""
+    """What the last build reported. All but `others` describes the provider of the ready code."""
 
     ready: int
     cubin_bytes: int

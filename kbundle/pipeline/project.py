@@ -22,7 +22,7 @@ class Project:
     def built(
         cls, recipe: ParsedRecipe, shipped: Bundle | None = None, *, retuning: bool = False
     ) -> "Project":
-        """One whose workloads can be run: on the `shipped` bundle, or else on the build."""
+        """Return a project whose workloads can run on the `shipped` bundle, or on the build."""
         project = cls(recipe, shipped)
         for provider in project.providers:
             provider.require_built()
@@ -42,5 +42,8 @@ class Project:
 
     @cached_property
     def devices(self) -> list[Profile]:
-        """What a dry run covers."""
-        return list({d.id: d for provider in self.providers for d in provider.devices}.values())
+        """The devices that a dry run covers."""
+        # A tuned device that equals one of the recipe's lacks its `memory`.
+        listed = {device: device for device in self.recipe.devices}
+        found = {d.id: listed.get(d, d) for provider in self.providers for d in provider.devices}
+        return list(found.values())

@@ -15,7 +15,7 @@ _PATIENCE = 120
 
 
 def require_free_port(workload: str, url: str) -> None:
-    """Traffic must never reach a server that this run did not start."""
+    """Raise if the port is taken: traffic must never reach a server that this run did not start."""
     address = urlsplit(url)
     try:
         socket.create_connection((address.hostname, address.port or 80), timeout=2).close()
@@ -29,7 +29,7 @@ def require_free_port(workload: str, url: str) -> None:
 
 
 class Probe:
-    """Asks on a thread of its own, since the server's output must be read meanwhile."""
+    """Polls a URL on a thread of its own, since the server's output must be read meanwhile."""
 
     def __init__(self, url: str) -> None:
         self.url, self.status, self.since = url, 0, time.monotonic()

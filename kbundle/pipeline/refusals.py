@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from kbundle.model.recipe import Workload
+from kbundle.model.warning import warning
 from kbundle.recording.journal import Entries, of_kind
 
 NAMES = {
@@ -40,7 +41,10 @@ _NAMED_AFTER = {
 
 
 def name_of(message: str) -> str:
-    """One that no table lists is named by the first words of what the dry run cannot do."""
+    """Return the name of the refusal with this message.
+
+    A refusal that no table lists is named by the first words of what the dry run cannot do.
+    """
     for pattern, name in _NAMED_AFTER.items():
         if match := re.search(pattern, message):
             return name.format(match[1])
@@ -51,8 +55,11 @@ def name_of(message: str) -> str:
     return "-".join([*words][:4])
 
 
-def verdict(workload: Workload, entries: Entries) -> str | None:
-    """What is wrong with a workload that ran to its end, in words that follow its name."""
+def verdict(workload: Workload, entries: Entries) -> tuple[str, str] | None:
+    """Return a cause and a fix if the workload caught a refusal that it does not tolerate.
+
+    The cause continues a sentence that starts with the workload's name.
+    """
     caught = _caught(workload, entries)
     if not (names := [name for name in caught if not _matches(name, workload.tolerate)]):
         return None
@@ -64,8 +71,8 @@ def verdict(workload: Workload, entries: Entries) -> str | None:
     return (
         f"caught {'a refusal' if len(names) == 1 else 'refusals'} of the dry run and went on, so "
         "on a GPU it may launch other kernels:\n"
-        + "".join(f"  {name}: {caught[name]}\n" for name in names)
-        + f"If it launches the same either way, {how}"
+        + "".join(f"  {name}: {caught[name]}\n" for name in names),
+        f"If it launches the same either way, {how}",
     )
 
 
@@ -78,11 +85,12 @@ def notes(runs: Iterable[tuple[Workload, Entries]]) -> Iterator[str]:
             key = workload.name, pattern
             caught[key] = caught.get(key) or any(_matches(name, [pattern]) for name in names)
     for name, pattern in (key for key, has_matched in caught.items() if not has_matched):
-        yield f"Workload {name} tolerates {pattern!r}, which matches no refusal that it met."
+        text = f"Workload {name} tolerates {pattern!r}, which matches no refusal that it met."
+        yield warning("unused-tolerate", text)
 
 
 def _caught(workload: Workload, entries: Entries) -> dict[str, str]:
-    """One message for each name."""
+    """Return one message for each refusal that the workload met, by the refusal's name."""
     messages = sorted({entry["text"] for entry in of_kind("refused", entries)}, reverse=True)
     found = {name_of(message): message for message in messages}
     if workload.ready:  # The ranks of a server that is told to stop do not end together.

@@ -1,4 +1,4 @@
-"""What a workload's processes had to say of their dry run, as notes for a report."""
+"""Turns what a workload's processes journalled about their dry run into notes for a report."""
 
 import os
 import re
@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.errors import listing
+from kbundle.model.warning import warning
 from kbundle.recording.journal import Entries, of_kind
 
 
 @dataclass(frozen=True, order=True)
 class Uncaptured:
-    """A kernel that production will make for itself."""
+    """A kernel that the bundle leaves out, so that production will compile it."""
 
     kernel: str
     cause: str
@@ -22,7 +23,7 @@ def uncaptured(entries: Entries) -> list[Uncaptured]:
     return sorted({Uncaptured(item["kernel"], item["cause"]) for item in of_kind("left", entries)})
 
 
-def of_uncaptured(entries: Entries) -> Iterator[str]:
+def _of_uncaptured(entries: Entries) -> Iterator[str]:
     found = uncaptured(entries)
     for cause in dict.fromkeys(item.cause for item in found):
         names = listing([item.kernel for item in found if item.cause == cause], most=8)
@@ -34,25 +35,30 @@ def texts(kind: str, entries: Entries) -> list[str]:
 
 
 def discarded(entries: Entries, folder: Path) -> list[str]:
-    """The files in `folder` come first, and are named from there."""
+    """Return the files whose changes were thrown away. Those in `folder` are first and relative."""
     inside = os.path.join(folder.resolve(), "")
     paths = (path.removeprefix(inside) for path in texts("discarded", entries))
     return sorted(paths, key=os.path.isabs)
 
 
 def notes(entries: Entries, folder: Path) -> Iterator[str]:
-    """For workloads that ran to their end. Files in `folder` are named from there."""
-    yield from texts("note", entries) + texts("denied", entries)
-    yield from of_uncaptured(entries)
-    yield from _of_zeros(entries, folder)
+    """Yield the notes on workloads that finished. Files in `folder` are named relative to it."""
+    yield from texts("note", entries) + denials(entries)
+    yield from (warning("left-out", text) for text in _of_uncaptured(entries))
+    yield from (warning("read-zeros", text) for text in _of_zeros(entries, folder))
+
+
+def denials(entries: Entries) -> list[str]:
+    """Return a warning for each change to a file that the dry run denied."""
+    return [warning("write-denied", text) for text in texts("denied", entries)]
 
 
 def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
-    """What may lie behind a workload's failure. Its last words need not be the dry run's."""
+    """Yield the likely causes of a workload's failure, which its last output need not show."""
     yield from [cause for cause in texts("refused", entries) if cause[:200] not in failure][:4]
     yield from texts("denied", entries) + texts("note", entries)
     yield from (e["text"] for e in of_kind("hint", entries) if re.search(e["signs"], failure))
-    yield from of_uncaptured(entries)
+    yield from _of_uncaptured(entries)
     yield from _of_zeros(entries, folder)
     if paths := listing(discarded(entries, folder), most=3):
         yield f"What it wrote to {paths} was thrown away. To keep a log, name it in `writes`."

@@ -30,7 +30,7 @@ class Stalls:
         self._active, self._patience = time.monotonic(), QUIET
 
     def report(self, subject: str, waiting: str) -> list[str]:
-        """Call this often. It gives lines to show whenever the silence has lasted long enough."""
+        """Return the lines to show if the silence has lasted long enough. Call this often."""
         if (now := time.monotonic()) - self._looked < QUIET / 100:
             return []
         self._looked = now
@@ -47,14 +47,14 @@ class Stalls:
         return [f"{silence}{waiting} It goes on until its `timeout` or Ctrl-C.", *self.places()]
 
     def compiling(self) -> str:
-        """The sources that compilers are working on, or else those compilers."""
+        """Name the sources that are being compiled, or else the compilers that are running."""
         found = [words for words in self._commands().values() if Path(words[0]).name in _COMPILERS]
         names = {Path(word).name for words in found for word in words if word.endswith(_SOURCES)}
         sources = {name for name in names if not name.startswith(("tmpxft_", "."))}
         return listing(sorted(sources or {f"with {Path(words[0]).name}" for words in found}), 4)
 
     def places(self) -> Iterator[str]:
-        """Each process, with the innermost frames of its threads. The main thread comes first."""
+        """Yield lines that show each process and its threads' innermost frames, main one first."""
         for pid, words in self._commands().items():
             yield f"  Process {pid}: {shortened(shlex.join(words))}"
             threads = stacks.ask(self._group.scratch, pid).split("\n\n")
@@ -73,5 +73,5 @@ class Stalls:
         return found
 
     def _journal_size(self) -> int:
-        """A journal grows only when its process sees something for the first time."""
+        """Return the journals' total size, which grows only when a process sees something new."""
         return sum(path.stat().st_size for path in self._group.scratch.glob("*.lines"))

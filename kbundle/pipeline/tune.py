@@ -38,7 +38,8 @@ def require_gpu() -> None:
     except NoDriverError as error:
         raise NoDriverError(
             f"Tuning needs a GPU, and nothing was written. {error.cause}",
-            "Until they are tuned, buckets take the first valid candidate.",
+            "Run this on a machine that has a GPU. Until they are tuned, buckets take the first "
+            "valid candidate.",
         ) from None
 
 
@@ -74,7 +75,10 @@ def tune(
 def _run_to_the_end(
     project: Project, workload: Workload, settings: Settings, report: TuneReport, progress: Progress
 ) -> str | None:
-    """Each restart has one more candidate in quarantine, so this ends."""
+    """Run a workload, restart it whenever a candidate breaks the GPU, and return any error.
+
+    Each restart has one more candidate in quarantine, so the loop ends.
+    """
     while True:
         redo = set(settings.redo) - {result.key for result in report.results}
         description = replace(settings, redo=tuple(redo)).to_json()

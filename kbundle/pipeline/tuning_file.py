@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kbundle.model.errors import UsageError, listing, suggestion
 from kbundle.model.recipe import ParsedRecipe
+from kbundle.model.warning import warning
 from kbundle.pipeline.project import Project
 from kbundle.tuning.kernel_tuner import Import, best_of
 from kbundle.tuning.records import Result, read_results, update_results
@@ -15,24 +16,23 @@ from kbundle.tuning.records import Result, read_results, update_results
 class TuningFileReport:
     tuning: Path
     results: list[Result]
-    """Those that were added or replaced."""
+    """The results that were added or replaced."""
     removed: int = 0
     notes: list[str] = field(default_factory=list)
 
 
 def merge(recipe: ParsedRecipe, files: Sequence[Path]) -> TuningFileReport:
-    """Where several have a result for the same device and bucket, the last one named wins.
+    """Add the results of other tuning files. For one device and bucket, the last file wins.
 
-    Results that today's recipe cannot use stay out, or an old copy of the file would undo a fix.
+    Results that today's recipe cannot use are left out, or an old copy would undo a fix.
     """
     results = [result for file in files for result in read_results(file, required=True)]
     tuning = Project(recipe).judge(results)
     report = _add(recipe, list({result.key: result for result in tuning.usable}.values()))
     if unusable := tuning.gone + tuning.rebucketed:
         subjects = listing(dict.fromkeys(result.subject for result in unusable), most=3)
-        report.notes.append(
-            f"Left out {subjects}: the recipe lacks the winner, or has another `tune_by`."
-        )
+        text = f"Left out {subjects}: the recipe lacks the winner, or has another `tune_by`."
+        report.notes.append(warning("not-merged", text))
     return report
 
 
@@ -43,7 +43,8 @@ def import_winner(recipe: ParsedRecipe, request: Import) -> TuningFileReport:
     result, faster = best_of(request, kernels[name], recipe.devices)
     report = _add(recipe, [result])
     if faster:
-        report.notes.append(f"{faster} was faster still, but is not a candidate of {name}.")
+        text = f"{faster} was faster still, but is not a candidate of {name}."
+        report.notes.append(warning("faster-config", text))
     return report
 
 

@@ -13,6 +13,7 @@ from kbundle.compiler.pool import usable_cores
 from kbundle.model.errors import UsageError, suggestion
 from kbundle.model.recipe import RecipeBase, Workload
 from kbundle.pipeline import refusals
+from kbundle.pipeline.command_flags import NO_FLAGS, CommandFlags
 from kbundle.pipeline.project import Project
 from kbundle.pipeline.running import Run, located, run
 from kbundle.recording.journal import of_kind
@@ -27,11 +28,19 @@ def select(
     mode: Mode,
     writes: Sequence[str] = (),
     tolerate: Sequence[str] = (),
+    flags: CommandFlags = NO_FLAGS,
 ) -> list[Workload]:
-    """The named workloads, or all of them, or else one made of a command.
+    """Return the named workloads, or all of them, or else one that is made of a command.
 
-    `writes` are paths from the current folder, which each gets beside its own, as with `tolerate`.
+    `writes` and `tolerate` are added to each workload's own. Those paths are relative to the
+    current folder.
     """
+    if flags.given and not command:
+        key = flags.given[0]
+        raise UsageError(
+            f"--{key} is for a command that is given after `--`.",
+            f"For a workload of the recipe, set `{key}` in its table.",
+        )
     if not all(writes):
         raise UsageError("--writes or KBUNDLE_WRITES has an empty path.", "Name a file or folder.")
     added = tuple(located(path, Path.cwd()) for path in writes)
@@ -46,7 +55,7 @@ def select(
             )
         words = names or [Path(word).name for word in command]
         name = re.sub(r"[^\w.+]+", "-", " ".join(words)).strip("-.")[:100] or "command"
-        return [extended(Workload(name, tuple(command), from_command=True))]
+        return [extended(flags.applied_to(Workload(name, tuple(command), from_command=True)))]
     for name in names:
         if name not in recipe.workloads:
             hint = suggestion(name, recipe.workloads)
@@ -66,7 +75,7 @@ def run_all(
     progress: Progress,
     how: Callable[[Callable[..., Run]], Run] = operator.call,
 ) -> Iterator[Run]:
-    """Each as a dry run for every device, or else once on the real GPUs, which must be there.
+    """Run each workload as a dry run for every device, or once on the real GPUs.
 
     `how` is given a function that takes the options of `run`, and may call it more than once.
     """
@@ -80,7 +89,7 @@ def run_all(
         progress.status(subject := workload.name + (f" on {device.id}" if device else ""))
         run_once = partial(run, project, workload, mode, device, progress)
         if mode == "replay" and device and usable_cores() > 1:
-            run_once = partial(_scouting, run_once)
+            run_once = partial(_compiling_ahead, run_once)
         try:
             finished = how(partial(_in_rounds, run_once))
         except KeyboardInterrupt:
@@ -94,13 +103,16 @@ def run_all(
         progress.advance()
 
 
-def of_idle_tolerance(runs: Sequence[Run]) -> Iterator[str]:
-    """Only a dry run that came to its end shows that an entry of `tolerate` is not needed."""
+def unused_tolerate_warnings(runs: Sequence[Run]) -> Iterator[str]:
+    """Warn of entries of `tolerate` that were not needed. Only a finished dry run shows that."""
     return refusals.notes((r.workload, r.entries) for r in runs if r.device and not r.failure)
 
 
-def _scouting(run_once: Callable[..., Run], **options: Any) -> Run:
-    """A run that was given any placeholder only fills the cache, and proves nothing."""
+def _compiling_ahead(run_once: Callable[..., Run], **options: Any) -> Run:
+    """Run a workload without waiting for slow compiles, and again if it got a placeholder for any.
+
+    In that case the first run only filled the cache, and proves nothing.
+    """
     scouted = run_once(scouts=True, **options)
     if not any(of_kind("provisional", scouted.entries)):
         return scouted
@@ -109,7 +121,10 @@ def _scouting(run_once: Callable[..., Run], **options: Any) -> Run:
 
 
 def _in_rounds(run_once: Callable[..., Run], **options: Any) -> Run:
-    """A program that looks at a race's winner runs again for each rival. Launches count once."""
+    """Run a workload once for each possible winner of a race whose winner the program reads.
+
+    Only the first run's launches are counted.
+    """
     whole, done = run_once(**options), 1
     while not whole.failure and any(e["count"] > done for e in of_kind("rounds", whole.entries)):
         again, done = run_once(round=done, **options), done + 1

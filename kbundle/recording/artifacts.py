@@ -1,4 +1,4 @@
-"""A trace lists its builds, and their inputs and bytes lie in one file beside it.
+"""Keeps the inputs and bytes of a trace's builds in one file beside the trace.
 
 That file is a bundle with no kernels. Its name has a digest, so a new one never replaces the one
 that the trace on disk still needs.
@@ -25,7 +25,7 @@ SUFFIX = ".artifacts"
 
 
 def write_beside(trace: Path, builds: Sequence[Build]) -> str:
-    """Returns the file's name."""
+    """Write the builds beside a trace, and return the new file's name."""
     name = f"{trace.stem}.{digest([build.to_json() for build in builds])[:8]}{SUFFIX}"
     with replacing(trace.with_name(name)) as file:
         write_bundle(file, Contents(trace.stem, pruned=False, builds=builds))
@@ -33,7 +33,7 @@ def write_beside(trace: Path, builds: Sequence[Build]) -> str:
 
 
 def read_beside(trace: Path, name: str, listed: Sequence[Build]) -> list[Build]:
-    """The listed builds, whole."""
+    """Return the builds that a trace lists, with their inputs and bytes."""
     fix = "Copy it along with the trace, or run `kbundle replay`."
     if not (path := trace.parent / Path(name).name).is_file():
         raise RecordError(f"{trace} has its host code in {path.name}, which is not beside it.", fix)
@@ -51,7 +51,7 @@ def remove_beside(trace: Path, but: str | None = None) -> None:
 
 
 def inside_version_3(entries: Any) -> tuple[Build, ...]:
-    """The builds of a trace that has their bytes in it. Raises as decoding JSON does."""
+    """Read the builds of a version 3 trace, which embeds them. Call this in `reading_record`."""
     frames = [base64.b64decode(typed(entry["data"], str)) for entry in typed(entries, list)]
     try:
         if (total := sum(map(zstandard.frame_content_size, frames))) > MAX_HOST_PART:

@@ -22,7 +22,7 @@ _PAGE = mmap.ALLOCATIONGRANULARITY
 _PER_PAGE = _PAGE // 8
 
 Entries = Sequence[tuple[dict[str, Any], int]]
-"""Each with its count."""
+"""The entries of some journals, each with its count."""
 
 
 class Journal:
@@ -33,14 +33,14 @@ class Journal:
         os.register_at_fork(after_in_child=self._begin)
 
     def add(self, line: bytes, count: int = 1) -> None:
-        """Count one more of `line`, as `entry` made it."""
+        """Add to the count of a `line` that `entry` made, and write the line if it is new."""
         with self._lock:
             if (slot := self._slots.get(line)) is None:
                 slot = self._slots[line] = self._append(line)
             self._pages[slot // _PER_PAGE][slot % _PER_PAGE] += count
 
     def add_build(self, build: Build) -> None:
-        """The line has the digests of its artifacts, and their bytes go into files beside it."""
+        """Journal a build. Its line has the artifacts' digests, and their bytes go into files."""
         for item in build.artifacts:
             write_file(self._folder / f"{item.sha256}.artifact", bytes(item.data), durable=False)
         self.add(entry("build", build=build.to_json()))
@@ -69,7 +69,7 @@ def entry(kind: str, **fields: Any) -> bytes:
 
 
 def read_journals(folder: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Every process's entries, each with its count."""
+    """Yield every process's entries, each with its count."""
     for path in sorted(folder.glob("*.lines")):
         *lines, _unfinished = path.read_bytes().split(b"\n")
         counts = array.array("Q", path.with_suffix(".counts").read_bytes())

@@ -1,13 +1,16 @@
-"""The miss log: what production asked for that no workload had, for `prune --trace` to add."""
+"""Writes the miss log: the requests that production made and no workload did.
+
+`prune` adds them to the bundle, from `--trace` or from the recipe's `miss_logs`.
+"""
 
 import os
-import warnings
 
 from kbundle.model.encoding import digest
 from kbundle.model.errors import Error
 from kbundle.model.requests import Request
 from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.resolver import Observer
+from kbundle.system.frames import warn
 
 VARIABLE = "KBUNDLE_MISS_LOG"
 _MAX_LINES = 10_000
@@ -38,7 +41,7 @@ class MissLog(Observer):
         self._add(digest(request.to_json()), request, "miss")
 
     def _add(self, key: object, request: Request, reason: str) -> None:
-        """Log a request, unless one with this `key` has been."""
+        """Log a request, unless a request with the same `key` is logged already."""
         if key in self._logged or len(self._logged) >= _MAX_LINES:
             return
         self._logged.add(key)
@@ -47,4 +50,5 @@ class MissLog(Observer):
                 file.write(request.log_line(self._bundle, reason))
         except OSError as error:
             # A log that cannot be written must not take the server down with it.
-            warnings.warn(f"{VARIABLE}: cannot write {self._path}: {error.strerror}.", stacklevel=1)
+            cause = f"{VARIABLE}: cannot write {self._path}: {error.strerror}."
+            warn("miss-log-unwritable", f"{cause} Name a file that this process can append to.")

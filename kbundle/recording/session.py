@@ -17,9 +17,10 @@ from typing import Any, Literal
 from kbundle.bundle.reader import Bundle
 from kbundle.model.candidates import describe_only, differing
 from kbundle.model.devices import Profile
-from kbundle.model.errors import Error
+from kbundle.model.errors import Error, short_lines
 from kbundle.model.requests import Request
 from kbundle.recording import stacks
+from kbundle.recording.callers import users_line
 from kbundle.recording.journal import Journal, entry
 from kbundle.recording.uses import Use
 from kbundle.runtime.devices.current import substitute_throughout
@@ -45,22 +46,22 @@ class Session:
     name: str
     recipe: str
     root: str
-    """The recipe's folder, from which the files in it are named."""
+    """The recipe's folder. Reports name the files in it relative to it."""
     outputs: list[str]
     """The paths of the recipe's bundles, which may not exist yet."""
     providers: dict[str, Any]
-    """By its name, what each has to tell its part in the workload."""
+    """By provider name, the data that the provider's code in the workload needs."""
     device: dict[str, Any] | None = None
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
     gpus: int = 1
     round: int = 0
-    """Which of its rivals wins each race that is not held."""
+    """The number of this run, where a workload runs once for each possible winner of a race."""
     host_code: bool = False
-    """Whether a check runs the bundle's. If not, it makes its own and compares the two."""
+    """Whether a check runs the bundle's host code. If not, it makes its own to compare."""
     has_compilers: bool = True
     scouts: bool = False
-    """Whether a slow compile may be put off, in which case the workload is run again."""
+    """Whether a slow compile may yield a placeholder, after which the workload is run again."""
     tuning: dict[str, Any] | None = None
 
     def publish(self) -> dict[str, str]:
@@ -97,7 +98,7 @@ class Participant(Observer):
         self.session = session
         self.journal = Journal(Path(session.folder))
         self.reviewers: list[Callable[[Choice], str | None]] = []
-        """Each sees every choice once, and may say how today's recipe would choose otherwise."""
+        """Callbacks that see each choice once, and say if today's recipe would choose otherwise."""
         self._lines: weakref.WeakKeyDictionary[Choice, bytes] = weakref.WeakKeyDictionary()
         self._journalled: set[str] = set()
 
@@ -126,16 +127,16 @@ class Participant(Observer):
         self.journal.add(line := entry("use", device=device.to_json(), use=use.to_json()), 0)
         return line
 
-    def pick(self, rivals: Iterable[int], default: int) -> int:
-        """This round's winner. The last stands in for any that there are too few for."""
-        return [default, *islice(rivals, self.session.round + 1)][-1]
+    def pick(self, possible_winners: Iterable[int], default: int) -> int:
+        """Return this round's winner, or the last config if there are fewer configs than rounds."""
+        return [default, *islice(possible_winners, self.session.round + 1)][-1]
 
     def ask_for_rounds(self, kernel: str, count: int) -> None:
-        """What the workload launches may depend on who wins, so it must be run for each."""
+        """Ask for one run for each of `count` configs, since launches may depend on the winner."""
         self.journal.add(entry("rounds", kernel=kernel, count=count))
 
     def pinned(self, sha256: str | None) -> None:
-        """The program has asked for the recipe's bundle. A replay cannot hold it to a pin."""
+        """Note the pin with which the program loaded the recipe's bundle. A replay ignores it."""
 
     def _shortened(self, file: str, line: int) -> tuple[str, int]:
         return shorten(file, Path(self.session.root)), line
@@ -150,13 +151,13 @@ class Checker(Participant):
     """Journals each call that the shipped bundle misses, or serves with second best."""
 
     def missed(self, request: Request, error: Error) -> None:
-        self._report("miss", request, error)
+        self._report("miss", request, error.cause, str(error))
 
     def traced(self, request: Request, why: str) -> None:
-        self._report("traced", request, Error(why))
+        self._report("traced", request, why)
 
     def changed(self, request: Request, how: str) -> None:
-        self._report("changed", request, Error(how))
+        self._report("changed", request, how)
 
     def pinned(self, sha256: str | None) -> None:
         if sha256:
@@ -170,12 +171,15 @@ class Checker(Participant):
             both = choice.ideal.params, choice.variant.candidate.params
             asked, got = (describe_only(params, differing(*both)) for params in both)
             cause = f"{choice.request.kernel} with {asked} runs code for {got}."
-            self._report("approximate", choice.request, Error(cause))
+            self._report("approximate", choice.request, cause)
         return entry("use")
 
-    def _report(self, kind: str, request: Request, finding: Error) -> None:
-        """At the line of the program that is running."""
+    def _report(self, kind: str, request: Request, cause: str, message: str = "") -> None:
+        """Journal a finding at the line that is running, and at the user's line that led there."""
         file, line = self._shortened(*calling_line())
         about = {"device": request.device.id, "kernel": request.kernel, "file": file, "line": line}
-        said = {"message": str(finding), "cause": finding.cause}
+        caller = users_line(Path(self.session.root))
+        if caller and (place := self._shortened(*caller))[0] != file:
+            about |= {"caller_file": place[0], "caller_line": place[1]}
+        said = {"message": short_lines(message or cause), "cause": cause}
         self.journal.add(entry(kind, finding=about | said))

@@ -21,7 +21,7 @@ def offer(folder: Path) -> None:
 
 
 def ask(folder: Path, pid: int) -> str:
-    """The stacks of a process, as faulthandler prints them. Empty if it offers none."""
+    """Return a process's stacks as faulthandler prints them, or "" if it offers none."""
     with suppress(OSError), (folder / _FILE).open(errors="replace") as file:
         if not _has_open(pid, f"{folder.name}/{_FILE}"):
             return ""
@@ -38,7 +38,7 @@ def ask(folder: Path, pid: int) -> str:
 
 
 def _has_open(pid: int, name: str) -> bool:
-    """If a process has closed the file, its stacks would go to whatever it opened next."""
+    """Whether a process still has the file open. If not, its stacks would go to another file."""
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
             if os.readlink(link).endswith(name):

@@ -27,7 +27,7 @@ FORMAT = "kbundle-trace"
 
 @dataclass(frozen=True)
 class DispatchDigest(Record):
-    """What one kernel's choices rested on."""
+    """Digests of what decided one kernel's candidates, by which `prune` spots a stale trace."""
 
     rules: str
     winners: str
@@ -37,7 +37,7 @@ class DispatchDigest(Record):
 
     @classmethod
     def of(cls, rules: Rules, winners: Iterable[Winner], device: Profile) -> "DispatchDigest":
-        """Digests of just what dispatch on `device` reads: tuning another GPU is no change."""
+        """Digest only what dispatch reads on `device`, so tuning another GPU changes nothing."""
         targets = fitting(rules.targets, device.sm)
         groups: dict[int, list[Winner]] = {}
         for winner in winners:
@@ -55,7 +55,7 @@ class DispatchDigest(Record):
 
 @dataclass(frozen=True)
 class CaptureDigest(Record):
-    """What the JITs' requests rested on, and what their autotuners were told."""
+    """The settings, files and winners that decided what the JITs asked for in one replay."""
 
     settings: str
     """A digest of the recipe's keys and the tuned winners."""
@@ -69,12 +69,12 @@ class CaptureDigest(Record):
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that were compiled, and never used."""
     releases: Mapping[str, str] = field(default_factory=dict)
-    """Of each JIT that it used."""
+    """The release of each JIT that the workload used."""
     beside: str | None = field(default=None, metadata=stored("artifacts", sparse=True))
     """The name of the file that has the inputs and bytes of the builds."""
 
     def whole_builds(self, path: Path) -> Sequence[Build]:
-        """`path` is the trace's."""
+        """Return the builds with their inputs and bytes, given the `path` of the trace."""
         return artifacts.read_beside(path, self.beside, self.builds) if self.beside else self.builds
 
 
@@ -86,14 +86,23 @@ class Trace(Record):
     on_device: bool
     readback: Literal["error", "zeros"]
     command: tuple[str, ...] | None
-    """Set where the workload came from the command line and not from the recipe."""
+    """The command, if the workload came from the command line and not from the recipe."""
     definition: str | None
-    """Otherwise, a digest of the workload's table."""
+    """A digest of the workload's table, if it came from the recipe."""
     folder: str = field(default=".", metadata=stored(sparse=True))
-    """Where a `command` ran, from the recipe's folder."""
+    """The folder in which a `command` ran, relative to the recipe's."""
+    flags: tuple[str, ...] = field(default=(), metadata=stored(sparse=True))
+    """The `--gpus` and `--env` flags that a `command` was replayed with."""
+    memory_gib: int | None = field(default=None, metadata=stored(sparse=True))
+    """The `memory` that the recipe gave the device, if it gave any."""
     capture: CaptureDigest | None = field(default=None, metadata=stored("captured", sparse=True))
     uses: tuple[Use, ...] = field(default=(), metadata=stored(sparse=True))
-    """A file lists them as `launches`, each kind apart."""
+    """The candidates that were asked for. The file has declared and captured `launches` apart."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the workload launched nothing."""
+        return not (self.uses or (self.capture and any(b.files for b in self.capture.builds)))
 
     @property
     def file_name(self) -> str:
@@ -106,7 +115,9 @@ class Trace(Record):
     def stale(self, path: Path, cause: str) -> StaleError:
         flags = ["--on-device"] if self.on_device else []
         words = ["kbundle", "replay", *flags, "--workload", self.workload]
-        words += ["--", *self.command] if self.command else []
+        if self.command:
+            readback = ["--readback", "zeros"] if self.readback == "zeros" else []
+            words += [*readback, *self.flags, "--", *self.command]
         return StaleError(f"{path} {cause}.", f"Run `{shlex.join(words)}`.")
 
     def write(self, path: Path) -> None:
@@ -127,7 +138,7 @@ class Trace(Record):
 
     @classmethod
     def read(cls, path: Path, text: str | None = None) -> "Trace":
-        """`text` is the file's, if it has been read already."""
+        """Read the trace at `path`, or from its `text` if the file has been read already."""
         with reading_record(path, "trace", "Remove it, or run `kbundle replay` to make it again."):
             data = parse_record(read_text(path) if text is None else text, FORMAT, NEWEST_VERSION)
             trace, part = cls.from_json(data), data.get("captured", {"sources": {}, "launches": []})

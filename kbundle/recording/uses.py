@@ -23,9 +23,9 @@ class Use:
     """Whether the caller fixed a `tune` parameter, which leaves nothing for a race to decide."""
     specialization: Specialization | None = None
     raced: bool = False
-    """Whether only an autotuner wanted it, which passes over what the device cannot run."""
+    """Whether only an autotuner's race wanted it. A race skips what the device cannot run."""
     count: int = 0
-    """Launches. A candidate that was only warmed or prepared has none."""
+    """The number of launches. A candidate that was only warmed or prepared has none."""
 
     @classmethod
     def of(cls, wanted: Specialization, *, raced: bool = False) -> "Use":
@@ -37,7 +37,7 @@ class Use:
 
     @property
     def definitions(self) -> str | None:
-        """Their digest, which tells apart candidates that have one stable hash."""
+        """The digest of the definitions, which tells apart candidates that share a stable hash."""
         return self.specialization.definitions.digest if self.specialization else None
 
     def to_json(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Use:
 
     @classmethod
     def from_json(cls, data: Any, definitions: Mapping[str, Definitions], sm: int) -> "Use":
-        """`definitions` are by digest."""
+        """Read a use, and look up a captured kernel's `definitions` by their digest."""
         kernel, count = typed(data["kernel"], str), typed(data["count"], int)
         if "source" in data:
             if data["source"] not in definitions:
@@ -65,7 +65,7 @@ class Use:
 
 
 def uses_by_device(entries: Entries) -> dict[Profile, tuple[Use, ...]]:
-    """Each once, with its counts added up. It stays `raced` only if it always was."""
+    """Merge the journalled uses and add up their counts. A use is `raced` only if it always was."""
     definitions = {d.digest: d for d in map(Definitions.from_json, of_kind("definitions", entries))}
     found: dict[Profile, dict[Use, Use]] = {}
     for entry, count in entries:

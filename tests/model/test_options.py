@@ -117,13 +117,13 @@ def test_undefining_takes_back_an_earlier_definition():
 @pytest.mark.parametrize(
     ("word", "fix"),
     [
-        ("-arch=sm_80", "-arch=sm_80 is not supported: list the architectures in `targets`"),
+        ("-arch=sm_80", "-arch=sm_80 is not supported. List the architectures in `targets`"),
         ("-gencode arch=compute_80,code=sm_80", "-gencode is not supported"),
-        ("-rdc=true", "-rdc=true is not supported: a module must be complete"),
+        ("-rdc=true", "-rdc=true is not supported. A module must be complete"),
         ("-lto", "-lto is not supported"),
         ("--ptx", "kbundle chooses the output itself"),
-        ("-include config.h", "put an #include at the top"),
-        ("--options-file=flags.txt", "list that file's flags here"),
+        ("-include config.h", "Put an #include at the top"),
+        ("--options-file=flags.txt", "List that file's flags here"),
         ("-Xcudafe --unsigned_chars", "-Xcudafe --unsigned_chars is not supported"),
         ("kernel.cu", "'kernel.cu' is not a flag"),
         ("-I", "-I needs a value"),

@@ -15,6 +15,10 @@ from tests import sample
 RECIPE = textwrap.dedent(sample.RECIPE)
 
 
+def _card(memory):
+    return f'{{ name = "Lab", capability = 9.0, sm_count = 7, memory = {memory} }}'
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(text):
@@ -66,7 +70,17 @@ def test_a_recipe_means_the_same_however_it_was_saved(read, saved):
         ("grid = 1", 'keep = "value > 1"', "`keep` can read only parameters"),
         ("grid = 1", 'strided = "y"', "strided: 'y' is not in `args`"),
         ('name = "demo"', 'name = "../demo"', "becomes part of a file name"),
-        ('name = "demo"', 'devices = ["h10"]', "unknown device 'h10'. Did you mean 'h100'?"),
+        ('name = "demo"', 'devices = ["h10"]', "unknown device 'h10'. The built-in cards are t4"),
+        ('name = "demo"', 'name = "\u0301a"', "becomes part of a file name"),
+        ('name = "demo"', "miss_logs = [1]", "miss_logs[0]: expected a string"),
+        ('name = "demo"', f"devices = [{_card('80')}]", "memory: 80 bytes is not between 1 GiB"),
+        ('name = "demo"', f"devices = [{_card('1e20')}]", "memory: 1e+20 is not a size"),
+        (
+            'name = "demo"',
+            f"devices = [{_card(8 << 30)}, {_card(9 << 30)}]",
+            "devices[1]: two devices are called lab",
+        ),
+        ('["python", "workload.py"]', '"python \'a"', "run: No closing quotation. Quote it"),
         ('name = "demo"', 'devices = ["t4"]', "no target runs on t4. Add sm_75"),
         ('name = "demo"', 'max_size = "big"', "max_size: 'big' is not a size"),
         ('name = "demo"', "name = demo", "not valid TOML"),

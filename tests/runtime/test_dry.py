@@ -106,8 +106,8 @@ def test_what_a_dry_run_prepared_raises_after_it_and_does_not_pass_for_work(kern
             submit()
 
 
-def test_an_unknown_device_gets_a_suggestion():
-    with pytest.raises(kbundle.UsageError, match="Did you mean 'h100'"), kbundle.dry_run("h1000"):
+def test_an_unknown_device_is_shown_the_known_ones():
+    with pytest.raises(kbundle.UsageError, match=r"cards are .* h100,"), kbundle.dry_run("h1000"):
         pass
 
 

@@ -1,5 +1,6 @@
 from kbundle.cli.render import counted, note, quote, say, short_path, with_builds
 from kbundle.cli.render.replay import discarded
+from kbundle.model.errors import listing
 from kbundle.pipeline.check import CheckReport, Finding
 
 
@@ -20,10 +21,13 @@ def render(report: CheckReport) -> None:
 
 
 def _list(label: str, findings: list[Finding], color: str = "red") -> None:
-    alike: dict[tuple[str, str], list[str]] = {}
+    alike: dict[tuple[str, str], list[Finding]] = {}
     for item in findings:
-        run = f"{item.workload} on {item.device}"
-        alike.setdefault((f"{item.file}:{item.line}", item.cause), []).append(run)
-    for (place, cause), runs in alike.items():
+        alike.setdefault((f"{item.file}:{item.line}", item.cause), []).append(item)
+    for (place, cause), items in alike.items():
+        runs = dict.fromkeys(f"{item.workload} on {item.device}" for item in items)
         say(f"{place} ({', '.join(runs)})", label=label, color=color)
+        callers = {f"{i.caller_file}:{i.caller_line}": None for i in items if i.caller_file}
+        if callers:
+            quote(f"Called from {listing(callers, most=4)}")
         quote(cause)

@@ -7,7 +7,7 @@ from kbundle.model.candidates import brief, describe, describe_bucket
 from kbundle.pipeline.diff import Change, DiffReport
 
 _MARKDOWN_ROWS = 50
-"""For each table. A pull request's comment holds about 65,000 characters."""
+"""The most rows in one table, since a pull request's comment holds about 65,000 characters."""
 _Section = tuple[str, list[str], Sequence[Sequence[object]]]
 
 

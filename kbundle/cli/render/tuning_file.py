@@ -12,7 +12,7 @@ def render(report: TuningFileReport) -> None:
 
 
 def winners(results: list[Result]) -> None:
-    """A table for each kernel, `params` and device: whole bucket names would not fit a row."""
+    """Print a table for each kernel, `params` and device, since whole names would not fit a row."""
     groups: dict[str, list[Result]] = {}
     for result in results:
         title = f"{describe_bucket(result.kernel, result.params, {})} on {result.device.id}"

@@ -1,4 +1,4 @@
-"""A library that asks NVML or nvidia-smi gets the recipe's device.
+"""Stand-ins for NVML and nvidia-smi, which report the recipe's device in a dry run.
 
 Both stand-ins read one variable, so one compiled library serves every card. GPU number `i` has the
 UUID whose bytes are "kbundle-dry-run" and then `i`, and is device 0 on PCI bus `i + 1`.
@@ -26,7 +26,7 @@ _NVML = "libnvidia-ml.so.1"
 def environment(
     profile: Profile, gpus: int, scratch: Path, inherited: Mapping[str, str]
 ) -> dict[str, str]:
-    """The variables that lead a workload to the stand-ins, which are put in `scratch`.
+    """Put the stand-ins in `scratch`, and return the variables that lead a workload to them.
 
     NVML is left out if it cannot be compiled.
     """
@@ -47,7 +47,10 @@ def environment(
 
 
 def load(profile: Profile, gpus: int) -> None:
-    """For a process whose launcher may have dropped those variables. Raises CannotBuild."""
+    """Load the stand-in for NVML into this process. Raises CannotBuild.
+
+    This is for a process whose launcher may have dropped the variables of `environment`.
+    """
     os.environ["KBUNDLE_DRY_GPUS"] = _description(profile, gpus)
     ctypes.CDLL(str(_nvml()))
 
@@ -57,7 +60,7 @@ def _nvml() -> Path:
 
 
 def _description(profile: Profile, gpus: int) -> str:
-    """As nvml.c and smi.py parse it. The name comes last, because it has spaces."""
+    """Describe the GPUs for nvml.c and smi.py. The name comes last, because it has spaces."""
     card = card_of(profile)
     figures = card.memory_gib << 10, card.clock_mhz, card.memory_clock_mhz, card.bus_bits
     links = card.nvlinks, int(card.has_peer_access)

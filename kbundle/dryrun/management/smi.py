@@ -1,6 +1,6 @@
-"""nvidia-smi for a dry run: it says what nvml.c does, from the same variable.
+"""nvidia-smi for a dry run. It reads the same variable as nvml.c, and gives the same answers.
 
-Libraries run it as they are imported, so it is a script that imports nothing slow, nor kbundle.
+Libraries run it as they are imported, so it imports neither kbundle nor anything else that is slow.
 """
 
 import os

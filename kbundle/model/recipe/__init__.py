@@ -2,7 +2,7 @@
 
 from kbundle.model.recipe.kernels import KernelSpec, KernelTable, Tolerance
 from kbundle.model.recipe.language import Language
-from kbundle.model.recipe.parser import DEFAULT_NAME, parse_recipe
+from kbundle.model.recipe.parser import DEFAULT_NAME, is_combining, parse_recipe
 from kbundle.model.recipe.program import Program
 from kbundle.model.recipe.stages import ParsedRecipe, Recipe, RecipeBase, Workload
 
@@ -17,5 +17,6 @@ __all__ = [
     "RecipeBase",
     "Tolerance",
     "Workload",
+    "is_combining",
     "parse_recipe",
 ]

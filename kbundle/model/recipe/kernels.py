@@ -38,18 +38,18 @@ class KernelSpec:
     program: Program
     rules: Rules
     table: str
-    """Its table's name, which is not its own if a pattern matched it."""
+    """The name of its table. This differs from the kernel's name if a pattern matched it."""
     listed_targets: tuple[Target, ...]
-    """As the recipe gives them."""
+    """The targets that the recipe gives, before the source or `--target` narrows them."""
     keep: tuple[Expression, ...] = ()
     tolerance: Tolerance | None = None
     own_targets: bool = False
     """Whether its table or its source limits its targets, so that `--target` adds none."""
     generic: tuple[str, ...] = ()
-    """The `params` for which whatever is shipped is also shipped with their least value."""
+    """Some of the `params`. Each shipped candidate is also shipped with their least values."""
 
     def match(self, entry: str, targets: tuple[Target, ...] | None = None) -> "KernelSpec":
-        """One kernel of this pattern, with its own `targets` if it has any."""
+        """Return one kernel of this pattern, with its own `targets` if it has any."""
         return replace(
             self,
             program=replace(self.program, entry=entry),
@@ -58,7 +58,7 @@ class KernelSpec:
         )
 
     def kept(self) -> Iterator[tuple[Target, int, Expression]]:
-        """Each declared candidate that `keep` wants, once for each rule that it meets."""
+        """Yield each declared candidate that `keep` wants, once for each rule that it meets."""
         rules = self.rules
         if not self.keep:
             return
@@ -92,7 +92,7 @@ class KernelTable:
     ) -> "KernelTable":
         table.table(_KEYS)
         if not name or not name.isprintable():
-            raise table.error("a kernel's name must be printable and not empty.")
+            raise table.error("a kernel's name must be printable and not empty.", "Rename it.")
         if table["targets"]:
             targets = parse_targets(table["targets"])
         if not targets:
@@ -118,7 +118,7 @@ class KernelTable:
         return {**params.values(0), **tune.values(0)}
 
     def complete(self, info: SourceInfo) -> KernelSpec:
-        """The table's kernel, or for a pattern, what `KernelSpec.match` makes each from."""
+        """Return the table's kernel. For a pattern, it is the template of `KernelSpec.match`."""
         table, language = self.settings, self.language
         params = _space(table["params"])
         tune = _space(table["tune"]) if table["tune"] else info.tune
@@ -184,7 +184,7 @@ def _space(setting: Setting) -> Space:
 
 
 def _source_tune_by(info: SourceInfo, args: tuple[str, ...], tune: Space) -> list[str]:
-    """The source's own `tune_by`, in the names that the table gives its arguments."""
+    """Return the source's own `tune_by`, in the names that the table gives its arguments."""
     renamed = dict(zip(info.args, args, strict=False))
     return [renamed.get(name, name) for name in info.tune_by if name not in tune.names]
 
@@ -199,7 +199,10 @@ def _check_names(table: Setting, names: list[str]) -> None:
     seen: set[str] = set()
     for name in names:
         if name in seen:
-            raise table.error(f"{name!r} is declared twice among `args`, `params` and `tune`.")
+            raise table.error(
+                f"{name!r} is declared twice among `args`, `params` and `tune`.",
+                "Rename or remove one of the two.",
+            )
         if name in DEVICE_NAMES:
             raise table.error(f"{name!r} is reserved in expressions.", "Choose another name.")
         seen.add(name)
@@ -218,7 +221,10 @@ def _check_reads(table: Setting, rules: Rules, keep: tuple[Expression, ...]) -> 
     def forbid(key: str, expressions: Any, names: set[str], reason: str) -> None:
         for expression in expressions:
             if banned := sorted(expression.reads & names):
-                raise table[key].error(f"`{expression.text}` reads {banned[0]}, but {reason}.")
+                raise table[key].error(
+                    f"`{expression.text}` reads {banned[0]}, but {reason}.",
+                    f"Rewrite it without {banned[0]}.",
+                )
 
     for key in ("grid", "block", "cluster"):
         if len(getattr(rules, key)) > 3:

@@ -1,4 +1,4 @@
-"""What the recipe parser asks of a kernel language. It knows none of them by name."""
+"""The interface of a kernel language, through which the parser uses it without knowing its name."""
 
 from collections.abc import Mapping
 
@@ -24,7 +24,7 @@ class Language:
     suffixes: tuple[str, ...]
     """File endings that mark a source as this language's. It may have others too."""
     keys: tuple[str, ...] = ()
-    """Which of LANGUAGE_KEYS it takes."""
+    """Which of LANGUAGE_KEYS the language takes."""
     compilers: tuple[str, ...] = ()
     """The values of `compiler` besides "auto"."""
     takes_patterns = False
@@ -36,15 +36,18 @@ class Language:
     `source` may be a glob and hold parameters."""
 
     def key_refusal(self, key: str, owners: str) -> str:
-        """Why a table may not have `key`, which the languages titled `owners` take."""
+        """Say why a table may not have `key`, which the languages titled `owners` take.
+
+        The last sentence is the fix.
+        """
         return f"this key is for {owners}, not {self.name}. Remove it."
 
     def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
-        """What the code that is compiled for `targets` runs on."""
+        """Return the targets of the code that the compiler produces when asked for `targets`."""
         return targets
 
     def narrowed(self, own: tuple[Target, ...], wanted: tuple[Target, ...]) -> tuple[Target, ...]:
-        """Those of a kernel's `own` targets that `--target` asks for."""
+        """Return those of a kernel's `own` targets that `--target` asks for."""
         return tuple(target for target in self.real_targets(wanted) if target in own)
 
     def lists_kernels(self, program: Program) -> bool:
@@ -56,11 +59,14 @@ class Language:
         return program.is_pattern
 
     def expand_table(self, table: Setting) -> Setting:
-        """The table with any shorthand spelled out."""
+        """Return the table with any shorthand spelled out."""
         return table
 
     def multiples(self, program: Program, info: SourceInfo) -> dict[str, bool]:
-        """The parameters that only say what an argument is a multiple of: True for an integer."""
+        """Return the parameters that only say what an argument is a multiple of.
+
+        Each maps to True if that argument is an integer, and to False if it is a pointer.
+        """
         return {}
 
     def check_table(self, table: Setting, info: SourceInfo) -> None:
@@ -69,15 +75,15 @@ class Language:
     def complete_program(
         self, table: Setting, program: Program, rules: Rules, info: SourceInfo
     ) -> Program:
-        """The program to compile, now that the rules are read. Refuses rules that do not fit it."""
+        """Return the program to compile, given its rules. Refuse rules that do not fit it."""
         return program
 
     def bind(
         self, program: Program, params: Mapping[str, Value]
     ) -> tuple[Program, dict[str, Value]]:
-        """One candidate's program, and the constants that it is compiled with."""
+        """Return one candidate's program, and the constants that it is compiled with."""
         return program.bind(params)
 
     def typed(self, program: Program, params: Mapping[str, Value], function: Function) -> Function:
-        """A candidate's function with the types that only its table knows. Raises ValueError."""
+        """Add to a candidate's function the types that only its table knows. Raises ValueError."""
         return function

@@ -1,7 +1,6 @@
 """Compiler flags as people write them for nvcc, brought to one spelling or refused by name."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,11 +52,11 @@ _TAKES_VALUE = {
 }
 _MACRO = re.compile(r"[A-Za-z_]\w*(?:\([\w, .]*\))?")
 _NEXT_MACRO = re.compile(r",(?=[A-Za-z_]\w*(?:=|,|$))(?![^(<{]*[)>}])")
-"""nvcc splits at every comma. This leaves alone one inside brackets, or before a number."""
+"""A comma between macros. Unlike nvcc, this skips a comma inside brackets or before a number."""
 _PREPROCESSOR = re.compile(r"-(?:[DUI]|isystem|include)(.*)")
 _CHANGES_TYPES = re.compile(r"-f(?:(?:no-)?(?:un)?signed-char|short-(?:enums|wchar)|pack-struct)")
 _FOR_LINKER = re.compile(r"-W[al]\\?,(?:(?!,-(?:[DUIfim]|Wp|std|pthread))\S)*")
-"""With its arguments, which end at a space or at what looks like the compiler's next flag."""
+"""A `-Wl` or `-Wa` flag. Its arguments end at a space, or at what looks like a compiler flag."""
 _HOST_MACROS = {"-fopenmp": ["-D_OPENMP=201511", "-D_REENTRANT"], "-pthread": ["-D_REENTRANT"]}
 _HARMLESS_TO_HOST = re.compile(
     r"-(?:W(?!p$).*|w|pedantic(?:-errors)?|O[0-3gsz]?|g(?:gdb|dwarf-?)?\d?|[lL].+|m64|mtune=.+|pipe"
@@ -69,7 +68,7 @@ _HARMLESS_TO_HOST = re.compile(
     r"|diagnostics-.+|color-diagnostics|message-length=.+|max-errors=.+|debug-prefix-map=.+"
     r"|profile-arcs|test-coverage)|fexceptions|frtti)"
 )
-"""They shape the host's code or messages, and no macro but those that tell of that code."""
+"""Host compiler flags that affect only host code, messages, or macros that describe host code."""
 _HARMLESS_TO_FRONT_END = re.compile(r"--(?:diag_\w+|display_error_number|no_warnings)(?:=.*)?|\w+")
 _JOINED = ("-D", "-U", "-I", "-L", "-O", "-l")
 _UNCHANGED = {"use_fast_math", "restrict", "extra-device-vectorization", "expt-relaxed-constexpr"}
@@ -80,20 +79,21 @@ _NO_EFFECT = {
     *("fPIC", "Wall", "Wextra", "res-usage", "resource-usage"),
     *("device-as-default-execution-space", "use-local-env", "forward-unknown-to-host-linker"),
 }
-"""They affect only host code or nvcc's messages, or ask for what kbundle does anyway."""
+"""Flags that affect only host code or nvcc's messages, or ask for what kbundle does anyway."""
 _NOT_RELOCATABLE = ("relocatable-device-code", "false")
 _REFUSED = {
-    "list the architectures in `targets` instead": "gpu-architecture gpu-code generate-code",
-    "a module must be complete without linking, so #include what the kernels call instead": (
+    "List the architectures in `targets` instead.": "gpu-architecture gpu-code generate-code",
+    "A module must be complete without linking, so #include what the kernels call instead.": (
         "relocatable-device-code device-c dlink-time-opt dlink"
     ),
-    "kbundle chooses the output itself, so remove it": (
+    "kbundle chooses the output itself, so remove it.": (
         "output-file ptx cubin fatbin E M MD MM MMD MF keep pch create-pch use-pch "
         "dryrun run optix-ir fdevice-syntax-only frandom-seed"
     ),
-    "put an #include at the top of the source instead": "pre-include",
-    "list that file's flags here instead": "options-file",
+    "Put an #include at the top of the source instead.": "pre-include",
+    "List that file's flags here instead.": "options-file",
 }
+"""The long names of unsupported flags, by the fix for them."""
 
 
 @dataclass
@@ -101,7 +101,7 @@ class Flags:
     options: list[str] = field(default_factory=list)
     include: list[str] = field(default_factory=list)
     system: list[str] = field(default_factory=list)
-    """Searched after `include`, even if that has them too."""
+    """The `-isystem` folders. They are searched last, even if `include` lists them too."""
     defines: dict[str, str] = field(default_factory=dict)
 
 
@@ -135,7 +135,7 @@ def _paired(words: Iterator[tuple[str, Setting]]) -> Iterator[_Flag]:
             raise origin.error(f"{word} needs a value.", f"Write {word.rstrip('=')}=VALUE.")
         for fix, names in _REFUSED.items():
             if name in names.split() and (name, value) != _NOT_RELOCATABLE:
-                raise origin.error(f"{word} is not supported: {fix}.")
+                raise origin.error(f"{word} is not supported.", fix)
         yield _Flag(word, name, value, origin)
 
 
@@ -169,7 +169,7 @@ def _sort(flag: _Flag, flags: Flags) -> None:
 
 
 def _for_device_too(flag: _Flag, dialect: str) -> Iterator[tuple[str, Setting]]:
-    """nvcc preprocesses device code with the host compiler, so that compiler's flags count."""
+    """Yield the host flags that affect device code, which nvcc has the host compiler preprocess."""
     origin = flag.origin
     if flag.name == "compiler-options":
         words = iter(_parts(_FOR_LINKER.sub("", flag.value or "")))
@@ -184,26 +184,26 @@ def _for_device_too(flag: _Flag, dialect: str) -> Iterator[tuple[str, Setting]]:
         elif word not in (dialect, "-Wp", "-Xpreprocessor") and not _HARMLESS_TO_HOST.fullmatch(
             word
         ):
-            raise origin.error(f"-Xcompiler {word} is not supported: {_host_refusal(word)}.")
+            raise origin.error(f"-Xcompiler {word} is not supported.", _host_flag_fix(word))
 
 
-def _host_refusal(word: str) -> str:
+def _host_flag_fix(word: str) -> str:
     if _CHANGES_TYPES.match(word):
-        return "it changes types in device code too. Spell them out in the source, and remove it"
+        return "It changes types in device code too. Spell them out in the source, and remove it."
     if word.startswith("-imacros"):
-        return "put an #include at the top of the source instead"
+        return "Put an #include at the top of the source instead."
     if word.startswith(("-iquote", "-idirafter")):
-        return "name that folder with -I or -isystem instead"
+        return "Name that folder with -I or -isystem instead."
     if word.startswith("-std="):
-        return "give -std to nvcc itself instead"
+        return "Give -std to nvcc itself instead."
     return (
-        "it may change how device code is preprocessed. No host code is built, so remove it, and "
-        "give any macro that the kernels need with -D"
+        "It may change how device code is preprocessed. No host code is built, so remove it, and "
+        "give any macro that the kernels need with -D."
     )
 
 
 def _check_front_end(value: str, origin: Setting) -> None:
-    """NVRTC has no way to take these."""
+    """Refuse the `-Xcudafe` flags that may change device code, since NVRTC cannot take them."""
     for word in _parts(value):
         if not _HARMLESS_TO_FRONT_END.fullmatch(word):
             raise origin.error(
@@ -223,7 +223,7 @@ def _words(setting: Setting) -> Iterator[tuple[str, Setting]]:
         several = rest.lstrip().startswith("-") or (
             rest and first.startswith("-") and _split(first, item)[1] is None
         )
-        words = item.convert(shlex.split) if several else [item.line().strip()]
+        words = item.shell_words() if several else [item.line().strip()]
         yield from ((word, item) for word in words)
 
 

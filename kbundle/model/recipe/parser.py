@@ -1,7 +1,7 @@
 """Parses the recipe as a whole: its top-level keys, devices and workloads."""
 
 import re
-import shlex
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +23,7 @@ _KEYS = (
     "devices",
     "output",
     "max_size",
+    "miss_logs",
     "compile",
     "capture",
     "kernels",
@@ -46,6 +47,7 @@ _LOCAL_URL = re.compile(
 _READY_FIX = 'Give what answers 200 once the server is up, such as "http://127.0.0.1:8000/health".'
 DEFAULT_NAME = "kernels"
 _FILE_SAFE = re.compile(r"\w[\w .+-]{0,99}")
+_MOST_MEMORY_GIB = 4096
 
 
 def parse_recipe(
@@ -56,7 +58,7 @@ def parse_recipe(
     root.table(_KEYS)
     root["compile"].table(COMPILE_KEYS)
     name = _file_safe(root["name"], root["name"].text()) if root["name"] else DEFAULT_NAME
-    listed = {_device(item): item for item in root["devices"].items()}
+    listed = _listed_devices(root["devices"])
     targets = parse_targets(root["targets"]) or tuple(sorted({Target(d.sm) for d in listed}))
     tables = {
         kernel: KernelTable.parse(kernel, table, root["compile"], targets, languages)
@@ -93,6 +95,7 @@ def parse_recipe(
         devices=_covering_devices(listed, target_sets),
         workloads={key: _workload(key, item) for key, item in root["workloads"].table().items()},
         capture=capture,
+        miss_logs=tuple(item.path() for item in root["miss_logs"].items()),
         self_contained={
             key: table.complete(SourceInfo())
             for key, table in tables.items()
@@ -106,7 +109,7 @@ def _capture(table: Setting) -> CaptureSettings:
     table.table(("skip", "untuned", "generic", "host_code"))
     generic = table["generic"]
     if not (everything := generic.value == "all") and generic and type(generic.value) is not bool:
-        raise generic.error('expected true, false or "all".')
+        raise generic.error(f"unknown value {generic.value!r:.60}.", 'Write true, false or "all".')
     return CaptureSettings(
         skip=tuple(item.line() for item in table["skip"].items()),
         untuned=table["untuned"].choice(("all", "first")) if table["untuned"] else "all",
@@ -116,38 +119,65 @@ def _capture(table: Setting) -> CaptureSettings:
     )
 
 
+def is_combining(character: str) -> bool:
+    """Whether a character is an accent or vowel sign that belongs to the letter before it."""
+    return unicodedata.category(character).startswith("M")
+
+
 def _file_safe(setting: Setting, name: str) -> str:
-    if not _FILE_SAFE.fullmatch(name):
+    # The name is not normalised, since a program opens the bundle by the bytes that it was given.
+    as_letters = name[:1] + "".join("a" if is_combining(c) else c for c in name[1:])
+    if not _FILE_SAFE.fullmatch(as_letters):
         raise setting.error(
             f"{name!r} becomes part of a file name.", "Use letters, digits, '.', '-' and '_'."
         )
     return name
 
 
+def _listed_devices(setting: Setting) -> dict[Profile, Setting]:
+    listed, by_id = dict[Profile, Setting](), dict[str, Profile]()
+    for item in setting.items():
+        device = _device(item)
+        if vars(by_id.setdefault(device.id, device)) != vars(device):
+            raise item.error(f"two devices are called {device.id}.", "Rename one.")
+        listed[device] = item
+    return listed
+
+
 def _device(item: Setting) -> Profile:
     if not isinstance(item.value, dict):
         return item.convert(find_device)
-    item.table(("name", "capability", "sm_count", "max_shared"))
+    item.table(("name", "capability", "sm_count", "max_shared", "memory"))
     if not item["capability"]:
         raise item["capability"].error("this key is required.", 'Set it to a value such as "8.6".')
     sm = item["capability"].convert(Target.parse).sm
     profile = Profile.typical(item["name"].line(), sm, item["sm_count"].count())
     if not 0 < len(profile.id.encode()) <= 100:
-        raise item["name"].error("give the name that `kbundle doctor` prints on the device.")
+        raise item["name"].error(
+            "a device's name needs 1 to 100 letters or digits.",
+            "Give the name that `kbundle doctor` prints on the device.",
+        )
     if item["max_shared"]:
-        return replace(profile, max_shared=item["max_shared"].convert(parse_size))
-    return profile
+        profile = replace(profile, max_shared=item["max_shared"].convert(parse_size))
+    return replace(profile, memory_gib=_memory_gib(item["memory"])) if item["memory"] else profile
+
+
+def _memory_gib(setting: Setting) -> int:
+    if not 1 <= (gib := (size := setting.convert(parse_size)) >> 30) <= _MOST_MEMORY_GIB:
+        raise setting.error(
+            f"{size:,} bytes is not between 1 GiB and {_MOST_MEMORY_GIB} GiB.",
+            'Give the total that nvidia-smi shows, with its unit, as in "49140 MiB".',
+        )
+    return gib
 
 
 def _covering_devices(
     listed: Mapping[Profile, Setting], target_sets: list[tuple[Target, ...]]
 ) -> tuple[Profile, ...]:
-    devices: dict[str, Profile] = {}
+    devices = {device.id: device for device in listed}
     for device, item in listed.items():
         if not any(fitting(targets, device.sm) for targets in target_sets):
             raise item.error(f"no target runs on {device.id}.", f"Add sm_{device.sm} to `targets`.")
-        if devices.setdefault(device.id, device) != device:
-            raise item.error(f"two devices are called {device.id}.", "Rename one.")
     for targets in target_sets:
         for target in targets:
             made = [sm for sm in target.capabilities if sm in (target.sm, *KNOWN_CAPABILITIES)]
@@ -189,13 +219,13 @@ def _workload(name: str, table: Setting) -> Workload:
 
 def _command(setting: Setting) -> tuple[str, ...]:
     if isinstance(setting.value, str):
-        return tuple(setting.convert(shlex.split))
+        return tuple(setting.shell_words())
     words = setting.items()
     return tuple(w.text() if isinstance(w.value, str) else spell(w.scalar()) for w in words)
 
 
 def _local_url(setting: Setting) -> str:
-    """The workload starts its server here, so any other host would be somebody else's."""
+    """Accept only a loopback URL: the workload starts its server on this machine."""
     match = _LOCAL_URL.fullmatch(url := setting.line())
     if not match or not 0 < int(match["port"] or 80) < 65536:
         raise setting.error(f"{url!r} is not an http URL on this machine's loopback.", _READY_FIX)

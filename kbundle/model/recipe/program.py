@@ -24,7 +24,7 @@ class Program:
     strided: tuple[str, ...] = ()
     """The arrays whose layout the code may not assume, where it is passed their strides."""
     function: str = ""
-    """The bound entry, where a module holds only one. It tells such units apart."""
+    """The bound entry, in a language whose modules hold one each. It tells their units apart."""
 
     @property
     def is_pattern(self) -> bool:
@@ -47,5 +47,5 @@ def filled(template: str, params: Mapping[str, Value]) -> str:
 
 
 def macro_text(value: Value) -> str:
-    """A value as a macro's body. Booleans are 1 and 0, which `#if` reads too."""
+    """Spell a value as a macro's body. Booleans become 1 and 0, so that `#if` can read them."""
     return str(int(value) if isinstance(value, bool) else value)

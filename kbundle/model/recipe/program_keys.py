@@ -11,7 +11,10 @@ from kbundle.model.recipe.settings import Setting
 
 
 def parse_program(table: Setting, defaults: Setting, languages: Mapping[str, Language]) -> Program:
-    """`defaults` is the `[compile]` table. A language gets only the keys of it that it takes."""
+    """Read a kernel's program from its table and from `defaults`, which is the `[compile]` table.
+
+    Any default that the kernel's language does not take is ignored.
+    """
     name = _language(table, languages)
     language = languages[name]
     flags = parse_options(table["options"] or defaults["options"])
@@ -64,7 +67,10 @@ def _check_entry(table: Setting, program: Program, language: Language) -> None:
 
 
 def _check_language(table: Setting, program: Program, languages: Mapping[str, Language]) -> None:
-    """Refuse what belongs to another language. Looking at one imports it, so this seldom does."""
+    """Refuse a source, key or pattern that belongs to another language.
+
+    Looking at a language imports it, so the others are looked at only to word an error.
+    """
     language, source = languages[program.language], program.source
     if not source.endswith(language.suffixes) and (
         owners := [other for other in languages.values() if source.endswith(other.suffixes)]
@@ -76,7 +82,8 @@ def _check_language(table: Setting, program: Program, languages: Mapping[str, La
         given = bool(program.signature if key == "signature" else table[key])
         if given and key not in language.keys:
             titles = _titles(other for other in languages.values() if key in other.keys)
-            raise table[key].error(language.key_refusal(key, titles))
+            cause, _, fix = language.key_refusal(key, titles).rpartition(". ")
+            raise table[key].error(f"{cause}.", fix)
     if program.is_pattern and not language.takes_patterns:
         titles = _titles(other for other in languages.values() if other.takes_patterns)
         raise table["entry"].error(f"patterns are for {titles}.", "Give each function a table.")

@@ -2,20 +2,21 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from kbundle.model.candidates import Value
-from kbundle.model.errors import RecipeError, suggestion
+from kbundle.model.errors import RecipeError, SpellingError, suggestion
 
 _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """`value` is None where the key is absent, which TOML cannot otherwise express."""
+    """One key of a recipe. Its `value` is None if the key is absent, since TOML has no null."""
 
     value: Any
     file: str
@@ -43,7 +44,7 @@ class Setting:
         return entries
 
     def items(self) -> list["Setting"]:
-        """The elements of a list. A lone value is a list of one."""
+        """Return the elements of a list. A single value counts as a list of one."""
         if not isinstance(self.value, list):
             return [self] if self else []
         return [Setting(item, self.file, f"{self.key}[{i}]") for i, item in enumerate(self.value)]
@@ -83,17 +84,20 @@ class Setting:
     def count(self) -> int:
         count: int = self._expect("a whole number", int)
         if count < 1:
-            raise self.error(f"expected 1 or more, found {count}.")
+            raise self.error(f"expected 1 or more, found {count}.", "Give a positive number.")
         return count
 
     def number(self) -> float:
         number = float(self._expect("a number", int, float))
         if not 0 <= number < math.inf:
-            raise self.error(f"expected a finite number that is not negative, found {number}.")
+            raise self.error(
+                f"expected a finite number that is not negative, found {number}.",
+                "Give 0 or a positive number.",
+            )
         return number
 
     def scalar(self) -> Value:
-        """A value that is safe to put on one line of generated code."""
+        """Return a value that is safe to put on one line of generated code."""
         value: Value = self._expect("a number, a string, true or false", bool, int, float, str)
         if isinstance(value, float) and not math.isfinite(value):
             raise self.error(f"{value} has no C++ literal.", 'Write a string such as "INFINITY".')
@@ -109,18 +113,23 @@ class Setting:
     def convert(self, parse: Callable[[Any], _T]) -> _T:
         try:
             return parse(self.value)
+        except SpellingError as error:
+            raise self.error(error.cause, error.fix) from None
+
+    def shell_words(self) -> list[str]:
+        try:
+            return shlex.split(self.value)
         except ValueError as error:
-            message = str(error)
-            raise self.error(message if message.endswith((".", "?")) else message + ".") from None
+            raise self.error(f"{error}.", "Quote it as a shell would, or write a list.") from None
 
     def _expect(self, what: str, *kinds: type) -> Any:
         if not self:
             raise self.error("this key is required.", f"Set it to {what}.")
         if type(self.value) not in kinds:
-            raise self.error(f"expected {what}, found {self.value!r:.60}.")
+            raise self.error(f"expected {what}, found {self.value!r:.60}.", f"Change it to {what}.")
         return self.value
 
 
 def tidy_path(text: str) -> str:
-    """It keeps its `..`, which after a link leads elsewhere than the text says."""
+    """Normalise a path's slashes and dots. `..` stays, since it may follow a symbolic link."""
     return re.sub("^//", "/", str(PurePosixPath(text.replace("\\", "/"))))

@@ -23,9 +23,9 @@ class Workload:
     zeros: bool = False
     """Whether reading a placeholder back gives zeros, instead of raising."""
     gpus: int = 1
-    """How many of the device a dry run has."""
+    """How many GPUs a dry run has."""
     writes: tuple[str, ...] = ()
-    """The paths at which a dry run's writes are real, from the recipe's folder."""
+    """The paths at which a dry run's writes are kept, relative to the recipe's folder."""
     ready: str = ""
     """For a server, the URL that answers 200 once it can take requests."""
     drive: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class Workload:
 
     @property
     def definition(self) -> str:
-        """A digest of the keys that bear on what it launches."""
+        """A digest of the keys that affect what the workload launches."""
         # A key that is not set adds nothing, so a trace from before that key stays valid.
         gpus, drive = [self.gpus] * (self.gpus > 1), [self.drive] * bool(self.ready)
         return digest([self.run, self.env, self.zeros, *gpus, *drive])
@@ -53,9 +53,11 @@ class RecipeBase:
     max_size: int | None
     targets: tuple[Target, ...]
     devices: tuple[Profile, ...]
-    """The listed ones, and a typical one for each target that none of those would choose."""
+    """The listed devices, and a typical device for each target that none of them would choose."""
     workloads: Mapping[str, Workload]
     capture: CaptureSettings | None
+    miss_logs: tuple[str, ...]
+    """The paths and glob patterns of miss logs, relative to the recipe's folder."""
 
     @property
     def folder(self) -> Path:
@@ -83,7 +85,7 @@ class Recipe(RecipeBase):
     """A recipe whose kernels are all known in full."""
 
     kernels: Mapping[str, KernelSpec]
-    """A pattern may have tens of thousands, so each is made only when it is asked for."""
+    """Every kernel, by name. A pattern may match tens of thousands, so each is made on demand."""
     tables: Mapping[str, KernelSpec]
     """Each table's kernel, or what the matches of its pattern have in common."""
     matches: Mapping[str, Sequence[str]]
@@ -104,7 +106,7 @@ class Recipe(RecipeBase):
         return [table for table in self.tables if table not in self.matches]
 
     def retargeted(self, targets: tuple[Target, ...]) -> "Recipe":
-        """The recipe for these targets instead. A kernel that lists its own keeps to those."""
+        """Return the recipe for other targets. A kernel with its own `targets` gains no others."""
         kernels = {}
         for name, spec in self.kernels.items():
             chosen = spec.language.real_targets(targets)
@@ -116,7 +118,7 @@ class Recipe(RecipeBase):
 
 @dataclass(frozen=True)
 class ParsedRecipe(RecipeBase):
-    """What the file alone says. A pattern's matches, say, are known only from the source."""
+    """A recipe as its file gives it, without what only sources tell, such as pattern matches."""
 
     self_contained: Mapping[str, KernelSpec]
     """The kernels whose tables say everything."""
@@ -133,9 +135,10 @@ class ParsedRecipe(RecipeBase):
         return bool(self.self_contained or self.source_dependent)
 
     def complete(self, source_info: Mapping[str, SourceInfo]) -> Recipe:
-        """A table that `source_info` lacks is left out: the bundle that gave it is older.
+        """Return the recipe with every kernel known in full.
 
-        A kernel's own table takes precedence over a pattern that matches it.
+        A table that `source_info` lacks is left out, since that information came from a bundle
+        that is older than the table. A kernel's own table takes precedence over a pattern.
         """
         tables = dict(self.self_contained)
         owners = {name: name for name in tables}

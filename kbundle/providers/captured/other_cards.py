@@ -1,6 +1,6 @@
 """Names the card to add to a recipe, when a GPU is not one that a bundle was replayed for.
 
-A target is not enough for captured kernels: Inductor, for one, writes others for another SM count.
+A target is not enough for captured kernels: Inductor's, for example, depend on the SM count.
 """
 
 import json
@@ -13,7 +13,10 @@ from kbundle.runtime.dispatch.errors import no_target
 
 
 def why_not_replayed(bundle: Bundle, device: Profile) -> str | None:
-    """None if it was, or if the bundle captures nothing or does not list its devices."""
+    """Say how to add a device that the bundle was not replayed for.
+
+    Return None if it was replayed for it, captures nothing, or does not list its devices.
+    """
     devices = sorted(bundle.capture.devices if bundle.capture else (), key=lambda d: d.name)
     if not devices or device in devices:
         return None
@@ -32,7 +35,10 @@ def why_no_target(subject: str, bundle: Bundle, device: Profile) -> NoTargetErro
 
 
 def recipe_entry(device: Profile) -> str:
-    """The TOML for exactly this device. A slice of a card may have its name and fewer SMs."""
+    """Return the entry of `devices` for exactly this device.
+
+    A built-in name is not always enough: a slice of a card may have its name and fewer SMs.
+    """
     if BUILT_IN.get(device.id) == device:
         return f'"{device.id}"'
     name, (kib, odd) = json.dumps(device.name), divmod(device.max_shared, 1024)

@@ -59,7 +59,7 @@ def test_a_miss_names_the_card(app):
     assert 'Add "h100-pcie" to `devices`' in message
 
 
-@pytest.mark.parametrize("name", ["NVIDIA H100 NVL", double.H100.name])
+@pytest.mark.parametrize("name", ["NVIDIA H800", double.H100.name])
 def test_the_table_for_an_unknown_card_can_be_pasted_into_the_recipe(app, name):
     gpu = replace(double.H100, name=name, sm_count=60)
     (note,) = doctor(app, gpu)["notes"]
