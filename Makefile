@@ -11,7 +11,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 UV_INSTALL = $(BIN)/uv pip install --quiet --system-certs --compile-bytecode --python $(@D)
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-servers test-vllm test-sglang test-gpu test-gpu-quick test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc bench-servers gallery clean
+.PHONY: demo test test-heavy test-extras test-torch test-dsl test-nvcc test-servers test-vllm test-sglang test-gpu test-gpu-quick test-gpu-rest rehearse-gpu test-libcuda test-newest test-wheel lint bench bench-torch bench-dsl bench-nvcc bench-servers gallery clean
 
 # Its workload writes no file, so it may also run on a machine that cannot isolate a dry run.
 demo: .venv/ready
@@ -55,12 +55,21 @@ test-newest: .venv-newest/ready
 	.venv-newest/bin/python -m compileall -q kbundle
 	.venv-newest/bin/pytest -n auto -m 'not heavy'
 
-# These two install nothing: they run in PYTHON's environment. Both fail without a GPU.
-test-gpu-quick:
-	$(PYTHON) -m tests.gpu.quick $(GPU_RESULTS)/quick.json
+# These three install nothing: they run in PYTHON's environment, and fail without a GPU.
+# test-gpu runs the other two, the second even if the first fails.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(GPU_RESULTS)
 
-test-gpu: test-gpu-quick
+# ONLY may name some of its programs, as in ONLY='compiled extension'.
+test-gpu-quick:
+	$(PYTHON) -m tests.gpu.quick $(GPU_RESULTS)/quick.json $(ONLY)
+
+test-gpu-rest:
 	$(PYTHON) -m tests.gpu.rest $(GPU_RESULTS)
+
+# The checks of test-gpu-quick with no GPU, over a double that computes. Run it after changing them.
+rehearse-gpu: .venv-torch-$(TORCH)/ready
+	.venv-torch-$(TORCH)/bin/python -m tests.gpu.rehearsal $(GPU_RESULTS)/rehearsal.json $(ONLY)
 
 # NVIDIA's own driver library, with no device. LIBCUDA may name any folder that has one.
 test-libcuda: .venv/ready $(LIBCUDA)/libcuda.so.1

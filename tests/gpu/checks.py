@@ -1,98 +1,68 @@
-"""The first stage's checks. Each runs kbundle as a user does, in processes of its own."""
+"""The first stage's checks, and the order in which they start.
 
-import json
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-import time
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-
-import numpy as np
-
-from kbundle.model.devices import Profile
-from tests.gpu import comparisons
-
-PROGRAMS = Path(__file__).with_name("programs")
-KERNELS = {"eager": ["gate", "row_sum"], "compiled": ["layer_norm", "gelu_backward"]}
-# Inductor's configs may sum in different orders, and so may attention's backward pass.
-TOLERANCES = {"eager": 0, "compiled": 5e-3}
-RECIPE = """\
-name = "app"
-[[devices]]
-name = "{card.name}"
-capability = "{capability}"
-sm_count = {card.sm_count}
-max_shared = {card.max_shared}
-[capture]
-[workloads.main]
-run = ["python", "main.py"]
+A check takes a `Program`, and a dict for the details that go into the results.
 """
 
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
-@dataclass
-class Program:
-    name: str
-    folder: Path
-    card: Profile
-    deadline: float
-    """By `time.monotonic`."""
+from kbundle.toolkit.finding import Tools, why_no_toolkit
+from tests.gpu import comparisons
 
-    def run(self, step, *words):
-        """Run Python in the step's own copy of the project, which has its own JIT caches."""
-        if not (folder := self.folder / step).exists():
-            folder.mkdir(parents=True)
-            shutil.copy(PROGRAMS / f"{self.name}.py", folder / "main.py")
-            recipe = RECIPE.format(card=self.card, capability=self.card.sm / 10)
-            (folder / "kbundle.toml").write_text(recipe)
-        caches = {
-            "TRITON_CACHE_DIR": str(folder / "triton-cache"),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor-cache"),
-        }
-        command, output, log = [sys.executable, *map(str, words)], folder / "out", folder / "log"
-        # Files, since a pipe stays open for as long as any descendant lives.
-        with output.open("w") as out, log.open("w") as err:
-            process = subprocess.Popen(
-                command, cwd=folder, env=os.environ | caches, stdout=out, stderr=err
-            )
-        trouble = self._wait(process)
-        said = "".join(path.read_text(errors="replace")[-4000:] for path in (output, log))
-        assert not trouble, f"{step}: `{shlex.join(command)}` {trouble}\n{said}"
-        return output.read_text()
+KERNELS = {
+    "eager": ["gate", "row_sum"],
+    "compiled": ["layer_norm", "gelu_backward", "amax"],
+    "cuda_graphs": ["square", "accumulate", "fused_add_mul_sum"],
+}
+"""For each program, parts of the names of kernels that its traces must have."""
+ROUNDING = 1e-2
+"""The tolerance in half precision, where Inductor's configs and attention may sum in any order."""
 
-    def kbundle(self, step, *words):
-        return json.loads(self.run(step, "-m", "kbundle", *words, "--json"))
 
-    def trace(self, step, report):
-        (trace,) = report["traces"]
-        return json.loads((self.folder / step / trace["path"]).read_text())
+class Skipped(Exception):
+    """This machine cannot run a check. The message says why."""
 
-    @cached_property
-    def dry_replay(self):
-        return self.kbundle("dry", "replay")
 
-    def outputs(self, step, *prefix):
-        self.run(step, *prefix, "main.py", "outputs.npz")
-        with np.load(self.folder / step / "outputs.npz") as arrays:
-            return dict(arrays)
+def shipped_graphs_compute_what_traced_ones_do(program, details):
+    served = program.served("--host-code")
+    _compare_with_stock(program, served, ROUNDING, details)
+    assert not program.stock.facts["graphs_loaded"], "the stock run had a warm cache"
+    expected = {"graphs_loaded": 2, "graphs_generated": 0}
+    assert served.facts == expected, f"a graph did not come from the bundle: {served.facts}"
 
-    def compiled_by_triton(self, step):
-        return sorted({path.stem for path in (self.folder / step).rglob("*.cubin")})
 
-    def _wait(self, process):
-        try:
-            status = process.wait(self.deadline - time.monotonic())
-        except subprocess.TimeoutExpired:
-            process.terminate()
-            try:
-                process.wait(5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-            return "ran past the stage's time limit"
-        return f"ended with status {status}" if status else None
+def served_kernels_compute_in_graphs_that_are_traced(program, details):
+    _compare_with_stock(program, served := program.served(), ROUNDING, details)
+    assert not served.facts["graphs_loaded"], "a graph was loaded without --host-code"
+
+
+def shipped_library_computes_what_a_built_one_does(program, details):
+    tools = Tools.find(os.environ)
+    if not tools.nvcc:
+        raise Skipped(why_no_toolkit())
+    if not (tools.cxx and tools.ninja):
+        raise Skipped("torch needs a C++ compiler and ninja to build the stock extension.")
+    # With no nvcc and an empty cache, the library can come only from the bundle.
+    cache = str(program.folder / "production-cache")
+    served = program.served("--host-code", KBUNDLE_NVCC="", KBUNDLE_CACHE=cache)
+    _compare_with_stock(program, served, 0, details)
+
+
+def generic_code_computes_what_exact_code_does(program, details):
+    _compare_with_stock(program, served := program.served(), 0, details)
+    # The miss log has a line for each call that got other code than Triton would compile.
+    assert len(served.logged) == 3, f"{len(served.logged)} of the 3 calls were inexact"
+
+
+def cuda_graphs_replay_served_kernels(program, details):
+    _compare_with_stock(program, served := program.served(), 0, details)
+    for run in (program.stock, served):
+        assert run.facts == {"graphs_replayed": 2}, f"a CUDA graph was not replayed: {run.facts}"
+
+
+def served_outputs_are_the_stock_ones(program, details):
+    _compare_with_stock(program, program.served(), 0, details)
 
 
 def dry_trace_has_the_candidates_of_the_real_one(program, details):
@@ -102,18 +72,50 @@ def dry_trace_has_the_candidates_of_the_real_one(program, details):
     comparisons.same_candidates(dry, real, KERNELS[program.name], details)
 
 
-def served_outputs_are_the_stock_ones(program, details):
-    """The bundle is made of the dry trace alone."""
-    details["notes"] = program.dry_replay["notes"]
-    program.kbundle("dry", "build")
-    program.kbundle("dry", "prune")
-    serve = "-m", "kbundle", "run", program.folder / "dry/app.kbundle", "--on-miss", "error", "--"
-    served, stock = program.outputs("served", *serve, sys.executable), program.outputs("stock")
-    assert program.compiled_by_triton("stock"), "the stock run compiled nothing"
-    assert not (names := program.compiled_by_triton("served")), f"the served run compiled {names}"
-    comparisons.same_outputs(served, stock, TOLERANCES[program.name], details)
-
-
 def fastest_config_wins(program, details):
     report = program.kbundle("tune", "tune")
     comparisons.fastest_won(report, int((program.folder / "tune/count").read_text()), details)
+
+
+def _compare_with_stock(program, served, tolerance, details):
+    stock = program.stock
+    details.update(notes=program.dry_replay["notes"], served=served.facts, stock=stock.facts)
+    comparisons.same_outputs(served.outputs, stock.outputs, tolerance, details)
+    assert stock.compiled, "the stock run compiled nothing"
+    assert not served.compiled, f"the served run compiled {served.compiled}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The checks of one program. They share its bundle, and so run one after another."""
+
+    program: str
+    checks: list[Callable]
+    capture: str = ""
+    """The lines of the recipe's `[capture]`."""
+    is_timed: bool = False
+    """Whether other work on the GPU would disturb it. It then runs alone, after the others."""
+
+
+PLANS = [
+    Plan(
+        "compiled",
+        [
+            shipped_graphs_compute_what_traced_ones_do,
+            dry_trace_has_the_candidates_of_the_real_one,
+            served_kernels_compute_in_graphs_that_are_traced,
+        ],
+        "host_code = true",
+    ),
+    Plan("extension", [shipped_library_computes_what_a_built_one_does], "host_code = true"),
+    Plan("generic", [generic_code_computes_what_exact_code_does], 'generic = "all"'),
+    Plan(
+        "cuda_graphs",
+        [cuda_graphs_replay_served_kernels, dry_trace_has_the_candidates_of_the_real_one],
+    ),
+    Plan(
+        "eager", [dry_trace_has_the_candidates_of_the_real_one, served_outputs_are_the_stock_ones]
+    ),
+    Plan("race", [fastest_config_wins], is_timed=True),
+]
+"""The riskiest come first: those on which a real GPU is likeliest to differ from the double."""

@@ -1,10 +1,12 @@
 """What the first stage on a GPU asserts. Evidence that would make a comparison empty fails it."""
 
+import itertools
+
 import numpy as np
 
 
 def same_candidates(dry, real, kernels, details):
-    """Of two traces. Counts are left out, since a real autotuner launches each config often."""
+    """Compare two traces, but not their counts: a real autotuner launches each config often."""
     assert not dry["on_device"], "the dry trace was made on a GPU"
     assert real["on_device"], "the real trace was made in a dry run"
     assert dry["device"] == real["device"], f"dry on {dry['device']}, real on {real['device']}"
@@ -18,7 +20,11 @@ def same_candidates(dry, real, kernels, details):
 
 
 def same_outputs(served, stock, tolerance, details):
-    """Of two sets of arrays by name. `tolerance` is a share of an array's largest magnitude."""
+    """Compare two sets of arrays by name. `tolerance` is a share of an array's largest magnitude.
+
+    Zeros therefore always have an error of 1. An output that is left over from another step fails
+    too, since no two stock arrays may be alike.
+    """
     assert stock, "the stock run saved nothing"
     forms = [{name: (x.shape, x.dtype) for name, x in run.items()} for run in (served, stock)]
     assert forms[0] == forms[1], f"served {forms[0]}, stock {forms[1]}"
@@ -27,12 +33,16 @@ def same_outputs(served, stock, tolerance, details):
         assert np.isfinite(expected).all(), f"the stock {name} is not finite"
         assert expected.any(), f"the stock {name} is all zeros"
         assert np.isfinite(served[name]).all(), f"the served {name} is not finite"
-        errors[name] = float(np.abs(served[name] - expected).max() / np.abs(expected).max())
-    assert max(errors.values()) <= tolerance, f"errors over {tolerance}: {errors}"
+        errors[name] = _error(served[name], expected)
+    for (name, first), (other, second) in itertools.permutations(stock.items(), 2):
+        alike = first.shape == second.shape and _error(first, second) <= 2 * tolerance
+        assert not alike, f"the stock {name} would pass for {other}"
+    wrong = {name: error for name, error in errors.items() if error > tolerance}
+    assert not wrong, f"errors over {tolerance}: {wrong}"
 
 
 def fastest_won(report, count, details):
-    """Of what `tune` reports of programs/race.py, and the count that the program ended with."""
+    """Check what `tune` reports of programs/race.py, and the count that the program ended with."""
     details.update(report, count=count)
     assert len(report["results"]) == 1, f"there were {len(report['results'])} races"
     (result,) = report["results"]
@@ -43,6 +53,10 @@ def fastest_won(report, count, details):
     ratio = default["time_us"] / winner["time_us"]
     assert 8 < ratio < 32, f"16 times the work took {ratio:.1f} times as long"
     assert count == 1, f"the program saw the effect of {count} launches"
+
+
+def _error(found, expected):
+    return float(np.abs(found - expected).max() / np.abs(expected).max())
 
 
 def _candidates(trace):

@@ -1,7 +1,8 @@
-"""The first stage of `make test-gpu`: `python -m tests.gpu.quick RESULTS.json`.
+"""The first stage of `make test-gpu`: `python -m tests.gpu.quick RESULTS.json [PROGRAM]...`.
 
-It needs torch, Triton and kbundle's dependencies, and not pytest. Nothing is skipped. The results
-are replaced whole after each check, so a run that is killed leaves all that it had learnt.
+It needs torch, Triton and kbundle's dependencies, and not pytest. Whatever uses the GPU runs in a
+process of its own under a time limit, so a crash or a hang fails one check and the rest go on. The
+results are replaced whole after each check, so a run that is killed leaves all that it had learnt.
 """
 
 import argparse
@@ -23,12 +24,22 @@ from importlib import metadata
 from pathlib import Path
 
 import kbundle
-from kbundle.model.errors import Error
+from kbundle.model.devices import Profile
 from kbundle.system.files import write_file
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT = 280
-"""Seconds for all the checks. What has not ended by then fails."""
+LIMIT = 120
+"""The seconds after which a command counts as hung, unless `--limit` says otherwise."""
+_CORES_PER_PROGRAM = 2
+_CARD = """
+import json
+from kbundle.runtime.devices import driver
+print(json.dumps([driver.gpus()[0].profile.to_json(), "{}.{}".format(*driver.version())]))
+"""
+
+
+class NoCard(Exception):
+    """kbundle cannot use a GPU here. The message says why."""
 
 
 class Results:
@@ -44,22 +55,30 @@ class Results:
             text = json.dumps(self._fields | {"tests": self._tests}, indent=1)
             write_file(self._path, text.encode() + b"\n")
 
+    def expect(self, check, program):
+        self._note(_name(check, program), outcome="not started")
+
     def run(self, check, program):
-        """Returns whether it passed."""
-        name, began, details = f"{check.__name__}[{program.name}]", time.monotonic(), {}
+        """Run a check, and record how it ended."""
+        from tests.gpu.checks import Skipped
+
+        name, began, details = _name(check, program), time.monotonic(), {}
         self._note(name, outcome="unfinished")
         try:
             check(program, details)
-            error = None
+            outcome, error = "passed", None
+        except Skipped as reason:
+            outcome, error = "skipped", str(reason)
         except AssertionError as failure:
-            error = str(failure)
+            outcome, error = "failed", str(failure)
         except Exception:
-            error = traceback.format_exc()
-        outcome = "passed" if error is None else "failed"
+            outcome, error = "failed", traceback.format_exc()
         seconds = round(time.monotonic() - began, 1)
         self._note(name, outcome=outcome, seconds=seconds, error=error, details=details)
         print(f"{outcome} in {seconds} s: {name}\n{error or ''}".rstrip(), flush=True)
-        return error is None
+
+    def outcomes(self):
+        return {name: test["outcome"] for name, test in self._tests.items()}
 
     def _note(self, name, **test):
         with self._lock:
@@ -67,8 +86,12 @@ class Results:
             self.update()
 
 
+def _name(check, program):
+    return f"{check.__name__}[{program.name}]"
+
+
 def needed_versions():
-    """None for what is not installed."""
+    """Return the version of each package that the stage needs, or None if it is not installed."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     names = ["torch", "triton", *(re.match(r"[\w-]+", line)[0] for line in project["dependencies"])]
     versions = dict.fromkeys(names)
@@ -85,69 +108,103 @@ def answer_of(*command):
     return None
 
 
-def find_card(results):
-    from kbundle.runtime.devices import driver
-
-    card = driver.gpus()[0].profile
+def find_card(results, limit):
+    """Ask another process, since the first call of a real driver may itself crash or hang."""
+    command = [sys.executable, "-c", _CARD]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=limit)
+    if done.returncode:
+        raise NoCard(done.stderr.strip() or f"The driver ended with status {done.returncode}.")
+    fields, cuda = json.loads(done.stdout)
     release = answer_of("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
-    cuda = "{}.{}".format(*driver.version())
-    results.update(card=card.to_json(), driver={"release": release, "cuda": cuda})
-    print(f"{card.name}, driver {release} for CUDA {cuda}", flush=True)
-    return card
+    results.update(card=fields, driver={"release": release, "cuda": cuda})
+    print(f"{fields['name']}, driver {release} for CUDA {cuda}", flush=True)
+    return Profile.from_json(fields)
 
 
-def run_checks(results, card, folder):
-    from tests.gpu import checks
+def run_checks(results, plans, card, folder, limit):
+    """Start the plans in their order, as many at a time as the cores allow."""
+    from tests.gpu.program import Program
 
-    deadline = time.monotonic() + LIMIT
+    programs = {
+        plan.program: Program(plan.program, folder / plan.program, card, limit, plan.capture)
+        for plan in plans
+    }
+    for plan in plans:
+        for check in plan.checks:
+            results.expect(check, programs[plan.program])
 
-    def run(name, *chosen):
-        program = checks.Program(name, folder / name, card, deadline)
-        return [results.run(check, program) for check in chosen]
+    def run(plan):
+        for check in plan.checks:
+            results.run(check, programs[plan.program])
 
-    # The race goes alone, since other work on the GPU would disturb its times.
-    passes = run("race", checks.fastest_config_wins)
-    both = (
-        checks.dry_trace_has_the_candidates_of_the_real_one,
-        checks.served_outputs_are_the_stock_ones,
-    )
-    with ThreadPoolExecutor() as pool:
-        for future in [pool.submit(run, name, *both) for name in ("eager", "compiled")]:
-            passes += future.result()
-    return all(passes)
+    with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_PROGRAM)) as pool:
+        list(pool.map(run, [plan for plan in plans if not plan.is_timed]))
+    for plan in plans:
+        if plan.is_timed:
+            run(plan)
 
 
-def stage(results):
-    """Returns what went wrong."""
+def verdict(results):
+    """Return what is wrong with the outcomes of the checks, if anything is."""
+    outcomes = [*results.outcomes().values()]
+    if failed := sum(outcome not in ("passed", "skipped") for outcome in outcomes):
+        return f"{failed} of {len(outcomes)} checks failed."
+    return None if "passed" in outcomes else "No check ran."
+
+
+def stage(results, options):
+    """Run the stage, and return what went wrong, if anything did."""
     versions = needed_versions()
     own = {"python": platform.python_version(), "kbundle": kbundle.__version__}
     results.update(versions=own | versions, commit=answer_of("git", "rev-parse", "HEAD"))
     if missing := [name for name, version in versions.items() if version is None]:
         return f"{sys.executable} lacks {', '.join(missing)}. Install what it lacks, or set PYTHON."
+
+    # These need the packages that were just looked for.
+    from kbundle.isolation.starting import best_level
+    from tests.gpu.checks import PLANS
+
+    names = [plan.program for plan in PLANS]
+    if unknown := [name for name in options.programs if name not in names]:
+        return f"There is no program {unknown[0]!r}. Choose among {', '.join(names)}."
     try:
-        card = find_card(results)
-    except Error as error:
+        card = find_card(results, options.limit)
+    except NoCard as error:
         return f"This needs an NVIDIA GPU. {error}"
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        os.environ.update(PYTHONPATH=path, KBUNDLE_CACHE=os.path.join(folder, "cache"))
+    # Where a dry run cannot be isolated, it is refused until it may write anywhere.
+    results.update(isolated=(is_isolated := bool(best_level())))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        folder = Path(tempfile.mkdtemp(dir=options.keep) if options.keep else temporary).resolve()
+        os.environ.update(
+            PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
+            KBUNDLE_CACHE=str(folder / "cache"),
+            KBUNDLE_WRITES="" if is_isolated else "/",
+        )
         os.environ.pop("KBUNDLE_MISS_LOG", None)
-        return None if run_checks(results, card, Path(folder)) else "A check failed."
+        plans = [plan for plan in PLANS if plan.program in (options.programs or names)]
+        run_checks(results, plans, card, folder, options.limit)
+    return verdict(results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
-    path = parser.parse_args().results
+    parser.add_argument("programs", nargs="*", help="check only these programs")
+    parser.add_argument("--limit", type=float, default=LIMIT, help="seconds for each command")
+    parser.add_argument("--keep", metavar="FOLDER", help="keep the projects and logs in there")
+    options = parser.parse_intermixed_args()
     if not __debug__:
         parser.error("the checks are assertions, so run without -O and PYTHONOPTIMIZE")
-    results = Results(path)
+    results = Results(options.results)
     try:
-        error = stage(results)
+        error = stage(results, options)
     except Exception:
         error = traceback.format_exc()
     results.update(outcome="failed" if error else "passed", error=error)
-    print(f"{error or 'All passed.'}\nThe results are in {path}.")
+    print()
+    for name, outcome in results.outcomes().items():
+        print(f"{outcome:8} {name}")
+    print(f"{error or 'No check failed.'}\nThe results are in {options.results}.")
     return 1 if error else 0
 
 

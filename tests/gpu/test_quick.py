@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 
 from kbundle.model.devices import find_device
 from tests.gpu import checks, comparisons, quick
+from tests.gpu.program import Program
 from tests.project import ROOT
 
 
@@ -53,6 +53,7 @@ def test_outputs_pass_within_the_tolerance():
     ("served", "stock", "message"),
     [
         ([1.0, 2.1], [1.0, 2.0], "errors over"),
+        ([0.0, 0.0], [1e-9, 2e-9], "errors over"),
         ([1.0], [1.0, 1.0], "served {"),
         ([0.0], [0.0], "all zeros"),
         ([np.nan], [1.0], "served y is not finite"),
@@ -62,6 +63,12 @@ def test_outputs_pass_within_the_tolerance():
 def test_outputs_that_differ_or_prove_nothing_fail(served, stock, message):
     with pytest.raises(AssertionError, match=message):
         comparisons.same_outputs({"y": np.array(served)}, {"y": np.array(stock)}, 0.01, {})
+
+
+def test_outputs_that_a_stale_one_would_match_prove_nothing():
+    stock = {"first": np.array([1.0, 2.0]), "second": np.array([1.0, 2.01])}
+    with pytest.raises(AssertionError, match="first would pass for second"):
+        comparisons.same_outputs(stock, stock, 0.01, {})
 
 
 RACE = {
@@ -97,16 +104,60 @@ def test_a_check_is_on_file_while_it_runs_and_after_it_fails(tmp_path):
         details["meanwhile"] = written()["outcome"]
         raise KeyError("traces")
 
-    assert not quick.Results(tmp_path / "quick.json").run(check, SimpleNamespace(name="eager"))
+    quick.Results(tmp_path / "quick.json").run(check, SimpleNamespace(name="eager"))
     assert written()["outcome"] == "failed"
     assert written()["details"] == {"meanwhile": "unfinished"}
     assert "KeyError" in written()["error"]
 
 
-def test_a_step_fails_at_the_time_limit(tmp_path):
-    program = checks.Program("eager", tmp_path, find_device("h100"), time.monotonic())
-    with pytest.raises(AssertionError, match="time limit"):
-        program.run("stock", "-c", "import time; time.sleep(60)")
+def hangs(program, details):
+    program.run("stock", "-c", "import time; time.sleep(60)")
+
+
+def crashes(program, details):
+    program.run("stock", "-c", "import os; os.kill(os.getpid(), 9)")
+
+
+def is_skipped(program, details):
+    raise checks.Skipped("There is no nvcc.")
+
+
+def passes(program, details):
+    details["ran"] = True
+
+
+def run_plans(folder, *plans, limit=60):
+    results = quick.Results(folder / "quick.json")
+    quick.run_checks(results, plans, find_device("h100"), folder, limit)
+    return quick.verdict(results), json.loads((folder / "quick.json").read_text())["tests"]
+
+
+def test_a_hang_fails_the_stage_and_stops_no_other_check(tmp_path):
+    plans = checks.Plan("eager", [hangs, passes]), checks.Plan("race", [passes], is_timed=True)
+    verdict, tests = run_plans(tmp_path, *plans, limit=0.2)
+    assert verdict == "1 of 3 checks failed."
+    assert "time limit" in tests["hangs[eager]"]["error"]
+    assert tests["passes[eager]"]["details"] == tests["passes[race]"]["details"] == {"ran": True}
+
+
+def test_a_crash_fails_the_stage_and_stops_no_other_check(tmp_path):
+    verdict, tests = run_plans(tmp_path, checks.Plan("eager", [crashes, passes]))
+    assert verdict == "1 of 2 checks failed."
+    assert "status -9" in tests["crashes[eager]"]["error"]
+    assert tests["passes[eager]"]["outcome"] == "passed"
+
+
+def test_a_skip_has_its_reason_and_skips_alone_are_no_pass(tmp_path):
+    verdict, tests = run_plans(tmp_path, checks.Plan("eager", [is_skipped, passes]))
+    assert (verdict, tests["is_skipped[eager]"]["error"]) == (None, "There is no nvcc.")
+    assert run_plans(tmp_path, checks.Plan("eager", [is_skipped]))[0] == "No check ran."
+
+
+def test_the_extension_is_skipped_without_nvcc(tmp_path, monkeypatch):
+    monkeypatch.setenv("KBUNDLE_NVCC", "")
+    program = Program("extension", tmp_path, find_device("h100"), 60)
+    with pytest.raises(checks.Skipped, match="CUDA toolkit"):
+        checks.shipped_library_computes_what_a_built_one_does(program, {})
 
 
 def test_the_stage_fails_where_it_cannot_run_and_replaces_earlier_results(tmp_path):

@@ -1,29 +1,14 @@
 """The capture examples on hardware: their outputs against stock Triton's, and dry against real."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 
 from kbundle.runtime.devices import driver
-from tests.project import RECIPES
+from tests.gpu import examples
 
 pytestmark = pytest.mark.gpu
-HERE = Path(__file__).parent
-SAVING = """
-import os
-if "OUTPUTS" in os.environ:
-    torch.save([tensor.detach().float().cpu() for tensor in {}], os.environ["OUTPUTS"])
-"""
-PROGRAMS = {
-    "recipe": (RECIPES / "capture" / "train.py", "[loss, *up.parameters()]"),
-    "llama": (HERE / "llama.py", "model.parameters()"),
-    "gla": (HERE / "gla.py", "results"),
-}
 
 
 @pytest.fixture(
@@ -34,11 +19,7 @@ PROGRAMS = {
     ]
 )
 def app(request, program):
-    path, outputs = PROGRAMS[request.param]
-    text = path.read_text().replace("import torch\n", "import torch\ntorch.manual_seed(0)\n", 1)
-    program.capture(
-        {"main.py": (text + SAVING.format(outputs)).encode()}, workload='readback = "zeros"'
-    )
+    program.capture(examples.files(request.param), workload='readback = "zeros"')
     card = driver.gpus()[0].profile
     described = (
         f'{{ name = "{card.name}", capability = "{card.sm / 10}", sm_count = {card.sm_count}, '
@@ -48,16 +29,10 @@ def app(request, program):
     return program
 
 
-def outputs(app, *prefix):
-    env = os.environ | {"OUTPUTS": "outputs.pt"}
-    subprocess.run([*prefix, sys.executable, "main.py"], cwd=app.folder, env=env, check=True)
-    return torch.load(app / "outputs.pt")
-
-
 def test_a_served_program_computes_what_stock_triton_does(app):
     app.json("ship", "--tune", "--budget", 1, "--require-tuned")
     run = sys.executable, "-m", "kbundle", "run", "app.kbundle", "--on-miss", "error", "--"
-    torch.testing.assert_close(outputs(app, *run), outputs(app), rtol=2e-2, atol=2e-2)
+    examples.compare(examples.outputs(app, *run), examples.outputs(app))
 
 
 def test_a_dry_trace_has_the_candidates_of_a_real_one(app):

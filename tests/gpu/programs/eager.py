@@ -1,11 +1,9 @@
 """Trains through Triton kernels whose results do not depend on the autotuner's choice."""
 
-import sys
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
+from saving import save
 
 
 @triton.autotune([triton.Config({"BLOCK": block}) for block in (256, 1024)], key=["n"])
@@ -24,13 +22,13 @@ def row_sum(x, out, row_stride, column_stride, columns, BLOCK: tl.constexpr):
 
 
 def multiply(x, y):
-    out, n = torch.empty_like(x), x.numel()
+    out, n = torch.full_like(x, torch.nan), x.numel()
     gate[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, y.contiguous(), out, n)
     return out
 
 
 def sum_rows(x):
-    out = torch.empty(len(x), device="cuda")
+    out = torch.full((len(x),), torch.nan, device="cuda")
     row_sum[(len(x),)](x, out, *x.stride(), x.shape[1], triton.next_power_of_2(x.shape[1]))
     return out
 
@@ -57,8 +55,7 @@ outputs["whole"] = sum_rows(squares)
 outputs["transposed"] = sum_rows(squares.t())
 with torch.cuda.stream(side := torch.cuda.Stream()):
     side.wait_stream(torch.cuda.default_stream())
-    outputs["unaligned"] = sum_rows(squares[:, 1:])
+    outputs["unaligned"] = sum_rows(squares[:, 101:])
 torch.cuda.synchronize()
 
-for path in sys.argv[1:]:
-    np.savez(path, **{name: x.detach().float().cpu().numpy() for name, x in outputs.items()})
+save(outputs)
