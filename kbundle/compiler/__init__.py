@@ -1,1 +1,1 @@
-"""From recipes to modules: back ends, batching, workers and the cache."""
+"""Reads recipes and compiles them into modules: back ends, batching, workers and the cache."""

@@ -1,4 +1,4 @@
-"""The interface behind which each language sits."""
+"""Defines the interface that each compiled language implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -11,51 +11,56 @@ from kbundle.model.recipe import Language, Program
 
 
 class Backend(Language, ABC):
-    """A language, with the means to find its files and compile them.
+    """A language that can find a program's files and compile them.
 
-    Reading a recipe imports its languages' modules, so they import their compilers only in `run`.
+    Reading a recipe imports the modules of its languages, so a back end imports its compiler only
+    inside `run`.
     """
 
     tools: tuple[str, ...] = ()
-    """Those whose versions `kbundle doctor` lists."""
+    """The tools whose versions `kbundle doctor` lists."""
 
     def revision(self) -> str:
-        """A digest of the code of kbundle's that shapes its outcomes."""
+        """Return a digest of the kbundle code that affects this back end's outcomes."""
         return revision()
 
     def roots(self, program: Program, files: SourceFiles) -> list[str] | None:
-        """The files that `source` stands for. None if there is no such source."""
+        """Return the files that the program's `source` names, or None if it does not exist."""
         return [program.source] if files.exists(program.source) else None
 
     def scan(self, program: Program, path: str, files: SourceFiles) -> Iterable[str]:
-        """Paths that compiling a file is likely to try. One that is left out costs a rerun."""
+        """Guess which paths the compiler will try when it reads the file at `path`.
+
+        A missed path costs a second run of the job, and never a wrong result.
+        """
         return ()
 
     def locate(self, path: str) -> str | None:
-        """Where this machine has a path that starts with one of the language's `<root>`s."""
+        """Return this machine's location of a path that starts with a label such as `<nvcc>`."""
         return None
 
     def translates(self, program: Program) -> bool:
-        """Whether it takes jobs that `translate`, and jobs that are `translated`."""
+        """Whether the back end accepts jobs with `translate` or `translated` set."""
         return False
 
     @abstractmethod
     def toolchain(self, program: Program) -> Toolchain:
-        """The tools that `program` goes to first. Raises CompileError if there are none.
+        """Return the tools that `program` is tried with first. Raises CompileError if absent.
 
         This runs in the main process on every build, so it must be quick.
         """
 
     @abstractmethod
     def version(self, tool: str) -> str:
-        """The version on this machine of a tool that an outcome names, or ABSENT."""
+        """Return this machine's version of a tool that an outcome names, or ABSENT."""
 
     def warm_up(self) -> None:
-        """Load, in a worker with nothing to do yet, what its first job would have to."""
+        """Load the compiler in an idle worker, so that its first job starts sooner."""
 
     @abstractmethod
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
         """Compile the job's entries or describe its source, in a worker process.
 
-        Bad code is an outcome. A `kbundle.Error` ends the build, and anything else is a crash.
+        An error in the user's code is returned in the outcome. Raising a `kbundle.Error` ends the
+        build, and any other exception counts as a crash.
         """

@@ -7,18 +7,21 @@ from dataclasses import replace
 from kbundle.compiler.jobs import Job
 
 MAX_BATCH = 64
-"""Enough to make parsing the headers a small part of the work, and little to lose to Ctrl-C."""
+"""The most entries in a job: enough to amortize the headers, and little to lose to Ctrl-C."""
 MIN_ASSEMBLY = 100_000
-"""Bytes of PTX that are worth a job, and a module, of their own."""
+"""The fewest bytes of PTX that are worth a separate job and module."""
 
 
 def can_split(entries: Iterable[str]) -> bool:
-    """Only templates can be compiled apart. Any other kernel is compiled whenever its file is."""
+    """Whether splitting these entries into several jobs saves work.
+
+    Only templates can be compiled apart. Any other kernel is compiled whenever its file is.
+    """
     return any("<" in entry for entry in entries)
 
 
 def batches(whole: Sequence[Job], workers: int) -> list[Job]:
-    """`whole` has a job for each unit. The longest batches come first."""
+    """Split `whole`, which has one job for each unit, into batches. The longest come first."""
     compiles = _compiles([job for job in whole if not job.translated], workers)
     assemblies = _assemblies([job for job in whole if job.translated], workers)
     return [
@@ -50,5 +53,5 @@ def _ptx_bytes(job: Job) -> float:
 
 
 def _deal(job: Job, count: int) -> Iterator[Job]:
-    # Neighbours cost about the same, so dealing them out evens the batches.
+    # Neighbouring entries cost about the same, so dealing them round-robin evens the batches.
     return (replace(job, entries=job.entries[start::count]) for start in range(count))

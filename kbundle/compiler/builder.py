@@ -1,4 +1,4 @@
-"""Gets a recipe's entries compiled, in the batches that are quickest."""
+"""Compiles a recipe's entries, in the batches that finish soonest."""
 
 from collections.abc import Mapping, Sequence
 
@@ -33,7 +33,7 @@ class Builder:
         progress: Progress | None = None,
         ready: ReadyFiles | None = None,
     ) -> None:
-        """`ready` holds it to the files as they were when that saw them."""
+        """Pass `ready` to make the build fail if ready files change after `ready` read them."""
         self._workers, self.sources = workers, Sources(recipe.folder)
         self.sources.ready = ready or self.sources.ready
         self._runner = Runner(self.sources, workers, progress, _crash_error)
@@ -41,7 +41,7 @@ class Builder:
         self._indexes = {kind: kind(recipe, self.sources, self._run_unsplit) for kind in INDEXES}
 
     def describe_sources(self) -> DescribedSources:
-        """What the recipe needs to know of its sources, to be complete."""
+        """Read from the sources what `ParsedRecipe.complete` needs to know of them."""
         described = DescribedSources()
         for index in self._indexes.values():
             index.describe(described)
@@ -50,15 +50,15 @@ class Builder:
     def place(
         self, spec: KernelSpec, params: Mapping[str, Value], target: Target
     ) -> tuple[Unit, str] | None:
-        """A candidate's unit and its entry there. None if it has no code for that target."""
+        """Return a candidate's unit and entry, or None if it has no code for the target."""
         return self._index(spec.program).place(spec, params, target)
 
     def needs_compiler(self, unit: Unit) -> bool:
         return not self._index(unit.program).finished(unit)
 
     def compile(self, wanted: Mapping[Unit, Sequence[str]]) -> dict[Unit, dict[str, EntryResult]]:
-        """Compile entries in whatever batches are quickest. A module may hold others too."""
-        results = {unit: self._at_hand(unit, entries) for unit, entries in wanted.items()}
+        """Compile the entries in the quickest batches. A module may hold other entries too."""
+        results = {unit: self._already_built(unit, entries) for unit, entries in wanted.items()}
         missing = (Job(u, tuple(e for e in wanted[u] if e not in results[u])) for u in wanted)
         jobs = self._with_translations([job for job in missing if job.entries])
         self._collect(results, batches(jobs, self._workers.size), split=True)
@@ -72,9 +72,9 @@ class Builder:
         return results
 
     def compile_alone(self, modules: Sequence[tuple[Unit, Mapping[str, str]]]) -> list[Outcome]:
-        """Make modules that hold exactly these entries, whose symbols are known.
+        """Compile modules that each hold exactly the given entries, which map to their symbols.
 
-        A unit that needs no compiler is given as it is, with every kernel that it has.
+        A unit that needs no compiler is returned as it is, with every kernel that it has.
         """
         done = {unit: self._index(unit.program).finished(unit) for unit, _ in modules}
         jobs = [Job(u, tuple(s), symbols=tuple(s.values())) for u, s in modules if not done[u]]
@@ -84,7 +84,7 @@ class Builder:
     def _index(self, program: Program) -> Index:
         return self._indexes[index_of(program)]
 
-    def _at_hand(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
+    def _already_built(self, unit: Unit, entries: Sequence[str]) -> dict[str, EntryResult]:
         if outcome := self._index(unit.program).finished(unit):
             return dict.fromkeys(entries, EntryResult(outcome, cached=True))
         return self._runner.cached(unit, entries)
@@ -105,6 +105,7 @@ class Builder:
 
 
 def _splits_state(done: Mapping[str, EntryResult]) -> bool:
+    """Whether the entries are in several modules, of which any has a written variable."""
     used = (found.outcome for entry, found in done.items() if entry in found.outcome.functions)
     modules = {id(outcome): outcome.module for outcome in used}.values()
     return len(modules) > 1 and any(module and module.stateful for module in modules)

@@ -1,4 +1,4 @@
-"""kbundle's cache: where it is, and how it is kept within its size."""
+"""Locates kbundle's cache, and keeps it within its size limit."""
 
 import math
 import os
@@ -9,17 +9,17 @@ from pathlib import Path
 
 import platformdirs
 
-from kbundle.model.errors import UsageError
+from kbundle.model.errors import SpellingError, UsageError
 from kbundle.model.sizes import parse_size
 from kbundle.system.entries import Entries
 
 VARIABLE = "KBUNDLE_CACHE"
 LIMIT_VARIABLE = "KBUNDLE_CACHE_SIZE"
 _NAME = re.compile(r"\.?[0-9a-f]{32}(\.[0-9a-f]+\.tmp)?")
-"""A group, an entry, or the draft of one that a killed build left."""
+"""Matches the name of a group, of an entry, or of a temporary file that a killed build left."""
 
 _added: dict[Path, float] = {}
-"""Bytes since this process last tidied each cache."""
+"""For each cache, the bytes that this process has added since it last tidied that cache."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Cache(Entries):
         folder = os.environ.get(VARIABLE) or platformdirs.user_cache_dir("kbundle")
         try:
             limit = parse_size(os.environ.get(LIMIT_VARIABLE) or "5 GB")
-        except ValueError as error:
-            raise UsageError(f"{LIMIT_VARIABLE}: {error}.") from None
+        except SpellingError as error:
+            raise UsageError(f"{LIMIT_VARIABLE}: {error.cause}", error.fix) from None
         return cls(Path(os.path.abspath(os.path.expanduser(folder))), limit)
 
     def put(self, group: str, name: str, data: bytes) -> None:
@@ -48,7 +48,7 @@ class Cache(Entries):
         super().put(group, name, data)
 
     def entries(self) -> list[Entry]:
-        """Only what a cache writes, so whatever else is in the folder is never removed."""
+        """List the cache's entries. Other files in the folder are skipped, so none is removed."""
         found = []
         for parent, _, names in os.walk(self.root):
             if not _NAME.fullmatch(os.path.basename(parent)):
@@ -60,9 +60,10 @@ class Cache(Entries):
         return found
 
     def tidy(self, *, eager: bool) -> None:
-        """Get back within the limit, if this process has added to the cache.
+        """Shrink the cache to its limit, if this process has added to it.
 
-        That walks it all. So unless `eager`, it waits for a sixteenth of the limit to be added.
+        This walks the whole cache. Unless `eager` is set, it therefore runs after the process's
+        first addition, and then only once a sixteenth of the limit has been added.
         """
         if _added.get(self.folder, 0) > (0 if eager else self.limit / 16):
             self.collect(self.limit)

@@ -1,7 +1,7 @@
-"""Workers on a Dask cluster. They need kbundle and the same toolchain, and share no file with us.
+"""Runs jobs on a Dask cluster. Its workers need kbundle and our toolchain, but no shared files.
 
-Jobs are placed here and not by the scheduler, which can neither keep them from a worker that has
-been refused nor tell a lost worker from a compiler that crashed.
+This module assigns jobs to workers itself. Dask's scheduler can neither keep jobs away from a
+worker that has been refused, nor tell a lost worker from a compiler that crashed.
 """
 
 import pickle
@@ -28,7 +28,7 @@ _MAX_LOSSES = 3
 
 
 class _WorkerRefused(Exception):
-    """Completes the sentence "worker X is refused: ..."."""
+    """A worker does not match this machine. The message completes "Worker X is refused: ..."."""
 
 
 class Cluster:
@@ -41,7 +41,8 @@ class Cluster:
             self._client = Client(address, timeout=_CONNECT_TIMEOUT, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:
             raise CompileError(
-                f"Cannot reach a Dask scheduler at {address}: {error}.", "Check the address."
+                f"Cannot reach a Dask scheduler at {address}: {error}.",
+                "Check the address, and that the scheduler is running.",
             ) from None
         self._address, self._progress = address, progress
         self._lock = threading.Lock()
@@ -60,7 +61,7 @@ class Cluster:
         return self._threads.submit(self._run, job)
 
     def warm_up(self, language: str) -> None:
-        """A cluster's workers are running already."""
+        """Do nothing, since a cluster's workers are already running."""
 
     def close(self) -> None:
         self._closed.set()
@@ -79,7 +80,7 @@ class Cluster:
                     _compare(outcome.toolchain, {tool: local(tool) for tool in outcome.toolchain})
                     return outcome
                 losses += 1
-                self._progress.log(f"Worker {name} was lost. Its batch goes to another.")
+                self._progress.log(f"Worker {name} was lost. Its batch goes to another worker.")
             except _WorkerRefused as reason:
                 with self._lock:
                     if address not in self._refused:
@@ -92,8 +93,8 @@ class Cluster:
         raise CrashError(f"{losses} workers were lost while they ran it")
 
     def _run_on(self, address: str, payload: bytes) -> Outcome | None:
-        """None if the worker is lost."""
-        # As bytes for `pickle.loads`, so that the scheduler need not have kbundle installed.
+        """Run a pickled job on the worker at `address`. Return None if that worker is lost."""
+        # The job is sent as bytes for `pickle.loads`, so the scheduler does not need kbundle.
         key = f"kbundle-{uuid.uuid4().hex}"
         future = self._client.submit(pickle.loads, payload, key=key, workers=[address])
         try:
@@ -132,8 +133,8 @@ class Cluster:
                         return address, f"{worker['name']}"
                 if workers and not usable:
                     raise CompileError(
-                        "\n".join(self._refused.values()) + "\nNo other worker is left. Give "
-                        "the workers the same kbundle and CUDA packages as this machine."
+                        "\n".join(self._refused.values()) + "\nNo other worker is left.",
+                        "Give the workers the same kbundle and CUDA packages as this machine.",
                     )
             if usable:
                 deadline = time.monotonic() + _NO_WORKER_TIMEOUT
@@ -142,7 +143,7 @@ class Cluster:
             self._freed.wait(_POLL)
         raise CompileError(
             f"The scheduler at {self._address} has had no worker for {_NO_WORKER_TIMEOUT} s.",
-            "Start some, and build again.",
+            f"Start workers with `dask worker {self._address}`, and build again.",
         )
 
     def _workers(self) -> dict[str, Any]:
@@ -163,7 +164,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class _RemoteJob:
-    """Unpickling one runs it, and gives the pickled answer."""
+    """A job that runs when it is unpickled. Unpickling returns the job's pickled answer."""
 
     job: Job
     revision: str
@@ -190,7 +191,7 @@ def _compare(theirs: Toolchain, ours: Toolchain) -> None:
 
 
 class _Compilers:
-    """A Dask worker's compiler processes. They stay between jobs, and leave when none come."""
+    """Keeps a Dask worker's compiler processes between jobs, and stops them once it is idle."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

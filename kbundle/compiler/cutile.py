@@ -1,7 +1,7 @@
 """The back end for cuTile, through its export API and the `cutile_python_v1` calling convention.
 
-An array is its address, then its shape, then its strides. The code assumes only what the signature
-states, and that arrays which the recipe does not list in `strided` are contiguous.
+An array is passed as its address, then its shape, then its strides. The compiled code assumes only
+what the signature states, and that an array is contiguous unless the recipe lists it in `strided`.
 """
 
 import ast
@@ -81,7 +81,10 @@ BACKEND = CuTile()
 
 @cache
 def _tileiras() -> str:
-    """The version of the one that cuTile will find: the wheels' if they agree, else a toolkit's."""
+    """Return the version of the tileiras that cuTile will use.
+
+    That is the wheels' tileiras if their versions agree, and otherwise a toolkit's.
+    """
     wheels = [installed_version(name) for name in _WHEELS]
     if ABSENT not in wheels and len(set(map(release, wheels))) == 1:
         return wheels[0]
@@ -95,7 +98,7 @@ def _tileiras() -> str:
 
 
 def _arguments(name: str, kernel: Any, given: Mapping[str, Value]) -> dict[str, Any]:
-    """The annotation of each parameter that a call passes."""
+    """Return the annotation of each parameter that a call passes."""
     function, passed = kernel._annotated_function, {}
     for argument, node in zip(
         function.pysig.parameters, function.parameter_annotations, strict=True
@@ -160,7 +163,7 @@ def _compile(kernel: Any, passed: Mapping[str, Any], job: Job, tools: Toolchain)
 
 
 def _constraint(name: str, node: Any, program: Program) -> tuple[Any, list[Parameter]]:
-    """What cuTile may assume of an argument, and the slots that hold it and enforce as much."""
+    """Return what cuTile may assume of an argument, and the parameters that pass and check it."""
     import cuda.tile as ct
     from cuda.tile import compilation
 
@@ -192,7 +195,7 @@ def _constraint(name: str, node: Any, program: Program) -> tuple[Any, list[Param
         len(axes),
         index_dtype=index,
         stride_lower_bound_incl=0,
-        # As under cuTile's own launcher, which does not look for overlap either.
+        # Assume that arrays do not overlap, as cuTile's own launcher does.
         alias_groups=(),
         may_alias_internally=False,
         stride_constant=None if strided or not axes else [None] * (len(axes) - 1) + [1],
@@ -215,7 +218,7 @@ def _constraint(name: str, node: Any, program: Program) -> tuple[Any, list[Param
 
 
 def _unwritten(function: Any) -> set[str]:
-    """The arguments that the kernel names only to load from them or to ask about them."""
+    """Return the arguments that the kernel uses only in loads, or to read their shape or dtype."""
     import cuda.tile as ct
 
     code = function.__code__

@@ -1,6 +1,6 @@
-"""An index says which kernels a recipe's sources hold, and where each candidate's code is.
+"""Finds which kernels a recipe's sources hold, and where each candidate's code is.
 
-This one asks the compilers. Ready code has another.
+`Index` asks the compilers. Ready code uses `ReadyIndex`, which reads the files instead.
 """
 
 import posixpath
@@ -19,14 +19,16 @@ from kbundle.model.recipe import KernelSpec, ParsedRecipe, Program
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.targets import Target
 
+PATH_FIX = "Correct the path, which starts from the recipe's folder."
+
 Run = Callable[[str, list[Job]], list[Outcome]]
-"""Gets the outcome of each job, under a title."""
+"""A function that runs jobs under a progress title, and returns the outcome of each."""
 
 
 @dataclass
 class DescribedSources:
     info: dict[str, SourceInfo] = field(default_factory=dict)
-    """By kernel table."""
+    """What was learnt of each kernel table's source, by the table's name."""
     outcomes: list[tuple[Unit, Outcome]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -41,9 +43,12 @@ class Index:
         return not LANGUAGES[program.language].ready
 
     def describe(self, described: DescribedSources) -> None:
-        """`#if __CUDA_ARCH__` can hide a kernel from a pattern, so it is read for every target."""
+        """Add to `described` what the compilers say of each table that depends on its source.
+
+        `#if __CUDA_ARCH__` can hide a kernel from a pattern, so a pattern is read for every target.
+        """
         for name, program in self._recipe.programs.items():
-            if self.takes(program) and (problem := self._unfit(program)):
+            if self.takes(program) and (problem := self._source_problem(program)):
                 raise RecipeError(
                     f"{self._recipe.path}: kernels.{name}.source: {problem[0]}", problem[1]
                 )
@@ -64,15 +69,15 @@ class Index:
         return Unit.of(spec, params, target)
 
     def finished(self, unit: Unit) -> Outcome | None:
-        """For a unit that `place` has given, its outcome, if that needs no compiler."""
+        """Return the outcome of a unit from `place` if it needs no compiler, and otherwise None."""
         return None
 
     @staticmethod
     def inputs(sources: Sources, unit: Unit, outcome: Outcome) -> Iterator[str]:
-        """What an outcome depends on, less the system's headers: another machine has others."""
+        """Yield the paths that an outcome depends on, except the machine's system headers."""
         language, own = unit.program.language, files_of(unit.program.source, [installed.ROOT])
         for path in (*outcome.reads, *(p for p in own if p in outcome.system_reads)):
-            # Of all that is missing under a missing folder, one line says enough.
+            # A missing folder stands for every path that was tried inside it.
             while (parent := posixpath.dirname(path)) and not sources.look(language, parent):
                 if parent.startswith("<"):
                     break
@@ -81,16 +86,19 @@ class Index:
 
     @staticmethod
     def fingerprint(sources: Sources, path: str, specs: Sequence[KernelSpec]) -> str:
-        """Of what is at a path, which is the source of `specs`. Empty if nothing is."""
+        """Return a digest of the input at `path`, or "" if nothing is there.
+
+        `specs` are the kernels that have this path as their source.
+        """
         found = sources.look("triton" if path.startswith(installed.ROOT) else "cuda", path)
         return found.fingerprint if found else ""
 
-    def _unfit(self, program: Program) -> tuple[str, str] | None:
-        """Why a source cannot go to a compiler, if it cannot, and the fix."""
+    def _source_problem(self, program: Program) -> tuple[str, str] | None:
+        """Return a cause and a fix if the source cannot go to a compiler, and otherwise None."""
         source = program.source
         found = self.sources.look(program.language, source)
         if not self.sources.exists(program):
-            fix = "Paths start from the recipe's folder."
+            fix = PATH_FIX
             if found or self.sources.ready.paths(source):
                 fix = 'For a folder of ready code, write a glob such as "cubins/*.cubin".'
             return f"there is no file {source}.", fix
@@ -102,11 +110,14 @@ class Index:
         return None
 
     def _source_info(self, table: str, outcomes: Mapping[Target, Outcome]) -> SourceInfo:
-        """A pattern may match nothing for some targets, so long as it matches for one."""
+        """Merge what was read for each target. A pattern must match for at least one target."""
         found = {target: o.source_info for target, o in outcomes.items() if o.source_info}
         if len(found) < len(outcomes) or not any(info.entries for info in found.values()):
             # A source that does not compile is reported ahead of a pattern that matches nothing.
             for outcome in sorted(outcomes.values(), key=lambda o: o.source_info is not None):
                 for message in outcome.rejected.values():
-                    raise CompileError(f"{self._recipe.path}: kernels.{table}: {message}")
+                    raise CompileError(
+                        f"{self._recipe.path}: kernels.{table}: {message}\n",
+                        f"Correct {self._tables[table].program.source} or this table.",
+                    )
         return SourceInfo.merge(found)

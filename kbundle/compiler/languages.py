@@ -14,7 +14,7 @@ _COMPILED = {
     "cutile": "kbundle.compiler.cutile:BACKEND",
     "ptx": "kbundle.compiler.ready.ptx:BACKEND",
 }
-"""Where each is defined. The first is the default."""
+"""Where each compiled language is defined. The first is the default."""
 _T = TypeVar("_T", bound=Language)
 _load = cache(pkgutil.resolve_name)
 
@@ -35,6 +35,6 @@ class _Registry(Mapping[str, _T]):
 
 
 LANGUAGES = _Registry[Language]({**_COMPILED, "cubin": "kbundle.compiler.ready.language:CUBINS"})
-"""Those that a recipe can name."""
+"""The languages that a recipe can name."""
 BACKENDS = _Registry[Backend](_COMPILED, takes_places=True)
-"""Those that a job can name. It may name any other by where that is defined."""
+"""The back ends that a job can name. A job names any other back end as `module:attribute`."""

@@ -74,7 +74,7 @@ class OnDemand:
                     continue
                 candidate = spec.rules.candidate(ordinal)
                 function = fitted(self.recipe, candidate, outcome.functions[entry])
-                # By content: the cache hands each candidate of a batch its own copy of the module.
+                # Compare by content: the cache gives each candidate its own copy of the module.
                 number = self._numbers.setdefault((unit, outcome.module), len(self._modules))
                 if number == len(self._modules):
                     self._modules.append(outcome.module)

@@ -11,7 +11,7 @@ from kbundle.model.recipe import KernelSpec, Recipe
 from kbundle.model.targets import Target
 
 MAX_CANDIDATES = 250_000
-"""Over all kernels and targets."""
+"""The most candidates that a recipe may have, over all of its kernels and targets."""
 Place = Callable[[KernelSpec, Mapping[str, Value], Target], tuple[Unit, str] | None]
 
 
@@ -24,7 +24,7 @@ class PlannedCandidate:
 
 
 class BuildPlan:
-    """Every candidate to compile, in declared order. `targets` narrows it to some of them."""
+    """Lists every candidate to compile, in declared order. `targets` limits it to those targets."""
 
     def __init__(
         self, recipe: Recipe, targets: Collection[Target] | None = None, place: Place = Unit.of
@@ -63,19 +63,19 @@ class BuildPlan:
 
 
 def fitted(recipe: Recipe, candidate: Candidate, function: Function) -> Function:
-    """A compiled function with its table's types, if it has the arguments that the table names."""
+    """Give a compiled function its table's types, and check it against the table's `args`."""
     spec = recipe.kernels[candidate.kernel]
     table, args = f"{recipe.path}: kernels.{spec.table}", spec.rules.args
     try:
         function = spec.language.typed(spec.program, candidate.params, function)
-    except ValueError as error:
-        raise RecipeError(f"{table}.signature: for {candidate}, {error}") from None
+    except RecipeError as error:
+        raise RecipeError(f"{table}.signature: for {candidate}, {error.cause}", error.fix) from None
     types = [parameter.type for parameter in function.parameters if parameter.takes_argument]
     subject = "the kernel" if spec.table == candidate.kernel else candidate.kernel
     if args and len(args) != len(types):
         raise RecipeError(
             f"{table}.args: {len(args)} names are listed, but {subject} takes {len(types)} "
             f"arguments ({', '.join(types)}).",
-            "Name each one, in order.",
+            "List a name for each argument, in order.",
         )
     return function

@@ -1,4 +1,4 @@
-"""Worker processes on this machine. One that dies costs its own job and no other.
+"""Runs jobs in worker processes on this machine. A worker that dies loses only its own job.
 
 `multiprocessing` will not do: it imports the user's `__main__` again under `jit`, and its pools
 break as a whole when one worker is killed.
@@ -27,17 +27,17 @@ class Workers(Protocol):
         """How many jobs run at once."""
 
     def submit(self, job: Job) -> Future[Outcome]:
-        """The future raises CrashError if the compiler or its worker dies."""
+        """Start a job. The future raises CrashError if the compiler or its worker dies."""
 
     def warm_up(self, language: str) -> None:
-        """A hint that jobs in this language may follow."""
+        """Prepare for jobs in this language, which may follow. This is only a hint."""
 
     def close(self) -> None:
         """Stop at once, abandoning what is under way."""
 
 
 class Pool:
-    """Starts workers only as jobs need them."""
+    """A pool of local workers, which are started only as jobs need them."""
 
     def __init__(self, size: int | None = None) -> None:
         self.size = size or usable_cores()
@@ -126,7 +126,7 @@ class _Worker:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, within a container's CPU quota."""
+    """Count the cores that this process may use, within a container's CPU quota."""
     cores = len(os.sched_getaffinity(0))
     with suppress(OSError, ValueError):
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())

@@ -1,6 +1,6 @@
-"""The files that a `source` of ready code names. It keeps their digests, and not their bytes.
+"""Lists and reads the files that a `source` of ready code names. It keeps digests, not bytes.
 
-A digest is reused only while its file has the status under which it was read.
+A digest is reused only while `stat` gives the same result as when the file was read.
 """
 
 import fnmatch
@@ -20,25 +20,25 @@ from kbundle.model.candidates import Axis, Space, spell
 from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError, StaleError, shortened
 from kbundle.model.recipe.program import PLACEHOLDER, filled
-from kbundle.system.files import read_bytes
+from kbundle.system.files import read_bytes, read_fix
 
 _SETTLED_NS = 2_000_000_000
-"""A file that changed more lately could change again and keep its times, which are coarse."""
+"""File times are coarse, so a file newer than this could change again and keep its times."""
 _Status = tuple[int, int, int, int, int]
 _hashed: dict[str, tuple[_Status | None, str]] = {}
 """Each file's status and digest, so that the stages of one `ship` hash a folder once."""
 
 
-class _Set(NamedTuple):
-    """The files of one source, as they were read."""
+class _FileSet(NamedTuple):
+    """The statuses and digests of one source's files, as they were read."""
 
     statuses: list[_Status | None]
     digests: dict[str, str]
     digest: str
 
 
-_hashed_sets: dict[tuple[str, ...], _Set] = {}
-"""By their folder and paths."""
+_hashed_sets: dict[tuple[str, ...], _FileSet] = {}
+"""The sets that this process has hashed, by their folder and paths."""
 
 
 class ReadyFiles:
@@ -46,12 +46,12 @@ class ReadyFiles:
         self._folder = os.path.join(folder, "")
         self._paths: dict[str, list[str]] = {}
         self._statuses: dict[str, _Status | None] = {}
-        """As they were when the files were listed."""
+        """Each file's status when it was listed."""
         self._digests: dict[str, str] = {}
         self._sets: dict[tuple[str, ...], str] = {}
 
     def paths(self, source: str) -> list[str]:
-        """A file of that very name, or else the matches of a glob."""
+        """Return the file named exactly `source`, or else the files that it matches as a glob."""
         if source not in self._paths:
             found = [source]
             if not self._is_file(source):
@@ -60,21 +60,22 @@ class ReadyFiles:
         return self._paths[source]
 
     def read(self, path: str) -> bytes:
-        """The same bytes each time, or an error."""
+        """Read a file. Raises StaleError if its bytes differ from those that were seen earlier."""
         before = _status(location := self._locate(path))
         try:
             data = read_bytes(Path(location))
         except OSError as error:
-            raise RecipeError(f"{shortened(path)}: cannot read: {error.strerror}.") from None
+            cause = f"{shortened(path)}: cannot read: {error.strerror}."
+            raise RecipeError(cause, read_fix(error)) from None
         steady = before if before == _status(location) else None
         known, found = _hashed.get(location, (None, ""))
         if not steady or known != steady:
             _hashed[location] = steady, (found := hashlib.sha256(data).hexdigest())
-        self._hold_to(path, found)
+        self._check_unchanged(path, found)
         return data
 
     def digest(self, template: str, space: Space) -> str:
-        """Of every file that a source names, whatever its parameters. Empty if there is none."""
+        """Digest every file that a source names for any parameters. Return "" for no file."""
         names = dict.fromkeys(PLACEHOLDER.findall(template))
         used = Space(tuple(Axis.of(name, map(spell, space.choices[name])) for name in names))
         sources = (filled(template, used.values(ordinal)) for ordinal in range(used.size))
@@ -82,7 +83,7 @@ class ReadyFiles:
         return self.digest_of(paths) if paths else ""
 
     def digest_of(self, paths: Sequence[str]) -> str:
-        """Of these names, which `paths` has given, and of their contents."""
+        """Digest the names and the contents of these files, which must come from `self.paths`."""
         if (key := (self._folder, *paths)) not in self._sets:
             statuses = [self._statuses[path] for path in paths]
             if not (known := _hashed_sets.get(key)) or known.statuses != statuses:
@@ -90,17 +91,17 @@ class ReadyFiles:
             if all(known.statuses):
                 _hashed_sets[key] = known
             for path in self._digests.keys() & known.digests.keys():
-                self._hold_to(path, known.digests[path])
+                self._check_unchanged(path, known.digests[path])
             self._digests |= known.digests
             self._sets[key] = known.digest
         return self._sets[key]
 
-    def _hash(self, paths: Sequence[str], statuses: list[_Status | None]) -> _Set:
-        """The cache has the digests of many files, under the statuses of them all."""
+    def _hash(self, paths: Sequence[str], statuses: list[_Status | None]) -> _FileSet:
+        """Hash the files, or take their digests from the cache if no status has changed."""
         cache, key = Cache.default(), digest(["digests", revision(), self._folder, paths, statuses])
         if stored := cache.get(key, key):
             whole, *each = stored.decode().split()
-            return _Set(statuses, dict(zip(paths, each, strict=True)), whole)
+            return _FileSet(statuses, dict(zip(paths, each, strict=True)), whole)
         digests, steady = {}, []
         for path, listed in zip(paths, statuses, strict=True):
             if not listed or _hashed.get(self._locate(path), (None, ""))[0] != listed:
@@ -108,17 +109,17 @@ class ReadyFiles:
             status, digests[path] = _hashed[self._locate(path)]
             steady.append(status)
         whole = digest(list(digests.items()))
-        if len(paths) > 1 and steady == statuses and all(map(_lasts, statuses)):
+        if len(paths) > 1 and steady == statuses and all(map(_is_durable, statuses)):
             cache.put(key, key, " ".join([whole, *digests.values()]).encode())
-        return _Set(steady, digests, whole)
+        return _FileSet(steady, digests, whole)
 
-    def _hold_to(self, path: str, found: str) -> None:
+    def _check_unchanged(self, path: str, found: str) -> None:
         if self._digests.setdefault(path, found) != found:
             cause = f"{shortened(self._locate(path))} changed while kbundle was using it."
             raise StaleError(cause, "Run this again.")
 
     def _glob(self, source: str) -> Iterator[str]:
-        """As `glob.glob`, which spends more on each file than its `stat` does."""
+        """Match as `glob.glob` does, but faster: that spends more on each file than `stat` does."""
         parent, pattern = os.path.split(source)
         if not parent or pattern == "**":
             yield from glob.glob(source, root_dir=self._folder, recursive=True)
@@ -150,15 +151,16 @@ def _status(location: str) -> _Status | None:
 
 
 def _settled(status: os.stat_result) -> _Status | None:
-    """Differs after any change to the file. None if that cannot be relied on."""
+    """Return a status that differs after any change to the file, or None if the file is too new."""
     if time.time_ns() - status.st_ctime_ns < _SETTLED_NS:
         return None
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _lasts(status: _Status | None) -> bool:
-    """Whether another run may rely on it.
+def _is_durable(status: _Status | None) -> bool:
+    """Whether a later run may rely on this status to detect a change.
 
-    Images and remote stores make up a change time, in whole seconds, that other bytes can have too.
+    Container images and remote stores make up change times in whole seconds, so different contents
+    can have the same time.
     """
     return status is not None and status[-1] % 1_000_000_000 != 0

@@ -48,7 +48,7 @@ class Runner:
         return found
 
     def results(self, title: str, jobs: list[Job]) -> list[EntryResult]:
-        """The outcome of each job as a whole. Equal jobs run once."""
+        """Return one outcome for each job, without splitting any job. Equal jobs run once."""
 
         def key(job: Job) -> tuple[Unit, str]:
             return job.unit, job.name
@@ -64,7 +64,11 @@ class Runner:
         return [found[key(job)] for job in jobs]
 
     def run(self, title: str, jobs: list[Job], *, split: bool) -> Iterator[tuple[Job, Outcome]]:
-        """A batch that crashes is retried in halves, until the culprit has crashed on its own."""
+        """Run the jobs on the workers, and yield each with its outcome as it finishes.
+
+        A job that crashes is retried once. With `split`, a batch that crashes is retried in halves,
+        until the entry to blame has crashed on its own.
+        """
         if not jobs:
             return
         self._progress.begin(title, sum(len(job.entries) or 1 for job in jobs))
@@ -96,7 +100,7 @@ class Runner:
             else:
                 if job.translated:
                     outcome = outcome.after(job.translated)
-                elif self._sources.falls_short(job, outcome):
+                elif self._sources.extend_snapshot(job, outcome):
                     submit(job, retry)
                     outstanding += 1
                     continue

@@ -1,4 +1,4 @@
-"""A private copy of a snapshot for a compiler to work in, and a record of what it looked for.
+"""Gives a compiler a private copy of a snapshot to work in, and records the paths that it tries.
 
 The copy has the real tree's links and folders, so `..` leads where it would. The compiler is given
 paths under /proc/self/cwd, so the real folder reaches neither `__FILE__` nor line tables.
@@ -16,12 +16,12 @@ from kbundle.model.encoding import digest
 HERE = "/proc/self/cwd/"
 PRIVATE = f"{HERE}.kbundle/"
 ROOT = f"{PRIVATE}root"
-"""Where the copy has `/`."""
+"""The path at which the copy has the real tree's `/`."""
 _MODIFIED = 315_532_800
 
 
 class Sandbox:
-    """Makes itself the working directory, so a process has one at a time."""
+    """A copy of one snapshot. It becomes the working directory, so a process has one at a time."""
 
     def __init__(self, scratch: Path, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -54,15 +54,15 @@ class Sandbox:
         self.forget_reads()
 
     def path(self, path: str) -> str:
-        """The compiler's path to a file or folder of the real tree."""
+        """Return the compiler's path to a file or folder of the real tree."""
         return ROOT + path if path.startswith("/") else HERE + path
 
     def private(self, name: str) -> str:
-        """The compiler's path to a file that kbundle generates."""
+        """Return the compiler's path to a file that kbundle generates."""
         return PRIVATE + name
 
     def mount(self, name: str, folder: str) -> str:
-        """A name, the same on every machine, for a folder outside the snapshot."""
+        """Link a folder from outside the snapshot at a path that is the same on every machine."""
         if not os.path.islink(link := self.private(name)):
             os.symlink(folder, link)
         return link
@@ -77,7 +77,7 @@ class Sandbox:
         return self.mount(name, str(folder))
 
     def rename(self, name: str, folder: str) -> str:
-        """Another path to a folder of the real tree, for a compiler that chokes on its own."""
+        """Give a folder of the real tree a second path, for a compiler that rejects its name."""
         self._renamed[link := self.mount(name, self.path(folder))] = self.path(folder)
         return link
 
@@ -99,18 +99,18 @@ class Sandbox:
         )
 
     def read(self, path: str) -> bytes | None:
-        """A file of the real tree, which the outcome then depends on."""
+        """Read a file of the real tree, and record that the outcome depends on it."""
         self.reads.add(path := tidied(path))
         real = os.path.realpath(self.path(path)).removeprefix(self._root)
         found = self.snapshot.found.get(real) if os.path.exists(self.path(path)) else None
         return found.data if found else None
 
     def texts(self) -> list[bytes]:
-        """The files of the snapshot that have been read."""
+        """Return the contents of the snapshot's files that have been read."""
         return [data for path in sorted(self.reads) if (data := self.read(path))]
 
     def note(self, looked_for: Iterable[str]) -> None:
-        """Take in the paths, as a compiler spelled them, that it tried."""
+        """Record the paths that a compiler tried, given as the compiler spelled them."""
         for path in looked_for:
             self.tried.add(path)
             for link, folder in self._renamed.items():
@@ -121,20 +121,21 @@ class Sandbox:
                 self.reads.add(tidied(path.removeprefix(HERE).lstrip("/")))
 
     def tried_in(self, folder: str) -> list[str]:
-        """The paths that a compiler tried inside a folder, from that folder."""
+        """Return the paths that a compiler tried inside a folder, relative to that folder."""
         return [path[len(folder) + 1 :] for path in self.tried if path.startswith(f"{folder}/")]
 
     def note_outside(self, location: str, name: str, *, system: bool) -> None:
-        """A compiler tried a path outside the copy. `name` is what every machine calls it."""
+        """Record that a compiler tried `location`, outside the copy, under a portable `name`."""
         (self.system_reads if system else self.reads).add(name)
         if name not in self.seen_outside and not (name == location and os.path.exists(ROOT + name)):
             found = self._outside.look(location)
             self.seen_outside[name] = found.fingerprint if found else NOTHING
 
-    def ask_for(self, path: str) -> None:
-        """A compiler tried an absolute path, and must get the copy's file, if there is a real one.
+    def note_absolute(self, path: str) -> None:
+        """Record that a compiler tried an absolute path, whose file must come from the snapshot.
 
-        To have seen nothing there brings it into the next snapshot.
+        If the copy lacks that path, it is recorded as empty. Should the real tree have a file
+        there, the mismatch makes the job run again with that file in its snapshot.
         """
         self.reads.add(path)
         if not os.path.exists(ROOT + path):
@@ -142,14 +143,14 @@ class Sandbox:
 
     def forget_reads(self) -> None:
         self.tried: set[str] = set()
-        """Every path, as the compiler spelled it."""
+        """Every path that the compiler tried, as the compiler spelled it."""
         self.reads: set[str] = set()
         self.system_reads: set[str] = set()
         self.seen_outside: dict[str, str] = {}
         self._outside = SourceFiles(Path("/"))
 
     def shorten_paths(self, log: str) -> str:
-        """A compiler's message with the paths as the recipe writes them."""
+        """Rewrite the paths in a compiler's message as the recipe writes them."""
         for prefix in (ROOT, PRIVATE, HERE, f"{os.getcwd()}/", self._root):
             log = log.replace(prefix, "")
         return log

@@ -1,8 +1,8 @@
-"""The file system as a compiler started in a recipe's folder would find it.
+"""Reads the file system as a compiler started in a recipe's folder would find it.
 
-Paths are as the compiler spells them, with their `..`, since only the system knows where that
-leads. Each is looked at once, so the bytes that are compiled are the very bytes that were digested,
-even if someone saves a file in mid-build.
+Paths keep the compiler's spelling, including `..`, since only the operating system knows where that
+leads. Each path is read once, so the bytes that are compiled are the bytes that were digested, even
+if someone saves a file in mid-build.
 """
 
 import hashlib
@@ -15,10 +15,10 @@ from pathlib import Path
 
 from kbundle.model.encoding import digest
 from kbundle.model.errors import RecipeError
-from kbundle.system.files import read_bytes
+from kbundle.system.files import read_bytes, read_fix
 
 FOLDER, NOTHING = "folder", ""
-"""The fingerprints of what is no file."""
+"""The fingerprints of a folder, and of a path at which there is nothing."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Found:
 
     data: bytes | None
     inode: object
-    """Equal for two paths to one thing, which `#pragma once` must see as one."""
+    """Identifies the file, since `#pragma once` must treat two paths to one file as the same."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -36,14 +36,14 @@ class Found:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Enough of the real tree that some paths lead where they really do. Keys are real paths."""
+    """The files, links and folders that it takes to resolve some paths. Keys are real paths."""
 
     home: str = "/"
     """The recipe's folder."""
     found: Mapping[str, Found] = field(default_factory=dict)
     links: Mapping[str, str] = field(default_factory=dict)
     folders: frozenset[str] = frozenset()
-    """Those that the paths pass through."""
+    """The folders that the paths pass through."""
 
     @cached_property
     def digest(self) -> str:
@@ -67,7 +67,7 @@ class SourceFiles:
 
     @classmethod
     def in_memory(cls, contents: Mapping[str, bytes]) -> "SourceFiles":
-        """These files and no others."""
+        """Make a file system that has only these files."""
         files = cls(Path(os.devnull))
         files._by_path = {path: Found(data, path) for path, data in contents.items()}
         return files
@@ -95,7 +95,7 @@ class SourceFiles:
         return Snapshot(self.home, found, links, frozenset(folders))
 
     def route(self, path: str) -> tuple[str, dict[str, str], set[str]]:
-        """Where a path that exists ends, and the links and folders on its way."""
+        """Resolve an existing path to its real path, and the links and folders on the way."""
         if path not in self._routes:
             links, folders = {}, set()
             here, names = "/" if path.startswith("/") else self.home, path.split("/")[::-1]
@@ -124,11 +124,12 @@ class SourceFiles:
             try:
                 self._by_inode[inode] = Found(read_bytes(Path(location)), inode)
             except OSError as error:
-                raise RecipeError(f"{location}: cannot read: {error.strerror}.") from None
+                cause = f"{location}: cannot read: {error.strerror}."
+                raise RecipeError(cause, read_fix(error)) from None
         return self._by_inode[inode]
 
 
 def tidied(path: str) -> str:
-    """Without the `.` and `//` that lead nowhere else."""
+    """Remove `.` and repeated slashes from a path. Unlike `normpath`, this keeps `..`."""
     names = [name for name in path.split("/") if name not in ("", ".")]
     return "/" * path.startswith("/") + "/".join(names) or "."

@@ -1,7 +1,7 @@
-"""Gives jobs the files that their compilers ask for, and digests what those found.
+"""Gives jobs the files that their compilers ask for, and digests those files for cache keys.
 
-A language's scan only says what to send first. What counts is what the compiler looked for: if the
-real tree answers any of that differently, the job runs again with more of the tree.
+A language's scan only guesses what to send first. What counts is the paths that the compiler tried:
+if the real tree differs from the snapshot at any of them, the job runs again with more of the tree.
 """
 
 import os
@@ -34,8 +34,8 @@ class Sources:
             self._send(program, [*roots, *program.include])
         return self._sent[key][1]
 
-    def falls_short(self, job: Job, outcome: Outcome) -> bool:
-        """Whether the compiler missed something real. If so, the next snapshot has it."""
+    def extend_snapshot(self, job: Job, outcome: Outcome) -> bool:
+        """Add the real files that the job missed to later snapshots. Return whether it did."""
         program, wanted = job.unit.program, []
         for path in (*outcome.reads, *outcome.system_reads):
             found = self.look(program.language, path)
@@ -59,7 +59,7 @@ class Sources:
         return self._files.look(location) if location else None
 
     def digest(self, language: str, paths: tuple[str, ...]) -> str:
-        """Of what is at each path, and of which paths lead to one file."""
+        """Digest what is at each path, and which of the paths lead to the same file."""
         if (key := (language, paths)) not in self._digests:
             first: dict[object, str] = {}
             looks = ((path, self.look(language, path)) for path in paths)
@@ -72,11 +72,11 @@ class Sources:
         return self._digests[key]
 
     def _send(self, program: Program, paths: Iterable[str]) -> None:
-        """Add these to the program's snapshot, with what they seem to name."""
+        """Add these paths to the program's snapshot, with the files that they seem to include."""
         key, scan = _search_key(program), BACKENDS[program.language].scan
         sent, scanned = set(self._sent[key][0] if key in self._sent else ()), set()
         for path in (queue := list(paths)):
-            # A file that is named and never read may as well be unreadable.
+            # An unreadable file is an error only if the compiler goes on to read it.
             with suppress(RecipeError):
                 if found := self._files.look(path):
                     sent.add(path)

@@ -1,8 +1,8 @@
-"""Outcomes in the cache, under their content keys.
+"""Stores outcomes in the cache, under their content keys.
 
-Which paths a compiler tries is known only after it has run. So a look-up takes two steps: from the
-source to the lists of paths that it has been seen to lead to, and from what is at those paths today
-to the outcomes.
+The paths that a compiler tries are known only after it has run, so a look-up takes two steps. The
+source's key gives the lists of paths that earlier compiles tried. What is at those paths now gives
+the key of the outcomes.
 """
 
 import json
@@ -23,7 +23,7 @@ class OutcomeStore:
         self._read_lists: dict[str, list[tuple[str, ...]]] = {}
 
     def outcomes(self, unit: Unit) -> Iterator[Outcome]:
-        """Every batch of this unit that is still valid. Each is decoded once."""
+        """Yield every outcome of this unit that is still valid. Each is decoded only once."""
         for reads in self._known_reads(unit.program):
             group = self._content_key(unit, reads)
             for name in self._cache.names(group):
@@ -34,7 +34,7 @@ class OutcomeStore:
                     yield known
 
     def outcome(self, unit: Unit, name: str) -> Outcome | None:
-        """The outcome of exactly the job that has this name."""
+        """Return the stored outcome of the job with this name, or None."""
         for reads in self._known_reads(unit.program):
             if data := self._cache.get(self._content_key(unit, reads), name):
                 outcome = Outcome.from_bytes(data)

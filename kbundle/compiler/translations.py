@@ -1,7 +1,7 @@
-"""Decides which units go through their front end once, for listing, building and pruning alike.
+"""Decides which units are translated to PTX once, for listing, building and pruning to share.
 
-The recipe alone decides it, and never the cache, since the two ways give cubins that differ in
-their unused symbols.
+The decision depends only on the recipe and never on the cache, since a translated unit's cubins
+differ in their unused symbols from those of a direct compile.
 """
 
 from collections import Counter
@@ -14,7 +14,7 @@ from kbundle.compiler.runner import Runner
 from kbundle.model.recipe import ParsedRecipe, Program
 
 MANY = 8
-"""With fewer kernels, listing a file's costs as much as it would save."""
+"""The fewest kernels for which translating a file saves more than it costs."""
 
 
 class Translations:
@@ -31,19 +31,21 @@ class Translations:
         self._programs = {program for program, count in kernels.items() if count >= MANY}
 
     def prepare(self, units: Iterable[Unit]) -> None:
-        wanted = [u for u in dict.fromkeys(units) if u not in self._made and self._suits(u)]
+        wanted = [
+            u for u in dict.fromkeys(units) if u not in self._made and self._should_translate(u)
+        ]
         jobs = [Job(unit, (), translate=True) for unit in wanted]
         for unit, result in zip(wanted, self._runner.results("Reading", jobs), strict=True):
             self._made[unit] = result.outcome
 
     def attach(self, job: Job) -> Job:
-        """The job with its unit's translation, if one was prepared and has what the job needs."""
+        """Return the job with its unit's translation, if one was prepared and covers the job."""
         made = self._made.get(job.unit)
         if made and made.translation and (job.describe or made.translation.covers(job.entries)):
             return replace(job, translated=made)
         return job
 
-    def _suits(self, unit: Unit) -> bool:
+    def _should_translate(self, unit: Unit) -> bool:
         # A macro sweep gains more from its precompiled header.
         wanted = unit.program in self._programs and not unit.constants
         return wanted and BACKENDS[unit.program.language].translates(unit.program)

@@ -21,8 +21,8 @@ def serve(scratch: Path, languages: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
-    # A captured or served program may start workers, whose JITs must be left as they are.
-    # Nor does what a worker asks of the driver belong in a dry run's report.
+    # A captured or served program may start workers. Their JITs must not be patched, and their
+    # queries of the driver do not belong in a dry run's report.
     for variable in (*VARIABLES, "KBUNDLE_DRY_ORIGINS"):
         os.environ.pop(variable, None)
     for language in languages:

@@ -1,1 +1,1 @@
-"""How kbundle gets into a program that never mentions it."""
+"""Hooks kbundle into a program that never imports it."""

@@ -1,4 +1,4 @@
-"""The one way in which kbundle changes another package. Each change is checked, and listed."""
+"""Patches other packages. Every patch goes through here, so that it is checked and listed."""
 
 import inspect
 import pkgutil
@@ -19,7 +19,7 @@ class Patch(NamedTuple):
     attribute: str
     before: Any
     by: str
-    """The module of kbundle's that made it."""
+    """The kbundle module that made the patch."""
 
     @property
     def name(self) -> str:
@@ -28,14 +28,15 @@ class Patch(NamedTuple):
 
 patches: list[Patch] = []
 refusals: list[str] = []
-"""Why some were undone."""
+"""The message of each error that made `all_or_none` undo its patches."""
 
 
 def patch(owner: Any, may_lack: Collection[str] = (), /, **replacements: Any) -> None:
     """Replace attributes of a module, class or object.
 
-    Raises if one has gone, since an assignment would succeed and change nothing. `may_lack` has
-    patterns for those that only some builds or releases have.
+    Raises UnsupportedError if an attribute does not exist, since assigning it would succeed and
+    have no effect. `may_lack` has patterns for the attributes that only some builds or releases
+    have.
     """
     for name, new in replacements.items():
         if not (hasattr(owner, name) or any(fnmatchcase(name, spare) for spare in may_lack)):
@@ -46,7 +47,7 @@ def patch(owner: Any, may_lack: Collection[str] = (), /, **replacements: Any) ->
 
 
 def require(*names: str) -> None:
-    """Raises for the first of these dotted names that has gone."""
+    """Raise UnsupportedError for the first of these dotted names that does not exist."""
     for name in names:
         try:
             pkgutil.resolve_name(name)
@@ -56,7 +57,7 @@ def require(*names: str) -> None:
 
 @contextmanager
 def all_or_none() -> Iterator[None]:
-    """If a release will not do, undo the block's patches: half of them would serve nobody."""
+    """Undo the block's patches if a release turns out to be unsupported, and raise that error."""
     made = len(patches)
     try:
         yield

@@ -1,9 +1,10 @@
-"""The one check of a JIT's release against its row of the table."""
+"""Checks a JIT's release against its row of the table."""
 
 import sys
 
 from kbundle.hooks.table import Jit
 from kbundle.model.errors import Error
+from kbundle.model.warning import warning
 from kbundle.system.versions import installed_version, release
 
 
@@ -12,20 +13,23 @@ class UnsupportedError(Error):
 
 
 def require_supported(jit: Jit) -> str | None:
-    """For a package that has been imported. Gives a note if it is newer than the tested ones."""
+    """Raise UnsupportedError unless the JIT's package, which must be imported, is supported.
+
+    Return a warning if the release is newer than the tested ones, and otherwise None.
+    """
     own = getattr(sys.modules[jit.package], "__version__", None)
     version = own or installed_version(*jit.distributions)
     tested = f"{jit.title} {' to '.join(dict.fromkeys([jit.oldest, jit.newest]))}"
     is_newer = _release(jit, version) > _release(jit, jit.newest)
     if _release(jit, version) < _release(jit, jit.oldest) or (is_newer and not jit.tries_newer):
         cause = f"this is {jit.title} {version}, and kbundle supports {tested}."
-        raise UnsupportedError(cause, "Install one of those.")
+        raise UnsupportedError(cause, f"Install {tested}.")
     note = f"This is {jit.title} {version}. kbundle is tested with {tested}, and tries it."
-    return note if is_newer else None
+    return warning("untested-release", note) if is_newer else None
 
 
 def is_tested(jit: Jit) -> bool:
-    """Of the release that is installed, for a package that may still be half imported."""
+    """Whether the installed release is a tested one. The package need not be fully imported."""
     version = _release(jit, installed_version(*jit.distributions))
     return _release(jit, jit.oldest) <= version <= _release(jit, jit.newest)
 

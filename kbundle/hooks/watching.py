@@ -1,4 +1,4 @@
-"""Waits for a program to import a JIT or torch, and sees to it that its children do the same.
+"""Waits for a program to import a JIT or torch, and makes its child processes do the same.
 
 Every process of a served program runs this as it starts, so it imports nothing.
 """
@@ -25,9 +25,10 @@ VARIABLES = ("KBUNDLE_SESSION", "KBUNDLE_CAPTURE", "KBUNDLE_SERVE")
 
 
 class _Watcher:
-    """Finds no module itself, but tells of some just before they run, and just after.
+    """An import finder that calls `tell` just before and just after each watched module runs.
 
-    It tells of those that are `sought` as soon as they are looked for, since they may be absent.
+    The other finders do the finding. A `sought` module is reported as soon as it is looked for,
+    since it may not be installed.
     """
 
     def __init__(
@@ -71,7 +72,10 @@ class _Loader:
 
 
 def watch_imports(jits: Mapping[str, Jit], on_import: Callable[[str, bool], None]) -> None:
-    """Call `on_import` with "torch", `BINDINGS` or a JIT's module, and whether it has run yet."""
+    """Call `on_import` when torch, `BINDINGS`, a JIT's module or one of its packs is imported.
+
+    Its arguments are the module's name, and whether the module has run yet.
+    """
     watched = ("subprocess", "torch", BINDINGS, *{jit.module: None for jit in jits.values()})
     packs = tuple(pack for jit in jits.values() for pack in jit.packs)
 
@@ -94,7 +98,7 @@ def after_import(name: str, action: Callable[[], None]) -> None:
     if name not in sys.modules:
         sys.meta_path.insert(0, _Watcher((name,), lambda _, has_run: action() if has_run else None))
     elif getattr(spec := sys.modules[name].__spec__, "_initializing", False):
-        # It is what imports the JIT, and is half run. Python clears that flag when it is done.
+        # The module is still running: it is what imports the JIT. Python then clears that flag.
         def __setattr__(self: Any, attribute: str, value: Any) -> None:
             before.__setattr__(self, attribute, value)
             if attribute == "_initializing" and not value and name in sys.modules:
@@ -107,13 +111,13 @@ def after_import(name: str, action: Callable[[], None]) -> None:
 
 
 def awaited() -> list[str]:
-    """The modules that something is to be done for, and that have not been imported."""
+    """Return the watched modules that have not been imported yet."""
     names = (name for f in sys.meta_path for name in getattr(f, "watches_for_kbundle", ()))
     return [name for name in names if name not in sys.modules]
 
 
 def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:
-    """`environment`, changed so that a Python started with it takes part too."""
+    """Return a copy of `environment` in which a new Python process is captured or served too."""
     text = {os.fsdecode(name): value for name, value in environment.items()}
     inherited = {name: os.environ[name] for name in VARIABLES if name in os.environ}
     rest = (
@@ -124,7 +128,10 @@ def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _reach_children(popen: Any) -> None:
-    """A launcher that sets PYTHONPATH for its workers would otherwise leave them out."""
+    """Patch `Popen` to pass kbundle's variables and startup folder to every child.
+
+    Otherwise a launcher that sets PYTHONPATH for its workers would leave those workers out.
+    """
     start: Callable[..., None] = popen.__init__
     if getattr(start, "reaches_for_kbundle", False):
         return

@@ -13,7 +13,7 @@ from kbundle.isolation.places import SHARED_MEMORY, Places
 
 _WRITE, _MAKE_AND_REMOVE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF << 4, 1 << 13, 1 << 14
 _ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
-_KERNELS = Path("/dev"), Path("/proc")
+_KERNEL_FOLDERS = Path("/dev"), Path("/proc")
 
 
 class Landlock(Level):
@@ -27,14 +27,14 @@ class Landlock(Level):
         super().__init__()
         self.places = places
         self._shared: set[Path] = set()
-        """What the workload has added to shared memory. All else that is there is the user's."""
+        """The entries that the workload added to /dev/shm. All other entries are the user's."""
 
     def lets_write(self, path: Path) -> bool:
         way = [path, *path.parents]
         if any(kept in way for kept in self.places.kept):
             return not self.places.is_downloaded(path)
         if SHARED_MEMORY not in path.parents:
-            return any(folder in way for folder in _KERNELS)
+            return any(folder in way for folder in _KERNEL_FOLDERS)
         return not self._shared.isdisjoint(way)
 
     def enter(self) -> list[int]:
@@ -42,7 +42,7 @@ class Landlock(Level):
         version = call("landlock_create_ruleset", None, 0, _ASK_VERSION)
         rights = _WRITE | _MAKE_AND_REMOVE | _MOVE * (version >= 2) | _TRUNCATE * (version >= 3)
         rules = call("landlock_create_ruleset", struct.pack("Q", rights), 8, 0)
-        for path in (*_KERNELS, *self.places.kept):
+        for path in (*_KERNEL_FOLDERS, *self.places.kept):
             granted = rights if path.is_dir() else rights & (_WRITE | _TRUNCATE)
             rule = struct.pack("=Qi", granted, os.open(path, os.O_PATH))
             call("landlock_add_rule", rules, _PATH_BENEATH, rule, 0)
@@ -54,7 +54,7 @@ class Landlock(Level):
         self._supervisor = supervisor.Supervisor(listener, self._allow)
 
     def _allow(self, path: Path) -> bool:
-        """The workload is about to write this, so a new entry of shared memory becomes its own."""
+        """Whether the workload may write this path. A new entry of /dev/shm becomes its own."""
         for entry in (path, *path.parents):
             if entry.parent == SHARED_MEMORY and not os.path.lexists(entry):
                 self._shared.add(entry)

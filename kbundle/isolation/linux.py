@@ -1,4 +1,4 @@
-"""The system calls that Python has no function for. Each raises OSError."""
+"""Makes the system calls that Python has no function for. A failed call raises OSError."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ _NUMBERS: dict[str, Numbers] = {
     "unshare": (272, 97),
 }
 ARCHITECTURE = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}.get(os.uname().machine)
-"""As seccomp names this machine's. None for one whose numbers are not known here."""
+"""seccomp's id for this machine's architecture, or None if its call numbers are not known here."""
 
 
 def native(numbers: Numbers) -> int | None:
@@ -28,7 +28,7 @@ def native(numbers: Numbers) -> int | None:
 
 
 def call(name: str, *arguments: int | str | bytes | None) -> int:
-    """Bytes are passed by address, and so is text, as a C string."""
+    """Make a system call. Bytes are passed by address, and so is text, as a C string."""
     words = (os.fsencode(word) if isinstance(word, str) else word for word in arguments)
     number = native(_NUMBERS[name]) or -1
     result: int = _libc.syscall(

@@ -1,6 +1,6 @@
 """Gives a workload a mount namespace in which every file system has a throw-away layer on top.
 
-The workload reads its own writes. What cannot take such a layer is read-only.
+The workload reads its own writes. A file system that cannot take such a layer is read-only.
 """
 
 import errno
@@ -14,7 +14,7 @@ from itertools import count, islice
 from pathlib import Path
 
 from kbundle.isolation import supervisor
-from kbundle.isolation.level import WRITES_KEY, Level, noteworthy
+from kbundle.isolation.level import WRITES_KEY, Level, without_python_caches
 from kbundle.isolation.linux import call
 from kbundle.isolation.places import SHARED_MEMORY, Places
 
@@ -22,10 +22,13 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _MOVE, _RECURSIVE, _UNBINDABLE, _PRIVATE = 1 << 12, 1 << 13, 1 << 14, 1 << 17, 1 << 18
 _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = -100, 0x8000, struct.pack("4Q", 1, 0, 0, 0)
 
-_KERNELS = Path("/proc"), Path("/sys"), Path("/dev")
-"""These hold nobody's files, apart from shared memory."""
+_KERNEL_FOLDERS = Path("/proc"), Path("/sys"), Path("/dev")
+"""The Linux kernel's own file systems. They hold no user's files, apart from /dev/shm."""
 _MOST_ENTRIES = 128
-"""Of a folder that has a mount inside it, how many get a layer although nothing names them."""
+"""How many entries of a folder that contains a mount are considered for overlays of their own.
+
+The entries that the workload's command and variables mention are considered in addition.
+"""
 _LIMITS = {
     errno.EROFS: "cannot write on a file system that takes no overlay, or beside a mount point",
     errno.EOVERFLOW: "cannot change what belongs to another user or group, unless it runs as root",
@@ -39,7 +42,7 @@ class Overlay(Level):
     name = "overlay"
 
     def __init__(self, places: Places) -> None:
-        """Raises OSError in a container that forbids namespaces, which saves a fork."""
+        """Raise OSError at once in a container that forbids namespaces, which saves a fork."""
         super().__init__()
         call("unshare", 0)
         self.places, self._mounts = places, _mounts()
@@ -103,7 +106,7 @@ class Overlay(Level):
                 real = lower.readlink() / os.path.relpath(folder, upper)
                 changed += [real / name for name in names]
         os.close(self._layers)
-        self.discarded = noteworthy(changed)
+        self.discarded = without_python_caches(changed)
 
     def explain(self, failure: str) -> Iterator[str]:
         for limit in (text for code, text in _LIMITS.items() if os.strerror(code) in failure):
@@ -114,7 +117,10 @@ class Overlay(Level):
             )
 
     def _open_layers(self) -> int:
-        """Enter the folder for the layers. It is in memory if the disk cannot hold them."""
+        """Make the folder for the layers, enter it, and return a descriptor for it.
+
+        The folder is a tmpfs if the disk's file system cannot hold an overlay's layers.
+        """
         (layers := self.places.scratch / "layers").mkdir()
         os.chdir(layers)
         (trial := self.places.scratch / "trial").mkdir()
@@ -127,7 +133,7 @@ class Overlay(Level):
         return os.open(".", os.O_PATH)
 
     def _cover(self, path: Path, is_writable: bool) -> None:
-        if path in _KERNELS:
+        if path in _KERNEL_FOLDERS:
             self._bind(path)
         elif not (is_writable and self._try_overlay(path)):
             self._bind(path)
@@ -136,7 +142,10 @@ class Overlay(Level):
                 self._cover_parts(path)
 
     def _cover_parts(self, folder: Path) -> None:
-        """Without privileges, a folder that has a mount inside it takes no overlay as a whole."""
+        """Put overlays on the subfolders of a folder that has a mount inside it.
+
+        Without privileges, such a folder cannot take an overlay as a whole.
+        """
         if folder not in self._above_mounts:
             return
         parts = {path for path in self._on_the_way if path.parent == folder != path}
@@ -145,7 +154,7 @@ class Overlay(Level):
         for part in parts - self._mounts.keys():
             if part in self._above_mounts:
                 self._cover_parts(part)
-            elif not os.path.islink(part) and (part in self._on_the_way or _is_open(part)):
+            elif not os.path.islink(part) and (part in self._on_the_way or _may_change(part)):
                 self._try_overlay(part)
 
     def _try_overlay(self, folder: Path) -> bool:
@@ -155,7 +164,11 @@ class Overlay(Level):
         return False
 
     def _mount_overlay(self, folder: Path, target: str | Path) -> None:
-        """The options name a link, since a comma or a colon in a path would split them."""
+        """Mount an overlay of `folder` at `target`.
+
+        The mount options name a link to the folder, since a comma or a colon in its path would
+        split them.
+        """
         if not os.path.isdir(folder):
             raise NotADirectoryError
         (layer := Path(str(next(self._numbers)))).mkdir()
@@ -169,7 +182,7 @@ class Overlay(Level):
         for path in sorted(copies):
             copies[path].mkdir()
         for path, copy in copies.items():
-            _imitate(path, copy)
+            _copy_permissions(path, copy)
         extra = "redirect_dir=on" if self._is_privileged else "userxattr"
         options = f"lowerdir={layer}/lower,upperdir={layer}/upper,workdir={layer}/work,{extra}"
         call("mount", "kbundle", str(target), "overlay", 0, f"{options},volatile")
@@ -182,33 +195,37 @@ class Overlay(Level):
 
 
 def _mounts() -> dict[Path, bool]:
-    """Each mount point, before those inside it, and whether it can be written."""
+    """Map each mount point to whether it is writable. A mount comes before those inside it."""
     found = {Path("/"): True, SHARED_MEMORY: True}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         _, _, _, _, escaped, options, *_ = line.split(b" ")
         text = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)
         point = Path(os.fsdecode(text))
-        if point.is_relative_to(SHARED_MEMORY) or {*_KERNELS}.isdisjoint(point.parents):
+        if point.is_relative_to(SHARED_MEMORY) or {*_KERNEL_FOLDERS}.isdisjoint(point.parents):
             found[point] = options.startswith(b"rw") and b" - autofs " not in line
     return dict(sorted(found.items()))
 
 
 def _sockets() -> set[Path]:
-    """An overlay shows another inode, to which no server listens. Name services need theirs."""
+    """List the Unix sockets that are in use on this machine, to be bound into the new root.
+
+    Through an overlay a socket has another inode, on which no server listens. Name services need
+    their sockets.
+    """
     paths = set(re.findall(rb" (/.*)", Path("/proc/net/unix").read_bytes()))
     found = (Path(os.path.realpath(os.fsdecode(path))) for path in paths if os.path.exists(path))
     return set(filter(Path.is_socket, found))
 
 
-def _is_open(folder: Path) -> bool:
-    """Whether this user could change anything in a folder that nothing names, through a layer."""
+def _may_change(folder: Path) -> bool:
+    """Whether this user may write to the folder or its entries, so that it needs an overlay."""
     with suppress(OSError), os.scandir(folder) as entries:
         inside = islice(entries, _MOST_ENTRIES)
         return os.access(folder, os.W_OK) or any(os.access(entry, os.W_OK) for entry in inside)
     return False
 
 
-def _imitate(folder: Path, copy: Path) -> None:
+def _copy_permissions(folder: Path, copy: Path) -> None:
     """Give the copy of a folder its owner and mode, or else the same rights for this user."""
     status = folder.stat()
     mode = stat.S_IMODE(status.st_mode)
@@ -220,7 +237,7 @@ def _imitate(folder: Path, copy: Path) -> None:
 
 
 def _unshare_as_user() -> None:
-    """Take a user namespace too, which grants the right to mount. Ids stay as they are."""
+    """Enter a mount namespace in a new user namespace, which allows mounts. Ids stay the same."""
     user, group, own = os.geteuid(), os.getegid(), Path(f"/proc/{os.getpid()}")
     if user:
         call("unshare", _NEW_MOUNTS | _NEW_USERS)

@@ -1,4 +1,4 @@
-"""Where a dry workload's writes are real, and where its caches go if they cannot be written."""
+"""Decides where a dry workload's writes are real, and where its unwritable caches move to."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from kbundle.hooks.table import JITS
 from kbundle.model.errors import UsageError
 
 SHARED_MEMORY = Path("/dev/shm")
-_USUAL = {
+_DEFAULT_FOLDERS = {
     "TMPDIR": "/tmp",
     "XDG_CACHE_HOME": "$HOME/.cache",
     cache.VARIABLE: "$XDG_CACHE_HOME/kbundle",
@@ -36,9 +36,9 @@ _USUAL = {
     "FLAGGEMS_CACHE_DIR": "$HOME",
     **{jit.cache_variable: "$HOME" for jit in JITS.values() if jit.cache_variable},
 }
-"""Variables that name a cache, each with the folder that it is in by default."""
+"""The variables that name a cache, each with the folder that the cache is in by default."""
 _READ_IN_PLACE = ("HF_HOME", "HUGGINGFACE_HUB_CACHE", "TORCH_HOME")
-"""These hold tokens, settings or stores, so they never move."""
+"""The variables whose folders never move, since they hold tokens, settings or stores."""
 _STORES = {
     f"${cache.VARIABLE}": "kbundle",
     "$HF_HUB_CACHE": "huggingface_hub",
@@ -47,13 +47,16 @@ _STORES = {
     "$TORCH_HOME/hub": "torch",
     "$UV_CACHE_DIR": None,
 }
-"""Folders of downloads and of compiled code. One is made if the package beside it is installed."""
+"""The *stores*: folders of downloads and compiled code, in which writes are real.
+
+A missing store is created if the package listed beside it is installed.
+"""
 _MODEL_FOLDERS = frozenset({"blobs", "checkpoints", "snapshots"})
 
 
 @dataclass(frozen=True)
 class Places:
-    """Its paths are absolute, and pass through no link."""
+    """The paths that matter to one dry workload. All are absolute, and pass through no link."""
 
     scratch: Path
     """kbundle's own folder for this run."""
@@ -65,7 +68,10 @@ class Places:
     """Paths that the workload's command and variables mention, so it may well write there."""
     caches: Mapping[str, Path]
     models: tuple[Path, ...]
-    """The stores of models, unless `writes` names them. A program may save where it loaded from."""
+    """The stores of models whose existing files are guarded, which are those not in `writes`.
+
+    They need a guard because a program may save a model where it loaded it from.
+    """
     began: int = field(default_factory=time.time_ns)
 
     @classmethod
@@ -78,7 +84,7 @@ class Places:
         writes: Sequence[Path],
     ) -> "Places":
         found = {"HOME": environment.get("HOME") or os.path.expanduser("~")}
-        for variable, usual in _USUAL.items():
+        for variable, usual in _DEFAULT_FOLDERS.items():
             found[variable] = environment.get(variable) or Template(usual).substitute(found)
         caches = {variable: _real(path, start) for variable, path in found.items()}
         start, scratch = _real(start), _real(scratch)
@@ -107,16 +113,16 @@ class Places:
         return False
 
     def variables(self, lets_write: Callable[[Path], bool]) -> dict[str, str]:
-        """Move each cache that cannot be written into the scratch folder."""
+        """Return environment variables that move each unwritable cache into the scratch folder."""
         moved = {
             variable: self.scratch / variable.lower()
-            for variable in _USUAL
+            for variable in _DEFAULT_FOLDERS
             if variable not in _READ_IN_PLACE and not lets_write(self.caches[variable])
         }
         for folder in moved.values():
             folder.mkdir(exist_ok=True)
-        # What is in the user's cache by default must not move along with that.
-        inside = (v for v, usual in _USUAL.items() if usual.startswith("$XDG_CACHE_HOME"))
+        # If XDG_CACHE_HOME moves, the caches that default to a folder inside it must stay put.
+        inside = (v for v, usual in _DEFAULT_FOLDERS.items() if usual.startswith("$XDG_CACHE_HOME"))
         pinned = {variable: self.caches[variable] for variable in inside}
         variables = pinned | moved if "XDG_CACHE_HOME" in moved else moved
         return {variable: str(folder) for variable, folder in variables.items()}
@@ -124,9 +130,10 @@ class Places:
 
 @contextmanager
 def existing(writes: Sequence[str]) -> Iterator[list[Path]]:
-    """Make those of these paths that are missing, since the kernel grants only what exists.
+    """Create the paths in `writes` that are missing, and yield the real paths of them all.
 
-    A name with an extension becomes a file, which is removed again if it stays empty.
+    The kernel can grant access only to what exists. A name with an extension becomes a file, which
+    is removed again if it stays empty.
     """
     made = []
     try:

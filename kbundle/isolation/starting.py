@@ -29,7 +29,10 @@ def start(
     env: Mapping[str, str],
     **options: Any,
 ) -> tuple[subprocess.Popen[bytes], Level]:
-    """As `group.start`. Every one of `writes` must exist. Close the level after the workload."""
+    """Start an isolated process as `group.start` would, and return it with its level.
+
+    Every path in `writes` must exist. Close the level once the workload has ended.
+    """
     if Path("/") in writes:
         return group.start(command, cwd=cwd, env=env, **options), Level()
     places, reasons = Places.of(command, cwd, env, group.scratch, writes), []
@@ -60,7 +63,7 @@ def start(
 
 
 def best_level() -> str | None:
-    """The name of the isolation that a dry run gets on this machine, found by trying it."""
+    """Name the isolation that a dry run gets on this machine, by trying it. None if it has none."""
     with ProcessGroup() as group:
         nowhere = {"HOME": str(group.scratch)}
         try:
@@ -73,7 +76,10 @@ def best_level() -> str | None:
 
 
 def _enter(enter: Callable[[], list[int]], channel: socket.socket) -> None:
-    """This runs between fork and exec, from where no exception's text reaches the parent."""
+    """Confine the child between fork and exec, and send its descriptors to the parent.
+
+    An error's text is sent too, since no exception's text reaches the parent from here.
+    """
     try:
         socket.send_fds(channel, [b"."], enter())
     except Exception as error:

@@ -61,10 +61,11 @@ _CALLS: dict[str, tuple[str, Numbers]] = {
     "utimensat": ("dp-f", (280, 88)),
     "utimes": ("p", (235, None)),
 }
-"""Each has a signature, with a letter for each argument that matters.
+"""The system calls that change files, each with its signature and its numbers.
 
-`d` is a descriptor, `p` a path, `l` a path whose last link is not followed, and `n` a path that
-must be new. `o` has the flags of `open`, and `f` may have AT_SYMLINK_NOFOLLOW.
+A signature has a letter for each argument that matters. `d` is a descriptor, `p` a path, `l` a path
+whose last link is not followed, and `n` a path that must be new. `o` has the flags of `open`, and
+`f` may have AT_SYMLINK_NOFOLLOW.
 """
 _SIGNATURES = {number: text for text, both in _CALLS.values() if (number := native(both))}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -94,11 +95,11 @@ def install() -> int:
 
 
 class Supervisor:
-    """Answers on a thread of its own. Once that has stopped, every such call fails."""
+    """Allows or denies the filtered calls, on its own thread. After `stop`, they all fail."""
 
     def __init__(self, listener: int, lets_write: Callable[[Path], bool]) -> None:
         self.denied: dict[Path, None] = {}
-        """In the order in which they were first tried."""
+        """The paths that were denied, in the order in which they were first tried."""
         self._listener, self._lets_write, self._stopping = listener, lets_write, os.eventfd(0)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -122,7 +123,7 @@ class Supervisor:
                 fcntl.ioctl(self._listener, _SEND, answer)
 
     def _judge(self, thread: int, signature: str, arguments: Sequence[int]) -> int:
-        """The error that a call fails with, or 0."""
+        """Return the errno that a call must fail with, or 0 to let it go on."""
         try:
             paths = [*_changed_by(f"/proc/{thread}", signature, arguments)]
         except (OSError, ValueError, OverflowError):
@@ -133,7 +134,10 @@ class Supervisor:
 
 
 def _changed_by(caller: str, signature: str, arguments: Sequence[int]) -> Iterator[Path]:
-    """The paths that a call would change. One that is bound to fail keeps its own error."""
+    """Yield the paths that a call would change.
+
+    A path is left out if the call will fail on it anyway, so that the call keeps its own error.
+    """
     given = dict(zip(signature, arguments, strict=False))
     creates = given.get("o", 0) & os.O_CREAT or signature.count("l") == 2
     start = f"{caller}/cwd"

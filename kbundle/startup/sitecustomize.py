@@ -1,7 +1,7 @@
 """Starts capture in a program that never mentions kbundle, once it imports a JIT or torch.
 
-Python runs this at the start of every process that has this folder on its PYTHONPATH. For one
-that has lost or ignores that variable, `kbundle.pth` does, from among the installed packages.
+Python runs this at the start of every process that has this folder on its PYTHONPATH. If a process
+has lost or ignores that variable, the installed `kbundle.pth` runs this instead.
 """
 
 import os
@@ -28,7 +28,7 @@ def _on_import(name: str, has_run: bool) -> None:
 
 
 def _load(folder: str, name: str) -> "Any":
-    """A module of `hooks` by its path: importing kbundle would cost every process milliseconds."""
+    """Load a module of `hooks` by path, since importing kbundle costs each process milliseconds."""
     module = type(sys)(f"kbundle_{name}")
     module.__file__ = os.path.join(os.path.dirname(folder), "hooks", f"{name}.py")
     SourceFileLoader(module.__name__, module.__file__).exec_module(module)

@@ -1,8 +1,8 @@
-"""A folder of byte strings, in groups. It knows nothing of recipes, and never fails a build.
+"""Stores byte strings in a folder, in groups. It knows nothing of recipes, and fails no build.
 
 Entries appear atomically, so any number of processes can share the folder without a lock. A damaged
-or unreadable one is a miss, and an unwritable one is simply not kept. The stand-in for nvcc reads
-these as it starts, so this imports little.
+or unreadable entry is a miss, and an entry that cannot be written is not kept. The stand-in for
+nvcc reads entries as it starts, so this module imports little.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Entries:
 
 
 def replace_file(path: str, data: bytes, mode: int = 0o666) -> None:
-    """A reader sees the old file or the new, whole. Raises OSError."""
+    """Write a file atomically, so a reader sees the whole old or new file. Raises OSError."""
     folder, name = os.path.split(path)
     draft = os.path.join(folder, f".{name[:200]}.{os.urandom(6).hex()}.tmp")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:

@@ -1,4 +1,4 @@
-"""Atomic writes, and reading text as people save it."""
+"""Writes files atomically, and reads input files in the encodings that editors use."""
 
 import errno
 import json
@@ -11,14 +11,14 @@ from typing import Any, BinaryIO
 from kbundle.model.errors import Error
 
 MAX_INPUT = 256 << 20
-"""Bytes in a recipe, source, trace, miss log or tuning file."""
+"""The most bytes that a recipe, source, trace, miss log or tuning file may have."""
 
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Open a file that takes `path`'s place on success. A reader sees the old or the new, whole.
+    """Open a temporary file that replaces `path` atomically if the block succeeds.
 
-    `durable` also survives a power cut, at the price of a disk flush.
+    With `durable`, the data is flushed to disk first, so a power cut cannot leave a partial file.
     """
     destination = Path(os.path.realpath(path))
     draft = destination.with_name(f".{destination.name}.{os.urandom(6).hex()}.tmp")
@@ -31,12 +31,13 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
         draft.replace(destination)
     except OSError as error:
-        fix = "free some space or fix the folder's permissions, then run this again"
+        fix = "Free some space or fix the folder's permissions, then run this again"
         if error.errno == errno.ENOMEM:
-            fix = "allow it more memory, then run this again"
+            fix = "Allow kbundle more memory, then run this again"
         elif isinstance(error, FileExistsError | NotADirectoryError | IsADirectoryError):
-            fix = "a file is where a folder should be, or the reverse, so choose another path"
-        raise Error(f"{path}: cannot write: {error.strerror}. Nothing was lost; {fix}.") from error
+            fix = "Choose another path, since a file is where a folder should be, or the reverse"
+        cause = f"{path}: cannot write: {error.strerror}. Nothing was lost."
+        raise Error(cause, f"{fix}.") from error
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -54,7 +55,7 @@ def write_record(path: Path, kind: str, version: int, fields: dict[str, Any]) ->
 
 
 def read_bytes(path: Path) -> bytes:
-    """Read an input whole, even from a pipe. One that is over the limit raises OSError."""
+    """Read a whole input, even from a pipe. Raises OSError if it is larger than `MAX_INPUT`."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         pieces = [file.read(size)] if size <= MAX_INPUT else []
@@ -66,6 +67,15 @@ def read_bytes(path: Path) -> bytes:
             errno.EFBIG, f"it is over the limit of {MAX_INPUT >> 20} MiB. Split it up", str(path)
         )
     return b"".join(pieces)
+
+
+def read_fix(error: OSError) -> str:
+    """Return the fix for an input file that `read_bytes` or `read_text` could not read."""
+    if error.errno == errno.EFBIG:
+        return "Then name the smaller files in its place."
+    if isinstance(error, PermissionError):
+        return "Give this user permission to read it."
+    return "Check that the path leads to a readable file, and run this again."
 
 
 def read_text(path: Path, errors: str = "strict") -> str:

@@ -16,10 +16,14 @@ machinery = {"kbundle", "torch"}
 
 
 def calling_line() -> tuple[str, int]:
-    """On a thread that runs nothing of the program's, as autograd's do, it is the main one's."""
+    """Return the file and line of the innermost frame that is the program's own.
+
+    On a thread that runs none of the program's code, such as autograd's, this uses the main
+    thread's stack.
+    """
     here, main = sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)
     frames = (frame for start in (here, main) if start for frame, _ in traceback.walk_stack(start))
-    frame = next(filter(_is_programs, frames), here)
+    frame = next(filter(_is_program_frame, frames), here)
     return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
 
 
@@ -28,8 +32,8 @@ def warn(name: str, text: str) -> None:
     warnings.warn_explicit(f"kbundle: {warning(name, text)}", RuntimeWarning, *calling_line())
 
 
-def _is_programs(frame: FrameType) -> bool:
-    """Code that a library generates has no file."""
+def _is_program_frame(frame: FrameType) -> bool:
+    """Whether a frame is the program's own. Generated code has no file, and does not count."""
     package, file = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename
     if package in machinery or (package in sys.stdlib_module_names and file.startswith(_STANDARD)):
         return False
@@ -37,6 +41,6 @@ def _is_programs(frame: FrameType) -> bool:
 
 
 def shorten(file: str, folder: Path) -> str:
-    """From the folder, for a file inside it."""
+    """Return a file's path relative to `folder` if it is inside that, and otherwise unchanged."""
     path, root = Path(file).resolve(), folder.resolve()
     return os.path.relpath(path, root) if path.is_relative_to(root) else file

@@ -1,4 +1,4 @@
-"""A lock that a forked child finds open, whichever of its parent's threads held it."""
+"""Provides a lock that a forked child finds released, whichever of its parent's threads held it."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ _all: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 class Lock:
-    """Reentrant."""
+    """A reentrant lock that is reset in a forked child."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -35,7 +35,7 @@ os.register_at_fork(after_in_child=_reopen)
 
 
 def once(function: Callable[_Given, _Made]) -> Callable[_Given, _Made]:
-    """As `functools.cache`, which lets two threads each make and keep a result of their own."""
+    """Cache results as `functools.cache` does, but never let two threads make the same one."""
     cached: Any = functools.cache(function)
     lock = Lock()
 

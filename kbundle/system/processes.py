@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive this one, even if it is killed."""
+"""Starts child processes that cannot outlive this process, even if it is killed."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 MARK = "KBUNDLE_GROUP_"
-"""Each member of a group inherits a variable whose name starts so."""
+"""The prefix of an environment variable that each member of a group inherits."""
 _REMOVE = 'chmod -R u+rwX "$1"; rm -rf "$1"'
 # The guard leads the group and waits on a pipe, which closes however this process ends.
 _GUARD = f"""
@@ -24,16 +24,17 @@ for file in $(grep -lsFz "$2=" /proc/[0-9]*/environ); do
 done
 {_REMOVE}; kill -KILL 0
 """
-_DYING = 30
-"""Seconds to wait for killed processes. One that is stuck in a driver may never end."""
+_KILL_TIMEOUT = 30
+"""Seconds to wait for killed processes. A process that is stuck in a driver may never end."""
 _RANK = re.compile(r"^\[rank\d+\]: ?")
 _LAUNCHER = re.compile(r"^[\w.]*(ChildFailedError|ProcessRaisedException|CalledProcessError)\b")
 
 
 class ProcessGroup:
-    """Processes and all their descendants, with a scratch folder that goes when they do.
+    """A set of processes and their descendants, with a scratch folder that is removed with them.
 
-    One that starts a session of its own is known by its ancestors, or by a variable it inherits.
+    A process that starts its own session is still found, through its ancestors or through the
+    variable that it inherits.
     """
 
     def __init__(self) -> None:
@@ -59,12 +60,12 @@ class ProcessGroup:
         return self._guard.pid
 
     def running(self) -> set[int]:
-        """The ids of the processes that were started in it, and of their descendants."""
+        """Return the ids of the processes started in the group, and of their descendants."""
         return self._descendants() - {self.id}
 
     def kill(self) -> None:
         if self._guard.returncode is None and os.getpid() == self._owner:
-            # Stopped first, so that none starts another between the search and the end.
+            # Stop the processes first, so that none can fork between the search and the kill.
             stopped: set[int] = set()
             while found := self._descendants() - stopped:
                 _signal(found, signal.SIGSTOP)
@@ -111,9 +112,9 @@ def _signal(pids: set[int], number: int) -> None:
 
 
 def _kill(pids: set[int]) -> None:
-    """Wait for their end too, since the last process of a namespace has mounts to take down."""
+    """Kill the processes and wait for them, since a namespace's last process must unmount it."""
     _signal(pids, signal.SIGKILL)
-    deadline = time.monotonic() + _DYING
+    deadline = time.monotonic() + _KILL_TIMEOUT
     while (pids := set(filter(_is_alive, pids))) and time.monotonic() < deadline:
         time.sleep(0.001)
 
@@ -125,7 +126,7 @@ def _is_alive(pid: int) -> bool:
 
 
 def _status(pid: int) -> list[bytes]:
-    """Its state, its parent, its group, and more."""
+    """Return the fields of /proc/PID/stat after the name: state, parent, group and so on."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
@@ -136,7 +137,7 @@ def describe_exit(code: int) -> str:
 
 
 def last_words(output: Iterable[str]) -> str:
-    """The exception of the last traceback that is not a launcher's, or else the last line.
+    """Return the exception of the last traceback that is not a launcher's, or else the last line.
 
     Advice may follow an exception, and so may a launcher's own traceback and summary.
     """

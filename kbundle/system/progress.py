@@ -1,18 +1,18 @@
-"""How a long job tells whoever is watching how it is going. This base tells nobody."""
+"""Defines how a long job reports its progress. The base class reports nothing."""
 
 
 class Progress:
     def begin(self, title: str, total: int) -> None:
-        """A step starts, and the one before it is over."""
+        """Start a step of `total` items, which ends the previous step."""
 
     def advance(self, done: int = 1) -> None:
         pass
 
     def status(self, text: str) -> None:
-        """What is happening just now. The next status replaces it."""
+        """Show what is happening now. The next status replaces this one."""
 
     def log(self, line: str) -> None:
-        """A line worth keeping."""
+        """Show a line that stays, unlike a status."""
 
 
 SILENT = Progress()

@@ -1,4 +1,4 @@
-"""Shell scripts that take the place of a program, and the way past them to the real one."""
+"""Writes shell scripts that take the place of a program, and finds the real program behind one."""
 
 import os
 import shlex
@@ -11,7 +11,10 @@ _LINK = ".real"
 
 
 def write(path: Path, real: str | None, body: str) -> None:
-    """`body` is the rest of the script. If it ends, the program counts as not installed."""
+    """Write a script at `path` that runs `body` in place of the `real` program.
+
+    If `body` neither exits nor execs, the script fails as if the program were not installed.
+    """
     way_past = f'[ -z "${REAL_TOOLS}" ] || exec {shlex.quote(real)} "$@"\n' if real else ""
     absent = f"echo {shlex.quote(path.name)}: not found >&2\nexit {NOT_FOUND}\n"
     script = f'#!/bin/sh\n{way_past}if [ -z "${REAL_TOOLS}" ]; then\n{body}\nfi\n{absent}'
@@ -22,7 +25,7 @@ def write(path: Path, real: str | None, body: str) -> None:
 
 
 def behind(program: str | None) -> str | None:
-    """The real program at this path. None if there is none."""
+    """Return the real program at this path, looking past any stand-in. None if there is none."""
     while program and os.path.islink(link := program + _LINK):
         program = os.readlink(link)
     return program if program and os.path.isfile(program) and os.access(program, os.X_OK) else None

@@ -1,4 +1,4 @@
-"""The versions of other packages, found without importing them. They are parsed here alone."""
+"""Finds the versions of other packages without importing them. Only this module parses versions."""
 
 import re
 from functools import cache
@@ -10,9 +10,10 @@ ABSENT = "absent"
 
 @cache
 def installed_version(*distributions: str) -> str:
-    """That of the first of these that is installed, or ABSENT.
+    """Return the version of the first of these distributions that is installed, or ABSENT.
 
-    If a fork has brought the package that the first one names, that is a release of its own.
+    If only a fork provides the package that the first one names, the fork's name follows its
+    version, so that it counts as a different release.
     """
     import importlib.metadata  # Slow, and reading a recipe needs no version.
     import importlib.util
@@ -27,12 +28,15 @@ def installed_version(*distributions: str) -> str:
 
 
 def release(version: str, numbers: int = 2) -> tuple[int, ...]:
-    """Its first numbers. ABSENT comes before every release."""
+    """Return the first `numbers` numbers of a version. ABSENT sorts before every release."""
     return tuple(map(int, re.findall(r"\d+", version)[:numbers]))
 
 
 def require_version(subject: str, tool: str, found: str, oldest: str, extra: str) -> str:
-    """`found`, if that version of `tool` will do. `extra` is kbundle's that installs it."""
+    """Return `found`, or raise CompileError if that version of `tool` is older than `oldest`.
+
+    `extra` names the extra of kbundle that installs the tool.
+    """
     if release(found) < release(oldest):
         state = "is not installed" if found == ABSENT else f"is {found} here"
         raise CompileError(

@@ -53,7 +53,7 @@ class Cuda(Backend):
         tools = toolkit.nvcc_tools(program)
         if tools["nvcc"] == ABSENT and program.compiler == "auto":
             raise CompileError(
-                f"{program.source}: there is no CUDA compiler here. {_GET_NVRTC.capitalize()}."
+                f"{program.source}: there is no CUDA compiler here.", f"{_GET_NVRTC.capitalize()}."
             )
         if remedy := toolkit.missing_tool_remedy(tools):
             raise CompileError(f"{program.source}: nvcc cannot run here.", f"To use it, {remedy}.")

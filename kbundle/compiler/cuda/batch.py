@@ -1,4 +1,4 @@
-"""Compiles many entries as one program, such that one which is rejected costs the rest nothing."""
+"""Compiles many entries as one program, and drops only the entries that the compiler rejects."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.cuda import signatures, wrapper
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.cuda.identity import identified
 from kbundle.compiler.cuda.ptx import Ptx
 from kbundle.compiler.cuda.variables import annotated_names, variables
@@ -50,26 +50,29 @@ class Compiler(Protocol):
     def cuda(self) -> int: ...
 
     def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
-        """Compile to a cubin. With `only`, it has the code of those symbols and of no other."""
+        """Compile to a cubin. If `only` is given, the cubin has the code of those symbols alone."""
 
     def translate(self, entries: Sequence[str]) -> CompileAttempt:
-        """Stop at PTX."""
+        """Compile as far as PTX."""
 
     def resolve(self, entries: Sequence[str]) -> CompileAttempt:
-        """Stop as soon as the symbols and probes are known."""
+        """Compile only as far as it takes to learn the entries' symbols and probes."""
 
     def assemble(self, ptx: str, symbols: Sequence[str]) -> CompileAttempt:
-        """Make a cubin of these kernels of any PTX. The source plays no part."""
+        """Assemble the kernels named by `symbols` from `ptx`. The unit's source is not read."""
 
     def diagnose(self, epilogue: str) -> str:
-        """The front end's log for the source followed by `epilogue`."""
+        """Return the front end's log for the source followed by `epilogue`."""
 
-    def doubts(self) -> list[Doubt]:
-        """About the branches that its compiles have taken."""
+    def branch_risks(self) -> list[BranchRisk]:
+        """List where the last compile may have taken the wrong branch of an `#if`."""
 
 
 def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
-    """Raises SourceError if no entry is to blame, in which case another compiler may succeed."""
+    """Compile the job's entries, retrying without each entry that the compiler rejects.
+
+    Raises SourceError if no entry is to blame, in which case another compiler may succeed.
+    """
     entries = list(job.entries)
     known = dict(zip(entries, job.symbols, strict=True)) if job.symbols else None
     rejected: dict[str, str] = {}
@@ -98,7 +101,10 @@ def compile_batch(compiler: Compiler, job: Job, sandbox: Sandbox) -> Outcome:
 def assemble_batch(
     compiler: Compiler, ptx: str, symbols: Mapping[str, str]
 ) -> tuple[bytes, dict[str, str]]:
-    """A cubin of the entries that the assembler takes, if any, and its message for the others."""
+    """Assemble the entries that the assembler accepts.
+
+    Return their cubin, which is empty if there are none, and the message for each rejected entry.
+    """
     rejected: dict[str, str] = {}
 
     def assemble(some: Sequence[str]) -> CompileAttempt:
@@ -122,13 +128,15 @@ def read_outcome(
     rejected: dict[str, str],
     annotated: Collection[str],
 ) -> Outcome:
-    """`attempt` has compiled those of the job's entries that are not `rejected`."""
+    """Build the outcome from `attempt`, which compiled the entries that are not `rejected`."""
     cubin = Cubin(attempt.cubin)
     if job.symbols and (strays := set(cubin.kernels) - set(attempt.symbols.values())):
-        message = f"{job.unit.program.source}: the compiler also emitted {min(strays)}."
+        cause = f"{job.unit.program.source}: the compiler also emitted {min(strays)}."
+        fix = "Move that kernel to another source file, or ship it too."
         if "--device-debug" in job.unit.program.options:
-            message += " With -G it keeps every kernel of a file. Use -lineinfo, or ship them all."
-        raise CompileError(message)
+            cause += " With -G it keeps every kernel of a file."
+            fix = "Use -lineinfo, or ship them all."
+        raise CompileError(cause, fix)
     functions, kernels, ptx = {}, set(cubin.kernels), Ptx(attempt.ptx)
     for entry in [entry for entry in job.entries if entry not in rejected]:
         if (symbol := attempt.symbols[entry]) not in kernels:
@@ -149,7 +157,10 @@ def read_outcome(
 
 
 def _blame_front_end(compiler: Compiler, entries: Sequence[str], log: str) -> dict[str, str]:
-    """Each faulty entry's message. Cheap tests go first, as `diagnose` parses the headers."""
+    """Return the front end's message for each faulty entry.
+
+    The cheap tests go first, since `diagnose` parses the headers again.
+    """
     errors = wrapper.errors(log)
     if any(map(_MISSING_FILE.search, map(wrapper.headline, errors))):
         raise SourceError(errors)
@@ -173,7 +184,7 @@ def _blame_assembler(symbols: Mapping[str, str], log: str) -> dict[str, str]:
 def _bisect(
     entries: Sequence[str], log: str, assemble: Callable[[Sequence[str]], CompileAttempt]
 ) -> dict[str, str]:
-    """The last resort, for an error that names no entry."""
+    """Find the faulty entries by halving: the last resort, for an error that names no entry."""
     if len(entries) == 1:
         errors = wrapper.errors(log)
         return {entries[0]: wrapper.explain(entries[0], errors) if errors else _error_lines(log)}

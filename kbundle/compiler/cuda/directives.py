@@ -1,7 +1,7 @@
-"""Reads and rewrites the preprocessor's directives in a text. Rewriting renumbers no line.
+"""Reads and rewrites the preprocessor's directives in a text. Rewriting keeps line numbers.
 
-Reading finds what a text might test, and errs toward too much. What it does test is for the
-preprocessor to say, in the warnings that `reporting` provokes.
+Reading finds the macros that a text might test, and may find too many. Only the preprocessor knows
+which are really tested, and it reports those in the warnings that `reporting` provokes.
 """
 
 import re
@@ -43,7 +43,7 @@ _UNDEFINED = re.compile(
 class Directive(NamedTuple):
     name: str
     rest: str
-    """On one line, with no comment."""
+    """The text after the directive's name, joined into one line and without comments."""
 
 
 def _directive(match: re.Match[str]) -> Directive:
@@ -57,9 +57,11 @@ def directives(text: str) -> list[Directive]:
 
 
 def governing_names(texts: Iterable[str], known: Collection[str]) -> tuple[set[str], set[str]]:
-    """The names that the texts define or undefine, and all that a condition of theirs can reach.
+    """Return two sets of names that can affect the texts' conditions.
 
-    And apart, those of its own names and of the `known` that it could paste together.
+    The first has each name that the texts define or undefine, and each that a condition can reach
+    through macros. The second has the names that a condition could build with `##`, among those
+    that the texts define and those in `known`.
     """
     bodies: dict[str, list[str]] = {}
     pending: list[str] = []
@@ -80,7 +82,7 @@ def governing_names(texts: Iterable[str], known: Collection[str]) -> tuple[set[s
 
 
 def _spelled(names: Iterable[str], words: Collection[str]) -> set[str]:
-    """The names that two or more of these words spell."""
+    """Return the names that can be made by joining two or more of `words`."""
 
     @cache
     def splits(name: str) -> bool:
@@ -111,7 +113,10 @@ def reserved_names(texts: Iterable[str]) -> set[str]:
 
 @lru_cache(maxsize=4096)
 def reporting(text: str) -> str:
-    """Compilers can warn of an undefined name in `#if X`. This extends that to `defined X`."""
+    """Rewrite a text so that the compiler warns of every undefined macro that it tests.
+
+    Compilers can already warn of `#if X`. This extends that to `defined X` and `#ifdef X`.
+    """
 
     def rewritten(match: re.Match[str]) -> str:
         if match["name"] == "pragma" and _SILENCING.search(_directive(match).rest):
@@ -133,7 +138,10 @@ def reporting(text: str) -> str:
 
 
 def _is_guard(text: str, match: re.Match[str]) -> bool:
-    """Further down a file, the same two lines may be a default for a library's macro."""
+    """Whether an `#ifndef` and the `#define` after it are an include guard.
+
+    Further down a file, the same two lines may be a default for a library's macro.
+    """
     test, defined = _directive(match), _GUARD.match(text, match.end())
     if not defined or defined[1] != test.rest:
         return False
@@ -141,7 +149,11 @@ def _is_guard(text: str, match: re.Match[str]) -> bool:
 
 
 def always_opened(text: str, identity: str) -> str:
-    """With neither `#pragma once` nor a guard by which a compiler could skip the file unread."""
+    """Rewrite a header so that the compiler opens it at every `#include`.
+
+    The result has neither `#pragma once` nor a guard that the compiler would recognize. A macro
+    named after `identity` does the work of `#pragma once`.
+    """
     once = f"{RENAMED}once_{identity}"
 
     def rewritten(match: re.Match[str]) -> str:
@@ -154,10 +166,11 @@ def always_opened(text: str, identity: str) -> str:
 
 
 def undefined_tests(log: str) -> Iterator[tuple[str, str]]:
-    """The file and the name in each of those warnings."""
+    """Yield the file and the macro of each warning in `log` about an undefined macro."""
     for path, one, other in _UNDEFINED.findall(log):
         yield path, (one or other).removeprefix(_TESTED).removeprefix(RENAMED)
 
 
 def as_written(log: str) -> str:
+    """Restore the original names of the macros in a compiler's log."""
     return log.replace(_TESTED, "").replace(RENAMED, "")

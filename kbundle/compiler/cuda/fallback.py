@@ -1,6 +1,7 @@
 """Runs a job with NVRTC, and falls back to nvcc if NVRTC cannot compile the source at all.
 
-One entry's error never causes that: `prune` recompiles a subset, and must get the same compiler.
+An error in one entry never causes a fallback, since `prune` recompiles a subset of the entries and
+must get the same compiler.
 """
 
 import re
@@ -9,7 +10,7 @@ from dataclasses import replace
 
 from kbundle.compiler.cuda import libraries, toolkit, translation, wrapper
 from kbundle.compiler.cuda.batch import Compiler, SourceError, compile_batch
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.cuda.library_stand_ins import StandIns
 from kbundle.compiler.cuda.nvcc import Nvcc
 from kbundle.compiler.cuda.nvrtc import Nvrtc
@@ -18,6 +19,7 @@ from kbundle.compiler.jobs import Job, Outcome, Toolchain, Unit
 from kbundle.compiler.sandbox import Sandbox
 from kbundle.compiler.source_files import tidied
 from kbundle.model.errors import CompileError, Error
+from kbundle.model.warning import warning
 from kbundle.system.versions import ABSENT, release
 
 _CONSTRUCTS = {
@@ -39,14 +41,14 @@ def run(job: Job, sandbox: Sandbox, first: Toolchain) -> Outcome:
     if job.translated:
         return _finish(job, job.translated, sandbox)
     with_nvcc = "nvcc" in first
-    result, doubts = _with_or_without_libraries(job, sandbox, with_nvcc=with_nvcc)
+    result, risks = _with_or_without_libraries(job, sandbox, with_nvcc=with_nvcc)
     if isinstance(result, SourceError):
         if with_nvcc:
             return Outcome(first, rejected=dict.fromkeys(job.entries, _report(result, first)))
         return _fall_back(job, sandbox, first, result)
-    if doubts and not with_nvcc and _may_use_nvcc(job):
-        return _settle(job, sandbox, result, doubts)
-    return _noted(result, doubts)
+    if risks and not with_nvcc and _may_use_nvcc(job):
+        return _retry_with_nvcc(job, sandbox, result, risks)
+    return _with_note(result, risks)
 
 
 def _may_use_nvcc(job: Job) -> bool:
@@ -54,32 +56,38 @@ def _may_use_nvcc(job: Job) -> bool:
     return program.compiler == "auto" and ABSENT not in toolkit.nvcc_tools(program).values()
 
 
-def _settle(job: Job, sandbox: Sandbox, outcome: Outcome, doubts: list[Doubt]) -> Outcome:
-    """Give nvcc a source that NVRTC has compiled, if nvcc would know better."""
+def _retry_with_nvcc(
+    job: Job, sandbox: Sandbox, outcome: Outcome, risks: list[BranchRisk]
+) -> Outcome:
+    """Recompile with nvcc a source that NVRTC has compiled, if that would remove a risk."""
     try:
         nvcc = Nvcc(job.unit, sandbox)
-        better = [doubt for doubt in doubts if not doubt.headers or nvcc.finds(doubt.headers)]
+        better = [risk for risk in risks if not risk.headers or nvcc.finds(risk.headers)]
         if not better:
-            return _noted(outcome, [doubt for doubt in doubts if doubt.stands])
+            return _with_note(outcome, [risk for risk in risks if risk.always_reported])
         sandbox.reads.discard(tidied(job.unit.program.source))
         result, left = _with_or_without_libraries(job, sandbox, with_nvcc=True)
     except Error:
-        return replace(_noted(outcome, doubts), cacheable=False)
+        return replace(_with_note(outcome, risks), cacheable=False)
     if isinstance(result, SourceError):
         message = _report(result, nvcc.toolchain)
         tools = {**outcome.toolchain, **nvcc.toolchain}
         return Outcome(tools, rejected=dict.fromkeys(job.entries, message))
-    return _noted(result, left, f"compiled with nvcc, since under NVRTC {better[0].cause}.")
+    return _with_note(result, left, f"compiled with nvcc, since under NVRTC {better[0].cause}.")
 
 
-def _noted(outcome: Outcome, doubts: Sequence[Doubt], *notes: str) -> Outcome:
-    return replace(outcome, note=" ".join([*notes, *(doubt.warning for doubt in doubts)]))
+def _with_note(outcome: Outcome, risks: Sequence[BranchRisk], *notes: str) -> Outcome:
+    note = " ".join([*notes, *(risk.text for risk in risks)])
+    return replace(outcome, note=warning("uncertain-branch", note) if risks else note)
 
 
 def _with_or_without_libraries(
     job: Job, sandbox: Sandbox, *, with_nvcc: bool
-) -> tuple[Outcome | SourceError, list[Doubt]]:
-    """If the source fails with a host library's header, it may never have needed that."""
+) -> tuple[Outcome | SourceError, list[BranchRisk]]:
+    """Compile the source, and if that fails, retry with stand-ins for host libraries' headers.
+
+    Kernel files often include such a header and never use it.
+    """
 
     def attempt(stand_ins: StandIns) -> tuple[Outcome | SourceError, Compiler]:
         if with_nvcc:
@@ -93,7 +101,8 @@ def _with_or_without_libraries(
     result, compiler = attempt(stand_ins := StandIns())
     needed = [*result.errors] if isinstance(result, SourceError) else []
     while isinstance(result, SourceError):
-        # Only a header that has stopped a compile is made up, so `__has_include` finds no other.
+        # An absent header gets a stand-in only after it has failed a compile, so that
+        # `__has_include` does not find the others.
         absent = stand_ins.absent | (libraries.HOST.keys() & libraries.missing(result.errors))
         tried = libraries.host_headers(sandbox.tried)
         reduced = compiler.installed(tried) if isinstance(compiler, Nvrtc) else frozenset()
@@ -104,20 +113,20 @@ def _with_or_without_libraries(
             *libraries.HOST
         }:
             needed += result.errors
-    doubts = compiler.doubts()
+    risks = compiler.branch_risks()
     if not stand_ins:
-        return result, doubts
-    if asked := [doubt for doubt in doubts if libraries.is_named(stand_ins.absent, doubt.names)]:
+        return result, risks
+    if asked := [risk for risk in risks if libraries.is_named(stand_ins.absent, risk.names)]:
         return SourceError([*needed, f"{asked[0].cause}."]), []
     if isinstance(result, Outcome):
-        return result, doubts
+        return result, risks
     if libraries.is_used(stand_ins.absent | stand_ins.reduced, result.errors):
         return SourceError(needed), []
-    return SourceError([*result.errors, *(doubt.warning for doubt in doubts)]), []
+    return SourceError([*result.errors, *(risk.text for risk in risks)]), []
 
 
 def _finish(job: Job, made: Outcome, sandbox: Sandbox) -> Outcome:
-    """Go on from a translation, with the compiler that made it."""
+    """Finish a job from its translation, with the compiler that made the translation."""
     assert made.translation
     if job.describe:
         return match_pattern(made.translation.ptx, job, made.toolchain)
@@ -155,20 +164,21 @@ def _fall_back(job: Job, sandbox: Sandbox, tried: Toolchain, error: SourceError)
     tools = toolkit.nvcc_tools(job.unit.program)
     if remedy := toolkit.missing_tool_remedy(tools):
         return refuse(tools, _advice(error, tried, remedy))
-    # What NVRTC tried still counts, but shows nothing of whether nvcc can be watched.
+    # NVRTC's reads still count. The source is forgotten so that `_attempt` can tell whether
+    # nvcc's reads are being seen.
     sandbox.reads.discard(tidied(job.unit.program.source))
     try:
-        outcome, doubts = _with_or_without_libraries(job, sandbox, with_nvcc=True)
+        outcome, risks = _with_or_without_libraries(job, sandbox, with_nvcc=True)
     except Error as unusable:
         message = f"{error}\nnvcc cannot stand in for NVRTC. {unusable}"
         return replace(refuse(tools, message), cacheable=False)
     if isinstance(outcome, SourceError):
         return refuse(tools, _report(outcome, tools))
-    return _noted(outcome, doubts, sandbox.shorten_paths(_note(error.errors)))
+    return _with_note(outcome, risks, sandbox.shorten_paths(_note(error.errors)))
 
 
 def _nvcc_only_construct(errors: Sequence[str]) -> str | None:
-    """The first construct among the errors that needs nvcc, with its place."""
+    """Name the first construct among the errors that needs nvcc, with its place."""
     for error in errors:
         for pattern, words in _CONSTRUCTS.items():
             if match := re.search(pattern, wrapper.headline(error)):
@@ -184,13 +194,13 @@ def _note(errors: Sequence[str]) -> str:
 
 
 def _report(error: SourceError, tools: Toolchain) -> str:
-    """The errors, followed by the package of any header that is missing."""
+    """Format the errors, followed by the package that has each missing header."""
     cuda = release(tools.get("nvcc") or tools["nvrtc"])[0]
     return "\n".join([str(error), *libraries.advice(error.errors, cuda)])
 
 
 def _advice(error: SourceError, tried: Toolchain, remedy: str) -> str:
-    """The report, followed by the fix if a limit of NVRTC is the cause."""
+    """Format the errors, followed by a fix if a limit of NVRTC is their cause."""
     lines = [_report(error, tried)]
     if lines == [str(error)] and (found := _nvcc_only_construct(error.errors)):
         if found.startswith("the header"):

@@ -1,8 +1,9 @@
-"""What a kernel is, for tuning and `diff`: its code and the data that it reads, and not its batch.
+"""Computes a kernel's identity for tuning and `diff`, from its code and the data that it reads.
 
-Machine code has none of the data's values. It does have their places in the module, which other
-kernels move, and even its instructions vary with those. So the PTX speaks for such a kernel, under
-names of our own, together with what assembles it.
+The identity must not depend on the other kernels of the batch. Machine code does not hold the
+values of the data. It does hold the data's offsets in the module, which other kernels shift, and
+even its instructions vary with those offsets. So a kernel that uses data is identified by its PTX,
+with normalized names, and by the assembler's version and options.
 """
 
 import re
@@ -21,7 +22,7 @@ _POSITIONS = re.compile(r"^\s*(?:\.loc\b.*|\$L__(?:tmp|func_begin|func_end)\d+:)
 def identified(
     function: Function, cubin: Cubin, ptx: Ptx, unit: Unit, tools: Toolchain
 ) -> Function:
-    """With an `identity`, unless its machine code says everything."""
+    """Return `function` with an `identity`, unless its machine code alone identifies it."""
     constants, data = cubin.constants(function.symbol), ptx.variables.keys() | ptx.externals
     parts = list(ptx.reachable([function.symbol])) if constants or data else []
     if constants or any(data.intersection(names) for _, _, names in parts):
@@ -35,6 +36,7 @@ def identified(
 
 
 def _anonymous(parts: list[tuple[str, str, list[str]]]) -> str:
+    """Join the PTX of `parts`, with symbols and labels numbered in order of appearance."""
     symbols, numbers = {own for own, _, _ in parts}, dict[str, int]()
 
     def renamed(match: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Guesses from `#include` lines what to send with a source. Nothing rests on its being right."""
+"""Guesses from `#include` lines which files to send with a source. A bad guess costs only time."""
 
 import os
 import posixpath

@@ -1,4 +1,4 @@
-"""NVIDIA's libraries: which package has each header, and which headers are for the host."""
+"""Lists NVIDIA's libraries, with the package of each and the headers that are for host code."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 class Library(NamedTuple):
     prefix: str
-    """Of its headers, and in either case of its names."""
+    """A pattern for how the library's headers start. Its identifiers do too, in either case."""
     package: str
     host_headers: str = ""
     brings: str = ""
-    """What those include that a kernel may rely on."""
+    """The headers that the host headers include, and that a kernel may rely on."""
 
 
 _HALVES = "cuComplex.h cuda_fp16.h cuda_bf16.h"
@@ -41,36 +41,36 @@ _MISSING = re.compile(r'open source file "(.*?)"|error: (\S+): No such file')
 
 
 def owner(header: str) -> Library | None:
-    """The library whose prefix fits best."""
+    """Return the library that has this header, by the longest matching prefix."""
     fits = ((match.end(), each) for each in _LIBRARIES if (match := re.match(each.prefix, header)))
     return max(fits, default=(0, None))[1]
 
 
 def host_headers(tried: Iterable[str]) -> list[str]:
-    """Those among the paths that a compiler tried."""
+    """Return the host headers that are among the paths that a compiler tried."""
     paths = [f"/{path}" for path in tried]
     return [name for name in HOST if any(path.endswith(f"/{name}") for path in paths)]
 
 
 def missing(errors: Iterable[str]) -> list[str]:
-    """The headers that these errors miss."""
+    """Return the headers that these errors report as not found."""
     return [one or other for error in errors for one, other in _MISSING.findall(error)]
 
 
 def is_named(headers: Iterable[str], names: Iterable[str]) -> bool:
-    """Whether any of the names is plainly one of these libraries'."""
+    """Whether any of `names` has the prefix of a library that owns one of `headers`."""
     prefixes = [HOST[header].prefix for header in headers]
     return any(re.match(f"(?i)_*(?:{prefix})", name) for name in names for prefix in prefixes)
 
 
 def is_used(headers: Iterable[str], errors: Iterable[str]) -> bool:
-    """Whether the errors of a compile with stand-ins are for want of these libraries."""
+    """Whether the errors of a compile with stand-ins name something from these libraries."""
     headlines = "\n".join(error.partition("\n")[0] for error in errors)
     return is_named(headers, re.findall(r'"(\w+)', headlines))
 
 
 def advice(errors: Iterable[str], cuda: int) -> Iterator[str]:
-    """The package of each header that these errors miss."""
+    """Yield a sentence that says which package to install, for each missing header."""
     for name in dict.fromkeys(missing(errors)):
         if library := owner(name):
             package = library.package

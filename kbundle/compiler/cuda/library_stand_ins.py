@@ -1,8 +1,9 @@
-"""Stand-ins for host libraries' headers, which kernel files often include and never use.
+"""Makes stand-ins for host libraries' headers, which kernel files often include and never use.
 
-A header that is installed, and that NVRTC cannot parse, is reduced to its directives, so its macros
-are the real ones. One that is absent has next to nothing in its place, and leaves a mark in the
-log: any macro that is then tested and undefined might have been the header's.
+A header that is installed, but that NVRTC cannot parse, is reduced to its directives, so its macros
+keep their real values. A header that is absent gets a nearly empty stand-in, which leaves a mark in
+the log. Any macro that is tested after that mark, and is undefined, might have come from the
+header.
 """
 
 import os
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.compiler.cuda import directives, libraries
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.sandbox import Sandbox
 
 _MARK = "kbundle-absent"
@@ -22,7 +23,7 @@ _TOOLKITS = re.compile(
     r"cuda(?!Profiler|_profiler)|cuComplex|(?:crt|cub|nv|thrust)/"
     r"|(?:builtin|device|driver|host|library|surface|texture|vector)_"
 )
-"""What a library includes and a kernel may use."""
+"""Matches the toolkit's headers. A kernel may use these, so they are never reduced."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class StandIns:
         return bool(self.absent or self.reduced)
 
     def texts(self, folders: Sequence[str] = ()) -> dict[str, str]:
-        """By name. `folders` have the headers to reduce."""
+        """Return the text of each stand-in, by name. The headers to reduce are in `folders`."""
         texts = {}
         for header in sorted(self.absent):
             names = ("cuda_runtime.h", *libraries.HOST[header].brings.split())
@@ -50,8 +51,11 @@ def find(name: str, folders: Iterable[str]) -> str | None:
     return next(filter(os.path.isfile, (f"{folder}/{name}" for folder in folders)), None)
 
 
-def doubts(log: str, sandbox: Sandbox) -> list[Doubt]:
-    """From the log of a compile whose sources were `reporting`."""
+def branch_risks(log: str, sandbox: Sandbox) -> list[BranchRisk]:
+    """Find the undefined macros that were tested after an absent header was included.
+
+    `log` is from a compile whose sources were rewritten by `directives.reporting`.
+    """
     if not (mark := _MARKED.search(log)):
         return []
     tests = directives.undefined_tests(log[mark.start() :])
@@ -60,7 +64,8 @@ def doubts(log: str, sandbox: Sandbox) -> list[Doubt]:
     headers = tuple(dict.fromkeys(_MARKED.findall(log)))
     tested = ", ".join(name or "a macro" for name in names)
     cause = f"`#if` took {tested} as undefined, without the header {' or '.join(headers)}"
-    return [Doubt(cause, "If that defines any of them, install it", headers, tuple(names))]
+    fix = "If that header defines any of them, install it"
+    return [BranchRisk(cause, fix, headers, tuple(names))]
 
 
 def _mark(header: str) -> str:
@@ -68,7 +73,7 @@ def _mark(header: str) -> str:
 
 
 def _reduce(name: str, text: str, folders: Sequence[str]) -> tuple[str, list[str]]:
-    """A header's directives, and the headers that it includes and that need the same."""
+    """Return a header's directives, and the headers that it includes, which need reducing too."""
     lines, included = [], []
     for kind, rest in directives.directives(text):
         line = f"#{kind} {rest}\n"

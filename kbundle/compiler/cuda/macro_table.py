@@ -1,9 +1,12 @@
-"""The macros that nvcc's device pass has on x86-64 Linux, less those that NVRTC has alike.
+"""Lists the macros of nvcc's device pass on x86-64 Linux, except those that NVRTC defines alike.
 
-`macros.txt` is what `python -m tests.compiler.cuda.macro_table` derives from `nvcc -E`. A line in
-brackets lists dialects, and then the headers that bring the macros below it: none, if nvcc has them
-unasked. The first lists all of both. Any other line is names, and the value that each expands to.
-Those under `<libraries>` come only with CUB and its kin, so they are doubted and never defined.
+`python -m tests.compiler.cuda.macro_table` derives `macros.txt` from `nvcc -E`. A heading has C++
+dialects in brackets, followed by the headers that define the macros below it. It lists no header if
+nvcc always defines those macros. The first heading lists every dialect and every header. Any other
+line has names, and the value that each of them expands to.
+
+The macros under `<libraries>` come only with CUB and similar libraries. They are never defined, and
+a test of one is reported as a risk.
 """
 
 from functools import cache
@@ -34,7 +37,7 @@ def dialects() -> list[str]:
 
 
 def headers() -> tuple[str, ...]:
-    """Those of which the table knows every macro."""
+    """Return the headers whose macros are all in the table."""
     return _heading(_lines()[0])[1]
 
 

@@ -19,7 +19,7 @@ _NVRTC_ONLY = re.compile(
     r"|__SIGNED_CHARS__|__ARRAY_OPERATORS|__PLACEMENT_DELETE|__VARIADIC_TEMPLATES"
     r"|__CHAR16_T_AND_CHAR32_T"
 )
-"""What NVRTC may define, and nvcc does only if the table says so."""
+"""Matches the macros that NVRTC may define. nvcc defines one only if it is in the table."""
 _WITH_ARGUMENTS = {
     "__GNUC_PREREQ": "(a, b) ({__GNUC__} * 1000 + {__GNUC_MINOR__} >= (a) * 1000 + (b))",
     "__GLIBC_PREREQ": "(a, b) ({__GLIBC__} * 1000 + {__GLIBC_MINOR__} >= (a) * 1000 + (b))",
@@ -28,7 +28,7 @@ _WITH_ARGUMENTS = {
     **dict.fromkeys(("UINT64_C", "UINTMAX_C"), "(n) n##ULL"),
     "UINT32_C": "(n) n##U",
 }
-"""Those that conditions use. The table has no bodies."""
+"""The bodies of the function-like macros that conditions use. The table has no bodies."""
 _INSIDE = "__KB_INSIDE"
 
 
@@ -50,7 +50,7 @@ class HostMacros:
         self._governing, pasted = directives.governing_names(texts, self._table)
         mentioned = self._governing | directives.reserved_names(texts)
         self._names = {n for n in mentioned if n in self._table or _NVRTC_ONLY.fullmatch(n)}
-        # What is pasted, or pasted together, can only go by its own name.
+        # A macro that is an operand or a result of `##` cannot be renamed.
         self._kept = {n for n in self._names & self._table.keys() if any(n in p for p in pasted)}
         self._renamed = self._names - self._kept
         self._late: list[str] = []
@@ -59,7 +59,7 @@ class HostMacros:
         return directives.renamed(text, self._renamed)
 
     def opening(self) -> str:
-        """Defines those that nvcc has before it reads a source."""
+        """Return the definitions of the macros that nvcc has before it reads a source."""
         return "".join(self._define(name) for name in self._brought_by(None))
 
     @property
@@ -67,32 +67,36 @@ class HostMacros:
         return any(self._table[name].headers for name in self._names & self._table.keys())
 
     def mount_headers(self, sandbox: Sandbox) -> str:
-        """A folder to search before the stand-ins, whose headers add what they would under nvcc."""
+        """Mount a folder of standard headers that define the macros that they would under nvcc.
+
+        The compiler must search this folder before the stand-ins.
+        """
         texts = {header: self._wrapped(header) for header in macro_table.headers()}
         return sandbox.mount_texts("macros", texts)
 
     def supply(self, undefined: Iterable[str]) -> bool:
-        """Add those of the names that code has missed, and say whether there were any.
+        """Define the table's macros that errors report as `undefined`. Return whether any is new.
 
-        It takes an error to ask for them, since a source for NVRTC may declare such a name itself.
+        A macro is added only after such an error, since a source written for NVRTC may declare that
+        name itself.
         """
         known = {n for n in undefined if n in self._table and self._table[n].value != UNKNOWN}
         self._late += (new := sorted(known - self._names - {*self._late}))
         return bool(new)
 
     def closing(self, headers: Sequence[str]) -> str:
-        """What was supplied, after `headers`, which the source did not ask for."""
+        """Return includes of the implicit `headers`, followed by the macros that `supply` added."""
         lines = [f"#define {_INSIDE}", *(f"#include <{h}>" for h in headers), f"#undef {_INSIDE}"]
         lines += (f"#ifndef {n}\n#define {n} {self._table[n].value}\n#endif" for n in self._late)
         return "\n".join(lines) + "\n"
 
-    def unsure(self, undefined: Iterable[str]) -> list[str]:
-        """Of names that were tested and undefined, those that a host header defines."""
+    def from_host_headers(self, undefined: Iterable[str]) -> list[str]:
+        """Return those of the `undefined` names that a host header would define."""
         return [name for name in undefined if name in self._table and self._table[name].headers]
 
     @property
     def guessed(self) -> list[str]:
-        """The names that matter, if the table is for another processor or dialect."""
+        """The macros that can affect a condition, if the table is for another CPU or dialect."""
         return [] if self._is_exact else sorted(self._names & self._governing)
 
     def _brought_by(self, header: str | None) -> list[str]:
@@ -108,11 +112,15 @@ class HostMacros:
                 r"{(\w+)}", lambda part: macro_table.macros("default")[part[1]].value, body
             )
             return f"#define {RENAMED}{name}{body}\n"
-        # NVRTC or a stand-in may have one that is unknown. If not, its use is an error.
+        # NVRTC or a stand-in may define a macro whose value is UNKNOWN. If not, using it fails.
         return f"#define {RENAMED}{name} {name if value == UNKNOWN else value}\n"
 
     def _wrapped(self, header: str) -> str:
-        """What a stand-in includes in turn adds nothing, as the real header may not include it."""
+        """Return a header that includes the stand-in for `header`, and then defines its macros.
+
+        An include from inside another stand-in defines nothing, since the real header may not have
+        that include.
+        """
         once = "".join(
             f"#ifndef __KB_HAS_{name}\n#define __KB_HAS_{name}\n{self._define(name)}#endif\n"
             for name in self._brought_by(header)

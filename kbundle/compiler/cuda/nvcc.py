@@ -1,7 +1,7 @@
-"""nvcc, for sources that need host headers or hold host code. Only the device half is compiled.
+"""Compiles with nvcc the sources that need host headers or hold host code.
 
-It stops at PTX and is then run again to assemble, since in between the PTX tells each entry's
-symbol and is cleared of the toolkit's folder.
+Only the device code is compiled. nvcc runs twice: first to PTX, and then to assemble it. In
+between, kbundle reads each entry's symbol from the PTX, and removes the toolkit's folder from it.
 """
 
 import os
@@ -22,7 +22,7 @@ from kbundle.compiler.cuda import (
     wrapper,
 )
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.cuda.library_stand_ins import StandIns
 from kbundle.compiler.cuda.ptx import kernel_symbols
 from kbundle.compiler.jobs import CrashError, Unit
@@ -85,7 +85,7 @@ class Nvcc:
         ]
 
     def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
-        """The symbols are always known here, so no other kernel is ever assembled."""
+        """Compile to a cubin. `only` is not needed, since no other kernel is ever assembled."""
         if not (attempt := self.translate(entries)).succeeded:
             return attempt
         kernels = sorted(set(attempt.symbols.values()) & set(kernel_symbols(attempt.ptx)))
@@ -111,11 +111,11 @@ class Nvcc:
     def diagnose(self, epilogue: str) -> str:
         return self._to_ptx(epilogue)[1]
 
-    def doubts(self) -> list[Doubt]:
-        return library_stand_ins.doubts(self._log, self._sandbox)
+    def branch_risks(self) -> list[BranchRisk]:
+        return library_stand_ins.branch_risks(self._log, self._sandbox)
 
     def finds(self, headers: Sequence[str]) -> bool:
-        """Whether it has any of these headers."""
+        """Whether nvcc finds any of these headers."""
         tests = "".join(f"#if __has_include(<{name}>)\n{_FOUND}\n#endif\n" for name in headers)
         output, _ = self._run(self._write(wrapper.NAME, tests), ["-E"])
         return output is None or _FOUND.encode() in output
@@ -144,7 +144,7 @@ class Nvcc:
         self._log = log
         for path in sorted(self._sandbox.reads) if self._reports else ():
             if path.startswith("/"):
-                self._sandbox.ask_for(path)
+                self._sandbox.note_absolute(path)
         return output, directives.as_written(log)
 
     def _include(self, folder: str) -> str:
@@ -158,7 +158,7 @@ class Nvcc:
         return path
 
     def _run(self, source: str, options: list[str]) -> tuple[bytes | None, str]:
-        """The output, or None if nvcc found fault with the code, and the log."""
+        """Run nvcc, and return its output and log. The output is None if the code has an error."""
         (output := Path(self._sandbox.private("output"))).unlink(missing_ok=True)
         with nvcc_lookups.watching(self._sandbox, self._nvcc, self._host) as preload:
             done = subprocess.run(
@@ -178,13 +178,13 @@ class Nvcc:
         if "host_config.h" in own:
             raise CompileError(
                 f"{where}: nvcc {self.toolchain['nvcc']} does not support this host compiler.",
-                "Name an older one with -ccbin in `options`.",
+                "Name an older host compiler with -ccbin in `options`.",
             )
         if own.startswith("nvcc fatal") or BAD_PTXAS_OPTION.search(own):
             raise RecipeError(
                 f"{where}: nvcc {self.toolchain['nvcc']} refuses one of `options`, or the target "
                 f"{self._unit.target}: {own.rstrip('.')}.",
-                "Remove or correct it.",
+                "Remove or correct that option or target.",
             )
         if not wrapper.errors(log) and not _CODE_ERROR.search(own):
             raise CrashError(f"nvcc {describe_exit(done.returncode)}: {own[-300:]}")

@@ -1,6 +1,7 @@
-"""Learns every path that nvcc's preprocessor tries, with a library that the host compiler builds.
+"""Logs every path that nvcc's preprocessor tries, by preloading a small library.
 
-`-M` would not do: it lists no path that was tried and not found, and nothing after an error.
+The host compiler builds that library. `-M` would not do: it lists no path that was tried and not
+found, and nothing after an error.
 """
 
 import os
@@ -21,7 +22,7 @@ _LOG = f"{PRIVATE}lookups"
 
 @contextmanager
 def watching(sandbox: Sandbox, nvcc: CompilerBinary, host: CompilerBinary) -> Iterator[str]:
-    """Gives the library to preload, and tells `sandbox` of the paths as the block ends."""
+    """Yield the library to preload. When the block ends, record the tried paths in `sandbox`."""
     library = _library(sandbox.scratch, host.path)
     (log := Path(_LOG)).write_bytes(b"")
     yield sandbox.mount(os.path.basename(library), library)

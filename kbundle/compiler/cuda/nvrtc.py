@@ -1,4 +1,4 @@
-"""NVRTC, through cuda.bindings. A program takes many name expressions and parses headers once."""
+"""Compiles with NVRTC, through cuda.bindings. Many entries share one parse of the headers."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from kbundle.compiler.cuda import (
     wrapper,
 )
 from kbundle.compiler.cuda.batch import BAD_PTXAS_OPTION, CompileAttempt
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.cuda.library_stand_ins import StandIns, find
 from kbundle.compiler.cuda.nvrtc_source import NvrtcSource
 from kbundle.compiler.cuda.toolkit import STAND_INS, find_nvrtc
@@ -34,7 +34,7 @@ _NVCC_ONLY = (
     "--Xcudafe",
     "--Werror",
     "--compiler-bindir",
-    # Nobody is shown its warnings, and `doubts` reads them.
+    # The user never sees NVRTC's warnings, and `branch_risks` needs them.
     "--disable-warnings",
 )
 _IMPLICIT = {
@@ -47,12 +47,18 @@ _IMPLICIT = {
     r'"std" has no member "numeric_limits"': "limits",
     r'"std" has no member "(is_|enable_if|conditional|remove_|decay|integral_c)': "type_traits",
 }
-"""The header for each name that nvcc declares implicitly, by NVRTC's error for it. A header is
-added only after that error, since a source may declare the name itself."""
+"""Maps NVRTC's error for a name that nvcc declares implicitly to the header that declares it.
+
+A header is added only after that error, since a source may declare the name itself.
+"""
 _UNDEFINED = re.compile(r'error[^:]*: identifier "(\w+)" is undefined')
 _UNANNOTATED = "--device-as-default-execution-space"
-"""Added only after an error asks for it, since it makes CUB leave 50% more unused variables in a
-cubin. A macro sweep always has it, or each candidate would need two precompiled headers."""
+"""The option that treats unannotated functions as device code.
+
+It is added only after an error asks for it, since it makes CUB leave 50% more unused variables in a
+cubin. A macro sweep with a precompiled header always has it, or each candidate would need two such
+headers.
+"""
 _SYNTAX_ONLY = "--fdevice-syntax-only"
 _WARN_OF_UNDEFINED = "--diag-warn=193"
 _Result = nvrtc.nvrtcResult
@@ -69,7 +75,8 @@ class Nvrtc:
         if unit.target.sm not in (supported := nvrtc.nvrtcGetSupportedArchs()[1]):
             raise RecipeError(
                 f"targets: NVRTC {self.toolchain['nvrtc']} cannot compile for {unit.target}. "
-                f"It knows {', '.join(f'sm_{sm}' for sm in supported)}."
+                f"It supports {', '.join(f'sm_{sm}' for sm in supported)}.",
+                "Remove that target, or install a release of NVRTC that supports it.",
             )
         mounted = [sandbox.mount(f"cuda{n}", folder) for n, folder in enumerate(toolkit.include)]
         self._mounted = [*mounted, wheels.mount(sandbox, self.cuda)]
@@ -77,7 +84,7 @@ class Nvrtc:
         wheels.note(sandbox, self.cuda, source.reduced)
         self._toolkit = (STAND_INS, *toolkit.include)
         hoisted = precompiled.hoistable(unit, sandbox.read, self._toolkit) if hoist else []
-        # A stand-in's mark would be missing from the log of a compile that only loads it.
+        # A precompiled stand-in would leave no mark in the logs of later compiles.
         hoisted = [*takewhile(lambda name: name not in source.reduced, hoisted)]
         self._opening = source.opening
         if hoisted:
@@ -103,44 +110,46 @@ class Nvrtc:
 
     @property
     def hoisted_too_much(self) -> bool:
-        """Whether a header of the toolkit's, read ahead of the macros, may have read a user's."""
+        """Whether a toolkit header, hoisted above the macros, may have read a user's file."""
         if not self._precompiled:
             return False
         return precompiled.replaces_toolkit_header(self._unit, self._sandbox, self._toolkit)
 
     def compile(self, entries: Sequence[str], only: Sequence[str] | None) -> CompileAttempt:
         # What ships never depends on which headers a worker happened to have precompiled.
-        return self._compile("", entries, self._real(only), None if only else self._precompiled)
+        return self._compile(
+            "", entries, self._cubin_options(only), None if only else self._precompiled
+        )
 
     def translate(self, entries: Sequence[str]) -> CompileAttempt:
-        return self._compile("", entries, [self._virtual])
+        return self._compile("", entries, [self._ptx_option])
 
     def resolve(self, entries: Sequence[str]) -> CompileAttempt:
-        return self._compile("", entries, [self._virtual, _SYNTAX_ONLY])
+        return self._compile("", entries, [self._ptx_option, _SYNTAX_ONLY])
 
     def assemble(self, ptx: str, symbols: Sequence[str]) -> CompileAttempt:
-        """NVRTC takes no PTX, but its assembler takes a further file beside an empty program's."""
+        """Assemble PTX by passing it to ptxas beside an empty program, since NVRTC takes no PTX."""
         Path(path := self._sandbox.private(wrapper.PTX_NAME)).write_bytes(os.fsencode(ptx))
-        options = [*self._real(symbols), *self._options, f"--ptxas-options={path}"]
+        options = [*self._cubin_options(symbols), *self._options, f"--ptxas-options={path}"]
         return self._run("", [], options, None)
 
     def diagnose(self, epilogue: str) -> str:
-        return self._compile(epilogue, [], [self._virtual, _SYNTAX_ONLY]).log
+        return self._compile(epilogue, [], [self._ptx_option, _SYNTAX_ONLY]).log
 
-    def doubts(self) -> list[Doubt]:
-        return self._source.doubts(self._log)
+    def branch_risks(self) -> list[BranchRisk]:
+        return self._source.branch_risks(self._log)
 
     def installed(self, headers: Iterable[str]) -> frozenset[str]:
         return frozenset(name for name in headers if find(name, self._mounted))
 
-    def _real(self, only: Sequence[str] | None) -> list[str]:
+    def _cubin_options(self, only: Sequence[str] | None) -> list[str]:
         options = [f"--gpu-architecture={self._unit.target}"]
         if only:
             options.append(f"--ptxas-options=--entry={','.join(dict.fromkeys(only))}")
         return options
 
     @property
-    def _virtual(self) -> str:
+    def _ptx_option(self) -> str:
         return f"--gpu-architecture={self._unit.target}".replace("=sm_", "=compute_")
 
     def _compile(
@@ -227,7 +236,7 @@ class Nvrtc:
         own = ("/proc/", "/dev/", "/sys/", os.path.realpath(self._sandbox.scratch))
         for path in map(tidied, tried):
             if path.startswith("/") and not path.startswith((*own, str(self._sandbox.scratch))):
-                self._sandbox.ask_for(path)
+                self._sandbox.note_absolute(path)
 
     def _check(self, status: Any, log: str) -> None:
         own = wrapper.tool_lines(log)
@@ -235,7 +244,7 @@ class Nvrtc:
             raise RecipeError(
                 f"{self._unit.program.source}: NVRTC refuses one of `options`, or the target "
                 f"{self._unit.target}: {own.strip()}.",
-                "Remove or correct it.",
+                "Remove or correct that option or target.",
             )
         if status not in (_Result.NVRTC_SUCCESS, _Result.NVRTC_ERROR_COMPILATION):
             raise CrashError(f"{status.name} {log.strip()}")

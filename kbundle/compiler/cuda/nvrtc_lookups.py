@@ -1,6 +1,6 @@
-"""Learns every path that NVRTC tries, by standing in for the C library's functions that it imports.
+"""Logs every path that NVRTC tries, by intercepting its calls into the C library.
 
-NVRTC has no option for this, and a list of the files that it read would not do: a path that was
+NVRTC has no option for this. A list of the files that it read would not do, since a path that was
 tried and not found decides the outcome too.
 """
 
@@ -26,7 +26,7 @@ _tried: set[bytes] = set()
 
 @contextmanager
 def watching(library: str) -> Iterator[set[str]]:
-    """Gives a set that is filled as the block ends."""
+    """Yield a set that is filled, when the block ends, with the paths that NVRTC tried."""
     _install(library)
     _tried.clear()
     paths: set[str] = set()
@@ -36,7 +36,7 @@ def watching(library: str) -> Iterator[set[str]]:
 
 @cache
 def _install(library: str) -> list[Any]:
-    """The stand-ins are returned only so that they stay alive."""
+    """Redirect the library's file calls. The callbacks are returned only to keep them alive."""
     libc, stand_ins = ctypes.CDLL(None), []
     # A handle is the library's link map, which starts with the address that it is loaded at.
     base = ctypes.c_size_t.from_address(ctypes.CDLL(library)._handle).value
@@ -51,7 +51,7 @@ def _install(library: str) -> list[Any]:
 
 
 def _imports(library: str) -> Iterator[tuple[str, int]]:
-    """Where the library keeps the address of each function of interest."""
+    """Yield each intercepted function, with the offset at which the library keeps its address."""
     with open(library, "rb") as file:
         elf: Any = ELFFile(file)
         relocations = elf.get_section_by_name(".rela.plt")

@@ -1,4 +1,4 @@
-"""A translation unit as NVRTC is shown it, so that it takes the branches that nvcc would."""
+"""Rewrites a translation unit for NVRTC, so that it takes the same `#if` branches as under nvcc."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from kbundle.compiler.cuda import (
     user_files,
     wrapper,
 )
-from kbundle.compiler.cuda.doubts import Doubt
+from kbundle.compiler.cuda.branch_risks import BranchRisk
 from kbundle.compiler.cuda.library_stand_ins import StandIns, find
 from kbundle.compiler.cuda.macros import HostMacros
 from kbundle.compiler.cuda.toolkit import STAND_INS
@@ -22,7 +22,7 @@ from kbundle.model.encoding import digest
 from kbundle.model.errors import listing
 
 _POP_MACRO = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+(?=pop_macro\b)", re.MULTILINE)
-"""NVRTC ignores it."""
+"""Matches `#pragma pop_macro`. NVRTC would ignore it, so it is turned into an error."""
 _HOST_HEADER = re.compile(
     r"\w+$|(?:bits|experimental|ext|linux|sys)/"
     r"|(?:\w+intrin|complex|ctype|cxxabi|endian|errno|features|fenv|omp|pthread|stdarg|unistd)\.h$"
@@ -34,23 +34,23 @@ class NvrtcSource:
     def __init__(
         self, unit: Unit, sandbox: Sandbox, installed: Sequence[str], stand_ins: StandIns
     ) -> None:
-        """`installed` are the folders of the toolkit, and last that of the wheels."""
+        """`installed` lists the toolkit's include folders, followed by the folder of the wheels."""
         self._sandbox, self._installed, self._absent = sandbox, installed, stand_ins.absent
         self._own = user_files.texts(sandbox, installed)
         opening, self._closing = wrapper.opening(unit, sandbox), wrapper.closing(unit, sandbox)
         made_up = stand_ins.texts(installed)
         self.reduced = sorted(made_up.keys() - stand_ins.absent)
-        """The installed headers that it has read."""
+        """The installed headers that were read and reduced to their directives."""
         self._wrapper = [opening, self._closing]
         texts = [*self._wrapper, *self._own.values(), *made_up.values()]
         self.macros = HostMacros(unit.program.options, texts)
-        # To skip a header that it has read, NVRTC takes `link/../a.h` for `a.h`.
+        # NVRTC mistakes `link/../a.h` for `a.h` when it skips headers that it has already read.
         lines = (each.rest for text in texts for each in directives.directives(text))
         self._may_confuse_files = bool(sandbox.snapshot.links) and any(
             re.search(r"\.\./|/\.\.", line) for line in chain(unit.program.include, lines)
         )
         self.reports = bool(stand_ins) or self.macros.depends_on_headers
-        """Whether `doubts` needs a warning for each undefined name that is tested."""
+        """Whether the compiler must warn of each undefined macro tested, for `branch_risks`."""
         self.opening = self.macros.opening() + self._rewrite(opening)
         self.folders = [*map(sandbox.path, unit.program.include)]
         if self.macros.depends_on_headers:
@@ -65,7 +65,7 @@ class NvrtcSource:
         return self.macros.closing(implicit) + self._rewrite(self._closing + epilogue)
 
     def show(self) -> None:
-        """Put the user's files in the sandbox as they are to be compiled."""
+        """Write the rewritten text of the user's files into the sandbox."""
         texts = {path: self._rewrite(text) for path, text in self._own.items()}
         if self._may_confuse_files:
             for path, text in texts.items():
@@ -73,8 +73,8 @@ class NvrtcSource:
                 texts[path] = directives.always_opened(text, identity)
         user_files.show(self._sandbox, texts)
 
-    def doubts(self, log: str) -> list[Doubt]:
-        return [*library_stand_ins.doubts(log, self._sandbox), *self._doubts(log)]
+    def branch_risks(self, log: str) -> list[BranchRisk]:
+        return [*library_stand_ins.branch_risks(log, self._sandbox), *self._macro_risks(log)]
 
     def _rewrite(self, text: str) -> str:
         text = self.macros.rename(text)
@@ -82,25 +82,26 @@ class NvrtcSource:
             text = _POP_MACRO.sub("#error ", text)
         return directives.reporting(text) if self.reports else text
 
-    def _doubts(self, log: str) -> Iterator[Doubt]:
+    def _macro_risks(self, log: str) -> Iterator[BranchRisk]:
         if guessed := self.macros.guessed:
             cause = f"{listing(guessed)} may differ on this processor or with this -std"
-            yield Doubt(cause, _USE_NVCC)
+            yield BranchRisk(cause, _USE_NVCC)
         tests = directives.undefined_tests(log)
         undefined = dict.fromkeys(name for path, name in tests if self._sandbox.holds(path))
-        if (names := self.macros.unsure(undefined)) and (header := self._untabled_header()):
-            yield Doubt(
+        names = self.macros.from_host_headers(undefined)
+        if names and (header := self._untabled_header()):
+            yield BranchRisk(
                 f"`#if` took {', '.join(names)} as undefined, which {header} may bring under nvcc",
                 "Include the standard header that defines it first, or compile with nvcc",
             )
         for name in sorted(set(self._sandbox.tried_in(self._installed[-1])) - self._absent):
-            is_hosts = _HOST_HEADER.match(name) or libraries.owner(name)
-            if is_hosts and not find(name, self._installed) and name in self._named():
+            is_host_header = _HOST_HEADER.match(name) or libraries.owner(name)
+            if is_host_header and not find(name, self._installed) and name in self._named():
                 cause = f"`__has_include` did not find {name}"
-                yield Doubt(cause, _USE_NVCC, (name,), stands=False)
+                yield BranchRisk(cause, _USE_NVCC, (name,), always_reported=False)
 
     def _untabled_header(self) -> str | None:
-        """One of the toolkit's that the source names, and whose host headers are not known."""
+        """Name a toolkit header that the source includes, and whose macros are not in the table."""
         for name in sorted(self._named() - {*macro_table.headers(), *self.reduced}):
             if find(name, self._installed):
                 return name
@@ -108,7 +109,7 @@ class NvrtcSource:
         return "the toolkit's folder in `include`" if len(files) > len(self._own) else None
 
     def _named(self) -> set[str]:
-        """What may be a header's name, in the directives of the files that were read."""
+        """Return everything that looks like a header's name in the directives that were read."""
         read = {data.decode("latin-1") for data in self._sandbox.texts()}
         own = {*self._own.values()}
         texts = [t for t in read if t.removeprefix(user_files.BYTE_ORDER_MARK) in own]

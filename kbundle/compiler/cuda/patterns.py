@@ -1,4 +1,4 @@
-"""Lists the kernels that an `entry` pattern matches, under names that are themselves entries."""
+"""Lists the kernels that an `entry` pattern matches. Each name in the list is a valid `entry`."""
 
 import re
 from collections import Counter
@@ -14,12 +14,13 @@ _LIBRARIES = ("cub::", "thrust::", "cuda::")
 
 
 def listed_kernels(ptx: str) -> dict[str, str]:
-    """The name of each of the user's own kernels, by symbol."""
+    """Return the name of each of the user's own kernels, by symbol."""
     names = {symbol: entry_name(symbol) for symbol in kernel_symbols(ptx)}
     return {symbol: name for symbol, name in names.items() if not name.startswith(_LIBRARIES)}
 
 
 def is_spellable(name: str) -> bool:
+    """Whether C++ can refer to the kernel by this name. It cannot if the name holds a lambda."""
     return not re.search(r"^_Z|[{}]", name)
 
 

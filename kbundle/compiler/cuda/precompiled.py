@@ -33,13 +33,13 @@ _INCLUDE = re.compile(rb'%b(?:#[ \t]*include[ \t]*([<"])([^>"\n]+)[>"]|\Z)' % _G
 _TESTED = re.compile(rb"#[ \t]*(?:(?:el)?if(?:n?def)?\b([^\n/]*)|(?:define|undef)[ \t]+(\w+))")
 _MOST_FILES = 100
 _HEAP = 1 << 30
-"""CUB needs over 300 MB, and NVRTC precompiles nothing if its heap is too small."""
+"""The size of NVRTC's heap for precompiling, which fails if it is small. CUB needs over 300 MB."""
 
 
 def hoistable(
     unit: Unit, read: Callable[[str], bytes | None], toolkit: tuple[str, ...]
 ) -> list[str]:
-    """The headers that can be included ahead of the unit's swept macros, if that is worthwhile."""
+    """Return the headers that can be included ahead of the swept macros, if that is worthwhile."""
     if not unit.constants:
         return []
 
@@ -48,7 +48,7 @@ def hoistable(
     seen: set[str] = set()
 
     def follow(path: str) -> bool:
-        """Whether the file holds nothing but includes, so that the search can go on after it."""
+        """Collect the file's opening includes. Return whether it holds nothing else."""
         seen.add(posixpath.normpath(path))
         text = re.sub(rb"\\\r?\n", b"", (read(path) or b"").removeprefix(b"\xef\xbb\xbf"))
         position = 0
@@ -92,7 +92,7 @@ def _in_toolkit(name: str, toolkit: tuple[str, ...]) -> bool:
 
 @cache
 def _tested_macros(toolkit: tuple[str, ...]) -> frozenset[str]:
-    """Every name that a header tests or defines."""
+    """Return every name that a header of the toolkit tests or defines."""
     files = {os.path.join(at, n) for top in toolkit for at, _, names in os.walk(top) for n in names}
     texts = (Path(file).read_bytes().replace(b"\\\n", b"") for file in files)
     found = {condition or name for text in texts for condition, name in _TESTED.findall(text)}
@@ -103,7 +103,7 @@ class PrecompiledHeader:
     """A worker's one precompiled header. It is hundreds of megabytes, and valid in one process."""
 
     _not_found: ClassVar[list[str]] = []
-    """What the compile that made it looked for in vain. One that uses it does not look again."""
+    """The paths that were missing when the header was made. Later compiles do not try them."""
 
     def __init__(self, sandbox: Sandbox, is_tainted: Callable[[], bool]) -> None:
         self._is_tainted = is_tainted
@@ -111,7 +111,7 @@ class PrecompiledHeader:
         self._creating: Path | None = None
 
     def options(self, key: Sequence[str]) -> list[str]:
-        """The options that use the header made under `key`, or else make it."""
+        """Return the options that use the header made under `key`, or that make it."""
         path = self._folder / f"{digest(list(key))}.pch"
         self._creating = None
         if path.exists() and all(self._sandbox.read(other) is None for other in self._not_found):
@@ -124,7 +124,7 @@ class PrecompiledHeader:
         return ["--pch-messages=false", f"--create-pch={path}"]
 
     def finish(self, handle: Any) -> None:
-        """After a compile, keep a header that it made only if that is whole and the toolkit's."""
+        """Delete the header that a compile just made, if it is broken or holds a user's file."""
         if not self._creating:
             return
         sandbox = self._sandbox

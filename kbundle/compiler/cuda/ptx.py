@@ -1,4 +1,4 @@
-"""The outline of a module's PTX: its variables, and what each function refers to."""
+"""Parses the outline of a module's PTX: its variables, and what each function refers to."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -6,7 +6,7 @@ from functools import cached_property
 
 NAME = re.compile(r"[%A-Za-z_$][\w$]*")
 COMMENTS = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-"""Of PTX and of C alike. The group is a string, in which no comment starts."""
+"""Matches a comment in PTX or C. Group 1 matches a string instead, in which no comment starts."""
 _DECLARATION = re.compile(
     r"^(?:\.(?:visible|weak|common) )?\.(global|const) (?:\.attribute\(\S+\) )?(?:\.align \d+ )?"
     r"\.([a-z])(\d+) ([\w$]+)(?:\[(\d+)\])?(?: = (.*))?;$",
@@ -23,7 +23,7 @@ class Ptx:
 
     @cached_property
     def variables(self) -> dict[str, re.Match[str]]:
-        """By symbol. The groups are space, type, bits, symbol, count and initial value."""
+        """Each declaration by symbol. The groups are space, type, bits, symbol, count, value."""
         return {match[4]: match for match in _DECLARATION.finditer(self._text)}
 
     @cached_property
@@ -32,7 +32,7 @@ class Ptx:
         return set(re.findall(r"^\.extern \.func\s+(?:\([^)]*\)\s*)?([\w$]+)", self._text, re.M))
 
     def reachable(self, roots: Iterable[str]) -> Iterator[tuple[str, str, list[str]]]:
-        """Each function and variable that `roots` lead to: its symbol, text and names."""
+        """Yield the symbol, text and names of each function and variable that `roots` lead to."""
         seen = set(queue := list(dict.fromkeys(roots)))
         for symbol in queue:
             if symbol in self._bodies:
@@ -62,7 +62,7 @@ def kernel_symbols(ptx: str) -> list[str]:
 
 
 def without_other_kernels(ptx: str, symbols: Collection[str]) -> str:
-    """NVVM's PTX, less kernels that the assembler would parse only to drop."""
+    """Remove from NVVM's PTX the kernels not in `symbols`, so the assembler need not parse them."""
     kept, dropped, position = [], set(), 0
     headings = list(_HEADING.finditer(ptx))
     for heading, following in zip(headings, [*headings[1:], None], strict=True):

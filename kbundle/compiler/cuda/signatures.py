@@ -1,7 +1,7 @@
-"""A kernel's parameter types, as the compiler resolved them.
+"""Reads a kernel's parameter types, as the compiler resolved them.
 
 A cubin gives only sizes, which cannot tell `int` from `float`. So each entry also instantiates a
-variable template on its function type, whose mangled name then spells that type out.
+*probe*: a variable template on the kernel's function type, whose mangled name spells that type.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _PACKED = {
     "float4": "float32",
 }
 _ADDRESS = re.compile(r"&\((?:[\w:]+ )*([\w:]+(?:<[^()]*>)?)\([^()]*\)\)")
-"""A function as a template argument, which is demangled with its parameters."""
+"""Matches a function used as a template argument, which is demangled with its parameters."""
 
 
 def function_type(entry: str) -> str:
@@ -31,18 +31,24 @@ def probe(entry: str) -> str:
 
 
 def parameters(symbol: str, slots: list[ParameterSlot]) -> tuple[Parameter, ...]:
-    """From a probe's symbol, or one that `tells_types`. Raises ValueError if it cannot be read."""
+    """Read the parameters from a probe's symbol, or from a kernel's if `spells_types` allows.
+
+    Raises ValueError if the symbol cannot be read.
+    """
     return tuple(parameter(*pair) for pair in zip(parameter_types(symbol), slots, strict=True))
 
 
 def parameter_types(symbol: str) -> list[str]:
-    """Raises ValueError if the symbol spells none."""
+    """Return the parameter types in a mangled symbol. Raises ValueError if it has no such list."""
     spelled = demangle(symbol).replace("__kbundle::opaque", "struct")
     return split_arguments(spelled[_last_group(spelled) + 1 : spelled.rindex(")")])
 
 
-def tells_types(symbol: str) -> bool:
-    """Whether a kernel's own symbol does. It cannot resolve a member type, or tell an enum."""
+def spells_types(symbol: str) -> bool:
+    """Whether a kernel's own symbol gives all of its parameter types, so it needs no probe.
+
+    A symbol does not resolve a member type, or tell an enum from a struct.
+    """
     if not demangle(symbol).endswith(")"):
         return False
     bare = (re.sub(r"\bconst\b|\bvolatile\b|\*", "", t).strip() for t in parameter_types(symbol))
@@ -50,13 +56,13 @@ def tells_types(symbol: str) -> bool:
 
 
 def entry_name(symbol: str) -> str:
-    """`void ns::scale<float, 4>(float*)` gives `ns::scale<float, 4>`."""
+    """Return a symbol's entry: `ns::scale<float, 4>` for `void ns::scale<float, 4>(float*)`."""
     name = _ADDRESS.sub(r"&\1", plain_name(symbol).removeprefix("void "))
     return name[: _last_group(name)] if name.endswith(")") else name
 
 
 def _last_group(text: str) -> int:
-    """Where the last pair of parentheses opens."""
+    """Return the position at which the last pair of parentheses opens."""
     depth = 0
     for position in reversed(range(text.rindex(")") + 1)):
         depth += (text[position] == ")") - (text[position] == "(")
@@ -93,7 +99,7 @@ def demangle(symbol: str) -> str:
 
 
 def plain_name(symbol: str) -> str:
-    """A symbol as the source spells it, without the scopes that only the compiler knows of."""
+    """Demangle a symbol, and drop the scopes that the compiler added to the source's name."""
     return re.sub(r"\(anonymous namespace\)::|_INTERNAL_\w+::", "", demangle(symbol))
 
 

@@ -42,13 +42,16 @@ class CompilerBinary:
 
     @property
     def prefix(self) -> str:
-        """The folder that has its `bin`."""
+        """The installation's folder, which holds `bin`."""
         return os.path.dirname(os.path.dirname(os.path.realpath(self.path)))
 
 
 @contextmanager
 def plain_environment() -> Iterator[None]:
-    """Only what finds the tools. They read many other variables, and no key holds those."""
+    """Keep only the environment variables that locate the tools, until the block ends.
+
+    The compilers read many other variables, and no cache key covers those.
+    """
     before = os.environ.copy()
     os.environ.clear()
     os.environ.update({n: before[n] for n in _NEEDED_VARIABLES if n in before}, LC_ALL="C")
@@ -60,7 +63,7 @@ def plain_environment() -> Iterator[None]:
 
 
 def find_nvcc() -> CompilerBinary | None:
-    """KBUNDLE_NVCC overrides the search. If it is set but empty, there is no nvcc."""
+    """Find nvcc. KBUNDLE_NVCC overrides the search, and if it is empty there is no nvcc."""
     if (chosen := os.environ.get("KBUNDLE_NVCC")) is None:
         # PATH goes first: pathfinder's last resort starts another Python.
         chosen = behind(shutil.which("nvcc")) or _installed_nvcc()
@@ -68,7 +71,10 @@ def find_nvcc() -> CompilerBinary | None:
 
 
 def find_host(tool: str) -> CompilerBinary | None:
-    """The compiler that nvcc preprocesses with: HOST, or HOST and then what `-ccbin` named."""
+    """Find the compiler that nvcc preprocesses with.
+
+    `tool` is HOST, followed by the value of `-ccbin` if the program has that option.
+    """
     if chosen := tool.removeprefix(HOST).strip() or os.environ.get("NVCC_CCBIN"):
         names = [os.path.join(chosen, "g++") if os.path.isdir(chosen) else chosen]
     else:
@@ -89,7 +95,7 @@ def nvcc_tools(program: Program) -> Toolchain:
 
 
 def missing_tool_remedy(tools: Toolchain) -> str | None:
-    """How to install the first of `nvcc_tools` that is absent, or None if all are there."""
+    """Say how to install the first of `nvcc_tools` that is absent. Return None if none is."""
     remedies = {
         "nvcc": "install nvcc (kbundle's `nvcc` extra has it)",
         HOST: "install g++, which nvcc needs",
@@ -98,7 +104,7 @@ def missing_tool_remedy(tools: Toolchain) -> str | None:
     if absent is None:
         return None
     if absent == "nvcc" and (chosen := os.environ.get("KBUNDLE_NVCC")):
-        return f"correct KBUNDLE_NVCC, since {chosen} is no nvcc"
+        return f"correct KBUNDLE_NVCC, since {chosen} is not a working nvcc"
     return remedies.get(absent, f"install the {absent}, which -ccbin names")
 
 
@@ -144,7 +150,7 @@ def find_nvrtc() -> NvrtcToolkit | None:
 
 
 def _release(library: str, version: str) -> str:
-    """The API gives no patch number, but the banner that the library puts on its PTX does."""
+    """Read NVRTC's full version from the banner that it puts on PTX. The API omits the patch."""
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as image:
         start = image.rfind(f"release {version}, V".encode())
         match = re.search(rb"V([\d.]+)", image[start : start + 40]) if start >= 0 else None

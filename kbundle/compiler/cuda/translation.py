@@ -18,7 +18,7 @@ from kbundle.compiler.sandbox import Sandbox
 
 
 def whole_ptx(compiler: Compiler) -> str:
-    """With the kernels that the source itself defines. Raises SourceError."""
+    """Return the PTX of every kernel that the source itself defines. Raises SourceError."""
     if not (attempt := compiler.translate([])).succeeded:
         raise SourceError(wrapper.errors(attempt.log) or [attempt.log])
     return attempt.ptx
@@ -28,7 +28,7 @@ def translate(compiler: Compiler, sandbox: Sandbox) -> Outcome:
     names = listed_kernels(ptx := whole_ptx(compiler))
     counts = Counter(names.values())
     symbols = {name: s for s, name in names.items() if counts[name] == 1 and is_spellable(name)}
-    spelled = {name: symbol for name, symbol in symbols.items() if signatures.tells_types(symbol)}
+    spelled = {name: symbol for name, symbol in symbols.items() if signatures.spells_types(symbol)}
     if unknown := [name for name in symbols if name not in spelled]:
         found = compiler.resolve(unknown)
         spelled |= {n: probe for n, probe in found.probes.items() if found.symbols[n] == symbols[n]}

@@ -1,4 +1,4 @@
-"""Which of a sandbox's files are the user's own, and their text as a compiler is to see it."""
+"""Picks out the user's own files in a sandbox, and changes what a compiler sees of them."""
 
 import os
 import re
@@ -12,7 +12,7 @@ _NOTICE = re.compile(r"NOTICE TO (?:LICENSEE|USER)|NVIDIA_COPYRIGHT|LLVM|(?i:pro
 
 
 def texts(sandbox: Sandbox, toolkit: Sequence[str] = ()) -> dict[str, str]:
-    """By real path, a character for each byte. A copy of a `toolkit` header is not the user's."""
+    """Return the user's files by real path, as Latin-1, except copies of `toolkit` headers."""
     found = sandbox.snapshot.found.items()
     # NVRTC takes a byte order mark for a stray token.
     every = {p: f.data.decode("latin-1").removeprefix(BYTE_ORDER_MARK) for p, f in found if f.data}
@@ -24,7 +24,10 @@ def show(sandbox: Sandbox, changed: Mapping[str, str]) -> None:
 
 
 def _is_copy(path: str, text: str, toolkit: Sequence[str]) -> bool:
-    """The toolkit's own folder may be in `include`, or CCCL vendored."""
+    """Whether a file is really one of the toolkit's headers.
+
+    The toolkit's own folder may be in `include`, or the project may vendor CCCL.
+    """
     if not toolkit:
         return False
     if _CCCL.search(path) and re.search("NVIDIA|LLVM|generated|_CCCL_", text[:2000]):

@@ -1,4 +1,4 @@
-"""A module's `__device__` and `__constant__` variables, and which of them its kernels write.
+"""Lists a module's `__device__` and `__constant__` variables, and which of them are written.
 
 The cubin cannot tell a read from a write, so this follows addresses through the PTX. It errs
 towards "written": an address that goes anywhere but into a load counts as a write.
@@ -26,9 +26,13 @@ _ONLY_READS = {"ld", "ldu", "prefetch", "setp"}
 def variables(
     ptx: Ptx, kernels: Collection[str], annotated: Collection[str]
 ) -> tuple[Variable, ...]:
-    """NVRTC also emits every constexpr constant, so an unused variable must be `annotated`."""
+    """List the variables that the user's source declares.
+
+    NVRTC also emits every constexpr constant, so an unused global variable counts only if its name
+    is in `annotated`.
+    """
     every = list(ptx.variables.values())
-    declared = [match for match in every if not is_toolkits(match[4])]
+    declared = [match for match in every if not is_toolkit_symbol(match[4])]
     mutable = {match[4] for match in declared if match[1] == "global"}
     initializers = {name for match in every for name in NAME.findall(match[6] or "")}
     written = initializers & mutable
@@ -48,20 +52,21 @@ def variables(
     return tuple(sorted(found, key=lambda variable: variable.symbol))
 
 
-def is_toolkits(symbol: str) -> bool:
+def is_toolkit_symbol(symbol: str) -> bool:
     if scope := _INTERNAL.search(symbol):
         symbol = symbol[: scope.start()] + symbol[scope.end(1) + int(scope[1]) :]
     return bool(_TOOLKIT.match(symbol))
 
 
 def annotated_names(sources: Iterable[bytes]) -> list[str]:
-    """The names that a `__device__` declaration may be declaring."""
+    """Return the names that a `__device__` or `__managed__` declaration may be declaring."""
     declarations = (text for source in sources for text in _ANNOTATED.findall(source))
     names = {n for text in declarations for n in re.findall(rb"\w+", _BRACKETED.sub(b" ", text))}
     return sorted(name.decode() for name in names)
 
 
 def _escaping(body: str, names: set[str]) -> set[str]:
+    """Return the variables among `names` whose address is used for anything but a read."""
     origins = {name: {name} for name in names}
     text = re.sub(r"^\s*\.loc\b.*|[{}]", " ", body, flags=re.MULTILINE)
     matches = filter(None, map(_INSTRUCTION.match, text.split(";")))

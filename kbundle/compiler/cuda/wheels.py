@@ -1,7 +1,7 @@
-"""The headers of NVIDIA's installed wheels, as one folder that the compilers search last.
+"""Merges the headers of NVIDIA's installed wheels into one folder that compilers search last.
 
-What a compile finds or misses there is recorded under a `<root>`, so installing, upgrading or
-removing a wheel recompiles just what depends on it.
+Each path that a compile tries there is recorded under the label `<wheels for CUDA N>`. So
+installing, upgrading or removing a wheel recompiles only what depends on that wheel.
 """
 
 import glob
@@ -22,7 +22,7 @@ def mount(sandbox: Sandbox, cuda: int) -> str:
 
 
 def note(sandbox: Sandbox, cuda: int, names: Iterable[str]) -> None:
-    """A compiler tried these paths inside that folder."""
+    """Record that a compiler tried these paths inside the merged folder."""
     for name in names:
         path = f"<wheels for CUDA {cuda}>/{name}"
         sandbox.note_outside(locate(path) or os.devnull, path, system=True)
@@ -31,13 +31,16 @@ def note(sandbox: Sandbox, cuda: int, names: Iterable[str]) -> None:
 def locate(path: str) -> str | None:
     if not (match := _ROOT.fullmatch(path)):
         return None
-    top = _tops(int(match[1])).get(match[2])
+    top = _top_level_paths(int(match[1])).get(match[2])
     return top and top + match[3]
 
 
 @cache
-def _tops(cuda: int) -> dict[str, str]:
-    """Where each name at the top of the folder leads. Another CUDA's wheels only fill gaps."""
+def _top_level_paths(cuda: int) -> dict[str, str]:
+    """Map each name at the top of the merged folder to its real path.
+
+    Wheels for another major version of CUDA supply only the names that are still missing.
+    """
 
     def rank(folder: str) -> int:
         release = re.search(r"/cu(\d+)/include$", folder)
@@ -54,6 +57,6 @@ def _tops(cuda: int) -> dict[str, str]:
 @cache
 def _merged(scratch: Path, cuda: int) -> str:
     (folder := scratch / f"wheels{cuda}").mkdir()
-    for name, target in _tops(cuda).items():
+    for name, target in _top_level_paths(cuda).items():
         (folder / name).symlink_to(target)
     return str(folder)

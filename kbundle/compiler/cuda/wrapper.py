@@ -1,4 +1,4 @@
-"""The small program that wraps a user's source, and what its error messages say of each entry."""
+"""Writes the small program that wraps a user's source, and assigns its errors to entries."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -25,13 +25,16 @@ _TRAIL = re.compile(r" at line \d+ of (?:kbundle-entry-\d+|__nv_name_map)")
 
 
 def opening(unit: Unit, sandbox: Sandbox) -> str:
-    """The probes come first, where no macro of the user's can reach them."""
+    """Return the wrapper's start: the probes, and then the recipe's `defines`.
+
+    The probes come first, so that no macro of the user's can change them.
+    """
     probes = f'#include "{sandbox.mount("std", STAND_INS)}/kbundle/probes.h"\n'
     return probes + _defines(dict(unit.program.defines), without=unit.constants)
 
 
 def closing(unit: Unit, sandbox: Sandbox) -> str:
-    """The macros that vary between candidates, and then the source."""
+    """Return the wrapper's end: the macros that vary between candidates, and then the source."""
     swept = _defines({name: macro_text(value) for name, value in unit.constants.items()}, {})
     return f'{swept}#include "{sandbox.path(unit.program.source)}"\n'
 
@@ -43,12 +46,12 @@ def _defines(macros: Mapping[str, str], without: Mapping[str, object]) -> str:
 
 
 def line_of(index: int) -> str:
-    """Makes the compiler's errors name the entry that the next line is about."""
+    """Return a `#line` directive that makes errors on the next line name the entry at `index`."""
     return f'#line 1 "kbundle-entry-{index}"'
 
 
 def instantiations(entries: Sequence[str]) -> str:
-    """Each entry on a line of its own, which the compiler then names in its errors.
+    """Return code that instantiates each entry on its own line, which errors then name.
 
     An error caused by a name expression does not say which expression it was.
     """
@@ -61,7 +64,7 @@ def instantiations(entries: Sequence[str]) -> str:
 
 
 def errors(log: str) -> list[str]:
-    """A log's errors, each with its notes and its trail of instantiations."""
+    """Split a log into its errors, each with its notes and its trail of instantiations."""
     return [block.rstrip() for block in _DIAGNOSTIC.split(log) if _ERROR.match(block)]
 
 
@@ -76,7 +79,7 @@ def place(error: str) -> str:
 
 
 def is_deliberate(error: str) -> bool:
-    """Whether it is the source's way to refuse a candidate, as it would with any compiler."""
+    """Whether the error is a `static_assert`, which would fail under any compiler."""
     return headline(error).startswith("static assertion failed")
 
 
@@ -85,9 +88,9 @@ def names_entry(error: str) -> bool:
 
 
 def blame(entries: Sequence[str], log: str, traced: str) -> dict[str, str]:
-    """Assign the errors of `log` to entries, given that of the program with `instantiations`.
+    """Assign the errors in `log` to entries. Return nothing if any error is the source's own.
 
-    Empty if any of them is the source's own.
+    `traced` is the log of the same program with `instantiations` appended.
     """
     real = {headline(error) for error in errors(log)}
     blamed: dict[str, list[str]] = {}
@@ -101,7 +104,7 @@ def blame(entries: Sequence[str], log: str, traced: str) -> dict[str, str]:
 
 
 def explain(entry: str, found: Sequence[str]) -> str:
-    """Errors, without the generated code that the user never wrote."""
+    """Format an entry's errors, without the generated code that the user never wrote."""
     if not (generated := [error for error in found if error.startswith(_GENERATED)]):
         inside_probes = [error for error in found if "/kbundle/probes.h" in place(error)]
         return not_a_kernel(entry) if inside_probes else _TRAIL.sub("", summary(found))
@@ -116,7 +119,7 @@ def explain(entry: str, found: Sequence[str]) -> str:
 
 
 def summary(found: Sequence[str]) -> str:
-    """The first errors. One missing declaration can bring on a hundred."""
+    """Join the first few errors, since one missing declaration can cause a hundred."""
     rest = [f"... and {len(found) - _MOST_ERRORS} more."] if len(found) > _MOST_ERRORS else []
     return "\n".join([*found[:_MOST_ERRORS], *rest])
 
@@ -126,7 +129,7 @@ def not_a_kernel(entry: str) -> str:
 
 
 def tool_lines(log: str) -> str:
-    """The tools' own messages, without the lines that quote the source or diagnose it."""
+    """Return the tools' own messages, without quoted source, its warnings and its assertions."""
     lines = log.splitlines()
     return "\n".join(
         line

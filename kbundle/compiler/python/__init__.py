@@ -1,1 +1,1 @@
-"""What the languages whose kernels are Python functions share."""
+"""Code shared by the languages whose kernels are Python functions."""

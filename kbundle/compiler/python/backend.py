@@ -1,4 +1,4 @@
-"""The base of the languages whose `entry` names a Python function, which the table must fit."""
+"""The base class for languages whose `entry` is a Python function, which the table must fit."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -27,9 +27,10 @@ class PythonBackend(Backend):
     keys = ("signature", "generic")
 
     def real_targets(self, targets: tuple[Target, ...]) -> tuple[Target, ...]:
-        """From 9.0 on, Triton and cuTile write code for one capability only, whatever is asked.
+        """Replace each target with the native target of each capability that it stands for.
 
-        Under the name sm_100 it would be offered to a 10.3 device, which cannot load it.
+        From 9.0 on, Triton and cuTile write code for one capability only, whatever is asked. Under
+        the name sm_100, that code would be offered to a 10.3 device, which cannot load it.
         """
         real = set()
         for target in targets:
@@ -41,7 +42,7 @@ class PythonBackend(Backend):
         return True
 
     def expand_table(self, table: Setting) -> Setting:
-        """With `generic`, an integer's fixed `:N` becomes a parameter that may be 1 too."""
+        """With `generic`, turn each integer's `:N` into a parameter whose values are N and 1."""
         types = table["signature"].table() if table["generic"].flag() else {}
         fixed = {arg: m for arg, kind in types.items() if (m := _FIXED.fullmatch(kind.line()))}
         if not fixed:
@@ -69,7 +70,7 @@ class PythonBackend(Backend):
     def complete_program(
         self, table: Setting, program: Program, rules: Rules, info: SourceInfo
     ) -> Program:
-        """Calls each argument what the function calls it, not what `args` does."""
+        """Check the table, and rename its arguments from the names in `args` to the function's."""
         _check_against_function(table, program, rules, info)
         own = dict(zip(rules.args, info.args, strict=True))
         return replace(
@@ -100,12 +101,12 @@ class PythonBackend(Backend):
 def _check_against_function(
     table: Setting, program: Program, rules: Rules, info: SourceInfo
 ) -> None:
-    """Refuse what a Python kernel would otherwise ignore."""
+    """Raise for a table whose keys do not fit the function, or that the function would ignore."""
     pairs = zip(rules.args, info.args, strict=False)
     if len(rules.args) != len(info.args) or any(a != b and a in info.args for a, b in pairs):
         raise table["args"].error(
             f"{program.entry} takes ({', '.join(info.args)}).",
-            "Name those in that order, or remove this key.",
+            "List those names in that order, or remove this key.",
         )
     for name, item in table["signature"].table().items():
         if name not in (*rules.args, *info.args):

@@ -9,7 +9,7 @@ from kbundle.model.recipe import Program
 
 
 def import_roots(program: Program) -> list[str]:
-    """Where a Python source's imports are looked for."""
+    """Return the folders that are searched for a Python source's imports."""
     return list(dict.fromkeys([posixpath.dirname(program.source) or ".", *program.include, "."]))
 
 
@@ -18,14 +18,14 @@ def names_module(source: str) -> bool:
 
 
 def files_of(module: str, folders: Iterable[str]) -> list[str]:
-    """Those that importing `module` from one of `folders` would run, if they were there."""
+    """Return the paths that importing `module` from `folders` would run, if they existed."""
     parts = [part for part in module.split(".") if part]
     stems = ("/".join([f, *parts[:n]]) for f in folders for n in range(len(parts) + 1))
     return [tidied(stem + end) for stem in stems for end in (".py", "/__init__.py")]
 
 
 def import_candidates(program: Program, path: str, text: bytes) -> list[str]:
-    """The files that a module's `import` statements would run, if they were there."""
+    """Return the paths that a module's `import` statements would run, if they existed."""
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):

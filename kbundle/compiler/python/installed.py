@@ -1,6 +1,6 @@
-"""The installed packages that sources have imported into a worker, which outcomes depend on.
+"""Tracks the installed packages that sources import into a worker, since outcomes depend on them.
 
-There is no telling which of their modules a constant came from, so every one counts.
+There is no telling which module a constant came from, so every imported module counts.
 """
 
 import os
@@ -19,13 +19,14 @@ ROOT = "<python>/"
 _VERSIONED = {"triton", "cuda", "kbundle", *sys.stdlib_module_names}
 _ASK_NO_DEVICE = ("torch", "numpy")
 _files: dict[str, tuple[str, object]] = {}
-"""By the name that every machine has for it: where a file is, and how it was when imported."""
+"""Each imported file's location and its status at import, by a name that no machine changes."""
 _imported_for: set[Target] = set()
 
 
 @contextmanager
 def tracking(sandbox: Sandbox, target: Target) -> Iterator[None]:
-    # A package cannot be imported twice, and may have read the device as it was.
+    # A package cannot be imported twice, so it keeps its old text, and any answers that it got
+    # from an earlier target's device.
     if _imported_for - {target} or any(_state(place) != then for place, then in _files.values()):
         raise SpentWorkerError
     before = set(sys.modules)
@@ -43,7 +44,7 @@ def tracking(sandbox: Sandbox, target: Target) -> Iterator[None]:
 
 
 def locate(path: str) -> str | None:
-    """Found as an import would find it, with nothing imported."""
+    """Find the file for a `<python>/` path as an import would, without importing anything."""
     top, _, rest = path.removeprefix(ROOT).partition("/")
     spec = _spec(top.partition(".")[0], tuple(sys.path))
     if spec and not rest:
@@ -72,7 +73,7 @@ def _uses_compiler(module: ModuleType) -> bool:
 
 
 def _from_package(name: str, file: str) -> str | None:
-    """`a/b/c.py` for the module `a.b.c`. None for one that is known under another's name."""
+    """Return `a/b/c.py` for the module `a.b.c`, or None if the module's name is an alias."""
     depth = name.count(".") + 1 + os.path.basename(file).startswith("__init__.")
     parts = file.split("/")[-depth:]
     same = parts[0].partition(".")[0] == name.partition(".")[0]

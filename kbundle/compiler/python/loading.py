@@ -37,7 +37,7 @@ class Rejected(Exception):
 def run_job(
     job: Job, sandbox: Sandbox, toolchain: Toolchain, work: Callable[[Any], Outcome]
 ) -> Outcome:
-    """Import the job's source, and hand what its entry names to `work`."""
+    """Import the job's source, and call `work` with the object that its entry names."""
     program, (entry,) = job.unit.program, job.entries
     _read_imports(program, sandbox)
     with installed.tracking(sandbox, job.unit.target), _importable(program, sandbox):
@@ -54,12 +54,15 @@ def run_job(
         except Rejected as rejection:
             return Outcome(toolchain, rejected={entry: str(rejection)})
         finally:
-            users = (m for name, m in list(sys.modules.items()) if _is_users(name, m))
+            users = (m for name, m in list(sys.modules.items()) if _is_user_module(name, m))
             sandbox.note(vars(module).get("__file__") or "" for module in users)
 
 
 def _read_imports(program: Program, sandbox: Sandbox) -> None:
-    """There is no telling which imports shape the code, so all count, and all that they pass by."""
+    """Record as read every path that the source's imports would try, recursively.
+
+    There is no telling which imports affect the code, so all of them count.
+    """
     queue, seen = [program.source], set()
     if names_module(program.source):
         queue += files_of(program.source, import_roots(program))
@@ -89,7 +92,9 @@ def _importable(program: Program, sandbox: Sandbox) -> Iterator[None]:
     finally:
         os.chdir(folder)
         # Installed packages stay: importing one twice is slow, and often unsafe.
-        for name in [n for n, m in sys.modules.items() if n not in before and _is_users(n, m)]:
+        for name in [
+            n for n, m in sys.modules.items() if n not in before and _is_user_module(n, m)
+        ]:
             del sys.modules[name]
         for place in [place for place in sys.path_importer_cache if f"{place}/".startswith(HERE)]:
             del sys.path_importer_cache[place]
@@ -99,7 +104,7 @@ def _importable(program: Program, sandbox: Sandbox) -> Iterator[None]:
         os.environ.update(environment)
 
 
-def _is_users(name: str, module: object) -> bool:
+def _is_user_module(name: str, module: object) -> bool:
     # Not `getattr`, which makes a lazy module load.
     fields = object.__getattribute__(module, "__dict__") if type(module) is ModuleType else {}
     spec = fields.get("__spec__")

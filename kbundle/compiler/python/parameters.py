@@ -1,4 +1,4 @@
-"""From the types in a `signature` to the parameters of a compiled function."""
+"""Turns the types in a `signature` into the parameters of a compiled function."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from kbundle.model.errors import CompileError
 
 
 def parse_multiple(name: str, digits: str | None) -> int:
-    """The number after a colon in a signature."""
+    """Parse the number after a colon in a signature, which must be a power of two."""
     if (number := int(digits or 1)).bit_count() != 1 or number >= 1 << 31:
         raise Rejected(f"signature.{name}: {number} is not a power of two. Write one, such as 16.")
     return number
@@ -19,7 +19,7 @@ def parse_multiple(name: str, digits: str | None) -> int:
 def with_parameters(
     function: Function, slots: Sequence[ParameterSlot], parameters: list[Parameter]
 ) -> Function:
-    """`function` with these parameters, each where the cubin's own table has it."""
+    """Return `function` with these parameters, at the offsets in the cubin's parameter table."""
     expected, found = [p.size for p in parameters], [slot.size for slot in slots]
     if expected != found:
         raise CompileError(

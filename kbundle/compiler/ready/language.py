@@ -1,4 +1,4 @@
-"""What a table of ready code means."""
+"""Defines how a recipe's table is interpreted when its source is ready code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,7 +18,10 @@ class ReadyLanguage(Language, ABC):
 
     @abstractmethod
     def made_for(self, own: Target, listed: Target) -> Target | None:
-        """The target that a file for `own` gives a recipe that lists `listed`, if it gives any."""
+        """Return the target of the code that a file for `own` gives for the `listed` target.
+
+        Return None if the file gives no code for that target.
+        """
 
     def serves(self, own: Target, target: Target) -> bool:
         """Whether a file for `own` gives code for every device that runs `target`."""
@@ -45,7 +48,10 @@ class ReadyLanguage(Language, ABC):
     def bind(
         self, program: Program, params: Mapping[str, Value]
     ) -> tuple[Program, dict[str, Value]]:
-        """Types change no code, so tables that differ in them still share a module."""
+        """Fill in the parameters, and drop the signature.
+
+        Types change no code, so tables that differ only in their types still share a module.
+        """
         source, entry = filled(program.source, params), filled(program.entry, params)
         return replace(program, source=source, entry=entry, include=(), signature=()), {}
 

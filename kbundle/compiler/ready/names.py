@@ -18,7 +18,7 @@ class Match(NamedTuple):
 
 
 class Names:
-    """The kernels of the files that one `source` names."""
+    """An index of the kernels in the files that one `source` names."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
@@ -28,7 +28,7 @@ class Names:
                 self._by_symbol.setdefault(symbol, []).append(Match(piece, symbol))
 
     def listed(self, pattern: str = "*") -> list[str]:
-        """An entry for each match. It is the symbol where a name would not single that out."""
+        """Return an entry for each kernel that matches: its name if unique, or else its symbol."""
         return sorted(
             name if self._singles_out(name) else symbol
             for symbol, name in self._plain.items()
@@ -59,5 +59,5 @@ class Names:
 
 
 def _loosely(name: str) -> str:
-    """So that `tile<float,4>` finds `tile<float, 4u>`."""
+    """Normalize a template's name, so that `tile<float,4>` finds `tile<float, 4u>`."""
     return re.sub(r"\s|(?<=\d)(?:u|u?ll?)(?=\s*[,>])", "", name) if "<" in name else name

@@ -1,4 +1,4 @@
-"""The parameters of a ready kernel: sizes from its code, types from its name or its table."""
+"""Works out a ready kernel's parameters: sizes from its code, and types from its name or table."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from kbundle.binaries.cubin import ParameterSlot
 from kbundle.compiler.cuda import signatures
 from kbundle.model.code import Parameter
 from kbundle.model.dtypes import DTYPES
+from kbundle.model.errors import RecipeError
 
 NULL = "null"
 """The type of a parameter that is always 0, and that calls leave out."""
@@ -15,7 +16,11 @@ _FIXED_SIZES = {"pointer": 8, "tensormap": 128}
 
 
 def from_symbol(symbol: str, slots: Sequence[ParameterSlot]) -> tuple[Parameter, ...]:
-    """A name counts only if it fits the code: Numba's list an array, and its code takes seven."""
+    """Read the parameter types from a mangled name, or leave the parameters untyped.
+
+    The name is trusted only if it fits the code. Numba's names list an array as one parameter,
+    where the code takes seven.
+    """
     untyped = tuple(Parameter("untyped", f"{s.size} bytes", s.offset, s.size) for s in slots)
     try:
         named = signatures.parameters(symbol, list(slots))
@@ -28,12 +33,13 @@ def from_symbol(symbol: str, slots: Sequence[ParameterSlot]) -> tuple[Parameter,
 
 
 def declared(types: Mapping[str, str], found: Sequence[Parameter]) -> tuple[Parameter, ...]:
-    """Raises ValueError if a table's `signature` does not fit what was `found` in the code."""
+    """Apply a table's `signature` to the parameters `found`. Raises RecipeError if they differ."""
     if len(types) != len(found):
-        raise ValueError(
+        raise RecipeError(
             f"{len(types)} types are listed, but the kernel has {len(found)} parameters "
-            f'({", ".join(p.type for p in found)}). List each in order, with "{NULL}" for one '
-            "that is always 0, such as the scratch pointers that Triton adds."
+            f"({', '.join(p.type for p in found)}).",
+            f'List each in order, with "{NULL}" for one that is always 0, such as the scratch '
+            "pointers that Triton adds.",
         )
     return tuple(map(_declared, types, types.values(), found))
 
@@ -47,30 +53,35 @@ def _declared(name: str, spelling: str, found: Parameter) -> Parameter:
     element = re.sub(r"\bconst\b|\*", "", parameter.type).strip()
     opaque = element in ("void", "char", "struct") or parameter.kind == "tensormap"
     if multiple or not (parameter.dtype or opaque) or kind == "void":
-        raise ValueError(
-            f'{name} has the unknown type {spelling!r}. Write one such as "int", "const half*", '
-            f'"*fp16", "void*", "CUtensorMap", "struct" or "{NULL}".'
+        raise RecipeError(
+            f"{name} has the unknown type {spelling!r}.",
+            'Write one such as "int", "const half*", "*fp16", "void*", "CUtensorMap", "struct" '
+            f'or "{NULL}".',
         )
     if (size := _size(parameter)) not in (None, slot.size):
-        raise ValueError(
+        raise RecipeError(
             f"{name} is `{spelling}`, of {size} bytes, but the kernel's parameter there has "
-            f"{slot.size}. Correct the type or the order."
+            f"{slot.size}.",
+            "Correct the type or the order.",
         )
     typed = parameter.dtype and found.dtype and parameter.kind == found.kind
     if typed and parameter.dtype != found.dtype:
-        raise ValueError(
-            f"{name} is `{spelling}`, but the kernel's symbol says `{found.type}`. "
-            "Correct the type, or the file."
+        raise RecipeError(
+            f"{name} is `{spelling}`, but the kernel's symbol says `{found.type}`.",
+            "Correct the type, or the file.",
         )
     if kind == spelling.strip():
         return parameter
     if parameter.kind != "pointer" and "int" not in (parameter.dtype or ""):
-        raise ValueError(f"{name} is `{spelling}`, but only a pointer or an integer takes :16.")
+        raise RecipeError(
+            f"{name} is `{spelling}`, but only a pointer or an integer takes :16.",
+            "Remove the :16.",
+        )
     return replace(parameter, multiple_of=16)
 
 
 def _as_demangled(spelling: str) -> str:
-    """`*fp16`, Triton's `*kfp16` and `const half *`, in the form that `signatures` reads."""
+    """Convert `*fp16`, Triton's `*kfp16` or `const half *` to the form that `signatures` reads."""
     words = re.sub(r"^\*k", "*const ", spelling).replace("*", " ").split()
     bare = " ".join(word for word in words if word not in ("const", "__restrict__"))
     if "*" not in spelling:

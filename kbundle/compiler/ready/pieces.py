@@ -1,4 +1,4 @@
-"""Reads what a file of ready code holds, and what keeps any of that from being used."""
+"""Splits a file of ready code into pieces, and finds the flaws that make a piece unusable."""
 
 import hashlib
 import itertools
@@ -13,11 +13,12 @@ from kbundle.binaries import elf, fatbin
 from kbundle.binaries.cubin import Cubin, CubinError, as_tile_kernel
 from kbundle.compiler.cuda.ptx import COMMENTS
 from kbundle.compiler.cuda.signatures import plain_name
-from kbundle.compiler.cuda.variables import is_toolkits
+from kbundle.compiler.cuda.variables import is_toolkit_symbol
 from kbundle.compiler.jobs import Outcome
 from kbundle.compiler.ready import parameters
 from kbundle.model.code import Function, Module, StoredImage, Variable
 from kbundle.model.encoding import digest
+from kbundle.model.errors import Error
 from kbundle.model.targets import Target
 
 _PTX_OPENING = re.compile(r"\s*\.version\s+[\d.]+\s+\.target\s+(?:sm|compute)_(\d+)([af]?)")
@@ -25,7 +26,7 @@ PTX_KERNEL = re.compile(r"\.entry\s+([\w$%]+)[^{;]*\{")
 _FORMATS = {".cubin": "a cubin", ".fatbin": "a fatbin", ".ptx": "PTX"}
 _AGAIN = "Make or copy it again."
 _TAGS = ("cute::", "cutlass::")
-"""Their headers put empty constants, such as `cute::_`, into every module. Each takes a byte."""
+"""Namespaces whose headers put empty one-byte constants, such as `cute::_`, into every module."""
 
 
 class Piece(NamedTuple):
@@ -34,38 +35,44 @@ class Piece(NamedTuple):
     path: str
     member: int
     target: Target | None
-    """None for a fatbin with no machine code."""
+    """The target of the code. It is None for a fatbin with no machine code."""
     symbols: tuple[str, ...] | None
-    """None if they cannot be read."""
+    """The symbols of the piece's kernels, or None if they cannot be read."""
     size: int = 0
-    """Of its cubin, so 0 for PTX."""
+    """The size of the cubin in bytes. It is 0 for PTX."""
     flaw: str = ""
-    """Why it cannot be used, and the fix, to follow its path."""
+    """Why the piece cannot be used, as the rest of a sentence that starts with its path."""
+    fix: str = ""
+
+
+class UnreadableFileError(Error):
+    """A file is so damaged, or so unlike ready code, that even its target is unknown."""
 
 
 def read_pieces(path: str, data: bytes, suffixes: Sequence[str]) -> list[Piece]:
-    """`suffixes` are those of the formats to accept.
+    """Return the pieces of a file. `suffixes` are those of the formats to accept.
 
-    Raises ValueError, with the cause and fix, only if there is no telling what the file is for.
+    A problem is normally recorded as a piece's `flaw`. Raises UnreadableFileError only if the
+    file's target cannot be told. Its cause is written to follow the path.
     """
     actual, named = _format(data), os.path.splitext(path)[1]
     expected = [named] if named in suffixes else suffixes
     wanted = " or ".join(_FORMATS[suffix] for suffix in expected)
     if not actual:
         if data.startswith(b"version https://git-lfs"):
-            raise ValueError("is a Git LFS pointer. Run `git lfs pull`.")
-        raise ValueError(f"is {'not ' + wanted if data else 'empty'}. {_AGAIN}")
+            raise UnreadableFileError("is a Git LFS pointer.", "Run `git lfs pull`.")
+        raise UnreadableFileError(f"is {'not ' + wanted if data else 'empty'}.", _AGAIN)
     if elf.is_host_code(data):
-        raise ValueError(f"is host code. {elf.EXTRACT}")
+        raise UnreadableFileError("is host code.", elf.EXTRACT)
     pieces = [_ptx_piece(path, data)] if actual == ".ptx" else _cubin_pieces(path, data)
     if actual in expected:
         return pieces
-    flaw = f"is {_FORMATS[actual]}, not {wanted}. Rename it to end in {actual}."
-    return [piece._replace(symbols=None, flaw=flaw) for piece in pieces]
+    flaw, fix = f"is {_FORMATS[actual]}, not {wanted}.", f"Rename it to end in {actual}."
+    return [piece._replace(symbols=None, flaw=flaw, fix=fix) for piece in pieces]
 
 
 def outcome_of(piece: Piece, read: Callable[[], bytes]) -> Outcome:
-    """The module of a piece of machine code, and every function in it. `read` gives its file."""
+    """Return the module and the functions of a piece of machine code. `read` returns its file."""
     image = StoredImage(piece.size, lambda: image_of(piece, read()))
     cubin = Cubin(bytes(image))
     functions, values = {}, cubin.initial_values()
@@ -84,7 +91,7 @@ def image_of(piece: Piece, data: bytes) -> bytes:
 
 
 def ptx_text(data: bytes) -> str:
-    """Without comments, and with every line where it was."""
+    """Decode PTX and remove its comments, keeping the line numbers."""
     text = os.fsdecode(data.removeprefix(b"\xef\xbb\xbf").rstrip(b"\0")).replace("\r\n", "\n")
     return COMMENTS.sub(lambda match: match[1] or "\n" * match[0].count("\n") or " ", text)
 
@@ -95,11 +102,12 @@ def function_of(cubin: Cubin, symbol: str) -> Function:
 
 
 def variables_of(cubin: Cubin) -> tuple[Variable, ...]:
-    """Machine code does not show which of them are written, so all that can be count as such."""
+    """List a cubin's variables. Machine code does not show writes, so all but constants count."""
     return tuple(
         Variable(plain_name(symbol), symbol, size, constant=constant, written=not constant)
         for symbol, size, constant in cubin.variables()
-        if not is_toolkits(symbol) and not (size == 1 and plain_name(symbol).startswith(_TAGS))
+        if not is_toolkit_symbol(symbol)
+        and not (size == 1 and plain_name(symbol).startswith(_TAGS))
     )
 
 
@@ -114,8 +122,8 @@ def _ptx_piece(path: str, data: bytes) -> Piece:
     assert opening
     target, code = Target(int(opening[1]), opening[2]), re.sub(r'"[^"\n]*"', "", text)
     if code.count("{") > code.count("}"):
-        flaw = f"is truncated: it ends inside a function. {_AGAIN}"
-        return Piece(path, 0, target, None, flaw=flaw)
+        flaw = "is truncated: it ends inside a function."
+        return Piece(path, 0, target, None, flaw=flaw, fix=_AGAIN)
     return Piece(path, 0, target, tuple(PTX_KERNEL.findall(code)))
 
 
@@ -127,9 +135,9 @@ def _cubin_pieces(path: str, data: bytes) -> list[Piece]:
             members = [fatbin.Member(elf.capability(data), partial(bytes, data))]
         pieces = [_cubin_piece(path, *numbered) for numbered in enumerate(members)]
     except (CubinError, ValueError) as error:
-        raise ValueError(_unusable(error)) from None
-    flaw = "has no machine code. Name its PTX, which `cuobjdump -xptx all` extracts."
-    return pieces or [Piece(path, 0, None, None, flaw=flaw)]
+        raise UnreadableFileError(_unusable(error), _AGAIN) from None
+    flaw, fix = "has no machine code.", "Name its PTX, which `cuobjdump -xptx all` extracts."
+    return pieces or [Piece(path, 0, None, None, flaw=flaw, fix=fix)]
 
 
 def _cubin_piece(path: str, number: int, member: fatbin.Member) -> Piece:
@@ -138,10 +146,13 @@ def _cubin_piece(path: str, number: int, member: fatbin.Member) -> Piece:
     except (CubinError, ValueError) as error:
         if not member.sm:
             raise
-        return Piece(path, number, Target(member.sm), None, flaw=_unusable(error))
-    flaw = "is relocatable. Link it with `nvcc -dlink -cubin`, or drop -rdc." * cubin.relocatable
-    return Piece(path, number, cubin.target, tuple(cubin.kernels), len(image), flaw)
+        return Piece(path, number, Target(member.sm), None, flaw=_unusable(error), fix=_AGAIN)
+    piece = Piece(path, number, cubin.target, tuple(cubin.kernels), len(image))
+    if cubin.relocatable:
+        fix = "Link it with `nvcc -dlink -cubin`, or drop -rdc."
+        return piece._replace(flaw="is relocatable.", fix=fix)
+    return piece
 
 
 def _unusable(error: Exception) -> str:
-    return f"cannot be used: {error.flaw if isinstance(error, CubinError) else error}. {_AGAIN}"
+    return f"cannot be used: {error.flaw if isinstance(error, CubinError) else error}."

@@ -45,7 +45,7 @@ class ReadyPtx(ReadyLanguage, Backend):
         return cuda.BACKEND.version(tool)
 
     def run(self, job: Job, sandbox: Sandbox) -> Outcome:
-        """The entries are symbols."""
+        """Assemble the job's entries, which are the symbols of kernels."""
         # Imported late: this loads NVRTC's bindings, which reading a recipe must not.
         from kbundle.compiler.cuda.fallback import compiler_for
 
@@ -59,7 +59,7 @@ class ReadyPtx(ReadyLanguage, Backend):
         if not image:
             return Outcome(compiler.toolchain, rejected=rejected)
         cubin, ptx = Cubin(image), Ptx(text)
-        # Of PTX that was made for a debugger, the assembler keeps every kernel.
+        # The assembler keeps every kernel if the PTX was made for a debugger.
         functions = {
             symbol: identified(function_of(cubin, symbol), cubin, ptx, job.unit, compiler.toolchain)
             for symbol in cubin.kernels

@@ -1,7 +1,7 @@
 """Tells whether kernels of one name, in several pieces, are the same kernel.
 
-It errs towards "different". A kernel that may write a variable shares it with the other kernels of
-its module, so it is the same only where the whole module is.
+When unsure, it says that they differ. A kernel that may write a variable shares that variable with
+the other kernels of its module, so two such kernels are the same only if their modules are.
 """
 
 import re
@@ -10,11 +10,11 @@ from kbundle.binaries.cubin import Cubin
 from kbundle.compiler.ready.pieces import PTX_KERNEL, Piece, image_of, ptx_text, variables_of
 
 _WRITABLE = re.compile(r"(?<!\S)(?<!\.ptr )\.global\b")
-"""Declares a variable, unlike `ld.global` and a parameter's `.ptr .global`."""
+"""Matches a variable's declaration, and not `ld.global` or a parameter's `.ptr .global`."""
 
 
-def contents(piece: Piece, data: bytes, symbol: str) -> object:
-    """Equal for two kernels only if either may stand for the other. `data` is the piece's file."""
+def comparison_key(piece: Piece, data: bytes, symbol: str) -> object:
+    """Return a value that is equal only for interchangeable kernels. `data` is the piece's file."""
     if piece.size:
         return _of_cubin(image_of(piece, data), symbol)
     return _of_ptx(ptx_text(data), symbol)
@@ -31,7 +31,7 @@ def _of_cubin(image: bytes, symbol: str) -> object:
 
 
 def _of_ptx(text: str, symbol: str) -> object:
-    """Its words, less the other kernels, and the numbers that labels take from their order."""
+    """Return the PTX's words, without the other kernels and the label numbers that they affect."""
     if not _WRITABLE.search(text):
         for heading in reversed(list(PTX_KERNEL.finditer(text))):
             if heading[1] != symbol:

@@ -1,4 +1,4 @@
-"""Lists the pieces of a source's files. The cache keeps a glob's, under its files' contents."""
+"""Lists the pieces of a source's files. The list for a glob is cached by the files' contents."""
 
 import json
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from functools import cache
 import zstandard
 
 from kbundle.compiler.cache import Cache
-from kbundle.compiler.ready.pieces import Piece, read_pieces
+from kbundle.compiler.ready.pieces import Piece, UnreadableFileError, read_pieces
 from kbundle.compiler.ready_files import ReadyFiles
 from kbundle.compiler.revision import revision
 from kbundle.model.encoding import compact, digest
@@ -16,7 +16,7 @@ from kbundle.model.targets import Target
 
 
 def scan(files: ReadyFiles, source: str, suffixes: Sequence[str]) -> list[Piece]:
-    """Raises ValueError, with the path, cause and fix, as `read_pieces` does."""
+    """Return the pieces of every file that `source` names. Raises UnreadableFileError."""
     if len(paths := files.paths(source)) == 1:
         return _read(files, paths[0], suffixes)
     store, key = Cache.default(), digest(["pieces", revision(), suffixes, files.digest_of(paths)])
@@ -34,8 +34,8 @@ def _read(files: ReadyFiles, path: str, suffixes: Sequence[str]) -> list[Piece]:
     data = files.read(path)
     try:
         return read_pieces(path, data, suffixes)
-    except ValueError as error:
-        raise ValueError(f"{shortened(path)} {error}") from None
+    except UnreadableFileError as error:
+        raise UnreadableFileError(f"{shortened(path)} {error.cause}", error.fix) from None
 
 
 def _decoded(data: bytes) -> list[Piece]:

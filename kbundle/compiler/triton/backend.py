@@ -27,6 +27,7 @@ from kbundle.model.recipe.settings import Setting
 from kbundle.model.rules import EXPRESSION_LISTS
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Passed
+from kbundle.model.warning import warning
 from kbundle.system.versions import ABSENT, installed_version, require_version
 
 _OPTIONS = (
@@ -75,7 +76,10 @@ BACKEND = Triton()
 
 
 def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
-    """The recipe's `tune` replaces the function's configs, and does not add to them."""
+    """Raise for a table that conflicts with the function's `@triton.autotune`.
+
+    The recipe's `tune` replaces the function's configs, and does not add to them.
+    """
     given = {**table["params"].table(), **table["tune"].table()}
     if not table["tune"] and (both := [name for name in info.tune.names if name in given]):
         raise given[both[0]].error(
@@ -85,7 +89,8 @@ def _check_against_autotuner(table: Setting, info: SourceInfo) -> None:
     read = set(re.findall(r"\w+", repr([table[key].value for key in EXPRESSION_LISTS])))
     if table["tune"] and (lost := [n for n in info.tune.names if n in read - given.keys()]):
         raise table["tune"].error(
-            f"this replaces the configs of @triton.autotune, so it must list {lost[0]} too."
+            f"this replaces the configs of @triton.autotune, so it must list {lost[0]} too.",
+            f"Add {lost[0]} and its values to `tune`.",
         )
     if info.filters and not table["where"] and not table["tune"]:
         raise table.error(
@@ -115,7 +120,10 @@ class _Kernel:
         if not isinstance(function, JITFunction):
             raise Rejected(f"{name} is not a @triton.jit function. Name one as `entry`.")
         if function.is_gluon():
-            raise Rejected(f"{name} is a Gluon kernel, which kbundle does not compile.")
+            raise Rejected(
+                f"{name} is a Gluon kernel, which a recipe cannot declare. "
+                "Capture it from a program that launches it."
+            )
         if starred := [p for p in function.signature.parameters.values() if str(p)[0] == "*"]:
             raise Rejected(f"{name} takes {starred[0]}. Give each argument a name of its own.")
         configs = [config for autotuner in autotuners for config in autotuner.configs]
@@ -146,7 +154,7 @@ class _Kernel:
         return f"{self.function.fn.__code__.co_filename}:{first + line - 1}"
 
     def arguments(self, given: Mapping[str, Value]) -> list[Any]:
-        """The parameters that a call passes: those that are no constexpr and have no value."""
+        """Return the parameters that a call passes, which are neither constexpr nor `given`."""
         for name in self.heuristics:
             if name not in given:
                 raise Rejected(
@@ -154,7 +162,9 @@ class _Kernel:
                     f"List its values in `params`, and restate the rule in `infer`."
                 )
         for name in given.keys() & _RECIPE_KEYS.keys():
-            raise Rejected(f"{name} is no parameter here. Set {_RECIPE_KEYS[name]} = true instead.")
+            raise Rejected(
+                f"{name} is not a parameter here. Set {_RECIPE_KEYS[name]} = true instead."
+            )
         free = [p for p in self.function.params if p.name not in given]
         if unset := [p.name for p in free if p.is_constexpr and not p.has_default]:
             raise Rejected(
@@ -178,7 +188,10 @@ def _configs(kernel: _Kernel, known: tuple[str, ...]) -> Space:
     configs = [config.all_kwargs() for config in kernel.autotuner.configs]
     names = tuple(dict.fromkeys(name for config in configs for name in config))
     if unknown := [name for name in names if name not in (*known, *_RECIPE_KEYS)]:
-        raise Rejected(f"A config of {kernel.name} sets {unknown[0]}, which kbundle does not know.")
+        raise Rejected(
+            f"A config of {kernel.name} sets {unknown[0]}, which kbundle does not know. "
+            "Remove it from the configs."
+        )
     rows = {}
     for config in configs:
         values = {**dict.fromkeys(_OPTIONS), **kernel.defaults, **config}
@@ -251,7 +264,7 @@ def _compile(kernel: _Kernel, job: Job, target: Any, tools: Toolchain) -> Outcom
 
 
 def _declared(argument: Any, declared: Mapping[str, str]) -> Passed | None:
-    """None for an argument that is None in this candidate."""
+    """Parse an argument's declared type. Return None if the argument is None in this candidate."""
     name = argument.name
     if not (text := declared.get(name, argument.annotation_type)):
         raise Rejected(f'signature: {name} has no type. Add {name} = "*fp32", "i32" or the like.')
@@ -287,4 +300,5 @@ def _note(kernel: _Kernel) -> str:
     }
     if not (unused := [name for name, present in hooks.items() if present]):
         return ""
-    return f"`kbundle tune` races {kernel.name} without its autotuner's {listing(unused)}."
+    text = f"`kbundle tune` races {kernel.name} without its autotuner's {listing(unused)}."
+    return warning("autotuner-hook-ignored", text)

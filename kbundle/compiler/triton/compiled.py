@@ -1,4 +1,4 @@
-"""What a launcher needs to know of a `CompiledKernel`."""
+"""Reads from Triton's `CompiledKernel` what a launcher needs to know."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _DESCRIPTOR = re.compile(r"tensordesc\w*<([^[>]*)\[([^]]*)\](?:.*input_rank=(\d+
 
 
 def describe_compiled(compiled: Any, signature: Mapping[str, Any]) -> tuple[Module, Function]:
-    """`signature` is that of the `ASTSource` that was compiled."""
+    """Return a compiled kernel's module and function. `signature` is that of its `ASTSource`."""
     facts, source = compiled.metadata, compiled.src
     cubin = Cubin(compiled.asm["cubin"])
     slots = cubin.parameter_slots(facts.name)
@@ -48,7 +48,7 @@ def describe_compiled(compiled: Any, signature: Mapping[str, Any]) -> tuple[Modu
 
 
 def _expanded(descriptor: re.Match[str], mapped: bool, slots: Sequence[ParameterSlot]) -> list[str]:
-    """The types that a host descriptor is passed as. Its shape and strides always come last."""
+    """Return the types that a host descriptor is passed as. Its shape and strides come last."""
     element, block, input_rank = descriptor.groups()
     rank = int(input_rank or block.count(",") + 1)
     extents = ["i32"] * rank + ["i64"] * rank

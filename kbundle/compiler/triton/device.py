@@ -1,6 +1,7 @@
-"""The device that a source sees while a worker imports and compiles it: a typical one.
+"""Shows a source a typical device for its target, while a worker imports and compiles it.
 
-Libraries read it as they are imported, and some take smaller tiles if it does not answer.
+Libraries query the device as they are imported, and some choose smaller tiles if it does not
+answer.
 """
 
 import importlib
@@ -58,7 +59,7 @@ def install(target: Any, profile: Profile) -> None:
 
 @cache
 def _answer_torch() -> None:
-    """Its public queries go to Triton's active driver, once a source imports it."""
+    """Once a source imports torch, answer torch's device queries from Triton's active driver."""
     after_import("torch", lambda: _answer(sys.modules["torch"].cuda))
 
 

@@ -16,7 +16,10 @@ from kbundle.model.devices import typical_device
 from kbundle.model.targets import Target
 
 Locate = Callable[[str, int], str]
-"""Says where a line of a function's `src` is. Triton numbers from the `def`, and names no file."""
+"""A function that returns the file and line for a line of a Triton function's `src`.
+
+Triton's own errors count lines from the `def`, and name no file.
+"""
 
 
 def prepare(target: Target, sandbox: Sandbox, variables: Mapping[str, str]) -> Any:
@@ -33,7 +36,7 @@ def prepare(target: Target, sandbox: Sandbox, variables: Mapping[str, str]) -> A
 
 
 def compile_source(source: Any, target: Any, options: dict[str, Any], locate: Locate) -> Any:
-    """A `CompiledKernel`. Raises Rejected for bad code."""
+    """Compile the source to a `CompiledKernel`. Raises Rejected for an error in the code."""
     import triton
 
     with _captured_stderr() as log:
@@ -47,7 +50,10 @@ def compile_source(source: Any, target: Any, options: dict[str, Any], locate: Lo
 
 @contextmanager
 def _captured_stderr() -> Iterator[IO[bytes]]:
-    """MLIR writes its diagnostics to the descriptor, and raises only "PassManager::run failed"."""
+    """Redirect file descriptor 2 to a temporary file.
+
+    MLIR writes its diagnostics there, and its exception says only "PassManager::run failed".
+    """
     with tempfile.TemporaryFile() as log:
         saved = os.dup(2)
         os.dup2(log.fileno(), 2)

@@ -27,9 +27,9 @@ _UNTRACKED = "control"
 
 
 def unwritten_arguments(ir: str, count: int) -> set[int]:
-    """The positions of the arguments from which no written address can derive.
+    """Return the positions of the arguments from which no written address can derive.
 
-    There are none unless the kernel has the `count` arguments that the caller expects.
+    The set is empty unless the kernel has the `count` arguments that the caller expects.
     """
     sources: defaultdict[str, set[str]] = defaultdict(set)
     arguments: list[str] = []
@@ -73,7 +73,7 @@ def unwritten_arguments(ir: str, count: int) -> set[int]:
 
 
 def _with_unique_names(ir: str) -> Iterator[str]:
-    """The lines, with a suffix on each value, because sibling regions use the same names."""
+    """Yield the lines with a suffix on each value, because sibling regions use the same names."""
     generation: Counter[str] = Counter()
     defined: list[tuple[int, str]] = []
     for line in ir.splitlines():
@@ -91,7 +91,7 @@ def _with_unique_names(ir: str) -> Iterator[str]:
 
 
 def _results(text: str) -> list[str]:
-    """`%a:2` defines `%a#0` and `%a#1`."""
+    """List the values that an operation defines. `%a:2` defines `%a#0` and `%a#1`."""
     return [
         f"{name}#{index}" if count else name
         for name, count in _RESULTS.findall(text)
@@ -100,6 +100,9 @@ def _results(text: str) -> list[str]:
 
 
 def _may_take_address(operation: str, rest: str) -> bool:
-    """Only a plain operation without regions is sure to have its operands' types on its line."""
+    """Whether an operation may have a pointer or a descriptor among its operands.
+
+    Only a plain operation without regions is sure to show its operands' types on its own line.
+    """
     plain = operation.startswith(("tt.", "arith.", "math.")) and not rest.endswith("{")
     return not plain or "!tt.ptr" in rest or "tensordesc" in rest

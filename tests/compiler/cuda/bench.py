@@ -44,7 +44,7 @@ class Bench:
         sources = Sources(folder)
         while True:
             job = Job(unit, entries, sources.snapshot(described), symbols, describe)
-            if not sources.falls_short(job, outcome := self._pool.submit(job).result()):
+            if not sources.extend_snapshot(job, outcome := self._pool.submit(job).result()):
                 return outcome
 
     def close(self):

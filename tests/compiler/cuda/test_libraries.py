@@ -121,10 +121,10 @@ def with_wheel(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join([str(site), *sys.path]))
         patch.syspath_prepend(site)
-        wheels._tops.cache_clear()
+        wheels._top_level_paths.cache_clear()
         with closing(Bench(tmp_path_factory.mktemp("bench"))) as bench:
             yield bench
-    wheels._tops.cache_clear()
+    wheels._top_level_paths.cache_clear()
 
 
 @both_compilers
@@ -174,6 +174,7 @@ def test_each_undefined_macro_tested_after_an_absent_header_is_named(bench, comp
     )
     assert not branch(outcome)
     assert outcome.note.startswith(
+        "warning[uncertain-branch]: "
         "`#if` took API, INNER, PASTED, HAS_IT, __CUDA_FP8_TYPES_EXIST__ as undefined, without the "
         "header cutensor.h."
     )

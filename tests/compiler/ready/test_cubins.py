@@ -330,7 +330,7 @@ def test_a_name_of_thousands_of_characters_is_cut_but_not_in_json(project, doubl
     error = project.fails("build", status=2)
     assert len(error) < 1100
     assert "kbundle.toml: kernels.k.args" in error
-    assert "Name each one" in error
+    assert "List a name for each argument" in error
     assert name in project.json("build", status=2)["error"]
     project.edit("kbundle.toml", ', "y"', "")
     project.run("build")

@@ -57,7 +57,9 @@ def test_ptx_in_any_layout_is_read(project):
 
 def test_ptx_for_one_architecture_narrows_the_target(project):
     made.write(project, {"k.ptx": made.ptx("sm_90a")}, ALL, targets="[80, 90]")
-    assert project.json("build")["notes"] == ["kernels.k has no code for sm_80."]
+    assert project.json("build")["notes"] == [
+        "warning[target-without-code]: kernels.k has no code for sm_80."
+    ]
     assert {target for _, target in sample.shipped(project, BUILD)} == {"sm_90a"}
     project.edit("kbundle.toml", "80, 90", "100")
     assert "is for sm_90a, and so for no listed target" in project.fails("build", status=2)
