@@ -26,6 +26,7 @@ HOSTED = """
     toy.plan(step, block=BLOCK)(fill=fill, X=X)
     toy.generate(clear, 16)(X)
 """
+TRACED = "warning[graph-traced]: toy.step is traced afresh"
 CONSENT = ["--host-code"]
 
 
@@ -68,7 +69,7 @@ def test_without_consent_host_code_is_made_afresh_and_a_launcher_is_a_miss(hoste
 )
 def test_a_miss_names_the_input_that_differs(hosted, change, difference):
     _, printed = hosted.served(on_miss="compile", flags=CONSENT, **change)
-    assert warnings(printed)[0] == f"toy.step is traced afresh, since {difference}."
+    assert warnings(printed)[0] == f"{TRACED}, since {difference}."
     assert sum(difference in warning for warning in warnings(printed)) == 1
 
 
@@ -76,7 +77,7 @@ def test_an_edit_is_named_by_the_warning_check_diff_and_why(hosted):
     shutil.copy(hosted / "app.kbundle", hosted / "old.kbundle")
     hosted.edit("main.py", "# {UNSEEN}", "#  {UNSEEN}")
     cause = "since the source of step differs."
-    assert warnings(hosted.served(flags=CONSENT)[1]) == [f"toy.step is traced afresh, {cause}"]
+    assert warnings(hosted.served(flags=CONSENT)[1]) == [f"{TRACED}, {cause}"]
     report = hosted.json("check", *CONSENT)
     assert [item["message"] for item in report["traced"]] == [f"toy.step would be traced, {cause}"]
     assert "main fails without cc" in report["notes"][0]

@@ -1,4 +1,4 @@
-"""`torch.compile`, with the kernels that Inductor generates brought to kbundle's `Answers`.
+"""The adapter for `torch.compile`. It brings the kernels that Inductor generates to `Answers`.
 
 Importing this package imports no part of torch. Each hook waits for the module that it changes.
 A release that is newer than the tested ones is tried, as long as it has every name that is needed.
@@ -30,29 +30,33 @@ _NEEDED = (
     "torch._inductor.runtime.hints:HeuristicType.TEMPLATE",
     "torch._inductor.triton_bundler:TritonBundler",
 )
-"""What is read or called. `patch` checks the rest."""
-_LATER = {
-    "_inductor.async_compile": "pool:install",
-    "_inductor.compile_fx": "graphs:install",
-    "_dynamo.backends.distributed": "pieces:install",
-    "_inductor.fx_passes.pad_mm": "decisions:install_padding",
-    "_inductor.select_algorithm": "decisions:install_templates",
-    "_inductor.codegen.triton": "decisions:install_fusion",
-}
+"""The names that the adapter reads or calls. `patch` checks the names that it replaces."""
+_LATER = (
+    ("_inductor.async_compile", "pool:install"),
+    ("_inductor.compile_fx", "graphs:install"),
+    ("_inductor.compile_fx", "hints:install"),
+    ("_dynamo.backends.distributed", "pieces:install"),
+    ("_inductor.fx_passes.pad_mm", "decisions:install_padding"),
+    ("_inductor.select_algorithm", "decisions:install_templates"),
+    ("_inductor.codegen.triton", "decisions:install_fusion"),
+)
 _waiting: list[Callable[[], None]] = []
 
 
 def install(answers: Answers, cache: str | None) -> None:
     after_import("torch._dynamo.trace_rules", _hide_from_dynamo)
     after_import(_RUNTIME, partial(_in_turn, _install_runtime, answers))
-    for module, hook in _LATER.items():
+    for module, hook in _LATER:
         after_import(f"torch.{module}", partial(_in_turn, _install_later, answers, hook))
     if is_dry_run():
         after_import("torch._inductor.compile_fx", _refuse_timing)
 
 
 def _in_turn(hook: Callable[..., None], *args: object) -> None:
-    """One hook's imports may set off another, which imports the same half-run module of ours."""
+    """Run a hook, after any hook that is already running.
+
+    One hook's imports may set off another, which would import the same half-run module of ours.
+    """
     _waiting.append(partial(hook, *args))
     is_outermost = len(_waiting) == 1
     while is_outermost and _waiting:
@@ -63,7 +67,7 @@ def _in_turn(hook: Callable[..., None], *args: object) -> None:
 
 
 def _hide_from_dynamo() -> None:
-    """Between two graphs, Dynamo would try to compile the code that serves a launch."""
+    """Keep Dynamo from compiling the code that serves a launch between two graphs."""
     rules = sys.modules["torch._dynamo.trace_rules"]
     with suppress(AttributeError):
         rules.SKIP_DIRS.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep)
@@ -92,7 +96,7 @@ def _install_runtime(answers: Answers) -> None:
 
 
 def _install_later(answers: Answers, hook: str) -> None:
-    """One of those that need more of Inductor than its runtime."""
+    """Install one of the hooks that need more of Inductor than its runtime."""
     module, _, function = hook.partition(":")
     with suppress(UnsupportedError):
         require_supported(JITS["inductor"])
@@ -104,7 +108,7 @@ def _install_later(answers: Answers, hook: str) -> None:
 
 
 def _refuse(answers: Answers, cause: str) -> None:
-    """At the first kernel, since many programs import Inductor and never use it."""
+    """Report an unsupported torch at the first kernel. Many programs import Inductor in vain."""
     construct = (autotuner := sys.modules[_RUNTIME].CachingAutotuner).__init__
 
     def report(*args: object, **kwargs: object) -> None:

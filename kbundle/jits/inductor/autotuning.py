@@ -37,7 +37,7 @@ class _Call(TritonCall):
 
     @cached_property
     def key(self) -> TuningKey:
-        """By the sizes that Inductor chose configs for. A user's kernel has only its integers."""
+        """The tuning key: Inductor's size hints, or for a user's kernel, its integer arguments."""
         function, signature = self.autotuner.fn, self.autotuner.triton_meta["signature"]
         dtypes = {name: kind[1:] for name, kind in signature.items() if kind.startswith("*")}
         passed = [name for name, kind in signature.items() if kind != "constexpr"]
@@ -52,7 +52,7 @@ class _Call(TritonCall):
 
     @contextmanager
     def trial(self, config: int) -> Iterator[Callable[[], object]]:
-        """What Inductor would restore is copied instead, as in its own benchmarks."""
+        """Give a launch to time, on copies of the arguments that it changes, as Inductor does."""
         triton.set_allocator(_allocate)
         args, kwargs = self.autotuner.clone_args(*self.args, **self.kwargs)
         self.autotuner.reset_to_zero_args(*args, **kwargs)
@@ -107,7 +107,7 @@ def install(answers: Answers) -> None:
         return stock_precompile_config(self, *args, **kwargs)
 
     def bench(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """Of configs that tie, Inductor takes the first."""
+        """In a stream capture, give every config the same time, so Inductor takes the first."""
         is_the_programs = self.device_props.type == "cuda" and not is_timing()
         if is_the_programs and cannot_benchmark(self.fn.__name__):
             return 0.0
@@ -134,7 +134,7 @@ def install(answers: Answers) -> None:
                 call.finish(0)
                 return
         if len(call.allowed) > 1:
-            # Its later calls all take the code of the first, so there is nothing to cover.
+            # Later calls all take the code of the first call, so they need nothing more shipped.
             entrants, _ = call.first_that_runs() if skips(autotuner) else answers.narrow(call)
             autotuner.configs = [call.allowed[config] for config in entrants]
             if len(entrants) == 1:
@@ -143,18 +143,18 @@ def install(answers: Answers) -> None:
 
     patch(CachingAutotuner, __init__=__init__, precompile=precompile)
     patch(CachingAutotuner, _precompile_config=precompile_config, bench=bench)
-    # It would log a miss as a failed compile, with the kernel's whole text.
+    # Inductor would log a miss as a failed compile, with the kernel's whole text.
     log = logging.getLogger(CachingAutotuner.__module__)
     log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], Error)))
 
 
 def is_narrowed(autotuner: Any) -> bool:
-    """If not, it is all as Inductor made it."""
+    """Whether kbundle chooses this autotuner's configs. If not, it is as Inductor made it."""
     return hasattr(autotuner, "_kbundle_search")
 
 
 def report_miss(answers: Answers, autotuner: Any) -> None:
-    """For a kernel that another process is about to compile."""
+    """Report the miss of a kernel that a compile worker is about to compile."""
     configs, name = getattr(autotuner, "configs", None), kernel_name(autotuner.fn)
     if configs and not (
         is_timing() or answers.skips(name) or hasattr(autotuner, "_kbundle_missed")
@@ -166,5 +166,5 @@ def report_miss(answers: Answers, autotuner: Any) -> None:
 
 
 def _allocate(size: int, alignment: int, stream: int | None) -> Any:
-    """A kernel's scratch memory, as Inductor gives it at a real launch."""
+    """Allocate a kernel's scratch memory, as Inductor does at a real launch."""
     return torch.empty(size, dtype=torch.int8, device="cuda")

@@ -1,4 +1,4 @@
-"""The configs of a generated kernel, all known before any is compiled or timed."""
+"""Lists all the configs of a generated kernel, before any is compiled or timed."""
 
 import copy
 import math
@@ -22,7 +22,7 @@ _MOST_REGISTERS = 255
 
 
 class Search:
-    """Takes over from the searches, which go wherever their timings lead."""
+    """Replaces Inductor's searches for a config, whose paths depend on their timings."""
 
     def __init__(self, autotuner: Any) -> None:
         meta = autotuner.inductor_meta
@@ -36,7 +36,7 @@ class Search:
         meta.update(_SWITCHED_OFF)
 
     def restore(self) -> None:
-        """As Inductor made it."""
+        """Put the autotuner back as Inductor made it."""
         autotuner = self._autotuner
         autotuner.configs = None if autotuner.compile_results else self._configs
         for name in _SWITCHED_OFF:
@@ -51,7 +51,7 @@ class Search:
         args: Any,
         kwargs: Any,
     ) -> Any:
-        """The config at which Inductor's search ends. None until it is tuned."""
+        """Return the config at which Inductor's search ends, or None until that is tuned."""
         question = asking("search", key.kernel, [vars(key)], {"searched": False}, self._option)
         if (decision := answers.decide(question)) is None:
             if cannot_benchmark(key.kernel):
@@ -66,7 +66,7 @@ class Search:
         return found
 
     def _run(self, precompile: Callable[[], None], args: Any, kwargs: Any) -> Decision:
-        """The steps of the autotuner's own `run`, up to its launch."""
+        """Run the search, by the steps that the autotuner's own `run` takes before it launches."""
         autotuner, meta = self._autotuner, self._autotuner.inductor_meta
         self.restore()
         precompile()
@@ -89,9 +89,9 @@ class Search:
 
 
 def _with_halves(autotuner: Any) -> list[Any]:
-    """Inductor's own configs, and then those with half the reduction block that it might add.
+    """Return Inductor's own configs, and then any with half the reduction block that it might add.
 
-    It adds one after reading a config's register count, from code that a bundle need not have.
+    Inductor adds such a config after reading a register count, from code that a bundle may lack.
     """
     configs = list(autotuner.configs)
     if _may_scale(autotuner):
@@ -114,7 +114,10 @@ def _may_scale(autotuner: Any) -> bool:
 
 
 def _halved(autotuner: Any, config: Any) -> Any:
-    """None if the launch fills the device no more than once, however many registers it takes."""
+    """Return the config with half its largest reduction block, if that could help.
+
+    It cannot if the launch fills the device at most once, however many registers it takes.
+    """
     device = autotuner.device_props
     blocks = {name: size for name, size in config.kwargs.items() if name.startswith("R")}
     registers = _MOST_REGISTERS * 32 * config.num_warps

@@ -1,6 +1,6 @@
-"""What Inductor chooses by timing as it compiles: padding, templates, fusion and combo kernels.
+"""Replays the choices that Inductor makes by timing: padding, templates, fusion and combo kernels.
 
-`tune` lets Inductor time them. After that it is given those timings again, and so chooses alike.
+`tune` lets Inductor time them. Later runs give Inductor those timings again, so it chooses alike.
 """
 
 import math
@@ -26,8 +26,8 @@ from kbundle.providers.captured.answers import Answers, Question
 from kbundle.runtime.devices.current import is_dry_run
 
 _INSTANT = 1e-9
-"""What Inductor is told of all that is untuned. It then fuses whatever it can, as when it does not
-benchmark: one instant is less than two, and than any time that was measured."""
+"""The time that Inductor is given for anything untuned. One instant is less than two, and than any
+measured time, so Inductor fuses whatever it can, as it does when it does not benchmark."""
 _combos: list[dict[str, float]] = []
 """The times of the combo kernel that is being raced, if any. Its parts are no decisions."""
 
@@ -66,7 +66,7 @@ def install_templates(answers: Answers) -> None:
     stock_autotune, stock_precompiler = selector.do_autotuning, selector.make_precompile_fn
 
     def make_precompile_fn(*args: Any, **kwargs: Any) -> Callable[[], Any]:
-        """Inductor's own starts to compile every choice at once."""
+        """Put off compiling the choices until they are timed. Inductor would start at once."""
         return lambda: stock_precompiler(*args, **kwargs)()
 
     def do_autotuning(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -164,7 +164,7 @@ def _install_combos(answers: Answers, scheduler: Any) -> None:
 
 
 def _work_of(node: Any) -> list[object]:
-    """Enough to tell one kernel of a model from another, without generating its code."""
+    """Describe a kernel well enough to tell it from others, without generating its code."""
     operators = sorted(
         {str(origin.target) for origin in node.node.origins if origin.op == "call_function"}
     )
@@ -177,14 +177,17 @@ def _work_of(node: Any) -> list[object]:
 
 
 def _ask(answers: Answers, question: Question) -> Decision | None:
-    """What is skipped is timed in production. A dry run cannot, and takes the default."""
+    """Ask for a decision. A skipped one is timed in production, and is the default in a dry run."""
     if answers.skips(question.key.kernel):
         return Decision(question.default) if is_dry_run() else None
     return answers.decide(question)
 
 
 def _name(choice: Any) -> str:
-    """Inductor's own names are numbered as it goes, and its keys hold the GPU's number."""
+    """Name a choice in a way that holds in every process.
+
+    Inductor numbers its own names as it goes, and its keys hold the GPU's number.
+    """
     path = getattr(getattr(choice, "bmreq", None), "module_path", None)
     return digest([_label(choice), path and source_digest(path)])[:8]
 

@@ -15,13 +15,13 @@ _TRACEBACK = re.compile(r'File "[^"\n]+", line \d+|File: \S+:\d+')
 
 
 def cleaned(entry: Any) -> tuple[bytes, list[str]]:
-    """The pickle to ship, and the generated code that is in it. The entry is changed."""
+    """Return the pickle to ship, and the generated code that is in it. This changes `entry`."""
     (pickler := _Cleaner(stream := io.BytesIO())).dump(entry)
     return stream.getvalue(), pickler.sources
 
 
 class _Cleaner(pickle._Pickler):
-    """Only the pickler that is written in Python lets a string be replaced."""
+    """Drops comments, tracebacks and logs. Only the Python pickler lets a string be replaced."""
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)

@@ -19,13 +19,16 @@ _OWN = frozenset({
 })  # fmt: skip
 """torch, and the packages that it computes with."""
 _BYSTANDERS = ("importlib", "_frozen_importlib", "logging", "warnings")
-"""What these call has no part in a graph."""
+"""Code that these modules call has no part in a graph."""
 _STANDARD = os.path.dirname(os.__file__)
 
 
 @cache
 def is_foreign(module: object) -> bool:
-    """By its name. A program may have a module with the name of one in the standard library."""
+    """Whether the named module is outside torch, its dependencies and the standard library.
+
+    The file is checked too, since a program's module may have a standard module's name.
+    """
     package = module.partition(".")[0] if isinstance(module, str) else "torch"
     if package in _OWN or package.startswith("namedtuple_"):
         return False
@@ -35,9 +38,9 @@ def is_foreign(module: object) -> bool:
 
 @contextmanager
 def watching(found: Callable[[str], None], operators: Collection[str]) -> Iterator[None]:
-    """Names the first foreign function that runs, unless it gives the shapes of one of `operators`.
+    """Tell `found` the name of the first foreign function that runs in the block.
 
-    Python runs at half its speed meanwhile.
+    The fake functions of `operators` do not count. Python runs at half its speed meanwhile.
     """
     harmless: set[str] = set()
     outside = {frame for frame, _ in walk_stack(sys._getframe())}

@@ -1,4 +1,4 @@
-"""Compiled graphs as host code: the entries of AOTAutograd's and Inductor's caches.
+"""Ships and serves compiled graphs, which are the entries of AOTAutograd's and Inductor's caches.
 
 A bundle's entries are found by kbundle's keys and offered before those on disk, and torch tests
 their guards. While they are recorded, torch is given kbundle's keys in place of its own, so an
@@ -39,7 +39,7 @@ _AUTOGRAD, _INDUCTOR = autograd_cache.AOTAutogradCache, codecache.FxGraphCache
 _OWN_KEY = re.compile("[0-9a-f]{32}")
 _UNTIL = ", which it does once the backward pass has run"
 _by_key: dict[str, Lookup] = {}
-"""By the key that torch was given."""
+"""Each look-up, by the key that torch was given for it."""
 
 
 def install(answers: Answers) -> None:
@@ -93,7 +93,10 @@ def _make_keys(answers: Answers) -> None:
 
     @cache
     def triton_key() -> str:
-        """It hashes hundreds of megabytes. A bundle serves only the release that it has this of."""
+        """Take Triton's digest from the bundle, since computing it hashes hundreds of megabytes.
+
+        That is safe because a bundle serves only the release of Triton that it was made with.
+        """
         build, mode = Build.of(GENERATED, "Triton's digest", {"of": "Triton"}), _mode(answers)
         shipped = answers.get(build) if mode is Mode.LOAD else ()
         key = shipped[0].read("digest").decode() if shipped else str(stock_triton())
@@ -159,7 +162,7 @@ def _offer(answers: Answers) -> None:
 
 
 def _observe(answers: Answers) -> None:
-    """Tracing is always watched. The passes are too, if foreign code is registered with torch."""
+    """Watch for foreign code while torch traces, and in its passes if any is registered."""
 
     def watch(owner: Any, name: str, cache: str = "AOTAutograd", always: bool = False) -> None:
         stock = getattr(owner, name)
@@ -195,7 +198,7 @@ def _report(answers: Answers) -> None:
         return stock_trace(*args, **kwargs)
 
     def aot_stage2_compile(*args: Any, **kwargs: Any) -> Any:
-        """A trace that Dynamo gives up and begins again does not get to the end of this."""
+        """Report a traced graph. A trace that Dynamo gives up and restarts is not reported."""
         lookup, is_kept = lookups.current(), _mode(answers) is Mode.RECORD
         compiled = stock_compile(*args, **kwargs)
         if CompileContext.current_compile_id() and not lookup.is_traced and _has_gpu():

@@ -1,4 +1,4 @@
-"""A graph's labelled inputs: all that torch hashes and that can shape it, and what torch omits."""
+"""Lists a graph's labelled inputs: what torch hashes that can shape it, and what torch omits."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ _FIELDS = {
 }
 _APART = ("example_inputs", "system_info", "autograd_config", "cpp_runtime_thread_count")
 """The fields that are labelled part by part, or that only C++ for the CPU depends on."""
-_IDLE = re.compile(
+_IRRELEVANT = re.compile(
     r"^(cpp|aot_inductor|rocm|xpu|halide)\.|_(dir|path|cxx)$|^error_on_custom_op_aliasing$"
     r"|worker|subproc|compile_threads|(autograd|remote)_cache$"
 )
@@ -51,16 +51,16 @@ _SETTINGS = {
         *("autograd_fallback_mode", "dtensor_allow_implicit_replication", "default_device"),
     )
 }
-"""By what follows `torch._C._get_` in the name of its getter. A release may lack some."""
+"""Each setting's label, by what follows `torch._C._get_` in its getter. A release may lack some."""
 _VARIABLES = ("TORCH_CUDNN_", "TORCH_BLAS_", "PYTORCH_REORDER_", "PYTORCH_SINK_", "AOTI_RUNTIME_")
 _DISTRIBUTED = re.compile(rb"torch\.distributed|c10d|_dtensor|symm_mem|higher_order\.print")
 _ATTENDS = re.compile(rb"attention|softmax|Softmax|ransformer")
-"""Inductor makes attention of a softmax between two products."""
+"""Finds attention, or a softmax, which Inductor turns into attention between two products."""
 _MESH = ("_device_type", "_layout", "_flatten_rank_map", "_mesh_dim_names", "_dim_group_names")
 
 
 def labelled(details: Any, pickler: Any, nodes: list[Any]) -> dict[str, object]:
-    """`details` is what torch hashes with `pickler`."""
+    """Return a graph's inputs by label. `details` is what torch hashes with `pickler`."""
     _know_meshes(pickler)
     pickled = []
 
@@ -100,16 +100,16 @@ def _is_plain(value: object) -> bool:
 
 def _options(owner: str, options: dict[str, Any], spelled: Callable[[Any], object]) -> Labelled:
     for name, value in options.items():
-        if not _is_idle(name):
+        if not _is_irrelevant(name):
             value = sorted(value, key=str) if isinstance(value, set | frozenset) else value
             yield f"{owner}'s option {name}", spelled(value)
 
 
-_is_idle = functools.cache(_IDLE.search)
+_is_irrelevant = functools.cache(_IRRELEVANT.search)
 
 
 def _arguments(arguments: list[Any], spelled: Callable[[Any], object]) -> Labelled:
-    """The tensors go field by field. A subclass, such as DTensor, counts as those within it."""
+    """Label each field of the tensors. A subclass, such as DTensor, counts as its inner tensors."""
     tensors, others, waiting = [], list[object](), [*arguments]
     for place, value in enumerate(waiting):
         if is_traceable_wrapper_subclass(value):
@@ -129,16 +129,19 @@ def _arguments(arguments: list[Any], spelled: Callable[[Any], object]) -> Labell
 
 
 def _know_meshes(pickler: Any) -> None:
-    """Their pickles hold `_hash`, which is another in each process."""
+    """Teach the pickler to leave out the `_hash` of meshes and specs, which differs by process."""
     if meshes := sys.modules.get("torch.distributed.device_mesh"):
         kind = meshes.DeviceMesh
         pickler.dispatch_table[kind] = lambda m: (kind, (str([vars(m).get(n) for n in _MESH]),))
     if specs := sys.modules.get("torch.distributed.tensor._dtensor_spec"):
         spec = specs.DTensorSpec
-        pickler.dispatch_table[spec] = lambda s: (spec, (s.mesh, _less(vars(s), "mesh", "_hash")))
+        pickler.dispatch_table[spec] = lambda s: (
+            spec,
+            (s.mesh, _without(vars(s), "mesh", "_hash")),
+        )
 
 
-def _less(fields: Mapping[str, Any], *names: str) -> str:
+def _without(fields: Mapping[str, Any], *names: str) -> str:
     return str({name: value for name, value in sorted(fields.items()) if name not in names})
 
 
@@ -170,7 +173,7 @@ def _settings() -> Labelled:
 
 
 def _place_in_the_world() -> Labelled:
-    """Only a graph with a collective, a mesh or a DTensor can be shaped by these."""
+    """Label the rank and the groups. They shape only a graph with a collective, mesh or DTensor."""
     if dist.is_available() and dist.is_initialized():
         world = dist.distributed_c10d._world
         yield "the rank", dist.get_rank()

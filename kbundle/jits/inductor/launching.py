@@ -44,7 +44,7 @@ def install() -> None:
 
 
 def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any) -> bool:
-    """Inductor's own test wants a cubin on disk."""
+    """Whether the static launcher can launch a kernel. Inductor's own test needs a cubin file."""
     config, facts = torch._inductor.config, kernel.metadata
     is_users = kind == HeuristicType.USER_AUTOTUNE
     return bool(
@@ -54,22 +54,22 @@ def _is_eligible(kernel: Kernel, inductor_meta: Any, triton_meta: Any, kind: Any
         and not (config.cpp_wrapper or inductor_meta.get("store_cubin"))
         and not (facts.launch_cooperative_grid or facts.launch_pdl)
         and triton_meta.get("device") is not None
-        # It lays out the arguments by the call's signature, and not by the code's.
+        # The launcher lays out the arguments by the call's signature, and not by the code's.
         and not kernel.takes_a_constant
-        # It has Triton's extension module encode a tensor map, and that needs a C compiler.
+        # It encodes a tensor map through Triton's extension module, which needs a C compiler.
         and not getattr(facts, "tensordesc_meta", None)
         and (config.static_launch_user_defined_triton_kernels or not is_users)
     )
 
 
 def _is_rehearsal(kernel: Kernel) -> bool:
-    """Whether `check` serves it over the stand-in driver, which sees each launch's pointers."""
+    """Whether `check` serves the kernel over the stand-in driver, which sees its pointers."""
     choice = kernel._code.choice
     return bool(choice and choice.catalog) and "kbundle.dryrun.values.launches" in sys.modules
 
 
 def _on_any_device(kernel: Kernel) -> Callable[..., None]:
-    """Under `compile_on_one_rank`, one launcher serves whichever GPU is current."""
+    """Return a launcher that runs on whichever GPU is current, as `compile_on_one_rank` needs."""
     run_on = cache(lambda device: kernel.unloaded_copy().run)
     return lambda *args: run_on(torch.cuda.current_device())(*args)
 
@@ -78,7 +78,7 @@ def _static(kernel: Kernel) -> Any:
     from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
     def load_kernel(device: int) -> None:
-        """It gets the function and not the module, which it would unload."""
+        """Give the static launcher only the function. It would unload a module."""
         static.function = kernel.handle_for_others()
         if is_dry_run():
             from kbundle.dryrun.values.launches import handle_for

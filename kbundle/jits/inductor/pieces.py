@@ -1,8 +1,8 @@
 """Lets the pieces into which DDP's buckets cut a graph be shipped, which torch never caches.
 
-torch wants each piece's outputs as they are compiled, to trace the next on them, and a cached one
-cannot give those. But it runs a piece that was not compiled on fake tensors. That does as well
-wherever both give the same strides, so only such a piece ships.
+torch wants each piece's outputs as they are compiled, to trace the next on them, and a cached piece
+cannot give those. But if a piece was not compiled, torch runs it on fake tensors. That does as well
+wherever both ways give the same strides, so only such a piece ships.
 """
 
 import sys
@@ -55,7 +55,7 @@ def install(answers: Answers) -> None:
 
 @contextmanager
 def cacheable(lookup: lookups.Lookup) -> Iterator[None]:
-    """Around the making of a key, which torch refuses for a piece."""
+    """Let torch make a cache key for a piece within the block, which it would otherwise refuse."""
     context = TracingContext.try_get()
     if not (_installed and context and context.fakify_first_call):
         yield

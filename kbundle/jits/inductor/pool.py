@@ -1,4 +1,4 @@
-"""Inductor's compile pool starts at the first kernel that is left to Triton, and gets only those.
+"""Starts Inductor's compile pool at the first kernel left to Triton, and gives it no served kernel.
 
 Its workers import torch, which would take a core from a process that has nothing to compile.
 """

@@ -1,4 +1,4 @@
-"""What the hooks for Inductor's decisions share. A question is the same on every rank and card."""
+"""Builds the questions behind Inductor's decisions. Each is the same on every rank and card."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _under_way: list[object] = []
 def asking(
     kind: str, subject: str, facts: list[Any], default: Config, option: str = ""
 ) -> Question:
-    """`subject` is for people, and `facts` tell it from any other."""
+    """Make a question. `subject` describes it for people, and `facts` tell it from any other."""
     key = TuningKey(f"{GENERATED}.{kind}_{digest(facts)[:12]}", {"of": subject}, (), ())
     return Question(GENERATED, key, active_device().profile, default, option)
 
@@ -43,14 +43,14 @@ def source_digest(path: str) -> str:
 
 
 def microseconds(milliseconds: Mapping[str, float | None]) -> dict[str, float]:
-    """Less what failed. They are not rounded, since Inductor compares sums of them."""
+    """Convert times and drop those that failed. None is rounded, since Inductor compares sums."""
     finite = {name: ms for name, ms in milliseconds.items() if ms is not None and math.isfinite(ms)}
     return {name: 1000 * float(ms) for name, ms in finite.items()}
 
 
 @contextmanager
 def timing() -> Iterator[None]:
-    """Around Inductor's own benchmarks, whose kernels are not the program's. They use threads."""
+    """Mark a benchmark of Inductor's, in all threads. Its kernels are not the program's."""
     _under_way.append(mark := object())
     try:
         yield

@@ -1,6 +1,6 @@
-"""What a program has given torch or changed in it, as inputs of a graph.
+"""Describes what a program has registered with torch or changed in it, as inputs of a graph.
 
-A hit runs none of it, so production must have registered just what the workload had.
+A shipped graph runs none of that code, so production must register just what the workload did.
 """
 
 import functools
@@ -29,7 +29,7 @@ _PACKAGES = tuple(
         *("autograd", "utils.checkpoint", "distributed.tensor", "distributed._functional"),
     )
 )
-"""Those that run between Dynamo's graph and the generated code."""
+"""The packages of torch that run between Dynamo's graph and the generated code."""
 _HOOKS = [name for name in config._config if "custom" in name or name.endswith(("passes", "class"))]
 _TRACED_KEYS = ("Autograd", "Composite", "Functionalize", "Autocast")
 _OWN_OPERATORS = ("aten.", "prims.", "inductor.", "c10d", "_c10d", "_dtensor.", "symm_mem.")
@@ -38,7 +38,7 @@ _searched: dict[str, tuple[dict[str, Any], list[Any], dict[str, str]]] = {}
 
 
 def foreign_code() -> dict[str, str]:
-    """Under each place in torch that holds any, what it is."""
+    """Describe the foreign code that torch holds, by the place that holds it."""
     found = _search(_tables())
     for name, module in [*sys.modules.items()]:
         if module and (name == "torch" or name.startswith(_PACKAGES)):
@@ -51,7 +51,7 @@ def foreign_code() -> dict[str, str]:
 
 
 def changed_tables() -> dict[str, object]:
-    """These changes bring no function that could be seen to be foreign."""
+    """List the changes to torch's tables that add no function which is visibly foreign."""
     kernels = (name for name in torch.library._impls if name.startswith(("aten/", "prims/")))
     traced = (name for name in kernels if name.rpartition("/")[2].startswith(_TRACED_KEYS))
     places = [f"the Python kernel {name}" for name in traced]
@@ -60,7 +60,7 @@ def changed_tables() -> dict[str, object]:
 
 
 def foreign_operators(nodes: list[Any]) -> dict[Any, list[Any]]:
-    """Each with the nodes that may call it."""
+    """Return each foreign operator in a graph, with the nodes that may call it."""
     found: dict[Any, list[Any]] = {}
     for node in nodes:
         for target in (node.target, *node.args[:2]):
@@ -73,7 +73,7 @@ def foreign_operators(nodes: list[Any]) -> dict[Any, list[Any]]:
 
 
 def operator_inputs(operator: Any, nodes: list[Any]) -> Iterator[tuple[str, object]]:
-    """A fake function gives only shapes, so it is known by its file and by those."""
+    """Label an operator. Its fake function gives only shapes, so those and its file identify it."""
     name = operator.name()
     defined, entry = custom_ops.OPDEFS.get(name), simple_registry.singleton.find(name)
     fake = getattr(defined, "_abstract_fn", None) or getattr(entry.fake_impl.kernel, "func", None)
@@ -86,7 +86,7 @@ def operator_inputs(operator: Any, nodes: list[Any]) -> Iterator[tuple[str, obje
 
 
 def is_traced_into(operator: Any, nodes: list[Any]) -> bool:
-    """Whether the graph will hold the work of its kernels, which may be C++ and so run unseen."""
+    """Whether tracing runs the operator's kernels, which may be C++ and so run unseen."""
     keys = " ".join(_traced_keys(operator))
     has_gradient = any(result.requires_grad for result in _results(nodes))
     return "CompositeImplicit" in keys or (has_gradient and "Autograd" in keys)
@@ -134,7 +134,7 @@ def _tables() -> Iterator[tuple[str, Any]]:
 
 
 def _patches_of(name: str, scope: dict[str, Any]) -> dict[str, str]:
-    """Of a module and its classes. It is searched again only once something in it is replaced."""
+    """Find foreign code in a module and its classes. The result is kept until either changes."""
     tables, held, found = _searched.get(name) or ({}, [scope], {})
     now = [*chain.from_iterable(table.values() for table in tables.values())]
     if len(now) != len(held) or not all(map(is_, now, held)):
@@ -167,7 +167,7 @@ def _patterns(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _foreign_in(value: Any) -> Any:
-    """The foreign function or class that is `value` or lies within it, if any is."""
+    """Return the foreign function or class that `value` is or wraps, if there is any."""
     kind = type(value)
     if kind is FunctionType:
         if is_foreign(value.__globals__.get("__name__")):
@@ -180,7 +180,7 @@ def _foreign_in(value: Any) -> Any:
 
 
 def _described(own: Any) -> str:
-    """With a digest of its file, since an edit could make it apply where it did not."""
+    """Name foreign code with a digest of its file, since an edit could change where it applies."""
     file = getattr(sys.modules.get(own.__module__), "__file__", None) or ""
     file = own.__code__.co_filename if type(own) is FunctionType else file
     return f"{own.__name__} in {os.path.basename(file)} at {content_of(file) or '':.12}"

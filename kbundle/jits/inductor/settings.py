@@ -6,14 +6,17 @@ from kbundle.hooks.patching import patch
 
 
 def close_other_routes() -> None:
-    """These are replaced and not configured, since a program's own options would open them."""
+    """Turn off Inductor's caches of cubins and of autotuning results.
+
+    They are replaced and not configured, since a program's own options would turn them on again.
+    """
     from torch._inductor.runtime import triton_heuristics
     from torch._inductor.triton_bundler import TritonBundler
     from torch.utils import _triton
 
     patch(TritonBundler, is_enabled=staticmethod(lambda: False))
     patch(triton_heuristics, check_autotune_cache=_nothing_cached)
-    # It keys the autotune caches, at the price of a run of the assembler.
+    # This only keys the autotune caches, and computing it runs the assembler.
     patch(_triton, triton_hash_with_backend=lambda: "KBUNDLE")
 
 

@@ -17,9 +17,9 @@ from kbundle.jits.triton.naming import is_generated
 _PLAIN_FUNCTION = re.compile(
     r"(?:[@ )].*\n)*def .*:\n(?:\n*+ .*\n)++(?=(?:(?:#.*)?\n)*+(?:[@\w]|\Z))"
 )
-"""Decorators, a signature on one line, and indented lines up to the next statement."""
+"""Matches decorators, a signature on one line, and indented lines up to the next statement."""
 _NEEDS_A_TOKENIZER = re.compile(r"\"\"\"|'''|\\\n|\n *(?:#.*)?\n\Z")
-"""A string or a line that may go on past that, or an end that is no code."""
+"""Finds a string or a line that may go on past such a match, or a last line that is not code."""
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""In a dry run, Inductor is refused what it must time and cannot be told. No time is made up."""
+"""Stops a dry run where Inductor must time something that is no decision. No time is made up."""
 
 from collections.abc import Callable
 from functools import reduce, wraps

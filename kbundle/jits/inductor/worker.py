@@ -1,10 +1,10 @@
-"""The job that Inductor's compile workers get. One may import this before torch or Triton."""
+"""The job that Inductor's compile workers get. A worker may import this before torch or Triton."""
 
 from typing import Any
 
 
 def compile_in_worker(*args: Any) -> Any:
-    """The worker inherits the bundle, and must compile as if it had none."""
+    """Compile a kernel as stock Inductor would, although the worker inherits the bundle."""
     import triton  # noqa: F401
     from torch._inductor.runtime import compile_tasks
 

@@ -32,13 +32,13 @@ class Mode(IntEnum):
     """What becomes of host code in this process."""
 
     OFF = auto()
-    """The recipe ships none."""
+    """The recipe ships no host code."""
     WITHHELD = auto()
-    """The recipe ships it, and it is neither run nor kept here."""
+    """The recipe ships host code, but this process neither runs nor keeps any."""
     LOAD = auto()
-    """`get` gives the bundle's."""
+    """`get` returns the bundle's host code."""
     RECORD = auto()
-    """`put` keeps it, or compares it with the bundle's."""
+    """`put` keeps the host code that a JIT makes, or compares it with the bundle's."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Code:
     choice: Choice | None = None
     """What the adapter gives to `note_use` at each launch, if there are `listeners`."""
     launcher: bytes | None = None
-    """The host code that was compiled together with it, if that may be run."""
+    """The host code that was compiled together with the kernel, if that may be run."""
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ class Obstacle:
     line: int
     cause: str
     final: bool = False
-    """Whether it stands in the way of so much that a replay need not go on."""
+    """Whether to abort the replay."""
     tolerated: bool = False
-    """Whether a report only names it, and production leaves it to its JIT with no miss."""
+    """Whether a report only names the kernel, and production leaves it to its JIT with no miss."""
 
 
 class Compilation(Protocol):
@@ -78,20 +78,20 @@ class Compilation(Protocol):
     def device(self) -> Profile: ...
 
     def front_end(self) -> str:
-        """A digest of what the JIT's front end makes of the live kernel. Raises its errors."""
+        """Run the JIT's front end on the live kernel and digest the result. This may raise."""
 
     def objection(self, found: Variant) -> str | None:
-        """What would make other code than a bundle's, although no key covers it."""
+        """Say why the JIT would make other code than `found`, if no key covers the cause."""
 
     def stock(self) -> Any:
-        """Let the JIT compile it."""
+        """Let the JIT compile the kernel."""
 
 
 class TunedCall(Protocol):
     """A call of an autotuner. Configs are known by their place in `configs`."""
 
     jit: str
-    """The row that compiles its configs."""
+    """The name of the JIT that compiles the configs."""
     device: Profile
     target: Target
 
@@ -100,19 +100,19 @@ class TunedCall(Protocol):
 
     @property
     def configs(self) -> Sequence[Config]:
-        """Those that the kernel's own pruning allows."""
+        """The configs that the kernel's own pruning allows."""
 
     @property
     def stream(self) -> int: ...
 
     def wanted(self, config: int) -> Specialization | None:
-        """What the call would compile with a config. None if that cannot be captured."""
+        """Return what the call would compile with a config, or None if that cannot be captured."""
 
     def runs(self, config: int) -> bool:
         """Get code for a config as a call would, and tell whether the device can run it."""
 
     def trial(self, config: int) -> AbstractContextManager[Callable[[], object]]:
-        """Gives the launch to time. Around it, the autotuner's hooks prepare and restore."""
+        """Give the launch to time. The autotuner's hooks prepare and restore around the block."""
 
 
 @dataclass(frozen=True)
@@ -123,21 +123,21 @@ class Question:
     key: TuningKey
     device: Profile
     default: Config
-    """What stands until it is tuned."""
+    """The answer until the question is tuned."""
     option: str = ""
     """The option by which the program asked for this. It is empty if the JIT always asks."""
 
 
 @dataclass(frozen=True)
 class Rivals:
-    """Where a race is not held, the configs that could win it in production. All must ship."""
+    """The configs that could win a race that only production will hold. All of them must ship."""
 
     configs: Sequence[Any]
-    """Their places among the call's, until `among` puts the adapter's own objects there."""
+    """Their indices in the call's configs, until `among` puts the adapter's own objects there."""
     cover: Callable[[TunedCall], None]
-    """Give it each later call with the same key, with these as its configs."""
+    """Call this with each later call that has the same key, narrowed to these configs."""
     reveal: Callable[[str, int], None]
-    """Tell it the kernel and the number of rivals, if the program learns which one won."""
+    """Call this with the kernel and the number of configs, if the program learns which won."""
 
     def among(self, configs: Sequence[Any]) -> "Rivals":
         return replace(self, configs=[configs[place] for place in self.configs])
@@ -159,37 +159,38 @@ class Artifacts(Protocol):
         """Whether a kernel is left to its JIT."""
 
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
-        """Whether it is sure that the JIT will be left to compile all of a kernel's candidates."""
+        """Whether the JIT is certain to be left to compile all of a kernel's candidates."""
 
     def likely_device(self, sm: int) -> Profile | None:
-        """A card to look up code by, until CUDA starts. None if this machine should have none."""
+        """Return a card to look up code by until CUDA starts, or None if none is likely here."""
 
     def can_wait(self, compilation: Compilation) -> bool:
-        """Whether to ask for its `code` only when the program first uses it, if it ever does."""
+        """Whether to ask for a kernel's `code` only when the program first uses it, if ever."""
 
     def code(self, compilation: Compilation) -> Code | None:
-        """None leaves it to the JIT."""
+        """Return the code for a compile, or None to leave the compile to the JIT."""
 
     def get(self, build: Build) -> Sequence[Build]:
-        """The shipped builds that have these inputs, with artifacts that may be run here."""
+        """Return the shipped builds that have these inputs, and artifacts that may be run here."""
 
     def put(self, build: Build) -> None:
-        """The JIT has made host code itself. Call this in every mode, so that users learn why.
+        """Report host code that the JIT made itself. Call this in every mode, so users learn why.
 
-        It needs inputs only under LOAD and RECORD, and artifacts or a cause only under RECORD.
+        `build` needs inputs only under LOAD and RECORD, and artifacts or a cause under RECORD.
         """
 
     def shipped(self, build: Build) -> Build | None:
-        """The bundle's copy of something prebuilt, which serves on any card. It starts no CUDA."""
+        """Return the bundle's copy of a prebuilt file, for any card, without starting CUDA."""
 
     def took(self, build: Build, what: str) -> None:
-        """The JIT takes something prebuilt from elsewhere: a replay ships it, or it is a miss.
+        """Report a prebuilt file that the JIT takes from elsewhere. A replay ships it.
 
-        `build` has no artifacts if it is still to be downloaded. `what` names it in messages.
+        In production it is a miss. `build` has no artifacts if the file is still to be downloaded.
+        `what` names the file in messages.
         """
 
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
-        """Unless this raises, the kernel is left to the JIT."""
+        """Report a kernel that cannot be captured. Unless this raises, it is left to the JIT."""
 
 
 class Tuning(Protocol):
@@ -200,13 +201,13 @@ class Tuning(Protocol):
         """A digest of the decisions that will be given. It is empty if there are none."""
 
     def narrow(self, call: TunedCall) -> Narrowed:
-        """For an autotuner's first call with a key."""
+        """Choose the configs to benchmark, at an autotuner's first call with a key."""
 
     def expect(self, call: TunedCall) -> None:
-        """A hint that this call will soon be made."""
+        """Announce that this call will soon be made, so that its compile can start."""
 
     def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
-        """None has the JIT time it. It then asks again, with the outcome as `timed`."""
+        """Return the decision, or None to have the JIT time it and pass the outcome as `timed`."""
 
 
 class Sizes(Protocol):
@@ -230,7 +231,7 @@ class Answers(Artifacts, Tuning, Sizes, Protocol):
 
 
 def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Choice:
-    """A JIT sizes each launch itself, so the geometry says nothing."""
+    """Make the `Choice` for captured code. Its geometry is a dummy, since a JIT sizes launches."""
     family, made = Family(Rules(request.kernel, ()), captured=True), variant.specialization
     asked = request.specialization
     exact = bool(made and asked and (asked.is_traced or made.assumed == asked.assumed))
@@ -238,12 +239,12 @@ def choice_of(request: Request, variant: Variant, catalog: Catalog | None) -> Ch
 
 
 def has_kernels(prebuilt: Build) -> bool:
-    """A workload that takes only such a build has not run in vain."""
+    """Whether a build holds GPU code, so that a workload which takes it has not run in vain."""
     return any(item.kind in ("cubin", "library") for item in prebuilt.artifacts)
 
 
 def new_residency(module: Callable[[int], Module]) -> Residency:
-    """Captured code has no variables to set, and is never evicted."""
+    """Make the residency of captured code, which has no variables to set and is never evicted."""
     return Residency(module, lambda _: None, lambda _: None)
 
 

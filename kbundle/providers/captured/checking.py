@@ -1,6 +1,6 @@
 """Under `kbundle check`, the server tells the checker what production would meet, and goes on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from kbundle.model.builds import Build
@@ -24,6 +24,7 @@ from kbundle.providers.captured.winners import decision_among, own_winner, posit
 from kbundle.recording.journal import entry
 from kbundle.recording.session import Checker
 from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.dispatch.choice import Choice
 
 
 class CheckedServer(Server):
@@ -42,7 +43,7 @@ class CheckedServer(Server):
 
     @property
     def mode(self) -> Mode:
-        """Where the bundle's host code is not run, it is made again and compared."""
+        """Without consent to run the bundle's host code, a check makes it again and compares."""
         return Mode.RECORD if (mode := self._bundle.mode) is Mode.WITHHELD else mode
 
     def get(self, build: Build) -> Sequence[Build]:
@@ -71,7 +72,7 @@ class CheckedServer(Server):
         return found
 
     def took(self, build: Build, what: str) -> None:
-        """Where the bundle's library is not run, this machine's own is compared with it."""
+        """Compare this machine's library with the bundle's, where the bundle's is not run."""
         if not ((listed := self._bundle.listed(build)) and listed.needs_consent and build.code):
             super().took(build, what)
         elif listed.code != build.code:
@@ -85,8 +86,8 @@ class CheckedServer(Server):
             self._checker.journal.add(entry("prebuilt"))
 
     def narrow(self, call: TunedCall) -> Narrowed:
-        """Nothing is timed, so any that production would race may be its winner."""
-        entrants, kernel = self._entrants(call), call.key.kernel
+        """Pick a config without timing. Any that production would race may be its winner."""
+        entrants, kernel = self._to_benchmark(call), call.key.kernel
         if difference := self._difference(call, entrants):
             how = f"The bundle's choice of config for {kernel} is not today's: {difference}."
             self._checker.changed(Request(kernel, call.device), how)
@@ -102,7 +103,7 @@ class CheckedServer(Server):
                 self._miss(wanted, call.device)
 
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
-        """So that each miss is placed at the line that launches it."""
+        """Never give up on a kernel early, so that a miss is placed at the line of its launch."""
         return False
 
     def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
@@ -112,6 +113,14 @@ class CheckedServer(Server):
             how = f"The bundle's decision for {kernel} is not the one in tuning.json."
             self._checker.changed(Request(kernel, question.device), how)
         return shipped
+
+    def _as_inexact(self, choice: Choice, sizes: Mapping[str, tuple[int, int]]) -> Choice:
+        """Add the sizes to both sides as parameters, since the report names those that differ."""
+        request, candidate = choice.request, choice.variant.candidate
+        asked = {**request.pinned, **{name: real for name, (real, _) in sizes.items()}}
+        got = {**candidate.params, **{name: shipped for name, (_, shipped) in sizes.items()}}
+        variant = replace(choice.variant, candidate=replace(candidate, params=got))
+        return replace(choice, request=replace(request, pinned=asked), variant=variant, exact=False)
 
     def _difference(self, call: TunedCall, entrants: Sequence[int]) -> str | None:
         shipped = next(self._bundle.winners(call), None)

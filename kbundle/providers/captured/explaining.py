@@ -56,5 +56,5 @@ def _edit(bundle: Bundle, wanted: Specialization) -> str:
 
 
 def _on(device: Profile, bundle: Bundle, cause: str, fix: str) -> KernelMissingError:
-    """On another card the usual fix would not help, since the workload launches it already."""
+    """Make the error. On a card that was not replayed, the fix is to add that card instead."""
     return KernelMissingError(f"{bundle.label} {cause}.\n", why_not_replayed(bundle, device) or fix)

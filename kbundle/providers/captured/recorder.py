@@ -59,7 +59,7 @@ _NO_HOST_CODE = (
 
 class Recorder:
     decided = ""
-    """A replay has caches of its own, so nothing needs the digest."""
+    """It stays empty: a replay has caches of its own, so nothing needs the digest."""
 
     def __init__(self, participant: Participant) -> None:
         self._participant, self._journal = participant, participant.journal
@@ -82,7 +82,7 @@ class Recorder:
         return skipped
 
     def can_wait(self, compilation: Compilation) -> bool:
-        """It is compiled all the same, so that an error comes where the program expects it."""
+        """Compile the kernel all the same, so that an error comes where the program expects it."""
         (result,) = self.compile([wanted := compilation.wanted], compilation.device)
         if compiles := result.outcome.module is not None:
             self._journal.add(entry("waited", digest=wanted.definitions.digest))
@@ -117,7 +117,7 @@ class Recorder:
             # This raises what the program expects, unless the fault is in the kernel's description.
             compilation.stock()
             cause = f"it does not compile apart from its program: {result.rejection}"
-        elif result.outcome.front_end != compilation.front_end() or _is_doubted(
+        elif result.outcome.front_end != compilation.front_end() or _has_objection(
             compilation, result
         ):
             cause = (
@@ -139,7 +139,10 @@ class Recorder:
     def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
         self._journal.add(entry("left" if obstacle.tolerated else "uncaptured", **asdict(obstacle)))
         if obstacle.final:
-            raise WorkloadError(f"{obstacle.file}:{obstacle.line}: {obstacle.cause}")
+            raise WorkloadError(
+                f"{obstacle.file}:{obstacle.line}: {obstacle.cause}",
+                f"To leave these kernels to their JIT instead, add {obstacle.kernel!r} to `skip`.",
+            )
 
     def narrow(self, call: TunedCall) -> Narrowed:
         winner, narrowed = self._decide(call)
@@ -155,7 +158,7 @@ class Recorder:
         return False
 
     def likely_device(self, sm: int) -> Profile | None:
-        """A trace must name the very card."""
+        """Return the current card if it has this capability, since a trace must name the card."""
         return device if (device := current_device().profile).sm == sm else None
 
     def expect(self, call: TunedCall) -> None:
@@ -209,7 +212,7 @@ class Recorder:
         self._journal.add(entry("compiled", key=result.call.code_key))
 
     def _decide(self, call: TunedCall) -> tuple[Winner, Narrowed]:
-        """What production is to do with this key, and what stands for that here."""
+        """Return what production is to do with this key, and the config to launch here."""
         everything, winner = range(len(call.configs)), own_winner(self._winners, call)
         place = position(winner.config, call.configs) if winner else None
         if winner and place is not None and self._runs(call, place):
@@ -234,12 +237,12 @@ class Recorder:
 
 
 def _with_needs(build: Build) -> Build:
-    """With what its shared libraries need of a machine, and how many kernels they hold."""
+    """Add what a build's shared libraries need of a machine, and how many kernels they hold."""
     images = [bytes(item.data) for item in build.artifacts if item.kind == "library"]
     environment = {label: need for image in images for label, need in loading.needs(image).items()}
     kernels = set[str]().union(*map(host_library.kernels, images))
     return replace(build, environment=environment, kernels=len(kernels))
 
 
-def _is_doubted(compilation: Compilation, result: Compiled) -> bool:
+def _has_objection(compilation: Compilation, result: Compiled) -> bool:
     return (variant := result.variant()) is None or bool(compilation.objection(variant))

@@ -1,4 +1,4 @@
-"""One served bundle: finds the code for a call in it, or says why there is none."""
+"""Finds the code for a call in one served bundle, or says why there is none."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -43,13 +43,13 @@ class ServedBundle:
     def __init__(self, options: ServeOptions, opened: Bundle | BundleError) -> None:
         self.options, self._opened = options, opened
         self.damage = None if isinstance(opened, Bundle) else opened
-        """Once it is found, nothing more is taken from the bundle."""
+        """The damage that was found, if any. After that nothing more is taken from the bundle."""
         self.log = MissLog.if_wanted(opened.name) if isinstance(opened, Bundle) else None
         self.compiles = self.misses = 0
         self.is_trusted = options.host_code
-        """Whether kernels that need its host code count as being there."""
+        """Whether kernels that need the bundle's host code count as being there."""
         self.flaws: set[str] = set()
-        """The causes that it has given for serving nothing at all."""
+        """The causes that this bundle has given for serving nothing at all."""
         self._kernels: dict[tuple[str, Target], Shipped] = {}
         self._sources: dict[tuple[str, str], bool] = {}
         self._anonymous: dict[str, tuple[str, list[str]]] = {}
@@ -70,11 +70,11 @@ class ServedBundle:
 
     @property
     def expects_host_code(self) -> bool:
-        """Whether somebody would be surprised that a JIT makes its own."""
+        """Whether the recipe or the user asked for host code, so that tracing gets a warning."""
         return self.options.host_code or (self.mode is not Mode.OFF and bool(self.host))
 
     def device_of(self, sm: int) -> Profile | None:
-        """A card of this capability that it serves: one that was replayed, if there is any."""
+        """Return a card of this capability that the bundle serves, preferring a replayed one."""
         capture = None if self.damage else self._bundle.capture
         if not (capture and fitting(capture.targets, sm)):
             return None
@@ -93,7 +93,7 @@ class ServedBundle:
         return (self._capture and self._capture.decided) or ""
 
     def builds(self, asked: Build) -> list[Build]:
-        """With their bytes, which are read here so that damage is a miss."""
+        """Return the host code that fits. Its bytes are read here, so that damage is a miss."""
         if not (self.host and self.options.host_code) or self._why_no_builds(asked):
             return []
         try:
@@ -102,8 +102,17 @@ class ServedBundle:
             self.damage = error
             return []
 
+    def hints(self, asked: Build) -> list[Build]:
+        """Return the records of a graph's size hints. They are data, and need no consent."""
+        try:
+            found = self.host.alike(asked) if self.host and not self.damage else []
+            return [_in_memory(b) for b in found if b.artifacts and not b.needs_consent]
+        except BundleError as error:
+            self.damage = error
+            return []
+
     def prebuilt(self, asked: Build) -> Build | None:
-        """With its bytes, if they may be used here."""
+        """Return a prebuilt file with its bytes, if they may be used here."""
         found = self.listed(asked)
         if not (found and found.artifacts) or (found.needs_consent and not self.options.host_code):
             return None
@@ -114,7 +123,7 @@ class ServedBundle:
             return None
 
     def listed(self, asked: Build) -> Build | None:
-        """Its record of something prebuilt. No artifact is read."""
+        """Return the bundle's record of a prebuilt file, without reading any artifact."""
         try:
             return self.host.prebuilt(asked) if self.host and not self.damage else None
         except BundleError as error:
@@ -122,7 +131,7 @@ class ServedBundle:
             return None
 
     def why_withheld(self, asked: Build) -> Error | None:
-        """Why it does not give a prebuilt library that it has, if only for another release."""
+        """Say why the bundle withholds a prebuilt library that it has, for this or any release."""
         if not (found := self.listed(asked)):
             is_library = not self.damage and any(
                 build.needs_consent for build in self._bundle.builds if build.name == asked.name
@@ -152,7 +161,7 @@ class ServedBundle:
         return False
 
     def why_traced(self, asked: Build) -> str:
-        """Completes "NAME is traced, since ..."."""
+        """Say why a JIT has to trace, in words that complete "NAME is traced, since ..."."""
         if problem := self._why_no_builds(asked):
             return problem.cause.rstrip(".")
         if self.mode is Mode.OFF:
@@ -181,7 +190,7 @@ class ServedBundle:
         )
 
     def as_shipped(self, wanted: Specialization) -> Specialization:
-        """The call as this bundle would know it: its modules or its tool may have other names."""
+        """Return the call as this bundle knows it, where modules or tools have other names."""
         capture = None if self.damage else self._bundle.capture
         digest = wanted.definitions.digest
         with suppress(BundleError):
@@ -201,7 +210,7 @@ class ServedBundle:
         return wanted
 
     def find(self, wanted: Specialization, device: Profile) -> Variant | None:
-        """The exact candidate, or else the one that assumes the most and nothing false."""
+        """Return the exact candidate, or else the one that assumes the most and nothing false."""
         try:
             if wanted.is_traced:
                 return self._traced(wanted.jit, wanted.kernel, wanted.definitions.digest, device)
@@ -241,7 +250,7 @@ class ServedBundle:
         return (replace(w, key=replace(w.key, kernel=call.key.kernel)) for w in found)
 
     def explain(self, wanted: Specialization, device: Profile, objection: str | None) -> Error:
-        """Names only what differs from the nearest candidate that is shipped."""
+        """Explain a miss, naming only what differs from the nearest shipped candidate."""
         found = self.find(wanted, device)
         problem = self.why_unusable(wanted.jit, device)
         if found and not (problem or self.is_trusted) and self._launcher(found):
@@ -282,7 +291,7 @@ class ServedBundle:
         return fitting(capture.targets, device.sm) if capture else []
 
     def _traced(self, jit: str, kernel: str, digest: str, device: Profile) -> Variant | None:
-        """Whatever arguments the trace was made with."""
+        """Find a traced kernel by its definitions alone, whatever arguments it was traced with."""
         places = ((kernel, str(target), digest) for target in self._targets(jit, device))
         found = (self._bundle.variants(*place, tags=["specialization"]) for place in places)
         return next(chain.from_iterable(found), None)
@@ -294,7 +303,7 @@ class ServedBundle:
         return self._kernels[key]
 
     def _assembler_name(self, wanted: Specialization, targets: Iterable[Target]) -> str | None:
-        """`files` has every name of the call's assembler, and a kernel was shipped under one."""
+        """Return which of the assembler's names in `wanted.files` the kernel shipped under."""
         known = {name for t in targets for name in self._shipped(wanted.kernel, t).assemblers}
         return next((name for name in wanted.files if name in known), wanted.assembler)
 

@@ -1,4 +1,4 @@
-"""The builds of one served bundle: finds those that fit, or says which input differs."""
+"""Finds the builds of a served bundle that fit a request, or says which input differs."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -10,26 +10,26 @@ from kbundle.providers.captured.releases import other_release
 
 
 class ServedHostCode:
-    """It reads no artifact. Whoever does must have consent."""
+    """An index of a bundle's builds. It reads no artifact: a caller needs consent for that."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
 
     def alike(self, asked: Build) -> list[Build]:
-        """Those that were made from the same inputs, on the same card, for a machine like this."""
+        """Return the builds from the same inputs, on the same card, for a machine like this."""
         found = self._by_key.get((asked.tool, asked.key, asked.device), ()) if asked.key else ()
         return [build for build in found if build.environment == asked.environment]
 
     def launcher(self, jit: str, definitions: str) -> Build | None:
-        """The host code that was compiled together with a kernel's cubin."""
+        """Return the host code that was compiled together with a kernel's cubin."""
         return next(iter(self.alike(Build(jit, "", definitions))), None)
 
     def prebuilt(self, asked: Build) -> Build | None:
-        """What was taken ready-made under this key. Its `environment` is still to be tested."""
+        """Return the prebuilt file with this key. The caller must still test its `environment`."""
         return next(iter(self._by_key.get((asked.tool, asked.key, None), ())), None)
 
     def why_lacking(self, asked: Build) -> str:
-        """Completes "NAME is traced, since ..."."""
+        """Say why no build fits, in words that complete "NAME is traced, since ..."."""
         named = [b for b in self._bundle.builds if (b.tool, b.name) == (asked.tool, asked.name)]
         named = [self._bundle.with_inputs(build) for build in named if build.device]
         if any(build.artifacts and not build.inputs for build in named):

@@ -1,8 +1,7 @@
 """Answers the JITs' compiles and autotuners from bundles, and applies `on_miss` to the rest."""
 
 import copy
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kbundle.hooks.table import JITS
@@ -26,9 +25,10 @@ from kbundle.providers.captured.answers import (
 from kbundle.providers.captured.served_bundle import ServedBundle
 from kbundle.providers.captured.winners import decision_among, position
 from kbundle.runtime.devices.current import current_device
+from kbundle.runtime.dispatch.choice import Choice
 from kbundle.runtime.launch.library import Stats
 from kbundle.runtime.launch.uses import note_use
-from kbundle.system.frames import calling_line
+from kbundle.system.frames import warn
 
 _MOST_CAUSES = 10
 """How many reasons for tracing get a warning. `check` lists them all."""
@@ -43,12 +43,12 @@ class Served:
 
     @property
     def stats(self) -> Stats:
-        """As a library's, for this process. `compiles` counts what a JIT compiled on a miss."""
+        """The counters of this process. `compiles` counts what a JIT compiled on a miss."""
         return self._stats()
 
 
 class Server:
-    """Several bundles are asked in turn. A miss counts against one that has the kernel."""
+    """Serves from several bundles in turn. A miss counts against a bundle that has the kernel."""
 
     def __init__(self, bundles: list[ServedBundle]) -> None:
         self._bundles = bundles
@@ -56,6 +56,7 @@ class Server:
         self._warned: set[object] = set()
         self._causes: set[str] = set()
         self._lacking: set[str] = set()
+        self._other_sizes: dict[str, Mapping[str, tuple[int, int]]] = {}
 
     def add(self, bundle: ServedBundle) -> ServedBundle:
         if known := next((old for old in self._bundles if old.options == bundle.options), None):
@@ -68,7 +69,7 @@ class Server:
         return self._bundles[0].stats()
 
     def may_serve(self, prefix: str) -> bool:
-        """Whether any kernel whose name starts so could be other than skipped."""
+        """Whether any bundle may cover a kernel whose name starts with `prefix`."""
         return any(bundle.options.may_cover(prefix) for bundle in self._bundles)
 
     @property
@@ -97,7 +98,7 @@ class Server:
         return [found for bundle in self._of_tool(build.tool) for found in bundle.builds(asked)]
 
     def put(self, build: Build) -> None:
-        """There is one warning for each cause."""
+        """Warn that a JIT traced what a bundle was expected to hold, once for each cause."""
         if not (bundles := [b for b in self._of_tool(build.tool) if b.expects_host_code]):
             return
         asked = replace(build, device=current_device().profile)
@@ -105,8 +106,7 @@ class Server:
         if (cause := bundle.why_traced(asked)) not in self._causes:
             self._causes.add(cause)
             if len(self._causes) <= _MOST_CAUSES:
-                message = f"kbundle: {build.name} is traced afresh, since {cause}."
-                warnings.warn_explicit(message, RuntimeWarning, *calling_line())
+                warn("graph-traced", f"{build.name} is traced afresh, since {cause}.")
 
     def shipped(self, build: Build) -> Build | None:
         bundles = self._covering(build.name)
@@ -118,7 +118,7 @@ class Server:
         return None
 
     def took(self, build: Build, what: str) -> None:
-        """A library that the recipe left out was reported when shipping, and is no miss."""
+        """Count a miss, unless it is a library that the recipe left out, as `ship` reported."""
         bundles = self._covering(build.name) or self._bundles
         if not (build.needs_consent and self.mode is Mode.OFF):
             bundle = next((b for b in bundles if b.has_build(build)), bundles[-1])
@@ -131,6 +131,9 @@ class Server:
             objection = compilation.objection(found)
             if not objection and (code := bundle.code(request, found)):
                 assert code.choice is not None
+                if sizes := self._other_sizes.get(wanted.kernel):
+                    code = replace(code, choice=self._as_inexact(code.choice, sizes))
+                    assert code.choice is not None
                 if bundle.log:
                     bundle.log.chose(code.choice)
                 note_use(code.choice, 0)
@@ -153,7 +156,7 @@ class Server:
         self._missed(self._bundle_to_blame(kernel), jit, kernel, error)
 
     def narrow(self, call: TunedCall) -> Narrowed:
-        return Narrowed(self._entrants(call))
+        return Narrowed(self._to_benchmark(call))
 
     def lacks(self, jit: str, kernel: str, device: Profile) -> bool:
         has = (b.family(kernel) and not b.why_unusable(jit, device) for b in self._covering(kernel))
@@ -166,7 +169,7 @@ class Server:
         """There is nothing to compile."""
 
     def decide(self, question: Question, timed: Decision | None = None) -> Decision | None:
-        """What no workload asked is timed as it always was, unless a miss is an error."""
+        """Return the shipped decision. The JIT times any other, unless a miss is an error."""
         bundles = self._covering(kernel := question.key.kernel)
         families = filter(None, (bundle.family(kernel) for bundle in bundles))
         if found := decision_among((w for family in families for w in family.winners), question):
@@ -174,18 +177,33 @@ class Server:
         is_strict = any(bundle.options.on_miss == "error" for bundle in bundles)
         return Decision(question.default) if is_strict else None
 
+    def shipped_hints(self, build: Build) -> Sequence[Build]:
+        return [found for bundle in self._of_tool(build.tool) for found in bundle.hints(build)]
+
+    def keep_hints(self, build: Build) -> None:
+        """Production records nothing."""
+
+    def made_for_other_sizes(self, kernel: str, sizes: Mapping[str, tuple[int, int]]) -> None:
+        self._other_sizes[kernel] = sizes
+
+    def saw_graph(self, describe: Callable[[], object]) -> None:
+        """Production records nothing."""
+
+    def _as_inexact(self, choice: Choice, sizes: Mapping[str, tuple[int, int]]) -> Choice:
+        return replace(choice, exact=False)
+
     def _of_tool(self, tool: str) -> list[ServedBundle]:
         return [bundle for bundle in self._bundles if bundle.options.may_cover(JITS[tool].prefix)]
 
-    def _entrants(self, call: TunedCall) -> Sequence[int]:
-        """The nearest key's choice that is allowed and shipped for this call."""
+    def _to_benchmark(self, call: TunedCall) -> Sequence[int]:
+        """Choose the configs to benchmark: the nearest key's winner that this call can use."""
         everything = range(len(call.configs))
         winners = [w for bundle in self._covering(call.key.kernel) for w in bundle.winners(call)]
         places = (position(winner.config, call.configs) for winner in winners)
         if not winners or winners[0].config is None:
             return [config for config in everything if self._has(call, config)] or everything
         preferred = dict.fromkeys([*(place for place in places if place is not None), *everything])
-        # Failing all that is shipped, one compile is a smaller miss than a race of them all.
+        # If no config is shipped, compiling one is a smaller miss than racing them all.
         for usable in (self._has, type(call).runs):
             for config in preferred:
                 if usable(call, config):
@@ -223,7 +241,7 @@ class Server:
         return next((bundle for bundle in bundles if bundle.family(kernel)), bundles[-1])
 
     def _missed_prebuilt(self, bundle: ServedBundle, build: Build, error: Error) -> None:
-        """A JIT asks again after a download, and that is the same miss."""
+        """Count a missing prebuilt file once, although a JIT asks again after a download."""
         if build.key not in self._lacking:
             self._missed(bundle, build.tool, build.name, error, "looks elsewhere")
             self._lacking.add(build.key)
@@ -231,7 +249,7 @@ class Server:
     def _missed(
         self, bundle: ServedBundle, jit: str, kernel: str, error: Error, instead: str = _COMPILES
     ) -> None:
-        """There is one warning for each kernel, or for a bundle that can serve none of a JIT's."""
+        """Apply `on_miss`. It warns once for each kernel, or once if the bundle can serve none."""
         bundle.misses += 1
         if bundle.options.on_miss == "error":
             raise copy.copy(error)
@@ -239,5 +257,8 @@ class Server:
         subject = error.cause if error.cause in bundle.flaws else kernel
         if subject not in self._warned:
             self._warned.add(subject)
-            message = f"kbundle: {JITS[jit].title} {instead}. {error}"
-            warnings.warn_explicit(message, RuntimeWarning, *calling_line())
+            message = f"{JITS[jit].title} {instead}. {error}"
+            if instead == _COMPILES:
+                warn("kernel-compiled", message)
+            else:
+                warn("prebuilt-missing", message)

@@ -1,4 +1,4 @@
-"""The variants of one kernel in a bundle, arranged so that no later call has to read them all."""
+"""Indexes the variants of one kernel in a bundle, so that no later call has to read them all."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ class Shipped:
             self._alike[made.definitions.digest, made.shape].append(made)
 
     def best(self, wanted: Specialization, device: Profile) -> Variant | None:
-        """The one that assumes the most, and nothing false."""
+        """Return the variant that assumes the most of the call, and nothing false."""
         serving = [
             made
             for made in self._alike.get((wanted.definitions.digest, wanted.shape), ())
@@ -30,7 +30,10 @@ class Shipped:
         return self._all[max(serving, key=lambda made: made.assumptions)] if serving else None
 
     def nearest(self, wanted: Specialization) -> Specialization | None:
-        """For a message: one that serves the arguments if any does, and from the same source."""
+        """Return the most similar variant, for a message.
+
+        One that serves the arguments is preferred, and then one from the same source.
+        """
         self._params = self._params or {made: _params(made) for made in self._all}
         asked, own, shape = _params(wanted), wanted.definitions.digest, wanted.shape
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # The stages do not wait for the runtime, nor production for 
 def nearest_first(
     winners: Iterable[Winner], key: TuningKey, device: Profile, target: Target
 ) -> Iterator[Winner]:
-    """In the order that a declared kernel tries its own: this very key's comes first."""
+    """Order winners as a declared kernel orders its own, with this very key's winner first."""
     series = key.series
     alike = [winner for winner in winners if winner.key.series == series]
     numbered = (replace(winner, ordinal=number) for number, winner in enumerate(alike))
@@ -35,14 +35,14 @@ def own_winner(winners: Iterable[Winner], call: "TunedCall") -> Winner | None:
 
 
 def decision_among(winners: Iterable[Winner], question: "Question") -> Winner | None:
-    """The device's own, or that of the most similar one with its target."""
+    """Return the device's own decision, or that of the most similar device with its target."""
     key, device = question.key, question.device
     same = (w for w in winners if w.key == key and w.timings is not None)
     return next(nearest_first(same, key, device, Target.native(device.sm)), None)
 
 
 def position(config: Config | None, configs: Iterable[Config]) -> int | None:
-    """By spelling, since 1, 1.0 and true are equal and yet different constants."""
+    """Find a config's index by its spelling, since 1, 1.0 and true are different constants."""
     wanted = compact(config)
     return next((place for place, item in enumerate(configs) if compact(item) == wanted), None)
 

@@ -62,7 +62,8 @@ def app(shared_folder, tmp_path):
 def served(app, *flags, words=(), prefix=(), **env):
     """The hits of each graph, and the cause that each warning gives."""
     _, done = on_machine(app, [*prefix, *RUN, *flags, "--", "python", "main.py", *words], **env)
-    warned = re.findall(r"kbundle: (\S+) is traced afresh, since (.*)\.", done.stderr)
+    pattern = r"kbundle: warning\[graph-traced\]: (\S+) is traced afresh, since (.*)\."
+    warned = re.findall(pattern, done.stderr)
     assert len(warned) == len(dict(warned)) == done.stderr.count("kbundle:")
     return json.loads((app / "made.json").read_text()), dict(warned)
 

@@ -36,7 +36,8 @@ def stock_and_served(program, command):
     program.edit("kbundle.toml", "[capture]", "[capture]\nhost_code = true")
     report = program.json("ship")
     assert not report["check"]["approximate"]
-    assert not report["replay"]["notes"]
+    # These programs run at fixed sizes, which is all that the replay may warn of.
+    assert not [n for n in report["replay"]["notes"] if not n.startswith("warning[one-size]")]
     served, done = on_machine(program, [*RUN, "--host-code", "--", *command])
     assert ("traced afresh" in done.stderr) == bool(report["check"]["traced"])
     return on_machine(program, command)[0], served, report["check"]["traced"]
