@@ -1,1 +1,1 @@
-"""Runs a program that says "cuda" with no GPU."""
+"""Runs a PyTorch program that uses CUDA on a machine with no GPU."""

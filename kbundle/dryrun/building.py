@@ -13,21 +13,22 @@ from kbundle.compiler.cache import Cache
 from kbundle.model.encoding import digest
 
 COMPILER_VARIABLE = "KBUNDLE_DRY_CC"
-"""Names the C compiler where the program itself is to find none."""
+"""The variable that names kbundle's own C compiler while compilers are hidden from the program."""
 _GET_COMPILER = "Run `apt-get install build-essential`, or set CC to a compiler that works"
 
 
 class CannotBuild(Exception):
-    """The stand-ins cannot be built or loaded. By default, torch's installation is at fault."""
+    """The stand-in libraries cannot be built or loaded. The default fix is to reinstall torch."""
 
     def __init__(self, cause: str, fix: str = "Run `pip install --force-reinstall torch`") -> None:
-        super().__init__(f"{cause}. {fix}.")
+        self.cause, self.fix = f"{cause}.", f"{fix}."
+        super().__init__(f"{self.cause} {self.fix}")
 
 
 def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills from `inputs` and from the files in `sources`.
+    """Return the cached folder that `build` fills from `inputs` and the files in `sources`.
 
-    It appears whole or not at all, and of processes that race for it, one builds.
+    The folder appears atomically. If several processes need it at once, only one builds it.
     """
     texts = [path.read_text() for path in sorted(sources.glob("*.*"))]
     folder = Cache.default().folder / "dry-run" / digest([inputs, texts, os.uname().machine])[:32]
@@ -36,19 +37,20 @@ def built(inputs: object, sources: Path, build: Callable[[Path], None]) -> Path:
     try:
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                # Beside it, since before Linux 5.19 Landlock lets nothing move to another folder.
+                # Build in a sibling folder: before Linux 5.19, Landlock forbids moving anything to
+                # another parent.
                 shutil.rmtree(draft := folder.with_suffix(".draft"), ignore_errors=True)
                 draft.mkdir()
                 build(draft)
                 draft.rename(folder)
     except OSError as error:
         cause = f"{folder.parent} cannot be written ({error.strerror})"
-        raise CannotBuild(cause, "Set KBUNDLE_CACHE to a folder that can be") from None
+        raise CannotBuild(cause, "Set KBUNDLE_CACHE to a folder that can be written") from None
     return folder
 
 
 def cc(*arguments: str | Path) -> str:
-    """Run the C compiler, and give its output."""
+    """Run the C compiler and return its standard output."""
     program, *flags = shlex.split(os.environ.get(COMPILER_VARIABLE) or os.environ.get("CC") or "cc")
     if not shutil.which(program):
         raise CannotBuild(f"there is no C compiler named {program}", _GET_COMPILER)

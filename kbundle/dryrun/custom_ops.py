@@ -20,11 +20,14 @@ from kbundle.model.errors import DryRunError, Error
 from kbundle.runtime.launch.torch_op import NAMESPACE, is_tracing
 from kbundle.system.frames import calling_line
 
-_under_way = threading.local()
+_in_progress = threading.local()
 
 
 def install() -> None:
-    """Covers the ops that have a fake function, and those given a Meta kernel from now on."""
+    """Patch torch so that a custom op's body runs along with its shape function.
+
+    This covers ops that have a fake function, and ops that are given a Meta kernel from now on.
+    """
     call_fake, register = fake_impl.Kernel.__call__, torch.library.Library.impl
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,11 +42,11 @@ def install() -> None:
 
     patch(fake_impl.Kernel, __call__=call)
     patch(torch.library.Library, impl=impl)
-    _spare_meta_graphs(torch._TorchCompileInductorWrapper)
+    _run_meta_graphs_eagerly(torch._TorchCompileInductorWrapper)
 
 
-def _spare_meta_graphs(backend: Any) -> None:
-    """Inductor drops every op that works on meta tensors, so such a graph runs as it is."""
+def _run_meta_graphs_eagerly(backend: Any) -> None:
+    """Run graphs that have meta tensors uncompiled, because Inductor drops every op on them."""
     compile_graph = backend.__call__
 
     def call(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +73,7 @@ def _with_body(name: str, shapes: Callable[..., Any], origin: Any) -> Callable[.
         return shapes
 
     def shapes_and_body(*args: Any, **kwargs: Any) -> Any:
-        running = vars(_under_way).setdefault("ops", set())
+        running = vars(_in_progress).setdefault("ops", set())
         if name in running or is_tracing(tree_leaves((args, kwargs))) or not _may_launch(package):
             return shapes(*args, **kwargs)
         running.add(name)
@@ -103,7 +106,11 @@ def _run_body(name: str, args: Any, kwargs: Any) -> None:
 
 
 def _may_launch(package: str) -> bool:
-    """An installed package that knows nothing of kbundle is spared a call that it never expects."""
+    """Whether a package's custom ops may launch kbundle's kernels.
+
+    An installed package that does not refer to kbundle cannot, and does not expect its ops' bodies
+    to be called with meta tensors.
+    """
     modules = [m for name, m in list(sys.modules.items()) if name.partition(".")[0] == package]
     files = [vars(module).get("__file__") or "" for module in modules if module]
     if not any("site-packages" in file or "dist-packages" in file for file in files):

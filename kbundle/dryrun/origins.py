@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kbundle.binaries import host_library
 
 VARIABLE = "KBUNDLE_DRY_ORIGINS"
-"""Names the folder of the log."""
+"""The variable that names the log's folder."""
 _MOST_PADDING = 4096
 
 
@@ -35,7 +35,10 @@ def events(folder: Path) -> set[Event]:
 
 
 def padded_digests(folder: Path, sha256: str) -> Iterator[str]:
-    """The digests that an origin's file may have. An image does not show its trailing zeros."""
+    """Yield the digests that the file of a logged image may have.
+
+    An image in memory does not show how many zeros ended its file, so each amount is tried.
+    """
     yield sha256
     if (image := folder / sha256).exists():
         digest = hashlib.sha256(image.read_bytes())

@@ -1,4 +1,4 @@
-"""What an operator would return, from its meta function. Each distinct call is worked out once."""
+"""Infers the layouts of an operator's results by its meta function, once per distinct call."""
 
 import functools
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """The elements from its first to its last."""
+        """The number of storage elements from the tensor's first element to its last."""
         steps = zip(self.shape, self.strides, strict=True)
         return 1 + sum((size - 1) * stride for size, stride in steps) if all(self.shape) else 0
 
@@ -32,20 +32,23 @@ class Layout(NamedTuple):
 
 
 class _Scalar(NamedTuple):
-    """Keeps 1, 1.0 and True apart, which are equal and give different dtypes."""
+    """A number with its type, as a cache key: 1, 1.0 and True are equal but give other dtypes."""
 
     kind: type
     value: Any
 
 
 def infer(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result with a `Layout` for each tensor. Raises whatever the meta function does."""
+    """Return the operator's result with a `Layout` in place of each tensor.
+
+    Raises whatever the meta function raises.
+    """
     named = tuple((name, _described(value)) for name, value in kwargs.items())
     return _infer(op, _described(args), named, torch.get_default_dtype())
 
 
 def filled(result: Any, make: Callable[[Layout], Any]) -> Any:
-    """`result`, with a tensor for each layout."""
+    """Return `result` with each layout replaced by the tensor that `make` gives for it."""
     if isinstance(result, Layout):
         return make(result)
     if isinstance(result, list | tuple):

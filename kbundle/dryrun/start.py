@@ -1,4 +1,4 @@
-"""Starts the dry run of this process's torch. Importing this imports no torch."""
+"""Starts the dry run of torch in this process. Importing this module does not import torch."""
 
 import sys
 from collections.abc import Callable
@@ -21,14 +21,14 @@ PRIVATE_NAMES = (
     "torch._guards.TracingContext.try_get",
     "torch.library._impls",
 )
-"""What the dry run needs of torch, beside its public interface."""
+"""The private names of torch's that the dry run needs."""
 NCCL_PRIVATE_NAMES = (
     "torch.distributed.ProcessGroup._get_backend",
     "torch.distributed.ProcessGroupNCCL.Options._timeout",
     "torch.distributed.ProcessGroupNCCL._comm_ptr",
     "torch.distributed.distributed_c10d._world",
 )
-"""What it also needs of a build that has NCCL."""
+"""The further private names that the dry run needs of a torch built with NCCL."""
 
 _TOO_LATE = CannotBuild(
     "torch was imported before kbundle could start", "Remove the .pth file that imports it"
@@ -37,7 +37,7 @@ _TOO_LATE = CannotBuild(
 
 @dataclass
 class DryRun:
-    """It holds on every thread, for the rest of the process."""
+    """The dry run of torch. Once started, it applies to every thread until the process ends."""
 
     profile: Profile
     gpus: int
@@ -49,7 +49,7 @@ class DryRun:
     """Why the stand-in libraries are not loaded, or None once they are."""
 
     def before_torch(self) -> None:
-        """Loads the stand-ins, unless an earlier call has."""
+        """Load the stand-in libraries, unless an earlier call has."""
         if not self.obstacle:
             return
         spec = sys.modules["torch"].__spec__ if "torch" in sys.modules else find_spec("torch")
@@ -67,7 +67,11 @@ class DryRun:
             self.obstacle = None
 
     def after_torch(self) -> Callable[[int, bool], None] | None:
-        """Gives what is to be told of each pointer that a kernel gets, and whether it is const."""
+        """Patch torch for the dry run. Without stand-ins, make it stop at its first use of CUDA.
+
+        Returns the callback for each pointer that a kernel gets and whether it is const, or None if
+        there are no stand-ins.
+        """
         version, oldest = sys.modules["torch"].__version__, JITS["inductor"].oldest
         if release(version) < release(oldest):
             raise DryRunError(

@@ -9,7 +9,7 @@ import torch
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_"}
 _DEPENDS_ON_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-_FILL_THEIRS = ("_cummax_helper", "_cummin_helper")
+_OVERWRITE_OUTPUTS = ("_cummax_helper", "_cummin_helper")
 _IGNORES_FIRST = re.compile(
     r".*_like|new_.*|(_foreach_)?(copy|fill|zero)_"
     r"|(normal|uniform|random|bernoulli|exponential|geometric|cauchy|log_normal)_"
@@ -20,7 +20,8 @@ SCATTERS = {
     torch.ops.aten.index_copy_.default: "source",
     torch.ops.aten.scatter_.src: "src",
 }
-"""These overwrite some elements and read none. The name is of the argument that they write."""
+"""Operators that overwrite some elements and read none, each with the name of the argument that
+holds the new values."""
 
 
 class Traits:
@@ -33,20 +34,20 @@ class Traits:
         self.arguments = tuple(argument.name for argument in arguments)
         self.keywords = tuple(argument.name for argument in arguments if argument.kwarg_only)
         self.tensors = tuple(n for n, item in enumerate(arguments) if str(item.type) == "Tensor")
-        """The places of the arguments that must be tensors."""
+        """The positions of the arguments that must be tensors."""
         self.written = tuple(argument.name for argument in written)
-        self.unread = tuple(a.name for a in written if a.kwarg_only or name in _FILL_THEIRS)
+        self.unread = tuple(a.name for a in written if a.kwarg_only or name in _OVERWRITE_OUTPUTS)
         """Arguments whose values make no difference to the result."""
         self.unread += self.arguments[:1] if _IGNORES_FIRST.fullmatch(name) else ()
         self.returned: tuple[str | None, ...] = tuple(map(by_alias.get, aliases))
-        """For each result, the written argument that it is."""
+        """For each result, the name of the written argument that it aliases, or None."""
         self.view = op.is_view or torch.Tag.inplace_view in tags or name in _UNDECLARED_VIEWS
-        """It touches no values."""
+        """Whether the operator only makes a view, and so touches no values."""
         self.adds_to_self = bool(re.fullmatch("(b?addb?m[mv]|addr)_?", name))
         self.empty = "empty" in name.split("_")
         self.random = torch.Tag.nondeterministic_seeded in tags
         self.data_dependent = bool(tags & _DEPENDS_ON_DATA)
-        """Values decide its result's shape, or its result is a Python value."""
+        """Whether input values decide the result's shape, or the result is a Python value."""
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Which bytes of a storage are real, and how much a dry run computes. Nothing here needs torch."""
+"""Tracks which bytes of a storage are real, and limits what is computed. This needs no torch."""
 
 import math
 from typing import Any, NamedTuple
@@ -8,15 +8,16 @@ from numpy.lib.stride_tricks import as_strided
 
 MAX_FLOATS = 1 << 18
 MAX_INTEGERS = 1 << 20
-"""Elements in any tensor of an operation that is computed. Integers are cheap, and get read."""
+"""The most elements that a tensor of a computed operation may have. The limit for integers is
+higher, since they are cheap to compute and programs read them."""
 SMALL_STORAGE = 8 << 20
-"""Bytes. A larger storage on a device is always made up."""
+"""The size in bytes above which a storage on a device is always made up."""
 
 REAL, STALE, SETTLED, KEPT = range(4)
-"""The states of a byte. A stale one is made up, and may still hold an earlier value. A settled one
-is made up too, but holds what a program that reads zeros should see. A kept one held
-such a value or a real one, until a dropped kernel got a way to it that it may never have used.
-Only a computed launch tells it from a stale one."""
+"""The states of a byte. All but REAL are made up. A STALE byte may still hold an earlier value. A
+SETTLED byte holds what a program that reads zeros should see. A KEPT byte was real or settled until
+a dropped kernel could reach it, and that kernel may never have written it. Only a computed launch
+treats KEPT differently from STALE."""
 
 
 def is_inexact(dtype: Any) -> bool:
@@ -31,7 +32,7 @@ class Elements(NamedTuple):
     """Where a tensor lies in its storage."""
 
     start: int
-    """In bytes."""
+    """The offset of the first element, in bytes."""
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     width: int
@@ -41,9 +42,9 @@ class Elements(NamedTuple):
         return cls(start, tensor.shape, tensor.stride(), tensor.element_size())
 
     def within(self, storage: Any) -> Any:
-        """A view of their part of an array that has an item for each byte of the storage.
+        """Return these elements' view of an array that has an item for each byte of the storage.
 
-        Its last axis is for an element's bytes. An axis that only repeats has length 1.
+        The view's last axis runs over an element's bytes. An axis with stride 0 has length 1.
         """
         axes = list(zip(self.shape, self.strides, strict=True))
         shape = [size if stride else min(size, 1) for size, stride in axes]
@@ -51,7 +52,10 @@ class Elements(NamedTuple):
         return as_strided(storage[self.start :], (*shape, self.width), (*steps, 1))
 
     def cover(self, size: int) -> bool:
-        """Whether they fill a storage. Views may overlap themselves, so a count does not tell."""
+        """Whether these elements fill a storage of `size` bytes.
+
+        Counting them would not tell, because a view may overlap itself.
+        """
         covered = 1
         for step, length in sorted(zip(self.strides, self.shape, strict=True)):
             if length != 1 and step not in (0, covered):
@@ -61,7 +65,7 @@ class Elements(NamedTuple):
 
 
 class Validity:
-    """The state of each byte of a storage. A call costs only as much as the elements it names."""
+    """Holds the state of each byte of a storage. A call's cost follows the elements it names."""
 
     def __init__(self, size: int, *, real: bool) -> None:
         self.size = size
@@ -71,13 +75,13 @@ class Validity:
         """Each byte's code, or None while all are 0. Its pages cost nothing until written."""
 
     def holds(self, elements: Elements) -> bool:
-        """Whether all of these are real."""
+        """Whether all of these elements are real."""
         if self._codes is None:
             return self._states[0] == REAL
         return bool(self._are(elements, REAL).all())
 
     def flags(self, elements: Elements) -> Any:
-        """Whether each is real, as a NumPy array of their shape."""
+        """Return whether each element is real, as a NumPy array of the elements' shape."""
         return numpy.broadcast_to(self._are(elements, REAL).all(-1), elements.shape).copy()
 
     def write(self, elements: Elements, real: bool | Any, *, settled: bool = False) -> None:
@@ -101,25 +105,25 @@ class Validity:
             elements.within(self._all_codes())[stale] = self._code(SETTLED)
 
     def get(self, places: Any, width: int) -> Any:
-        """The states of the elements with these indices, as a row of `width` bytes for each."""
+        """Return the states of the elements at these indices, as a row of `width` for each."""
         if self._codes is None:
             return numpy.full((len(places), width), self._states[0], numpy.uint8)
         codes = self._elements(width)[places].view(numpy.uint8)
         return numpy.array(self._states, numpy.uint8).take(codes).reshape(-1, width)
 
     def put(self, places: Any, states: Any) -> None:
-        """Set what `get` gives."""
+        """Set the states of the elements at these indices, from rows such as `get` returns."""
         if self._codes is not None or (states != self._states[0]).any():
             codes = numpy.array([self._code(state) for state in range(4)], numpy.uint8)
             elements = self._elements(states.shape[1])
             elements[places] = codes.take(states).view(elements.dtype)[:, 0]
 
-    def doubt(self) -> None:
-        """Record that all of it is made up, and yet holds what follows from reading zeros."""
+    def mark_settled(self) -> None:
+        """Mark every real byte as made up, but as holding what follows from reading zeros."""
         self._replace([SETTLED if state == REAL else state for state in self._states])
 
-    def keep(self) -> None:
-        """Record that a dropped kernel may or may not have written to any of it."""
+    def mark_kept(self) -> None:
+        """Record that a dropped kernel may or may not have written to any byte."""
         self._replace([STALE if state == STALE else KEPT for state in self._states])
 
     def _replace(self, states: list[int]) -> None:
@@ -143,7 +147,7 @@ class Validity:
             elements.within(self._all_codes())[...] = self._code(state)
 
     def _are(self, elements: Elements, *states: int) -> Any:
-        """A flag for each of their bytes, or one for all."""
+        """Return whether each byte of the elements has one of `states`, or one flag for all."""
         matches = [state in states for state in self._states]
         if self._codes is None or not any(matches):
             return numpy.array(matches[:1])

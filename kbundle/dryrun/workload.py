@@ -24,7 +24,7 @@ def before_torch(participant: Participant) -> None:
 
 
 def before_bindings(participant: Participant) -> None:
-    """A program may import `cuda.bindings.runtime` first, and torch later."""
+    """Load the stand-ins now, since a program may import `cuda.bindings.runtime` before torch."""
     if "torch" not in sys.modules and find_spec("torch"):
         before_torch(participant)
 
@@ -33,11 +33,12 @@ def after_torch(participant: Participant) -> None:
     def journal(kind: str, text: object) -> None:
         participant.journal.add(entry(kind, text=str(text)))
 
-    # One that is too old is refused where it is first needed.
+    # A torch that is too old is refused later, where it is first needed.
     with suppress(UnsupportedError):
         if note := require_supported(JITS["inductor"]):
             journal("note", note)
-    # A cached graph would hide its decisions, and a dry run's must not reach a real run.
+    # Use an empty cache: a cached graph would hide Inductor's decisions, and a dry run's graphs
+    # must not reach a real run.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(participant.session.folder, "inductor")
     if not participant.session.device:
         return

@@ -157,7 +157,7 @@ def test_assembly_and_the_order_of_atomics_give_made_up_values():
 def test_states_survive_any_number_of_launches_that_branch_on_made_up_values():
     out = Tensor([1, 2, 3], real=numpy.array([True, False, True]))
     for _ in range(600):
-        out.validity.doubt()
+        out.validity.mark_settled()
         out.validity.write(Elements(0, (1,), (1,), 4), True)
     out.validity.settle(out.elements, out.array.view("u1"))
     assert (out.known, out.array.tolist()) == ([1, None, None], [1, 0, 3])

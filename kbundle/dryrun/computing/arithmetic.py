@@ -1,4 +1,7 @@
-"""The operations that only compute. A result is real only where every GPU would give those bits."""
+"""Implements the IR operations that have no side effects.
+
+A result counts as real only where every GPU would produce the same bits.
+"""
 
 import re
 from collections.abc import Callable
@@ -36,7 +39,7 @@ _WRITES = re.compile(r"\b(st|atom|red|cp|multimem|call)\b")
 
 
 def _signed(data: Any) -> Any:
-    """A true `i1` is -1."""
+    """Return `data` as signed integers. A true `i1` becomes -1."""
     return -data.astype(numpy.int8) if data.dtype == bool else data
 
 
@@ -97,9 +100,10 @@ _APPROXIMATE: dict[str, Function] = {
 
 
 def function_for(operation: Operation, *, in_any_order: bool) -> Function:
-    """Gives a function from its operands to its result, or to a list of several.
+    """Return a function that maps the operation's operands to its result, or list of results.
 
-    It is `in_any_order` inside a reduction or a scan, where a sum's rounding is the GPU's choice.
+    Pass `in_any_order` inside a reduction or a scan, where the rounding of a sum depends on the
+    order that the GPU chooses.
     """
     name, kind = operation.name, (operation.types or [Type((), "i1")])[-1]
     if name == "arith.constant":
@@ -142,7 +146,7 @@ def _constant(operation: Operation, kind: Type) -> Any:
 
 
 def _moving(operation: Operation, kind: Type) -> Function | None:
-    """The operations that move elements or pointers about."""
+    """Return the function for an operation that only moves elements or pointers, or else None."""
     shape, source = kind.shape, (operation.types or [kind])[0]
     match operation.name:
         case "tt.make_range":
@@ -249,7 +253,11 @@ def _where_defined(function: Function, is_undefined: Function, a: Value, b: Valu
 
 
 def _logical(is_or: bool, a: Value, b: Value) -> Value:
-    """One real condition may decide the result, as a bound does in a mask."""
+    """Compute `and` or `or`.
+
+    One real operand can decide the result although the other is made up, as a bounds check does in
+    a mask.
+    """
     made_up = a.made_up | b.made_up
     if made_up is not False and a.data.dtype == bool:
         made_up = made_up & (a.made_up | (a.data != is_or)) & (b.made_up | (b.data != is_or))
@@ -289,7 +297,10 @@ def _compare_floats(predicate: str, a: Any, b: Any) -> Any:
 
 
 def _float(function: Function, element: str, may_differ: Function, *operands: Value) -> Value:
-    """A NaN is made up too, since its bits are the GPU's choice."""
+    """Apply a floating-point function, and mark as made up what may differ on a GPU.
+
+    That includes every NaN, since the GPU chooses its bits.
+    """
     given = [operand.data for operand in operands]
     data = rounded(function(*given), element)
     made_up = may_differ(data, *given) | numpy.isnan(data)
@@ -299,7 +310,11 @@ def _float(function: Function, element: str, may_differ: Function, *operands: Va
 
 
 def _is_rounded_product(product: Any, a: Any, b: Any) -> Any:
-    """The compiler may fuse a product into a sum, and then never round it."""
+    """Whether each product may have been rounded.
+
+    A rounded product may differ on a GPU, where the compiler can fuse it into a sum and skip the
+    rounding.
+    """
     is_wide = (a.astype(numpy.float32) != a) | (b.astype(numpy.float32) != b)
     return is_wide | (a.astype(numpy.float64) * b.astype(numpy.float64) != product)
 

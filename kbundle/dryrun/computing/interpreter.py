@@ -1,4 +1,4 @@
-"""Runs a kernel's programs one after another, within a budget of steps."""
+"""Runs the program instances of a kernel's grid in turn, within a budget of steps."""
 
 import itertools
 import math
@@ -16,14 +16,16 @@ from kbundle.dryrun.computing.values import Value, any_of, dtype_of, rounded
 from kbundle.dryrun.computing.writes import STORES, written_by
 
 BUDGET = 1_000_000
-"""Steps in one launch. A step is an operation on a few integers, and takes some microseconds."""
+"""The most steps that one launch may take. A step is one operation on a few integers, and takes
+some microseconds."""
 _FLOAT_STEPS = 250
-"""What an operation on floats counts as. Bookkeeping has few of them, and a model has many."""
+"""The cost in steps of an operation on floats. It is high so that bookkeeping kernels, which have
+few such operations, fit the budget, and a model's kernels do not."""
 _IGNORED = ("gpu.barrier", "ttg.barrier", "llvm.intr.assume", "tt.assert", "tt.print")
 _EXITS = ("tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return")
 _COMBINING = ("tt.reduce", "tt.scan")
 _CONTROL = ("scf.if", "scf.for", "scf.while", "tt.call", "cf.br", "cf.cond_br")
-_OF_THE_LAUNCH = ("tt.get_program_id", "tt.get_num_programs", "tt.load", *STORES)
+_NEED_LAUNCH_STATE = ("tt.get_program_id", "tt.get_num_programs", "tt.load", *STORES)
 
 Scope = dict[str, Value]
 
@@ -34,7 +36,7 @@ class TooLarge(NotComputable):
 
 class Program:
     def __init__(self, text: str) -> None:
-        """`text` is a module of Triton's IR. Raises NotComputable if no launch of it can be run."""
+        """Parse `text`, a module of Triton's IR. Raises NotComputable if it cannot be run."""
         self.functions = parse(text)
         self.kernel = next(f for f in self.functions.values() if f.words[0] == "public")
         self.parameters = self.kernel.types
@@ -49,14 +51,17 @@ class Program:
                 self.steps[operation] = _cost(operation), _function(operation, in_any_order)
         first = self.kernel.regions[0][""].operations
         self._fewest_steps = sum(self.steps[operation][0] for operation in first)
-        """What each program of the grid takes at least."""
+        """The fewest steps that one program instance can take."""
 
     def is_too_large(self, programs: int) -> bool:
-        """Whether so many would pass the budget before any loop or branch."""
+        """Whether this many program instances exceed the budget, before any loop or branch."""
         return programs * self._fewest_steps > BUDGET
 
     def run(self, grid: Sequence[int], arguments: Sequence[Any], memory: Memory) -> None:
-        """`arguments` are numbers and addresses. If it raises, `memory` is as it was."""
+        """Run one launch, whose `arguments` are numbers and addresses.
+
+        If this raises, `memory` is left unchanged.
+        """
         try:
             with numpy.errstate(all="ignore"):
                 pairs = zip(self.parameters, arguments, strict=True)
@@ -80,7 +85,8 @@ class _Launch:
             raise TooLarge
         places = itertools.product(*map(range, reversed(self._grid)))
         for done, place in enumerate(places):
-            # The first programs may take more than their share, but show early what is hopeless.
+            # Early instances may exceed their share of the budget, but only so far, so that a
+            # hopeless launch stops soon.
             self._limit = min(BUDGET, BUDGET // 10 + 2 * BUDGET * (done + 1) // count)
             self._place = place[::-1]
             self._region(program.kernel.regions[0], arguments, {})
@@ -88,7 +94,7 @@ class _Launch:
             if program.writes_by_table:
                 raise NotComputable("it branches on a made-up value, and writes through a table")
             for index in program.written:
-                self._memory.doubt_all_of(int(arguments[index].data))
+                self._memory.mark_uncertain(int(arguments[index].data))
 
     def _region(self, region: Region, arguments: Sequence[Value], scope: Scope) -> list[Value]:
         block, steps = region[""], self._program.steps
@@ -170,7 +176,7 @@ class _Launch:
         while len(rows[0].data) > 1:
             even, odd = _sliced(rows, slice(0, None, 2)), _sliced(rows, slice(1, None, 2))
             rows = self._combine(operation, even, odd, scope)
-            # A GPU may take them in either order, which decides a tie between two indices.
+            # A GPU may combine a pair in either order, which decides a tie between two indices.
             swapped = self._combine(operation, odd, even, scope)
             pairs = zip(rows, swapped, strict=True)
             rows = [Value(a.data, a.made_up | b.made_up | (a.data != b.data)) for a, b in pairs]
@@ -190,13 +196,16 @@ class _Launch:
     def _combine(
         self, operation: Operation, left: list[Value], right: list[Value], scope: Scope
     ) -> list[Value]:
-        """The region is written for one pair of elements, and is run on all pairs at once."""
+        """Run a reduction's or scan's region, which combines one pair, on all pairs at once."""
         self._spend(10 + left[0].data.size // 128)
         results = self._region(operation.regions[0], left + right, scope)
         return [result.spread(left[0].data.shape) for result in results]
 
     def _decide(self, value: Value) -> int:
-        """After a branch on a made-up value, nothing that the kernel may write is real."""
+        """Return the value of a branch condition or loop bound.
+
+        If the value is made up, everything that the kernel may write becomes made up too.
+        """
         if value.data.ndim:
             raise NotComputable("a reduction branches")
         self._has_guessed |= any_of(value.made_up)
@@ -209,10 +218,10 @@ class _Launch:
 
 
 def _function(operation: Operation, in_any_order: bool) -> arithmetic.Function | None:
-    """None if the operation needs more than its operands."""
+    """Return the function that computes an operation, or None if it needs more than operands."""
     if operation.name in _IGNORED:
         return lambda *_: None
-    if operation.name in (*_EXITS, *_COMBINING, *_CONTROL, *_OF_THE_LAUNCH):
+    if operation.name in (*_EXITS, *_COMBINING, *_CONTROL, *_NEED_LAUNCH_STATE):
         return None
     return arithmetic.function_for(operation, in_any_order=in_any_order)
 

@@ -1,4 +1,4 @@
-"""Reads the text of Triton's IR. Triton's bindings give no way to most attributes."""
+"""Parses the text of Triton's IR, because Triton's bindings expose few of its attributes."""
 
 import math
 import re
@@ -15,14 +15,14 @@ _TYPE = re.compile(
 
 
 class NotComputable(Exception):
-    """The launch must be dropped like any other. The message says why."""
+    """The launch cannot be interpreted, and so must be dropped. The message says why."""
 
 
 @dataclass(frozen=True)
 class Type:
     shape: tuple[int, ...]
     element: str
-    """Such as `i32` or `bf16`. For a pointer, it is the type that is pointed to."""
+    """The element type, such as `i32` or `bf16`. For a pointer, this is the type pointed to."""
     is_pointer: bool = False
 
     @property
@@ -37,7 +37,7 @@ class Block:
 
 
 Region = dict[str, Block]
-"""Blocks by their labels. The label of the first is empty."""
+"""A region's blocks, by label. The entry block's label is empty."""
 
 
 @dataclass(eq=False)
@@ -46,9 +46,9 @@ class Operation:
     results: list[str]
     operands: list[str]
     text: str
-    """All that follows its name, but for its regions."""
+    """The text after the operation's name, without its regions."""
     types: list[Type]
-    """Those that its text names, in order. The last is usually that of its result."""
+    """The types named in `text`, in order. The last is usually the type of the result."""
     regions: list[Region] = field(default_factory=list)
 
     @property
@@ -57,24 +57,27 @@ class Operation:
 
     @property
     def symbol(self) -> str:
-        """The function that it defines or calls."""
+        """The name of the function that this operation defines or calls."""
         return _SYMBOL.findall(self.text)[0]  # type: ignore[no-any-return]
 
     @property
     def words(self) -> list[str]:
-        """The first is a comparison's predicate, an atomic's operator or a grid's axis."""
+        """The words of `text`.
+
+        The first word is a comparison's predicate, an atomic's operator or a grid's axis.
+        """
         return re.findall(r"\w+", self.text)
 
     def number(self, attribute: str) -> int:
         return int(re.findall(rf"\b{attribute} = (-?\d+)", self.text)[0])
 
     def targets(self) -> list[tuple[str, list[str]]]:
-        """The labels that it may branch to, each with its arguments."""
+        """Return the labels that this operation may branch to, each with its arguments."""
         found = re.findall(r"(\^\w+)(\([^:]*)?", self.text)
         return [(label, _NAME.findall(arguments)) for label, arguments in found]
 
     def inside(self) -> Iterator["Operation"]:
-        """The operations of its regions, at any depth."""
+        """Yield the operations in this operation's regions, at any depth."""
         for region in self.regions:
             for block in region.values():
                 for operation in block.operations:
@@ -83,7 +86,7 @@ class Operation:
 
 
 def parse(text: str) -> dict[str, Operation]:
-    """Gives the functions of a module, by their symbols."""
+    """Return the functions of a module, by symbol."""
     outside = Block()
     opened: list[tuple[Operation, Block]] = []
     """Each operation whose region is being read, with the block that holds it."""
@@ -123,7 +126,10 @@ def _operation(results: str, name: str, text: str) -> Operation:
 
 
 def _take_parameters(operation: Operation) -> list[str]:
-    """Functions and loops name their first block's parameters among their operands."""
+    """Remove the entry block's parameters from an operation's operands, and return them.
+
+    The text of a function or a loop lists those parameters among its operands.
+    """
     if operation.name == "tt.func":
         parameters, operation.operands = operation.operands, []
         return parameters

@@ -1,4 +1,4 @@
-"""One launch's loads and stores. Each stays inside the storage that its pointer came from."""
+"""Carries out one launch's loads and stores, each within the storage that its pointer is from."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ _ATOMICS: dict[str, Any] = {
     "umax": lambda a, b: numpy.maximum(unsigned(a), unsigned(b)).view(a.dtype),
     "umin": lambda a, b: numpy.minimum(unsigned(a), unsigned(b)).view(a.dtype),
 }
-"""The operators whose outcome does not depend on the order of the threads."""
+"""The atomic operators whose outcome does not depend on the order of the threads."""
 
 
 @dataclass(eq=False)
@@ -37,14 +37,14 @@ class Storage:
     address: int
     size: int
     content: Any = None
-    """Its bytes, as a NumPy array. With none, all of it is made up and it is never touched."""
+    """The storage's bytes as a NumPy array, or None if it is all made up and never touched."""
     validity: Validity | None = None
     is_bounded: bool = True
-    """False if all that is known of one with no content is an address in it."""
+    """False if the storage has no content and only one address inside it is known."""
     overwritten: list[tuple[Any, Any, Any]] = field(default_factory=list)
     """For each store: the places of its elements, their earlier bits and their earlier states."""
     is_uncertain: bool = False
-    """Whether a GPU may have written to other places of it than this launch did."""
+    """Whether a GPU might have written other elements of the storage than this launch did."""
     got_made_up: bool = False
     got_real: bool = False
 
@@ -54,13 +54,16 @@ class Storage:
 
 class Memory:
     def __init__(self, find: Callable[[int, bool], Storage | None]) -> None:
-        """`find` gives the live storage at an address. It is told whether that will be written."""
+        """`find(address, writing)` must return the live storage at an address, or None."""
         self._find = find
         self.written: dict[int, Storage] = {}
         self._read: list[Storage] = []
 
     def load(self, element: str, pointer: Value, mask: Any = None, other: Any = None) -> Value:
-        """What lies outside the storage is made up. What is masked off is `other`, or else zero."""
+        """Load through a pointer. Elements outside the pointer's storage are made up.
+
+        Elements that are masked off get `other`, or zero if there is no `other`.
+        """
         shape, width = pointer.data.shape, width_of(element)
         lanes = _lanes(pointer, mask)
         bits, made_up = numpy.zeros(pointer.data.size, UNSIGNED[width]), numpy.zeros(shape, bool)
@@ -76,20 +79,20 @@ class Memory:
                     found.view(numpy.uint8)[states.reshape(-1) == STALE] = 0
                     flags[chosen] |= states.any(-1)
                 bits[chosen] = found
-        data, doubts = from_bits(bits, element).reshape(shape), made_up | pointer.made_up
+        data, is_made_up = from_bits(bits, element).reshape(shape), made_up | pointer.made_up
         if mask is not None:
-            doubts = doubts & mask.data | mask.made_up
+            is_made_up = is_made_up & mask.data | mask.made_up
             if other is not None:
                 data = numpy.where(mask.data, data, other.data)
-                doubts = doubts | other.made_up & ~mask.data
-        return Value(data[()], doubts if any_of(doubts) else False)
+                is_made_up = is_made_up | other.made_up & ~mask.data
+        return Value(data[()], is_made_up if any_of(is_made_up) else False)
 
     def store(self, element: str, pointer: Value, value: Value, mask: Any = None) -> None:
         shape, width = pointer.data.shape, width_of(element)
         lanes, made_up = _lanes(pointer, mask), value.made_up | pointer.made_up
         if mask is not None and any_of(mask.made_up):
             made_up = made_up | mask.made_up
-            self._doubt(pointer, numpy.flatnonzero(_flat(mask.made_up, shape)), width)
+            self._mark_maybe_written(pointer, numpy.flatnonzero(_flat(mask.made_up, shape)), width)
         bits, made_up = _flat(to_bits(value.data, element), shape), _flat(made_up, shape)
         for storage, chosen, places in self._split(pointer, lanes, width, writing=True):
             assert storage is not None
@@ -106,7 +109,7 @@ class Memory:
             _put(storage, places, bits[chosen], made_up[chosen], is_float="f" in element)
 
     def update(self, operator: str, element: str, pointer: Value, *operands: Value) -> Value:
-        """An atomic operation. What it returns depends on the threads' order, so it is made up."""
+        """Perform an atomic operation. Its result depends on thread order, and so is made up."""
         shape = pointer.data.shape
         mask = operands[1] if operator != "cas" and len(operands) > 1 else Value(numpy.True_)
         waiting, addresses = _flat(mask.data, shape).copy(), _flat(pointer.data, shape)
@@ -129,15 +132,15 @@ class Memory:
             if not waiting.any():
                 return Value(results, True)
 
-    def doubt_all_of(self, address: int) -> None:
-        """A GPU may have written anywhere in the storage at this address."""
+    def mark_uncertain(self, address: int) -> None:
+        """Record that a GPU might have written anywhere in the storage at this address."""
         if storage := self._storage(address, writing=True):
             storage.is_uncertain = True
 
     def commit(self) -> None:
         for storage in self.written.values():
             if storage.is_uncertain and storage.validity:
-                storage.validity.doubt()
+                storage.validity.mark_settled()
                 storage.got_made_up, storage.got_real = True, False
 
     def undo(self) -> None:
@@ -147,8 +150,8 @@ class Memory:
                 storage.elements(bits.itemsize)[places] = bits
                 storage.validity.put(places, states)
 
-    def _doubt(self, pointer: Value, lanes: Any, width: int) -> None:
-        """A GPU may or may not have written through these lanes."""
+    def _mark_maybe_written(self, pointer: Value, lanes: Any, width: int) -> None:
+        """Record that a GPU may or may not have written through these lanes."""
         guessed = _flat(pointer.made_up, pointer.data.shape)
         for storage, chosen, places in self._split(pointer, lanes, width, writing=True):
             assert storage is not None
@@ -163,7 +166,7 @@ class Memory:
     def _split(
         self, pointer: Value, lanes: Any, width: int, *, writing: bool
     ) -> Iterator[tuple[Storage | None, Any, Any]]:
-        """Each storage that these lanes belong to, with its lanes and their offsets in bytes."""
+        """Yield each storage that these lanes point into, with its lanes and their byte offsets."""
         addresses, origin = pointer.data.reshape(-1), pointer.origin
         origins = _flat(origin, pointer.data.shape) if is_array(origin) else None
         while lanes.size:
@@ -194,7 +197,11 @@ class Memory:
 
 
 def _put(storage: Storage, places: Any, bits: Any, made_up: Any, *, is_float: bool) -> None:
-    """A made-up float becomes zero, as torch's do, so that zeros never turn into NaNs."""
+    """Write elements to a storage, and keep what they overwrite so that it can be undone.
+
+    A made-up float is stored as zero, as it is for torch's operators, so that zeros never turn into
+    NaNs.
+    """
     if storage.validity is None:
         return
     elements, width = storage.elements(bits.itemsize), bits.itemsize

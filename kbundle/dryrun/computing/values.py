@@ -23,20 +23,21 @@ UNSIGNED: dict[int, Any] = {1: numpy.uint8, 2: numpy.uint16, 4: numpy.uint32, 8:
 
 class Value(NamedTuple):
     data: Any
-    """A NumPy array or scalar. Where it is made up, it holds what zeros would give."""
+    """A NumPy array or scalar. A made-up element holds the result that zeros as input would
+    give."""
     made_up: Any = False
-    """A flag for each element, or one for all."""
+    """Whether the data is made up: a flag for each element, or one flag for all."""
     origin: Any = None
-    """Of a pointer: an address in the storage that it belongs to, or 0 if that is unknown.
-    There is one for each element, or one for all."""
+    """For a pointer, an address inside the storage that it came from, or 0 if that is unknown.
+    There is an address for each element, or one for all."""
 
     def rearranged(self, move: Callable[[Any], Any]) -> "Value":
-        """`move` only moves an array's elements about."""
+        """Apply `move`, which only reorders an array's elements, to the data, flags and origins."""
         rest = (move(part) if is_array(part) else part for part in self[1:])
         return Value(move(self.data), *rest)
 
     def spread(self, shape: tuple[int, ...]) -> "Value":
-        """The same, with an element and a flag at each place of this shape."""
+        """Return this value with its data and its flags broadcast to `shape`."""
         data, made_up = (numpy.broadcast_to(part, shape) for part in self[:2])
         return Value(data, made_up, self.origin)
 
@@ -46,12 +47,15 @@ def is_array(part: Any) -> bool:
 
 
 def any_of(flags: Any) -> bool:
-    """It is much quicker than `numpy.any` for a single flag."""
+    """Whether any flag is set. For a single flag, this is much quicker than `numpy.any`."""
     return bool(flags.any() if type(flags) is numpy.ndarray else flags)
 
 
 def dtype_of(element: str) -> Any:
-    """A float of 8 bits is only ever moved, so it is held as its byte."""
+    """Return the NumPy type that holds a Triton element type.
+
+    An 8-bit float is only ever moved, so it is held as a byte.
+    """
     return numpy.uint8 if element.startswith("f8") else _DTYPES[element]
 
 
@@ -74,7 +78,7 @@ def from_bits(bits: Any, element: str) -> Any:
 
 
 def rounded(data: Any, element: str) -> Any:
-    """The nearest floats of this type. A tie goes to the even one."""
+    """Round to the nearest floats of this element type, with ties to even."""
     data = data.astype(dtype_of(element))
     if element != "bf16":
         return data

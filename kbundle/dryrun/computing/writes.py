@@ -10,7 +10,11 @@ _TABLE = ("", "an address that was an integer")
 
 
 def written_by(kernel: Operation, functions: dict[str, Operation]) -> tuple[set[int], bool]:
-    """Gives their places, and whether it may also write through an address that was an integer."""
+    """Return the positions of the parameters that the kernel may write through.
+
+    The second result says whether it may also write through an address that was an integer, such as
+    one loaded from a table.
+    """
     sources: defaultdict[tuple[str, str], set[tuple[str, str]]] = defaultdict(set)
     pending = []
     for symbol, function in functions.items():
@@ -18,7 +22,7 @@ def written_by(kernel: Operation, functions: dict[str, Operation]) -> tuple[set[
             name, operands = operation.name, [(symbol, found) for found in operation.operands]
             results = [(symbol, found) for found in operation.results]
             flows: list[tuple[list[tuple[str, str]], list[tuple[str, str]]]] = []
-            # Whoever gets an address as an integer may write through it.
+            # Code that receives an address as an integer may write through it.
             if name in (*STORES, "tt.ptr_to_int"):
                 pending.append(operands[0])
             elif name in ("tt.int_to_ptr", "tt.elementwise_inline_asm", "tt.extern_elementwise"):

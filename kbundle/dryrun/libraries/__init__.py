@@ -1,7 +1,7 @@
 """Stand-ins for NVIDIA's C libraries, under which the CUDA build of torch runs with no GPU.
 
-They answer only NVIDIA's documented interfaces. A library that is loaded first is the one that
-its soname means from then on, so they must be loaded before torch.
+They implement only NVIDIA's documented interfaces. They must be loaded before torch, because the
+first library loaded with a soname is the one that the loader uses from then on.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ _TORCH_FIRST = "Put `import torch` before whatever loads it, and take it out of 
 
 
 def environment(profile: Profile, gpus: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Variables under which any process finds the stand-in for the driver. Raises CannotBuild."""
+    """Return the variables that lead any process to the stand-in driver. Raises CannotBuild."""
     folder = str(assembly.driver())
     attributes = " ".join(f"{name}={value}" for name, value in attributes_of(profile).items())
     card = card_of(profile)
@@ -33,7 +33,7 @@ def environment(profile: Profile, gpus: int, inherited: Mapping[str, str]) -> di
 
 
 def load_driver(profile: Profile, gpus: int) -> None:
-    """Raises CannotBuild."""
+    """Load the stand-in driver into this process, building it if need be. Raises CannotBuild."""
     os.environ.update(environment(profile, gpus, os.environ))
     if not (loaded := _loaded(assembly.DRIVER)):
         ctypes.CDLL(os.path.join(os.environ["TRITON_LIBCUDA_PATH"], assembly.DRIVER))
@@ -42,16 +42,19 @@ def load_driver(profile: Profile, gpus: int) -> None:
 
 
 def load_for(torch_folder: Path) -> None:
-    """Load the rest, over whichever driver is loaded. Raises CannotBuild, having loaded none."""
+    """Load the stand-ins for the libraries that this torch links, over the driver that is loaded.
+
+    If this raises CannotBuild, none of them has been loaded.
+    """
     paths = assembly.for_torch(torch_folder, assembly.driver())
     if real := next((path.name for path in paths if _loaded(path.name)), None):
         raise CannotBuild(f"NVIDIA's {real} was loaded before torch", _TORCH_FIRST)
     for path in paths:
-        # Lazily, since a driver need not have all that the runtime might pass on to it.
+        # Bind lazily: the driver need not export every function that the runtime forwards to it.
         if not _dlopen(os.fsencode(path), os.RTLD_LAZY | os.RTLD_GLOBAL):
-            ctypes.CDLL(str(path))  # For its error.
-    bindings.lead_to(paths[0])
-    copies.lead_to(paths)
+            ctypes.CDLL(str(path))  # This fails too, and raises the loader's message.
+    bindings.redirect_to(paths[0])
+    copies.redirect_to(paths)
 
 
 def _loaded(soname: str) -> ctypes.CDLL | None:

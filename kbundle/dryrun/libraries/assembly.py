@@ -1,4 +1,4 @@
-"""Builds the stand-ins, from the headers of the very libraries that they stand in for."""
+"""Builds the stand-in libraries from the headers of the installed libraries that they replace."""
 
 import glob
 import os
@@ -23,7 +23,7 @@ _REPLACED_HEADERS = (
     "cuda_fp16.h",
     "cuda_fp8.h",
 )
-"""Headers that NVIDIA's own include, and that come in other packages or need those."""
+"""Headers that NVIDIA's headers include, and that are in other packages or depend on those."""
 _SETTINGS = (
     r"(Func|Kernel|MemPool|Device|Ctx)Set(GraphMemAttribute|Attribute\w*|CacheConfig|Limit|Access)"
 )
@@ -66,11 +66,11 @@ _LIBRARIES = {
         Policy(5, harmless="nccl(Comm(Abort|(Window)?Deregister|Destroy|Finalize)|RedOpDestroy)"),
     ),
 }
-"""In the order that they are loaded."""
+"""The libraries that get a stand-in, in the order that they are loaded."""
 
 
 def driver() -> Path:
-    """A folder with the stand-in for libcuda. Raises CannotBuild."""
+    """Return a folder that holds the stand-in for libcuda. Raises CannotBuild."""
     from cuda.pathfinder import find_nvidia_header_directory
 
     folders = [find_nvidia_header_directory("cudart"), *_on_path("triton/backends/nvidia/include")]
@@ -81,7 +81,7 @@ def driver() -> Path:
 
 
 def for_torch(torch_folder: Path, driver_folder: Path) -> list[Path]:
-    """The stand-ins for the libraries that this torch links, cudart first. Raises CannotBuild."""
+    """Return the stand-ins for the libraries that torch links, cudart first. Raises CannotBuild."""
     real = _linked(torch_folder)
     if "cudart" not in real:
         raise CannotBuild("this torch does not link the shared CUDA runtime")
@@ -91,7 +91,10 @@ def for_torch(torch_folder: Path, driver_folder: Path) -> list[Path]:
 
 
 def _linked(torch_folder: Path) -> dict[str, Path]:
-    """Where the loader would find each, or else torch itself, which looks along `sys.path`."""
+    """Return the path of each NVIDIA library that torch links.
+
+    A library that the loader does not find is looked for along `sys.path`, as torch itself does.
+    """
     users = [torch_folder / f"lib/libtorch_cuda{part}.so" for part in ("", "_linalg")]
     listing = subprocess.run(["ldd", *users], capture_output=True, text=True).stdout
     found = {}
@@ -131,7 +134,7 @@ def _build_driver(header: Path, folder: Path) -> None:
 
 
 def _first_releases(include: Path) -> Iterator[str]:
-    """A row of C for each of the driver's entry points, with the CUDA version that brought it."""
+    """Yield a C initializer for each driver entry point, with the CUDA version that added it."""
     text = "".join(path.read_text(errors="replace") for path in include.glob("cuda*Typedefs.h"))
     found = [(name, int(version)) for name, version in re.findall(r"\*\s*PFN_(\w+)_v(\d+)", text)]
     for name, version in dict(sorted(found, reverse=True)).items():
@@ -169,7 +172,7 @@ def _write(path: Path, header: str, bodies: Iterable[str]) -> Path:
 
 
 def _exports(library: Path) -> tuple[list[str], list[str]]:
-    """The version that its symbols have, if any, and its functions."""
+    """Return a library's symbol versions, if it has any, and the functions that it exports."""
     from elftools.elf.elffile import ELFFile
 
     with library.open("rb") as file:

@@ -1,4 +1,4 @@
-"""Leads `cuda.bindings.runtime` to the stand-in for libcudart.
+"""Redirects `cuda.bindings.runtime` to the stand-in for libcudart.
 
 That package has NVIDIA's own runtime linked into it, which needs a real driver. Its Python
 functions call the C functions that `cuda.bindings.cyruntime` publishes for Cython modules, under
@@ -15,7 +15,7 @@ from kbundle.hooks.watching import after_import
 
 _PUBLISHER = "cuda.bindings.cyruntime"
 _RENAMED_IN_CUDA_12 = ("cudaGetDeviceProperties", "cudaStreamGetCaptureInfo")
-"""That release's header adds `_v2` to these."""
+"""The functions to whose names the header of CUDA 12 adds `_v2`."""
 
 _signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -25,8 +25,11 @@ _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p,
 )
 
 
-def lead_to(cudart: Path) -> None:
-    """Call this before `cuda.bindings.runtime` runs, which takes the functions only once."""
+def redirect_to(cudart: Path) -> None:
+    """Make `cuda.bindings.runtime` call the stand-in at `cudart`.
+
+    Call this before that module is imported, since it looks its functions up only once.
+    """
     after_import(_PUBLISHER, lambda: _publish(cudart))
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from kbundle.hooks.patching import patch
 
 _COPY = re.compile(r"(lib\w+)(?:[.-][0-9a-f]{8,})*(\.so\.\d+)[.\d]*")
-"""Its groups make up the soname of the original."""
+"""Matches the file name of a copy of a library. The two groups form the original's soname."""
 _RTLD_DI_LINKMAP = 2
 
 
@@ -22,7 +22,7 @@ class _LinkMap(ctypes.Structure):
     _fields_ = (("base", ctypes.c_void_p), ("path", ctypes.c_char_p))
 
 
-def lead_to(stand_ins: Iterable[Path]) -> None:
+def redirect_to(stand_ins: Iterable[Path]) -> None:
     by_soname = {path.name: str(path) for path in stand_ins}
     stock: Callable[..., int] = vars(ctypes)["_dlopen"]
     dlinfo = ctypes.CDLL("libdl.so.2").dlinfo

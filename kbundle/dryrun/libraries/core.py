@@ -56,7 +56,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "split": (POINTER(Communicator), c_int, c_int),
     "share": (c_void_p, c_size_t),
 }
-"""Of each hook, in the order of `Hooks`."""
+"""The parameter types of each hook, in the order of the C struct `Hooks`."""
 
 _library = ctypes.PyDLL(CORE)
 _hooks = (c_void_p * len(_PARAMETERS)).in_dll(_library, "dry_hooks")
@@ -73,7 +73,11 @@ zero = CFUNCTYPE(None, c_void_p, c_size_t)(("dry_zero", _library))
 
 
 def set_hooks(**functions: Callable[..., object]) -> None:
-    """No exception can cross C. A hook's becomes a status, and the library's error string."""
+    """Register Python functions as the hooks that the C libraries call.
+
+    An exception cannot pass through C, so a hook's exception becomes a failed status and the
+    library's error string.
+    """
     for name, function in functions.items():
         _kept.append(callback := CFUNCTYPE(c_int, *_PARAMETERS[name])(_as_status(function)))
         _hooks[list(_PARAMETERS).index(name)] = ctypes.cast(callback, c_void_p)
@@ -93,5 +97,5 @@ def _as_status(function: Callable[..., object]) -> Callable[..., int]:
     return hook
 
 
-# Libraries go on calling CUDA after the interpreter has gone.
+# Clear the hooks at exit, because libraries still call CUDA after the interpreter has shut down.
 atexit.register(ctypes.memset, _hooks, 0, ctypes.sizeof(_hooks))

@@ -23,11 +23,11 @@ class Policy:
     harmless: str = "(?!)"
     """Matches the functions that may succeed with nothing done. Their pointers are inputs."""
     writing: str = "(?!)"
-    """Matches those that write only to the device memory in their first argument."""
+    """Matches the functions that write only to the device memory in their first argument."""
     computes: bool = False
-    """Whether the rest compute on the device, and write where their pointers are not const."""
+    """Whether the other functions compute on the device, and write through non-const pointers."""
     optional: bool = False
-    """Whether programs do as well without the library, so that a refusal is no news."""
+    """Whether programs work as well without the library, so that a refusal is not reported."""
 
 
 class Prototype(NamedTuple):
@@ -47,7 +47,7 @@ def prototypes(preprocessed: str) -> dict[str, Prototype]:
 
 
 def definitions(names: list[str], declared: dict[str, Prototype], policy: Policy) -> Iterator[str]:
-    """Weak ones, which give way to those in `c/`."""
+    """Yield a C definition for each name. They are weak, so a definition in `c/` overrides them."""
     for index, name in enumerate(names):
         refusal = f'dry_refuse("call {name}", {policy.refusal})'
         refusal = str(policy.refusal) if policy.optional else refusal
@@ -62,13 +62,16 @@ def definitions(names: list[str], declared: dict[str, Prototype], policy: Policy
         elif prototype and policy.computes and re.search("Status_t|Result", prototype.result):
             steps = [_step(name, parameter, refusal) for parameter in prototype.parameters]
             parameters, body = ", ".join(prototype.parameters), f"{' '.join(steps)} return 0;"
-        # Under another name in C, so that it need not agree with the header's declaration.
+        # The function has another name in C, so that it need not match the header's declaration.
         head = f"{result} entry{index}({parameters})"
         yield f'{_WEAK} {head} __asm__("{name}");\n{head} {{ {body} }}\n'
 
 
 def _step(function: str, parameter: str, refusal: str) -> str:
-    """What accounts for one parameter."""
+    """Return the C statement that fills in, records or refuses one output parameter.
+
+    The statement is empty for a parameter that needs none.
+    """
     depth = parameter.count("*") + parameter.count("[")
     if not depth or re.match(r"[^*]*\bconst\b", parameter):
         return ""
@@ -81,6 +84,6 @@ def _step(function: str, parameter: str, refusal: str) -> str:
         return f"if ({name} && dry_find({name}).place < DEVICE) *{name} = 1;"
     if _SIZE_QUERY.fullmatch(function):
         return ""
-    # An array of pointers is on the device, and so is not there to be read.
+    # An array of pointers is in device memory and cannot be read, so any address may be written.
     also = " dry_write(NULL);" if depth > 1 else ""
     return f"if (!dry_output((void *){name})) return {refusal};{also}"

@@ -1,4 +1,4 @@
-"""The values in a dry run over the stand-in libraries. Import this only after they are loaded."""
+"""Tracks tensors' values in a dry run. Import this only once the stand-in libraries are loaded."""
 
 from pathlib import Path
 
@@ -10,7 +10,10 @@ __all__ = ["install", "note_pointer"]
 
 
 def install(shared: Path) -> None:
-    """Call it once, on importing torch. Every rank must be given the same `shared` folder."""
+    """Start tracking values. Call this once, just after torch is imported.
+
+    Every rank must be given the same `shared` folder.
+    """
     launches.install()
     collectives.install(Exchange(shared / "exchange"))
     operators.install()

@@ -1,4 +1,4 @@
-"""What is known of the values in memory, by address, so that C's pointers and tensors agree.
+"""Tracks which memory holds real values, by address, so that C's pointers and tensors agree.
 
 Memory with no block is made up on a device, and real on the host. A block ends with its storage,
 so whatever torch's allocator hands out again starts afresh.
@@ -19,7 +19,7 @@ from kbundle.dryrun.values import sharing
 from kbundle.system.locks import Lock
 
 on_reaching_host: list[Callable[[], None]] = []
-"""Each is called once, before the host's memory first holds a made-up value."""
+"""Callbacks that run once, before host memory first holds a made-up value."""
 
 
 class Block(Validity):
@@ -31,7 +31,7 @@ class Block(Validity):
         self._is_exposed = False
 
     def is_current(self) -> bool:
-        """A storage may also be resized, as FSDP's are."""
+        """Whether the storage is still alive, and has not moved or been resized as FSDP's are."""
         storage = self._storage()
         extent = self.address, self.size
         return storage is not None and (storage.data_ptr(), storage.nbytes()) == extent
@@ -44,37 +44,37 @@ class Block(Validity):
         self.note_written(elements, made_up=self.on_host and not numpy.all(real))
 
     def note_written(self, elements: Elements | None, *, made_up: bool) -> None:
-        """What follows a change of states. `elements` are those that may now be stale."""
+        """Handle the consequences of a write. `elements` are those that may now be stale."""
         if self._is_exposed:
             _exposed.add(self)
         if self.on_host and made_up:
             while on_reaching_host:
                 on_reaching_host.pop()()
-            # No later read can be caught there, so the write counts as one.
-            if sharing.is_read_unseen(self._storage()):
+            # Reads of shared memory cannot be intercepted, so the write counts as a read.
+            if sharing.has_outside_reader(self._storage()):
                 if elements:
                     self.clear(elements)
                 errors.check_read("a NumPy array or other code that shares this tensor's memory")
 
     def make_up(self, *, surely: bool = False) -> None:
-        """Record a write that may have changed any of it, or that `surely` changed some."""
+        """Record a write that may have changed any byte of the block, or `surely` changed some."""
         whole = self.bytes_at(self.address, self.size)
         try:
             if surely:
                 self.write(whole, False)
             else:
-                self.keep()
+                self.mark_kept()
                 self.note_written(whole, made_up=True)
         finally:
             _exposed.discard(self)
 
     def expose(self) -> None:
-        """Record that kernels can find its address, so that every later one may write to it."""
+        """Record that kernels can find this block's address, so any later launch may write it."""
         self._is_exposed = True
         _exposed.add(self)
 
     def clear(self, elements: Elements) -> None:
-        """Zero those of these that are made up."""
+        """Zero the made-up bytes of these elements."""
         self.settle(elements, content(self.address, self.size))
 
 
@@ -94,7 +94,7 @@ def find(address: int) -> Block | None:
 
 
 def add(storage: Any, *, on_host: bool) -> Block:
-    """It takes the place of any blocks that it overlaps."""
+    """Start tracking a storage, and return its block. That replaces any blocks that it overlaps."""
     global _swept_at
     block = Block(storage, on_host=on_host)
     with _lock:
@@ -114,7 +114,7 @@ def add(storage: Any, *, on_host: bool) -> Block:
 
 
 def reach(address: int) -> Block | None:
-    """The block that a kernel finds at an address, on a device or in the host's pinned memory."""
+    """Return the block that a kernel finds at an address, on a device or in pinned memory."""
     if (block := find(address)) or not core.pinned_from(address):
         return block
     storage = sharing.host_storage_at(address)
@@ -146,12 +146,12 @@ def forget(address: int, size: int) -> None:
 
 
 def content(address: int, size: int) -> Any:
-    """The bytes there, as a NumPy array. A dry run's device memory is the host's."""
+    """Return the bytes at an address as a NumPy array. Dry device memory is host memory."""
     return numpy.frombuffer(memory_at(address), numpy.uint8, size)
 
 
 def is_real(address: int, size: int) -> bool:
-    """Of device memory."""
+    """Whether every byte in this range of device memory is real."""
     if not size:
         return True
     block = find(address)
@@ -160,13 +160,14 @@ def is_real(address: int, size: int) -> bool:
 
 
 def is_worth_tracking(storage: Any) -> bool:
-    """One that does not own its memory, as from DLPack, may be only a part of some other.
+    """Whether a device storage is small, owns its memory, and is not shared with a peer.
 
-    A peer may write to shared memory at any time, so nothing there can be known.
+    A storage that does not own its memory, as one from DLPack, may be only a part of another. A
+    peer may write to shared memory at any time, so nothing there can be known.
     """
     is_small_and_whole = 0 < storage.nbytes() <= SMALL_STORAGE and storage.resizable()
     return bool(is_small_and_whole and not core.is_shared(storage.data_ptr()))
 
 
 memory_at: Callable[[int], Any] = (ctypes.c_char * (1 << 46)).from_address
-"""A buffer that starts at an address, and of which the caller takes as much as is there."""
+"""Returns a huge buffer that starts at an address. The caller must use only the valid part."""

@@ -1,6 +1,7 @@
-"""NCCL's transfers. Small ones really happen, through the host, and large ones are made up.
+"""Carries out NCCL's transfers: small ones really happen, through the host.
 
-Every rank can tell a large one by its count, so those wait for nobody.
+The results of large transfers are made up. Every rank can recognize a large transfer by its count,
+so no rank waits for another.
 """
 
 import ctypes
@@ -29,9 +30,9 @@ _DTYPES = [
         *("bfloat16", "float8_e4m3fn", "float8_e5m2"),
     )
 ]
-"""By `ncclDataType_t`."""
+"""torch's dtypes, indexed by `ncclDataType_t`."""
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum, torch.add)
-"""By `ncclRedOp_t`. The last is the mean."""
+"""The reductions, indexed by `ncclRedOp_t`. The last is the mean, which is divided afterwards."""
 _FLAGGED = numpy.dtype([("byte", numpy.uint8), ("real", bool)])
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _GIVES_EACH_A_PART = ("reduce_scatter", "all_to_all", "scatter")
@@ -64,12 +65,12 @@ class _Transfer:
 
     @property
     def partners(self) -> Sequence[int]:
-        """The ranks that it posts to, or whose posts it reads."""
+        """The ranks that this transfer sends to or receives from."""
         return [self.peer] if self.kind in ("send", "receive") else range(self.size)
 
     @property
     def part(self) -> int:
-        """Bytes."""
+        """The size of one rank's part, in bytes."""
         return int(self.count * self.dtype.itemsize)
 
     @property
@@ -91,7 +92,7 @@ class _Transfer:
 
     @property
     def label(self) -> str:
-        """What the ranks must agree on."""
+        """A description of the transfer, on which all of its ranks must agree."""
         kind = "send" if self.kind == "receive" else self.kind
         return f"{kind} of {self.part} bytes"
 
@@ -140,7 +141,11 @@ class _Collectives:
         own.key = int(digest([topic, color])[:16], 16)
 
     def _next(self, channel: str, end: tuple[int, bool]) -> tuple[str, int]:
-        """One process may hold several ranks, and both ends of a channel."""
+        """Return the topic of the next transfer on a channel.
+
+        Each `end` is counted apart, since one process may hold several ranks, and both ends of a
+        channel.
+        """
         self._exchange.join(channel.partition("-")[0], end[0])
         self._counts[channel, end] += 1
         return channel, self._counts[channel, end]
@@ -150,7 +155,10 @@ class _Collectives:
     ) -> list[bytes]:
         posts = self._exchange.take(topic, rank, ranks, label, partial(_timeout, handle))
         if other := next((post.label for post in posts if post.label != label), None):
-            errors.fail(f"this rank's {label} meets another's {other}. Correct the program.")
+            errors.fail(
+                f"this rank's {label} meets another's {other}.",
+                "Make every rank call the same collectives in the same order, with the same sizes.",
+            )
         return [post.data for post in posts]
 
     def _finish(self, transfer: _Transfer, topic: tuple[str, int]) -> None:
@@ -173,9 +181,9 @@ def install(exchange: Exchange) -> None:
 
 
 def _timeout(handle: int | None) -> float:
-    """The timeout, in seconds, of the process group that owns a communicator.
+    """Return the timeout, in seconds, of the process group that owns a communicator.
 
-    torch tells of only one communicator for each group. Any other gets the longest timeout.
+    torch exposes only one communicator for each group. Any other gets the longest timeout.
     """
     c10d, timeouts = torch.distributed.distributed_c10d, []
     for group in list(c10d._world.pg_map):
@@ -212,7 +220,7 @@ def _reduced(transfer: _Transfer, parts: list[Any]) -> Any:
 
 
 def _deliver(transfer: _Transfer, flagged: Any) -> None:
-    """With None, all of it is made up."""
+    """Write a transfer's result to its target. If `flagged` is None, the result is all made up."""
     keeps_its_own = transfer.kind == "broadcast" and transfer.rank == transfer.peer
     if not transfer.taken or (keeps_its_own and transfer.source == transfer.target):
         return

@@ -20,24 +20,30 @@ from kbundle.system.locks import Lock
 _FLOAT_PROGRAMS = 64
 """The largest grid that is computed for a kernel that writes only floats."""
 _TRIES = 3
-"""After this many launches that were not worth it, none with as many programs is tried."""
+"""After this many wasted runs, no grid as large as the largest of them is tried again."""
 _lock = Lock()
 
 
 class Computer:
-    """Stands between one compiled kernel and the memory that it may write."""
+    """Computes the small launches of one compiled kernel, and drops the others."""
 
     def __init__(self, ir: Callable[[], str]) -> None:
-        """`ir` takes tens of milliseconds, so it is called only for a launch that looks small."""
+        """`ir` returns the kernel's IR.
+
+        That takes tens of milliseconds, so it is called only for a launch that looks small.
+        """
         self._ir = ir
-        self._in_vain: list[int] = []
-        """The sizes of the smallest grids that were tried for nothing."""
+        self._wasted_grids: list[int] = []
+        """The sizes of the smallest grids whose runs were wasted."""
 
     def launch(
         self, grid: Sequence[int], arguments: Sequence[Any], drop: Callable[[], object]
     ) -> None:
-        """`drop` makes the launch as usual. `arguments` has one for each parameter of the IR."""
-        held = pointers.held_back(drop)
+        """Make a launch, and compute its results if it is small enough.
+
+        `drop` makes the usual dry launch. `arguments` has a value for each parameter of the IR.
+        """
+        held = pointers.collect_pointers(drop)
         with torch._C.DisableTorchFunction():
             if self._is_worth_trying(math.prod(grid), arguments) and self._run(grid, arguments):
                 return
@@ -47,7 +53,7 @@ class Computer:
 
     @cached_property
     def _program(self) -> Program | None:
-        # Whatever is not understood is dropped, as a release of Triton may print other IR.
+        # A kernel whose IR is not understood is dropped, since another Triton may print other IR.
         with suppress(Exception):
             return Program(self._ir())
         return None
@@ -57,7 +63,9 @@ class Computer:
             self._program is None or self._program.is_too_large(count)
         ):
             return False
-        if core.capture.value or (len(self._in_vain) == _TRIES and count >= self._in_vain[-1]):
+        if core.capture.value or (
+            len(self._wasted_grids) == _TRIES and count >= self._wasted_grids[-1]
+        ):
             return False
         given = {n: found for n, a in enumerate(arguments) if (found := _tensor(a)) is not None}
         floats = {n for n, tensor in given.items() if is_inexact(tensor.dtype)}
@@ -81,14 +89,14 @@ class Computer:
             with _lock:
                 self._program.run(grid, [_number(argument) for argument in arguments], memory)
         except TooLarge:
-            self._note_in_vain(grid)
+            self._note_wasted_run(grid)
             return False
         except Exception:
             return False
         written = list(memory.written.values())
         kinds = {self._program.parameters[n].element[0] for n in self._program.written}
         if kinds and "i" not in kinds and written and not any(s.got_real for s in written):
-            self._note_in_vain(grid)
+            self._note_wasted_run(grid)
         for storage in written:
             _expose_stored(storage)
         for storage in written:
@@ -97,7 +105,7 @@ class Computer:
         return True
 
     def _inputs(self, arguments: Sequence[Any]) -> set[int]:
-        """The addresses that it is known only to read through, if its IR has been read."""
+        """Return the addresses that the kernel only reads, or none if its IR is not parsed yet."""
         program = vars(self).get("_program")
         if not program or len(program.parameters) != len(arguments):
             return set()
@@ -105,12 +113,12 @@ class Computer:
         inputs = {_number(arguments[n]) for n in places}
         return inputs - {_number(arguments[n]) for n in program.written}
 
-    def _note_in_vain(self, grid: Sequence[int]) -> None:
-        self._in_vain = sorted([*self._in_vain, math.prod(grid)])[:_TRIES]
+    def _note_wasted_run(self, grid: Sequence[int]) -> None:
+        self._wasted_grids = sorted([*self._wasted_grids, math.prod(grid)])[:_TRIES]
 
 
 def _tensor(argument: Any) -> Any:
-    """Triton's `reinterpret` wraps a tensor."""
+    """Return the tensor that an argument is, or that Triton's `reinterpret` wraps, or else None."""
     found = argument if isinstance(argument, torch.Tensor) else getattr(argument, "base", None)
     return found if isinstance(found, torch.Tensor) else None
 
@@ -124,7 +132,10 @@ def _is_tracked(address: int) -> bool:
 
 
 def _storage_at(given: list[Any], address: int, writing: bool) -> Storage | None:
-    """`given` are the storages of the launch's arguments."""
+    """Return the storage that a kernel finds at an address, or None.
+
+    `given` are the storages of the launch's arguments.
+    """
     block, pinned = blocks.find(address), core.pinned_from(address)
     own = next((s for s in given if 0 <= address - s.data_ptr() < s.nbytes()), None)
     if pinned and not block:
@@ -146,7 +157,7 @@ def _storage_at(given: list[Any], address: int, writing: bool) -> Storage | None
 
 
 def _expose_stored(storage: Storage) -> None:
-    """A kernel may put an address where later kernels find it."""
+    """Expose any address that a launch wrote to this storage, since later kernels can find it."""
     if storage.overwritten:
         words = storage.elements(8)
         places = numpy.concatenate([p * bits.itemsize // 8 for p, bits, _ in storage.overwritten])

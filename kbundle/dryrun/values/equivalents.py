@@ -1,4 +1,7 @@
-"""How the host computes what torch asks only of CUDA. Each takes its operator's arguments."""
+"""Computes on the host what torch implements only for CUDA.
+
+Each function takes the arguments of the operator that it replaces.
+"""
 
 from collections.abc import Callable
 from typing import Any

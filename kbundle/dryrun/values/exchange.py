@@ -1,6 +1,6 @@
-"""How the ranks of a dry run hand each other bytes: through files in a folder that they share.
+"""Passes bytes between the ranks of a dry run, through files in a shared folder.
 
-A file lasts only until it is read. A wait ends when the other rank's process does, however it ends.
+A file is deleted once it is read. A wait ends when the other rank's process ends, for any reason.
 """
 
 import fcntl
@@ -16,7 +16,7 @@ Topic = tuple[str, int]
 """A channel, and the number of a transfer on it."""
 
 _LONGEST_PAUSE = 0.02
-"""Seconds between two looks for a post."""
+"""The longest time between two polls for a post, in seconds."""
 
 
 class Post(NamedTuple):
@@ -30,7 +30,10 @@ class Exchange:
         self._held: dict[Path, int] = {}
 
     def join(self, key: str, rank: int) -> None:
-        """Hold a lock for as long as this process lives. A child of a fork does not inherit it."""
+        """Show the other ranks that this rank is alive, by holding a lock until the process ends.
+
+        A forked child does not inherit the lock.
+        """
         if (path := self._folder / f"{key}-{rank}.alive") not in self._held:
             self._folder.mkdir(parents=True, exist_ok=True)
             draft = path.with_suffix(".draft")
@@ -39,7 +42,10 @@ class Exchange:
             draft.rename(path)
 
     def post(self, topic: Topic, rank: int, readers: Iterable[int], post: Post) -> None:
-        """Each reader gets a link of its own to one file, which goes when the last has read it."""
+        """Send a post to these readers.
+
+        Each reader gets its own hard link to one file, which disappears when the last has read it.
+        """
         draft = self._path(topic, rank, "draft")
         draft.write_bytes(post.label.encode() + b"\n" + post.data)
         for reader in readers:
@@ -61,13 +67,15 @@ class Exchange:
             while not path.exists():
                 if self._has_left(topic[0].partition("-")[0], rank) and not path.exists():
                     errors.fail(
-                        f"rank {rank} ended without its part in this {label}. See its output."
+                        f"rank {rank} ended without its part in this {label}.",
+                        "See that rank's output for why it ended.",
                     )
                 if pause == _LONGEST_PAUSE and time.monotonic() - began > (limit := timeout()):
                     errors.fail(
                         f"rank {rank} did not come to this {label} within the process group's "
-                        f"timeout of {limit:g} s. If it hangs, correct the program. If it was "
-                        "still compiling, give the process group a longer `timeout`."
+                        f"timeout of {limit:g} s.",
+                        "If it hangs, correct the program. If it was still compiling, give the "
+                        "process group a longer `timeout`.",
                     )
                 time.sleep(pause := min(pause * 2, _LONGEST_PAUSE))
             name, _, data = path.read_bytes().partition(b"\n")

@@ -1,4 +1,4 @@
-"""What reaches the stand-ins from outside torch's operators: an extension's launches and copies."""
+"""Handles the launches and copies that come from outside torch's operators, as an extension's."""
 
 import ctypes
 import functools
@@ -44,7 +44,10 @@ def _read(address: int, size: int) -> None:
 
 
 def note_launch(kernel: Any, arguments: Any) -> None:
-    """It writes through every address in its arguments that its name does not say is const."""
+    """Record that a launched kernel may write through each address among its arguments.
+
+    A parameter is exempt if the kernel's mangled name says that it is const.
+    """
     if (function := function_of(kernel.contents)) is None:
         note_pointer(None, False)
     else:
@@ -53,7 +56,7 @@ def note_launch(kernel: Any, arguments: Any) -> None:
 
 
 def _describe(kernel: Any, resources: Any) -> None:
-    """Inductor chooses what to try by a kernel's registers."""
+    """Fill in a kernel's resources. Inductor chooses configs to try by the number of registers."""
     if function := function_of(kernel.contents):
         most = min(function.threads_that_fit, function.max_threads or 1024)
         resources[0] = function.registers, function.static_shared, function.local, most
@@ -66,20 +69,20 @@ def _list(whole: Any, symbols: Any, count: Any) -> None:
 
 @functools.cache
 def _symbols(image: int, size: int) -> "ctypes.Array[ctypes.c_char_p]":
-    """The cache also keeps them alive for C."""
+    """Return the names of an image's kernels as a C array, which the cache keeps alive."""
     names = sorted(host_library.kernels(ctypes.string_at(image, size)))
     return (ctypes.c_char_p * len(names))(*(name.encode() for name in names))
 
 
 def handle_for(function: Function) -> int:
-    """A `CUfunction` for a launcher that is not kbundle's. It starts with its `Kernel`."""
+    """Return a `CUfunction` for a launcher that is not kbundle's. It points to a `Kernel`."""
     address = ctypes.addressof(kernel := core.Kernel())
     _handed_out[address] = function, kernel
     return address
 
 
 def function_of(kernel: core.Kernel) -> Function | None:
-    """None if there is only PTX."""
+    """Return the description of a kernel, or None if its image has only PTX."""
     if known := _handed_out.get(ctypes.addressof(kernel)):
         return known[0]
     return _function(kernel.image, kernel.size, kernel.name.decode())
@@ -95,7 +98,7 @@ def _function(image: int, size: int, symbol: str) -> Function | None:
 
 
 def _cubins(image: bytes) -> Iterator[Cubin]:
-    """Parameters have the same sizes on every target, so any will do."""
+    """Yield an image's cubins. Any will do, since parameters have the same sizes on all targets."""
     if image.startswith(elf.MAGIC):
         yield Cubin(image)
     elif image.startswith(fatbin.MAGIC):

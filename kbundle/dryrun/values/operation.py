@@ -20,8 +20,9 @@ from kbundle.system.locks import Lock
 _aten = torch.ops.aten
 _borrowing = Lock()
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
-_READ_LITTLE = ("index", "masked_select", "_ctc_loss")
-"""Only a mask or lengths decide these results' shapes, and torch's kernel asks for just those."""
+_SHAPED_BY_MASK_OR_LENGTHS = ("index", "masked_select", "_ctc_loss")
+"""Operators whose result shape depends only on a mask or on lengths. torch's kernel reads no other
+values from the device."""
 _UPDATES_STATISTICS = re.compile(r"(native|cudnn)_batch_norm|batch_norm_(gather|update)_stats\w*")
 
 
@@ -48,20 +49,22 @@ class Operation:
 
     @property
     def needs_values(self) -> bool:
-        """Whether values decide its result's shape, or its result is a Python value."""
+        """Whether input values decide the result's shape, or the result is a Python value."""
         traits = self.traits
         by_size = self.bound.get("output_size") is not None
-        return traits.data_dependent and traits.name not in _READ_LITTLE and not by_size
+        return (
+            traits.data_dependent and traits.name not in _SHAPED_BY_MASK_OR_LENGTHS and not by_size
+        )
 
     def inputs(self) -> Iterator[Any]:
         unread = self.traits.unread
-        # A product such as `addmv` ignores what it adds to if that has no weight.
+        # A product such as `addmv` ignores the tensor that it adds to if `beta` is 0.
         if self.traits.adds_to_self and self.bound.get("beta") == 0:
             unread += ("self",)
         return tensors_in(value for name, value in self.bound.items() if name not in unread)
 
     def written(self) -> list[Any]:
-        """The tensors among its arguments that it writes."""
+        """Return the tensor arguments that the operator writes."""
         names = self.traits.written
         # The schemas of batch normalisation do not say that it updates these.
         if _UPDATES_STATISTICS.fullmatch(self.traits.name) and self.bound.get("training", True):
@@ -69,12 +72,12 @@ class Operation:
         return list(tensors_in(map(self.bound.get, names)))
 
     def operands(self) -> Iterator[Any]:
-        """Its input tensors and its integer arguments."""
+        """Yield the operator's input tensors and its integer arguments."""
         yield from self.inputs()
         yield from (value for value in self.bound.values() if type(value) is int)
 
     def outputs(self, result: Any) -> list[Any]:
-        """The arguments that it wrote, and the tensors that it made."""
+        """Return the arguments that the operator wrote, and the tensors that it created."""
         written = self.written()
         if all(self.traits.returned):
             return written
@@ -83,7 +86,10 @@ class Operation:
         return written + [tensor for tensor in made if tensor.data_ptr() not in given]
 
     def run_inside_another(self) -> Any:
-        """The outer operator accounts for all values, so this one changes none on the device."""
+        """Run an operator that another operator has called.
+
+        The outer operator accounts for all values, so this call changes none on the device.
+        """
         if not self.on_device:
             return self.stock()
         if self.needs_values or (self.traits.name == "copy_" and not self.args[0].is_cuda):
@@ -93,7 +99,11 @@ class Operation:
         return self.stock()
 
     def shape(self) -> Any:
-        """Run torch's kernel, for the true shapes and strides. Failing that, the meta function."""
+        """Return a result with the true shapes and strides, by running torch's kernel.
+
+        If that kernel cannot run, the meta function is used. If both fail, this returns
+        NotImplemented.
+        """
         try:
             return self.stock()
         except _NeedsValues:
@@ -111,7 +121,7 @@ class Operation:
         return NotImplemented
 
     def read_masks(self) -> tuple[Any, Any]:
-        """Gives an operator and arguments that select as much, without a mask.
+        """Return an operator and arguments that select as many elements, but without a mask.
 
         Selecting by a mask has a known shape once the mask is counted, whatever it selects from.
         """
@@ -136,14 +146,14 @@ class Operation:
         return self._each_result(shapes.infer(op, args, self.kwargs), self._fitted)
 
     def seed(self) -> int | None:
-        """Of the random numbers that it is about to draw on the device."""
+        """Return a seed for the random numbers that the operator will draw, if it draws any."""
         if not self.traits.random:
             return None
         generator = self.bound.get("generator") or torch.cuda.default_generators[self._device.index]
         return hash((generator.initial_seed(), generator.get_offset()))
 
     def compute(self, result: Any, seed: int | None) -> list[Any]:
-        """Fill in what `shape` gave, by the host's kernel. Gives the tensors that got values."""
+        """Fill in the result of `shape` by the CPU kernel. Returns the tensors that got values."""
         function = EQUIVALENTS.get(self.traits.name, self.op)
         kwargs = {name: on_host(value) for name, value in self.kwargs.items()}
         try:
@@ -161,14 +171,14 @@ class Operation:
         return filled
 
     def compute_alone(self) -> Any:
-        """By the host's kernel only, since torch's own would have to read from the device."""
+        """Compute the result by the CPU kernel alone. The CUDA kernel would read the device."""
         kwargs = {name: on_host(value) for name, value in self.kwargs.items()}
         for name in kwargs.keys() & self.traits.written:
             kwargs[name] = torch.empty(0, dtype=kwargs[name].dtype, device="cpu")
         return self._each_result(self.op(*on_host(self.args), **kwargs), self._stored)
 
     def _each_result(self, result: Any, convert: Callable[[str | None, Any], Any]) -> Any:
-        """`convert` is also given the name of the argument that a result is."""
+        """Apply `convert` to each result, with the name of the argument that it aliases, if any."""
         returned = self.traits.returned
         if len(returned) > 1:
             return tuple(map(convert, returned, result))
@@ -182,7 +192,7 @@ class Operation:
         return tensor
 
     def _fitted(self, name: str | None, layout: Any) -> Any:
-        """A new tensor, or the `out` argument in the result's shape."""
+        """Return a new tensor with this layout, or else the named `out` argument, resized."""
         if name is None:
             return shapes.filled(layout, self._empty)
         tensor = self.bound[name]
@@ -200,9 +210,11 @@ class Operation:
 
 
 def _as_tensor(number: Any, args: tuple[Any, ...]) -> Any:
-    """torch hands a wrapped number to Python as a plain one, and will not take that back.
+    """Turn a number back into a tensor, for an argument that must be one.
 
-    A tensor with no dimensions does as well, if it promotes the other operands no further.
+    torch hands a wrapped number to Python as a plain number, and will not accept that back. A
+    tensor with no dimensions works as well, provided that it promotes the other operands no
+    further.
     """
     dtype = torch.uint64 if type(number) is int and number >= 1 << 63 else _NUMBERS[type(number)]
     tensor = torch.tensor(number, dtype=dtype, device="cpu")
@@ -224,7 +236,7 @@ def _paired(result: Any, computed: Any) -> Iterator[tuple[Any, Any]]:
 
 @contextmanager
 def _drawing_from(seed: int) -> Iterator[None]:
-    """Many operators take no generator, so the host's own is borrowed."""
+    """Seed the global CPU generator for a while, since many operators take no generator."""
     host = torch.default_generator
     with _borrowing:
         saved = host.get_state()

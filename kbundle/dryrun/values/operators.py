@@ -1,7 +1,7 @@
-"""Puts a kernel of kbundle's in front of each of torch's own, below all that torch decides.
+"""Wraps each of torch's operator kernels, below the level at which torch dispatches.
 
-A mode would not do: torch lifts its modes while it compiles, and would fold garbage into kernels.
-The host's kernels are left alone until a made-up value first reaches the host.
+A dispatch mode would not work: torch suspends its modes while it compiles, and would then fold
+garbage into kernels. The CPU kernels are wrapped only once a made-up value first reaches the host.
 """
 
 import re
@@ -18,12 +18,13 @@ from kbundle.dryrun.values import blocks, rules
 from kbundle.dryrun.values.operation import Operation
 from kbundle.hooks.watching import after_import
 
-_LEFT_ALONE = re.compile(
+_NOT_WRAPPED = re.compile(
     r"(as_strided|view|view_as_\w+|unfold|_reshape_alias|set_|is_set_to|record_stream"
     r"|_cudnn_rnn_flatten_weight|_nested_\w+|\w*(sparse|quantize|mkldnn)\w*)(\.\w+)?"
 )
-"""These touch no values, or only through other operators, or give tensors of other layouts."""
-_BUILT_FROM_OTHERS = (
+"""Matches the operators that are not wrapped. They touch no values, or touch them only through
+other operators, or return tensors of other layouts."""
+_COMPOSITES = (
     "copy_",
     "convolution",
     "convolution_backward",
@@ -31,7 +32,8 @@ _BUILT_FROM_OTHERS = (
     "_is_any_true",
     "_linalg_check_errors",
 )
-"""With no kernel for one device alone, and yet more to them than their parts."""
+"""Composite operators that are wrapped too. They have no kernel specific to one device, but do more
+than the operators that they call."""
 
 
 class _State(threading.local):
@@ -80,13 +82,13 @@ def _wrap(key: str) -> None:
     own = [name.removeprefix("aten::") for name in registered if name.startswith("aten::")]
     taken = set(torch.library._impls)
     with warnings.catch_warnings(action="ignore"):
-        for name in dict.fromkeys([*own, *_BUILT_FROM_OTHERS]):
-            if not _LEFT_ALONE.fullmatch(name):
+        for name in dict.fromkeys([*own, *_COMPOSITES]):
+            if not _NOT_WRAPPED.fullmatch(name):
                 _library.impl(name, _Kernel(name, key), key, with_keyset=True, allow_override=True)
-    # Or torch would tell a program that overrides an operator that it is not the first.
+    # Otherwise torch would tell a program that overrides an operator that it is not the first.
     torch.library._impls.intersection_update(taken)
 
 
 def _hide_from_dynamo() -> None:
-    """Between two graphs, it would try to compile these kernels."""
+    """Stop Dynamo from trying to compile the wrappers, as it would between two graphs."""
     _Kernel.__call__ = torch.compiler.disable(_Kernel.__call__)  # type: ignore[method-assign]

@@ -29,8 +29,8 @@ class _ThisThread(threading.local):
 _this_thread = _ThisThread()
 
 
-def held_back(launch: Callable[[], object]) -> list[tuple[int | None, bool]]:
-    """Make a launch, and give what it would have told `note_pointer`."""
+def collect_pointers(launch: Callable[[], object]) -> list[tuple[int | None, bool]]:
+    """Make a launch, and return its arguments for `note_pointer` instead of recording them."""
     held: list[tuple[int | None, bool]] = []
     outer, _this_thread.held = _this_thread.held, held
     try:
@@ -41,9 +41,10 @@ def held_back(launch: Callable[[], object]) -> list[tuple[int | None, bool]]:
 
 
 def note_pointer(address: int | None, const: bool, *, is_output: bool = False) -> None:
-    """A kernel was given this, which may also be just a number. None stands for any address.
+    """Record that a kernel was given this address, which may be just a number.
 
-    It `is_output` if the kernel's code is known to store through it, unless it is const.
+    None stands for any address. `is_output` says that the kernel's code is known to store through
+    the address. It is ignored if `const` is true.
     """
     if _this_thread.held is not None:
         _this_thread.held.append((address, const))
@@ -57,7 +58,7 @@ def note_pointer(address: int | None, const: bool, *, is_output: bool = False) -
 
 
 def note_write(address: int | None) -> None:
-    """A copy or a library wrote through this pointer. None stands for any address."""
+    """Record that a copy or a library wrote through this pointer. None stands for any address."""
     note_captured(address)
     if address is None:
         blocks.make_up_exposed()
@@ -75,13 +76,16 @@ def note_replay(capture: int) -> None:
 
 
 def note_upload(address: int, size: int) -> None:
-    """The device can see these bytes of the host's. Their type is unknown, so few are searched."""
+    """Record that the device can see these host bytes, and expose the addresses among them.
+
+    The type of the bytes is unknown, so only the first `SMALL_STORAGE` of them are searched.
+    """
     note_captured(address, const=True)
     expose(_words_at(address, min(size, SMALL_STORAGE)))
 
 
 def note_operands(operands: Iterable[Any], *, on_device: bool) -> None:
-    """These numbers and tensors go into a result that is on a device, or is made up."""
+    """Expose the addresses among the operands of a result that is on a device, or is made up."""
     for operand in operands:
         if type(operand) is int and core.lowest.value <= operand < core.highest.value:
             expose(numpy.array([operand], numpy.uint64))
@@ -94,7 +98,11 @@ def _words_at(address: int, size: int) -> Any:
 
 
 def _expose_listed(table: Any, on_device: bool) -> None:
-    """Narrow integers may be the bytes of a struct, but many of them are quantised weights."""
+    """Expose the addresses that a host tensor of integers holds.
+
+    Narrow integers may be the bytes of a struct. A large tensor of them is quantised weights, and
+    is not searched.
+    """
     if not (address := table.data_ptr()):
         return
     note_captured(address, const=True)
@@ -107,7 +115,7 @@ def _expose_listed(table: Any, on_device: bool) -> None:
 
 
 def expose(words: Any) -> None:
-    """Kernels can read these words of 64 bits, some of which may be addresses."""
+    """Expose each storage whose address is among these 64-bit words, which kernels can read."""
     addresses = words[(words >= core.lowest.value) & (words < core.highest.value)]
     done_until = 0
     for address in sorted(set(addresses.tolist())):
@@ -121,7 +129,7 @@ def expose(words: Any) -> None:
 
 
 def _make_up(address: int | None, *, surely: bool = True) -> None:
-    """A write through a pointer may change all of its storage."""
+    """Mark the whole storage at an address as made up, since a write may change any of it."""
     if address is None:
         blocks.make_up_devices()
     elif block := blocks.reach(address):

@@ -1,4 +1,4 @@
-"""The methods that show a tensor's values with no operator in between."""
+"""Guards the tensor methods that show values to the program without calling an operator."""
 
 import functools
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def _reading(original: Callable[..., Any], reader: str) -> Callable[..., Any]:
         if (exports or reader == _READERS["numpy"]) and (
             storage := _host_storage(self)
         ) is not None:
-            return sharing.lend(storage, show, for_good=exports)
+            return sharing.lend(storage, show, permanently=exports)
         return show()
 
     return method
@@ -54,13 +54,17 @@ def _read(tensor: Any, reader: str) -> Any:
 
 
 def _host_storage(tensor: Any) -> Any:
-    """Its storage, if that is in the host's memory."""
+    """Return a tensor's storage if that is in host memory, or else None."""
     with torch._C.DisableTorchFunction():
         return tensor.untyped_storage() if tensor.is_cpu and has_memory(tensor) else None
 
 
 def _drawing_once(original: Callable[..., Any]) -> Callable[..., Any]:
-    """torch draws again until all are in range, which reads a large tensor's made-up values."""
+    """Wrap `trunc_normal_` so that it draws only once for a tensor that is made up.
+
+    torch draws again until all values are in range, which would read a large tensor's made-up
+    values.
+    """
 
     @functools.wraps(original)
     def trunc_normal_(tensor: Any, *args: Any, **kwargs: Any) -> Any:

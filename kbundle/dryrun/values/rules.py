@@ -1,6 +1,7 @@
-"""Which results are real. A small operation on real inputs is computed, and the rest are made up.
+"""Decides which results are real: only a small operation on real inputs is computed.
 
-Work on real host tensors is the program's own, and runs as it is, whatever its size.
+Other results are made up. The exception is work on real host tensors, which is the program's own
+and runs unchanged, whatever its size.
 """
 
 from collections.abc import Callable, Iterable
@@ -25,7 +26,7 @@ def run(operation: Operation) -> Any:
         return _ALWAYS[name](operation)
     if operation.traits.view:
         return operation.stock()
-    # What goes into a graph is not run now, and its inputs may be other ones by the time it is.
+    # Work captured into a graph is not run now, and its inputs may differ by the time it is.
     real = all(map(is_real, operation.inputs())) and not _is_captured(operation)
     if not (real or operation.on_device):
         pointers.note_operands(operation.operands(), on_device=False)
@@ -62,7 +63,8 @@ def _on_host(operation: Operation, real: bool) -> Any:
         _read(operation)
         return operation.stock()
     operation.read_masks()
-    # What it updates in place ends up made up anyway, and may be far larger than the update.
+    # A tensor that is updated in place ends up made up anyway, and may be far larger than the
+    # update, so it is not cleared.
     updated = operation.written()
     for tensor in operation.inputs():
         if _follows_from_zeros(operation, updated) or not any(tensor is t for t in updated):
@@ -70,7 +72,7 @@ def _on_host(operation: Operation, real: bool) -> Any:
     try:
         result, ran = operation.stock(), True
     except (RuntimeError, IndexError):
-        # Zeros need not be fit for it, as probabilities are not.
+        # Zeros may be invalid input, for example as probabilities.
         result, ran = operation.infer(), False
     outputs = operation.outputs(result)
     for tensor in outputs:
@@ -95,7 +97,11 @@ def _make_up(outputs: Iterable[Any]) -> None:
 
 
 def _follows_from_zeros(operation: Operation, outputs: list[Any]) -> bool:
-    """Conditions do. If all were false, `while not done` would never end."""
+    """Whether to compute these outputs from zeros, in place of the inputs' made-up values.
+
+    This applies to booleans and integers. If every condition were false, `while not done` would
+    never end.
+    """
     if not errors.reads_zeros or operation.traits.random or _is_captured(operation):
         return False
     return bool(outputs) and not any(is_inexact(tensor.dtype) for tensor in outputs)
@@ -127,7 +133,7 @@ def _read_and_compute(operation: Operation) -> Any:
 
 
 def _copy(operation: Operation) -> Any:
-    """Never by torch's kernel for CUDA, which would convert a large tensor on the host."""
+    """Carry out `copy_` without torch's CUDA kernel, which converts large tensors on the host."""
     target, source = operation.args[:2]
     real = is_real(source) and not _is_captured(operation)
     if not operation.on_device and real:
@@ -142,13 +148,13 @@ def _copy(operation: Operation) -> Any:
     else:
         set_real(target, False)
         if small and not target.is_cuda:
-            # C++ may read it without asking.
+            # C++ code may read the tensor without going through an operator.
             tensors.clear(target)
     return target
 
 
 def _resize(operation: Operation) -> Any:
-    """A storage that grows moves, and its values must move with it."""
+    """Carry out `resize_`. A storage that grows moves, and its real values must move with it."""
     tensor = operation.args[0]
     address, count = tensor.data_ptr(), tensor.numel()
     kept = None
@@ -166,7 +172,7 @@ def _resize(operation: Operation) -> Any:
 
 
 def _assume(answer: bool) -> Callable[[Operation], Any]:
-    """Only assertions ask, and a program that works passes them."""
+    """Return a rule that gives `answer`. Only assertions ask, and a working program passes them."""
 
     def assume(operation: Operation) -> Any:
         result = torch.empty((), dtype=torch.bool, device=operation.args[0].device)
@@ -178,12 +184,15 @@ def _assume(answer: bool) -> Callable[[Operation], Any]:
 
 
 def _unscale(operation: Operation) -> None:
-    """Gradients count as finite, so that a GradScaler takes its step."""
+    """Unscale made-up gradients. They count as finite, so that a GradScaler takes its step."""
     _make_up(operation.args[0])
 
 
 def _concatenate(operation: Operation) -> Any:
-    """Real parts stay real, as the counts that `SyncBatchNorm` packs with its statistics must."""
+    """Carry out `cat` so that its real parts stay real.
+
+    `SyncBatchNorm` needs this for the counts that it packs with its statistics.
+    """
     parts = [part for part in operation.args[0] if part.numel()]
     if operation.kwargs.get("out") is not None or _is_captured(operation):
         return NotImplemented
@@ -199,7 +208,10 @@ def _concatenate(operation: Operation) -> Any:
 
 
 def _scatter(operation: Operation) -> Any:
-    """These overwrite some elements and read none, so a made-up tensor can be filled by them."""
+    """Write real values into a made-up tensor, and mark just those elements as real.
+
+    This is possible because the operators in `SCATTERS` read none of the target's elements.
+    """
     target, *others = tensors_in(operation.args)
     name = SCATTERS.get(operation.op)
     plain = name and not operation.bound.get("accumulate") and not _is_captured(operation)
@@ -222,4 +234,4 @@ _IF_MADE_UP: dict[str, Callable[[Operation], Any]] = {
     "cat": _concatenate,
     **{op.overloadpacket.__name__: _scatter for op in SCATTERS},
 }
-"""Each may return NotImplemented, for the usual rule."""
+"""Special rules for made-up inputs. A rule may return NotImplemented to get the usual one."""

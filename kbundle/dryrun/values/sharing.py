@@ -22,23 +22,26 @@ def install() -> None:
     torch.serialization.register_package(0, lambda _: None, lambda storage, _: _own.add(storage))
 
 
-def lend(storage: Any, share: Callable[[], Any], *, for_good: bool) -> Any:
-    """Call `share`, whose result reads the storage for as long as it lives, or else `for_good`."""
+def lend(storage: Any, share: Callable[[], Any], *, permanently: bool) -> Any:
+    """Call `share`, and record that its result can read the storage for as long as it lives.
+
+    With `permanently`, the storage counts as shared for the rest of its own life.
+    """
     if storage.resizable():
         _own.add(storage)
     result = share()
-    reader = storage if for_good else result
+    reader = storage if permanently else result
     _readers.setdefault(storage, WeakValueDictionary())[id(reader)] = reader
     return result
 
 
-def is_read_unseen(storage: Any) -> bool:
+def has_outside_reader(storage: Any) -> bool:
     """Whether a NumPy array, a buffer or another process shares this storage's memory."""
     return bool(_readers.get(storage)) or _is_borrowed(storage)
 
 
 def host_storage_at(address: int) -> Any:
-    """The storage of a host tensor that holds this address, or None.
+    """Return the storage of a host tensor that holds this address, or None.
 
     This searches all of Python's objects, because torch keeps no list of its storages.
     """
@@ -56,7 +59,7 @@ def host_storage_at(address: int) -> Any:
 
 
 def has_memory(tensor: Any) -> bool:
-    """Whether it has values of its own. A subclass that wraps other tensors has not."""
+    """Whether a tensor has memory of its own. A subclass that wraps other tensors has none."""
     if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         with suppress(RuntimeError):
             return bool(tensor.data_ptr()) and not tensor.is_nested and not tensor.is_meta
@@ -64,7 +67,7 @@ def has_memory(tensor: Any) -> bool:
 
 
 def _is_borrowed(storage: Any) -> bool:
-    """Whether its memory is another's, as that of `from_numpy` is.
+    """Whether a storage's memory belongs to another object, as after `from_numpy`.
 
     The only sign is that torch cannot resize it. That is also true of memory that torch has lent,
     pinned or loaded from a checkpoint.

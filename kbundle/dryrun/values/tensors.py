@@ -1,4 +1,4 @@
-"""Which of a tensor's values are real, and a way to them from the host."""
+"""Tracks which of a tensor's values are real, and lets CPU kernels reach a CUDA tensor's memory."""
 
 from typing import Any
 
@@ -22,14 +22,14 @@ def is_real(tensor: Any) -> bool:
 
 
 def real_elements(tensor: Any) -> Any:
-    """A NumPy array of the tensor's shape."""
+    """Return whether each element is real, as a NumPy array of the tensor's shape."""
     if block := blocks.find(tensor.data_ptr()):
         return block.flags(_elements(tensor, block))
     return numpy.full(tensor.shape, _is_in_host_memory(tensor))
 
 
 def set_real(tensor: Any, real: bool | Any, *, settled: bool = False) -> None:
-    """Record a write to the elements of `tensor`. `real` is for all, or an array for each."""
+    """Record a write to `tensor`. `real` is one flag for all elements, or an array of flags."""
     if not (address := tensor.data_ptr()):
         return
     pointers.note_captured(address)
@@ -46,7 +46,7 @@ def set_derived(tensor: Any, real: bool | Any = False) -> None:
 
 
 def clear(tensor: Any) -> None:
-    """Zero what is made up."""
+    """Zero the made-up elements of a tensor."""
     if block := blocks.find(tensor.data_ptr()):
         block.clear(_elements(tensor, block))
     elif not _is_in_host_memory(tensor):
@@ -54,14 +54,17 @@ def clear(tensor: Any) -> None:
 
 
 def read(tensor: Any, reader: str) -> None:
-    """Make `tensor` fit to be shown to the program: raise if it is made up, or zero what is."""
+    """Prepare a tensor to be shown to the program.
+
+    If any of it is made up, this raises, or zeroes those elements if the workload reads zeros.
+    """
     if not is_real(tensor):
         errors.check_read(reader)
         clear(tensor)
 
 
 def on_host(value: Any) -> Any:
-    """An argument as the host's kernel takes it. A tensor keeps its memory."""
+    """Convert an argument for a CPU kernel. A CUDA tensor becomes an alias of the same memory."""
     if isinstance(value, torch.Tensor):
         return _alias(value) if value.is_cuda else value
     if isinstance(value, list | tuple):
@@ -72,7 +75,7 @@ def on_host(value: Any) -> Any:
 
 
 def _is_in_host_memory(tensor: Any) -> bool:
-    """A device's view of pinned memory is."""
+    """Whether a tensor's memory is the host's. That includes a device's view of pinned memory."""
     return not tensor.is_cuda or bool(core.pinned_from(tensor.data_ptr()))
 
 
@@ -89,7 +92,10 @@ def _alias(tensor: Any) -> Any:
 
 
 def _track(tensor: Any) -> Block | None:
-    """Even a made-up tensor gets a block, since a collective may fill it and knows no storage."""
+    """Start tracking a tensor's storage if that is worthwhile, and return its block.
+
+    Even a made-up tensor gets a block, since a collective may fill it and knows only its address.
+    """
     storage = tensor.untyped_storage()
     if tensor.is_cuda and not blocks.is_worth_tracking(storage):
         # It may be a device's view of pinned memory.
