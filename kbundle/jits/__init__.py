@@ -1,1 +1,1 @@
-"""An adapter for each row of `hooks/table.py`. Only these know a JIT's private names."""
+"""Holds an adapter for each JIT in `hooks/table.py`. Only adapters use a JIT's private names."""

@@ -1,4 +1,4 @@
-"""Names for a program's functions that are the same in every process."""
+"""Gives a program's functions names that are the same in every process."""
 
 import os
 import sys
@@ -7,13 +7,13 @@ from typing import Any
 
 
 def name_of(definition: Any) -> str:
-    """`module.function`, or the same for a class."""
+    """Return `module.name` for a function or a class."""
     module = importable(definition.__module__ or "", getattr(definition, "__globals__", None))
     return f"{module}.{definition.__qualname__.replace('<locals>.', '')}"
 
 
 def importable(module: str, scope: Mapping[str, Any] | None = None) -> str:
-    """A script has the name that importing it would give."""
+    """Return a module's name. A script gets the name that importing it would give."""
     if module not in ("__main__", "__mp_main__"):
         return module
     if scope is None:

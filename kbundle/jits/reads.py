@@ -1,8 +1,8 @@
-"""What a trace has read besides its arguments. A shortcut serves only while all of it is the same.
+"""Records what tracing reads besides its arguments. A shortcut serves only if none has changed.
 
-While a program ships, its traces are watched for the code that they run and the names that this
-code uses. Whatever has one of those names, in a module or a class that the code can reach, counts
-as read. So do those modules' files. Production compares just that, and runs no trace.
+While a program ships, tracing is watched for the code that it runs and the names that this code
+uses. Anything with one of those names, in a module or class that the code can reach, counts as
+read. So do the files of those modules. Production compares only these reads, and does not trace.
 """
 
 import builtins
@@ -33,9 +33,9 @@ _STORE = dis.opmap["STORE_GLOBAL"]
 
 class Reads(NamedTuple):
     names: str
-    """With a space between each two."""
+    """The names that were used, separated by spaces."""
     modules: dict[str, tuple[str, str]]
-    """For each, a digest of its file and one of its values."""
+    """For each module, a digest of its file and a digest of its values."""
     settings: dict[str, str]
     """The libraries' plain globals, which a message can show."""
     late: list[str]
@@ -59,7 +59,8 @@ class Watcher(Speller):
         self._modules: set[str] = set()
         self._late: set[str] = set()
         self._assigned = {*added}
-        """Those, and the JIT's private globals that tracing assigns. They are its working state."""
+        """The names in `added`, and the private globals of the JIT that tracing assigns. These are
+        the JIT's working state, and do not count as reads."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -91,7 +92,10 @@ class Watcher(Speller):
                     self._assigned.update(name for name in stores if name.startswith("_"))
 
     def record(self, classes: Iterable[type] = ()) -> Reads:
-        """`classes` are those of the call's arguments. Raises Unspellable."""
+        """Return all that tracing has read so far. Raises Unspellable.
+
+        `classes` are the classes of the call's arguments.
+        """
         with self._lock:
             scopes = self._reachable([*map(sys.modules.get, self._modules), *classes])
             names, late = self._names - self._assigned, sorted(self._late)
@@ -105,11 +109,12 @@ class Watcher(Speller):
         return reads._replace(names=" ".join(sorted(used)), late=late)
 
     def change(self, reads: Reads) -> str:
-        """What differs now, or nothing."""
+        """Describe how this process differs from `reads`. The text is empty if it does not."""
         for name, (file, _) in reads.modules.items():
             if _file_digest(name) != file:
                 return f"the source file of {name} differs"
-        # Nobody can have changed those that only a trace would import.
+        # A module that only tracing imports, and that is not imported yet, cannot have been
+        # changed.
         modules = [name for name in reads.modules if name in sys.modules or name not in reads.late]
         try:
             for name in modules:
@@ -122,7 +127,10 @@ class Watcher(Speller):
         return listing([*differences(reads.settings, now.settings), *found], most=4)
 
     def instance(self, value: Any) -> str:
-        """A library's object counts whole. Any other, such as a `Float32`, by its numbers."""
+        """Spell a library's object by all of its attributes.
+
+        Any other object, such as a `Float32`, is spelled by its type and its numbers.
+        """
         kind, attributes = type(value), getattr(value, "__dict__", {})
         if hasattr(kind, "__array__"):
             raise Unspellable(f"a {kind.__name__}")
@@ -151,7 +159,10 @@ class Watcher(Speller):
         return found
 
     def _read(self, names: set[str], modules: Iterable[str]) -> Reads:
-        """The views are kept between calls, each of which tends to add a few names."""
+        """Read the values that these names have in these modules.
+
+        The views are kept between calls, since each call tends to add only a few names.
+        """
         reads = Reads("", {}, {}, [])
         with self._lock:
             if not names >= self._viewed:
@@ -170,7 +181,7 @@ class Watcher(Speller):
 
 
 class _View:
-    """What a module and its classes have under some names, kept so that a recheck is quick."""
+    """Caches the values that some names have in a module and its classes, for quick rechecks."""
 
     def __init__(self, watcher: Watcher, module: str) -> None:
         self._spell, self._module = watcher.spell, module
@@ -227,7 +238,7 @@ class _View:
             self._texts.append(f"{place}={text}")
 
     def _is_incidental(self, place: str, name: str, value: object) -> bool:
-        """Whether it is an imported submodule, a trace's state, or the place of a JIT's files."""
+        """Whether a value is an imported submodule, tracing's state, or a path of the JIT's."""
         if type(value) is ModuleType:
             return value.__name__ == place
         is_state = name[0] == "_" and type(value) in _CONTAINERS
@@ -236,7 +247,7 @@ class _View:
 
 @cache
 def _file_digest(module: str) -> str:
-    """The module need not be imported. It is empty for one that is not written in Python."""
+    """Return a digest of a module's file without importing it, or "" if it is not Python source."""
     package, *rest = module.split(".")
     for root in getattr(sys.modules.get(package), "__path__", ()):
         for path in (Path(f"{Path(root, *rest)}.py"), Path(root, *rest, "__init__.py")):

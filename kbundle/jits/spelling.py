@@ -12,19 +12,28 @@ from typing import Any, get_origin
 from kbundle.hooks.patching import patches
 
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_BENEATH = {*sys.stdlib_module_names, "cuda", "kbundle", "numpy", "torch", "triton", "tvm_ffi"}
-_BENEATH |= {"ml_dtypes", "nanobind", "packaging", "tqdm", "tvm", "typing_extensions", "z3"}
+_KNOWN_BY_NAME = {
+    *sys.stdlib_module_names,
+    "cuda",
+    "kbundle",
+    "numpy",
+    "torch",
+    "triton",
+    "tvm_ffi",
+}
+_KNOWN_BY_NAME |= {"ml_dtypes", "nanobind", "packaging", "tqdm", "tvm", "typing_extensions", "z3"}
 """The packages whose functions and classes are known by their names alone."""
 _GENERATED = "namedtuple_", "_cython_"
-"""How the modules start that the methods of a named tuple and Cython's types claim to be of."""
+"""Prefixes of the module names that a named tuple's methods and Cython's types report."""
 _BY_REPR = frozenset({"dtype", "device", "Pattern", "range"})
 _EMPTY = CellType()
 _NOTE = re.compile("_(?!_|cute_dsl_name_options)|__pyir|__signature__|__wrapped__|set_name_prefix")
-"""The attributes that decorators and CuTe DSL's tracer leave on a function, and no code needs."""
+"""Matches attributes that decorators and CuTe DSL's tracer leave on a function, and that do not
+affect the generated code."""
 
 
 class Unspellable(Exception):
-    """The value leads to something whose behaviour no text pins down, such as the user's code."""
+    """A value refers to something, such as the user's code, whose behaviour no text can capture."""
 
     place = ""
     """The global or the argument that has the value."""
@@ -34,7 +43,7 @@ class Unspellable(Exception):
 
 
 class Speller:
-    """Spells the values of some packages. What their source files define is mostly just named."""
+    """Spells the values of some packages. Most of what their source defines is spelled by name."""
 
     def __init__(self, packages: Iterable[str]) -> None:
         self.prefixes = tuple(f"{package}." for package in packages)
@@ -42,7 +51,7 @@ class Speller:
         """By identity, each function, class and object that has been spelled."""
 
     def spell(self, value: Any) -> str:
-        """Raises Unspellable."""
+        """Return the text for a value. Raises Unspellable."""
         if (kind := type(value)) in SCALARS:
             return repr(value)
         if known := self.met.get(id(value)):
@@ -74,7 +83,7 @@ class Speller:
         return self.instance(value)
 
     def instance(self, value: Any) -> str:
-        """Spell an object that is of none of Python's own kinds."""
+        """Spell an object of a type that `spell` does not know."""
         raise NotImplementedError
 
     def attributes(self, value: Any) -> str:
@@ -84,7 +93,7 @@ class Speller:
         return f"{module}.".startswith(self.prefixes)
 
     def once(self, value: Any, spell: Callable[[Any], str]) -> str:
-        """Where a value holds itself, it is spelled as an ellipsis."""
+        """Spell a value and remember the text. Its references to itself are spelled as `...`."""
         self.met[id(value)] = "...", value
         try:
             text = spell(value)
@@ -112,7 +121,10 @@ class Speller:
         return f"{module}.{code.co_qualname}:{code.co_firstlineno}({inner})"
 
     def _class(self, kind: type) -> str:
-        """One that a function has made cannot be told from its namesakes but by its members."""
+        """Spell a class by name.
+
+        One defined in a function is not unique, so its members are added.
+        """
         name = self._name(kind.__module__, kind.__qualname__)
         home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         is_found = "<locals>" not in name and kind.__qualname__.partition(".")[0] in home
@@ -123,18 +135,21 @@ class Speller:
 
     def _name(self, module: object, name: str) -> str:
         package, whole = str(module).partition(".")[0], f"{module}.{name}".rstrip(".")
-        if not (package in _BENEATH or self.owns(module) or package.startswith(_GENERATED)):
+        if not (package in _KNOWN_BY_NAME or self.owns(module) or package.startswith(_GENERATED)):
             raise Unspellable(whole)
         return whole
 
 
 def is_special(name: str, value: object) -> bool:
-    """Whether it is a method such as `__add__`. Other such names are Python's bookkeeping."""
+    """Whether a member is a method such as `__add__`. Other dunder names are mere bookkeeping."""
     return name.startswith("__") and type(value) in (FunctionType, staticmethod, classmethod)
 
 
 def _before_patches(function: FunctionType) -> object:
-    """kbundle's own patches differ between a dry run and production, and change no kernel."""
+    """Return the function that one of kbundle's patches replaced, or else `function` itself.
+
+    kbundle's patches differ between a dry run and production, and change no kernel.
+    """
     for made in patches:
         now = vars(made.owner).get(made.attribute)
         if getattr(now, "__func__", now) is function:

@@ -1,4 +1,4 @@
-"""What the adapters of JITs that trace have in common.
+"""Shared code for the adapters of JITs that trace, such as CuTe DSL and TileLang.
 
 Such a JIT hands its program a compiled object, which the program may or may not go on to launch.
 """
@@ -46,8 +46,8 @@ def setting(variable: ContextVar[_Held], value: _Held) -> Iterator[None]:
 
 
 @contextmanager
-def passing_over() -> Iterator[None]:
-    """These autotuners drop a config that raises anything. kbundle's own errors are not that."""
+def ignoring_config_errors() -> Iterator[None]:
+    """Ignore a config's exception, as these JITs' autotuners do, unless it is kbundle's own."""
     try:
         yield
     except Error:
@@ -56,14 +56,14 @@ def passing_over() -> Iterator[None]:
         return
 
 
-def leave(answers: Answers, jit: str, kernel: str, cause: str) -> None:
-    """Say why a kernel is left to its JIT."""
+def leave_to_jit(answers: Answers, jit: str, kernel: str, cause: str) -> None:
+    """Report that a kernel is not captured, and why. Its JIT compiles it, and that is no miss."""
     answers.cannot_capture(jit, Obstacle(kernel, *calling_line(), cause, tolerated=True))
 
 
 @dataclass
 class Traced:
-    """A `Compilation` whose definitions are the compiler's whole input, so nothing is in doubt."""
+    """A `Compilation` whose definitions are the compiler's whole input, and need no other check."""
 
     wanted: Specialization
     stock: Callable[[], Any]
@@ -80,7 +80,7 @@ class Traced:
 
 
 def shortcut(answers: Answers, build: Build) -> tuple[Build, Code] | None:
-    """The shipped build that stands in for tracing, and the machine code that it was made with."""
+    """Return the shipped build that replaces tracing, with its machine code, or None."""
     for found in answers.get(build):
         target, definitions = Target.native(current_device().profile.sm), Definitions(found.code)
         wanted = Specialization(found.tool, target, definitions, found.name, {}, is_traced=True)
@@ -90,7 +90,7 @@ def shortcut(answers: Answers, build: Build) -> tuple[Build, Code] | None:
 
 
 class Pending:
-    """Stands for a compiled object, which `finish` makes when the program first uses it."""
+    """A proxy for a compiled object, which `finish` makes when the program first uses it."""
 
     def __init__(self, wanted: Specialization, finish: Callable[[], Any]) -> None:
         vars(self).update(kbundle_wanted=wanted, _finish=once(finish))
@@ -106,7 +106,7 @@ class Pending:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """So that `isinstance` answers for the object."""
+        """The class of the real object, so that `isinstance` sees through the proxy."""
         return type(self._finish())
 
 
@@ -115,13 +115,13 @@ def finished(compiled: Any) -> Any:
 
 
 def variables(*prefixes: str) -> dict[str, str]:
-    """Those of the environment that start so, less any that only say where files are kept."""
+    """Return the environment variables with these prefixes, except those that only name paths."""
     named = (item for item in os.environ.items() if item[0].startswith(prefixes))
     return {name: value for name, value in named if not _PLACES.search(name)}
 
 
 def shown(text: str) -> str:
-    """A value as an input of a build. One that may hold a path is compared and never shown."""
+    """Return a value as an input of a build. One that may hold a path is hidden by its digest."""
     return hidden(text) if "/" in text else text
 
 
@@ -130,7 +130,7 @@ def variable_inputs(found: Mapping[str, str]) -> dict[str, str]:
 
 
 def option_inputs(words: Iterable[str]) -> dict[str, str]:
-    """Each `NAME=VALUE` or bare `NAME` as an input. One that comes again has all its values."""
+    """Label each `NAME=VALUE` or bare `NAME` as an input. A repeated name keeps all its values."""
     values = defaultdict(list)
     for name, _, value in (word.partition("=") for word in words):
         values[f"the option {shown(name)}"].append(value or "given")
@@ -138,7 +138,7 @@ def option_inputs(words: Iterable[str]) -> dict[str, str]:
 
 
 def spelled(value: Any) -> Value:
-    """For people and for stable hashes. No code is chosen by it."""
+    """Return a readable form of a value, for reports and stable hashes. It never selects code."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, bool | int) or (isinstance(value, float) and abs(value) < float("inf")):
@@ -155,13 +155,16 @@ def constant(value: Value) -> Constant:
 
 
 def tuning_key(kernel: str, facts: Mapping[str, Any]) -> TuningKey:
-    """Keys are near to each other by their integers, and must agree in all else."""
+    """Return a tuning key in which integer facts are sizes, and all others must match exactly.
+
+    The sizes decide which other key is nearest.
+    """
     sizes = {name: value for name, value in facts.items() if type(value) is int}
     others = {name: spelled(value) for name, value in facts.items() if name not in sizes}
     return TuningKey(kernel, others, tuple(sizes), tuple(sizes.values()))
 
 
 def tensor_facts(name: str, dtype: object, shape: Any, strides: Any) -> dict[str, Any]:
-    """For a `tuning_key`."""
+    """Return a tensor's facts for `tuning_key`: its dtype, stride pattern and extents."""
     layout = "".join(str(stride) if stride < 2 else "?" for stride in strides)
     return {name: f"{spelled(dtype)}:{layout}"} | {f"{name}.{n}": e for n, e in enumerate(shape)}

@@ -1,4 +1,4 @@
-"""CuTe DSL, with what lies between its tracer and its launches brought to kbundle's `Answers`."""
+"""The adapter for CuTe DSL. It routes the steps between tracing and launching to `Answers`."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,9 +9,9 @@ if TYPE_CHECKING:  # A worker imports this package too.
     from kbundle.providers.captured.answers import Answers
 
 NAME = "cute"
-"""Its row of the table."""
+"""This JIT's key in `hooks/table.py`."""
 _FFI = "cutlass.cutlass_dsl.tvm_ffi_provider"
-"""It is imported only if a program uses TVM FFI, which is optional."""
+"""CuTe DSL's module for TVM FFI, which is imported only if a program uses that option."""
 
 
 def install(answers: "Answers", cache: str | None) -> None:
@@ -28,7 +28,7 @@ def install(answers: "Answers", cache: str | None) -> None:
 
 
 def step_aside(tell: Callable[[str], None]) -> None:
-    """If the release cannot be captured, `tell` of each kernel, and drop a dry run's launches."""
+    """Handle a release that cannot be captured: `tell` of each kernel, and drop dry launches."""
     from cutlass.cutlass_dsl.cutlass import CutlassBaseDSL
 
     from kbundle.hooks.patching import patch
@@ -57,7 +57,10 @@ def step_aside(tell: Callable[[str], None]) -> None:
 
 
 def _if_possible(hook: Callable[[], None]) -> None:
-    """A name that has gone must not fail the program's import. `kbundle doctor` lists it."""
+    """Install a hook, unless the release lacks a name that it needs.
+
+    A missing name must not fail the program's import. `kbundle doctor` lists it.
+    """
     from kbundle.hooks.patching import all_or_none
     from kbundle.hooks.versions import UnsupportedError
 

@@ -1,4 +1,4 @@
-"""A traced module as a specialization. Its definitions are all that the compiler is given."""
+"""Describes a traced module as a specialization, whose definitions are the compiler's input."""
 
 import inspect
 import re
@@ -24,7 +24,10 @@ _NUMERIC = re.compile(r"\b(Int|Uint|Float|BFloat)\d+\b")
 
 
 def entry_name(text: str, mangled: str, function: Any) -> str:
-    """CuTe spells each argument in the host function's name, even a scalar that is only passed."""
+    """Return a name for the host function that does not depend on its arguments, if that is safe.
+
+    CuTe mangles every argument into the name, even a scalar that is only passed at run time.
+    """
     plain = f"cutlass_{function.__name__}"
     is_used = re.search(rf'@"?{re.escape(mangled)}\b', text)
     return plain if mangled.startswith(plain) and not is_used else mangled
@@ -46,12 +49,15 @@ def specialization(
 
 
 def cuda_version() -> str:
-    """Of the compiler, which CuTe chooses by the driver's where two are installed."""
+    """Return the CUDA version of CuTe's compiler.
+
+    Of two installed, the driver's version decides.
+    """
     return f"{cutlass.CUDA_VERSION.major}.{cutlass.CUDA_VERSION.minor}"
 
 
 def is_passed(parameter: inspect.Parameter, value: object) -> bool:
-    """Whether it is surely a scalar whose value tracing never sees."""
+    """Whether an argument is certainly a run-time scalar, whose value tracing never sees."""
     annotation = str(parameter.annotation)
     is_number = type(value) in (int, float) or isinstance(value, cutlass.Numeric)
     return is_number and "Constexpr" not in annotation and bool(_NUMERIC.search(annotation))
@@ -68,7 +74,7 @@ def _arguments(signature: inspect.Signature, args: Sequence[Any]) -> Iterator[tu
 
 
 def _settings(owner: object) -> Iterator[tuple[str, Value]]:
-    """What an object has kept of its constructor's arguments."""
+    """Yield the attributes of an object that are named after its constructor's parameters."""
     codes = (getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(owner).__mro__)
     names = (c.co_varnames[1 : c.co_argcount + c.co_kwonlyargcount] for c in codes if c)
     for name in chain.from_iterable(names):

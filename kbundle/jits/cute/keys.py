@@ -1,7 +1,8 @@
-"""The inputs of a `cute.compile` that are known before tracing, each under a label.
+"""Labels the inputs of a `cute.compile` that are known before tracing.
 
-Not all that any Python reads can be known. So only the kernels of some libraries have such a key:
-those whose adapters vouch that they read only their arguments, globals and own variables.
+What arbitrary Python reads cannot be known, so only some libraries' kernels get such a key. Their
+adapters call `allow_shortcuts`, as a promise that the kernels read only their arguments, their
+globals and the library's own environment variables.
 """
 
 import inspect
@@ -20,26 +21,32 @@ from kbundle.jits.spelling import Speller, Unspellable
 from kbundle.jits.traced import option_inputs, shown, variable_inputs, variables
 from kbundle.model.builds import hidden
 
-_vouched: dict[str, tuple[str, ...]] = {}
+_allowed: dict[str, tuple[str, ...]] = {}
 _prefixes = {"CUTE_DSL_"}
 _watcher = cache(lambda libraries: Watcher(["cutlass"], libraries, added=["from_str"]))
 
 
-def vouch(package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] = ()) -> None:
-    """`traces` names other packages whose code its kernels run, and `prefixes` its variables."""
-    _vouched[package] = (package, *traces)
+def allow_shortcuts(
+    package: str, *, traces: Sequence[str] = (), prefixes: Sequence[str] = ()
+) -> None:
+    """Allow shortcuts for a package's kernels.
+
+    `traces` names the other packages whose code those kernels run. `prefixes` are those of the
+    package's environment variables.
+    """
+    _allowed[package] = (package, *traces)
     _prefixes.update(prefixes)
 
 
 def libraries_of(function: Any) -> tuple[str, ...]:
-    """Those whose code a function runs. There are none unless all of them are vouched for."""
+    """Return the libraries whose code a function runs, or none unless all allow shortcuts."""
     module = function.__globals__["__name__"]
-    found = next((own for name, own in _vouched.items() if f"{module}.".startswith(f"{name}.")), ())
-    return found if _vouched.keys() >= {*found} else ()
+    found = next((own for name, own in _allowed.items() if f"{module}.".startswith(f"{name}.")), ())
+    return found if _allowed.keys() >= {*found} else ()
 
 
 class Call(Speller):
-    """Spells out a call of a library's function. Raises Unspellable."""
+    """Spells a call of a library's function as labelled `inputs`. Raises Unspellable."""
 
     def __init__(
         self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: str
@@ -88,11 +95,11 @@ class Call(Speller):
         if not (self.owns(type(value).__module__) and hasattr(value, "__dict__")):
             raise Unspellable(f"a {type(value).__name__}")
         text = self.once(value, self.attributes)
-        # Two sizes are one to the compiler if they are the same object.
+        # The compiler takes two sizes to be equal if they are the same object, so record identity.
         self.met[id(value)] = f"the object {next(self._numbers)}", value
         return text
 
 
 def _switches(settings: object) -> dict[str, bool]:
-    """A program may set these in place of their variables."""
+    """Return the DSL's boolean settings, which a program may set without using their variables."""
     return {n: v for n, v in vars(settings).items() if type(v) is bool and "cach" not in n}

@@ -1,6 +1,7 @@
-"""Counts CuTe's launches, and drops those of a dry run or a rehearsal.
+"""Counts CuTe's launches, and drops them in a dry run or while a config is only being loaded.
 
-Its host code has a CUDA runtime of its own, which no stand-in can answer, so that is never entered.
+CuTe's host code has its own CUDA runtime, which no stand-in can replace, so a dry run never calls
+that code.
 """
 
 import ctypes
@@ -22,33 +23,33 @@ from kbundle.runtime.launch.uses import note_use
 
 _ADDRESSES = range(1 << 32, 1 << 63)
 
-rehearsing = ContextVar("rehearsing", default=False)
-"""Whether kernels are to be got, and not launched."""
+loading_only = ContextVar("loading_only", default=False)
+"""Whether kernels are only to be compiled or loaded, and not launched."""
 
 
 class Reached(BaseException):
-    """Ends a probe at its first launch. No library's handler is to catch it."""
+    """Ends a probe at its first launch. It is no `Exception`, so that libraries do not catch it."""
 
     def __init__(self, wanted: Specialization | None) -> None:
         self.wanted = wanted
 
 
 class Launch(NamedTuple):
-    """Both are None for a kernel that is left to CuTe."""
+    """What a compiled function launches. Both fields are None for a kernel left to CuTe."""
 
     wanted: Specialization | None
     code: Code | None
 
-    def goes_ahead(self, addresses: Callable[[Any], Iterable[int]], arguments: object) -> bool:
+    def should_launch(self, addresses: Callable[[Any], Iterable[int]], arguments: object) -> bool:
         if probing.get():
             raise Reached(self.wanted)
-        if rehearsing.get():
+        if loading_only.get():
             return False
         if self.code and self.code.choice:
             note_use(self.code.choice, 1)
         if not substitutes:
             return True
-        # Nothing says which of them it only reads.
+        # Nothing says which addresses the kernel only reads, so all count as written.
         if isinstance(device := current_device(), DryDevice) and device.on_pointer:
             for address in addresses(arguments):
                 if address in _ADDRESSES:
@@ -64,7 +65,10 @@ class PendingFunction(Pending):
 
 
 def watched(function: Any, wanted: Specialization | None, code: Code | None) -> Any:
-    """A function shares this object with each of its executors."""
+    """Mark a compiled function so that its launches are counted or dropped, and return it.
+
+    The mark goes on `execution_args`, which a function shares with each of its executors.
+    """
     function.execution_args.kbundle_launch = Launch(wanted, code)
     return function
 
@@ -76,8 +80,8 @@ def _gate_executors() -> None:
 
     def run_compiled_program(self: Any, exe_args: list[Any]) -> Any:
         launch = getattr(self.jit_module.execution_args, "kbundle_launch", None)
-        goes_ahead = not launch or launch.goes_ahead(_in_slots, exe_args)
-        return stock_run(self, exe_args) if goes_ahead else 0
+        should_launch = not launch or launch.should_launch(_in_slots, exe_args)
+        return stock_run(self, exe_args) if should_launch else 0
 
     patch(JitExecutor, run_compiled_program=run_compiled_program)
 
@@ -107,7 +111,7 @@ def _gate_loaded_objects() -> None:
     def opened(self: Any, file_path: str, *args: Any, **kwargs: Any) -> None:
         stock_open(self, file_path, *args, **kwargs)
         if is_dry_run():
-            from kbundle.dryrun.origins import log_launches  # Late: production has no use for it.
+            from kbundle.dryrun.origins import log_launches  # Production never needs this.
 
             # Read now, since the file may be gone by its first launch.
             path = Path(file_path).resolve()
@@ -122,7 +126,7 @@ def _gate_loaded_objects() -> None:
 
 
 HOOKS = _gate_executors, _keep_from_the_driver, _gate_loaded_objects
-"""Each imports what it needs, so that a release which lacks a name of one still gets the others."""
+"""Each hook makes its own imports, so a release that breaks one hook still gets the others."""
 
 
 def install_ffi() -> None:
@@ -131,8 +135,8 @@ def install_ffi() -> None:
     def gated(stock: Callable[..., Any]) -> Callable[..., Any]:
         def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
             launch = getattr(self.execution_args, "kbundle_launch", None)
-            goes_ahead = not launch or launch.goes_ahead(in_objects, (args, kwargs))
-            return stock(self, *args, **kwargs) if goes_ahead else None
+            should_launch = not launch or launch.should_launch(in_objects, (args, kwargs))
+            return stock(self, *args, **kwargs) if should_launch else None
 
         return __call__
 
@@ -141,7 +145,7 @@ def install_ffi() -> None:
 
 
 def in_objects(value: Any) -> Iterator[int]:
-    """Whatever may be an address, among the arguments of a call through TVM FFI."""
+    """Yield every value that may be an address, among the arguments of a call through TVM FFI."""
     if isinstance(value, int):
         yield value
     elif isinstance(value, ctypes.c_void_p):
@@ -156,13 +160,13 @@ def in_objects(value: Any) -> Iterator[int]:
 
 
 def _dropped(log: Callable[[], None] | None, /, *args: Any, **kwargs: Any) -> None:
-    """Stands for a function that the program has loaded from a file, such as its own cache's."""
+    """Drop the launch of a function that the program loaded from a file, such as its own cache."""
     if log:
         log()
-    Launch(None, None).goes_ahead(in_objects, (args, kwargs))
+    Launch(None, None).should_launch(in_objects, (args, kwargs))
 
 
 def _in_slots(slots: list[Any]) -> Iterator[int]:
-    """Each points to an argument, and a tensor's starts with its address."""
+    """Yield the first word of the argument in each slot. For a tensor, that is its address."""
     places = (slot.value if isinstance(slot, ctypes.c_void_p) else slot for slot in slots)
     return (ctypes.c_uint64.from_address(place).value for place in places if place)

@@ -1,6 +1,7 @@
-"""The module that CuTe's compiler makes is code for the host, with the cubin as one of its strings.
+"""Separates the cubin from the host module that CuTe's compiler makes, and joins them again.
 
-The two are stored apart, so that a bundle holds the cubin as it does any other.
+The module holds the cubin as one of its strings. The two are stored apart, so that a bundle holds
+this cubin like any other.
 """
 
 import re
@@ -13,7 +14,10 @@ _HOLE = "<kbundle cubin>"
 
 
 def split(text: str) -> tuple[str, bytes]:
-    """Raises ValueError unless it has just one cubin, as it is."""
+    """Return a module's text with a placeholder for its cubin, and the cubin.
+
+    Raises ValueError unless the module has exactly one cubin, uncompressed.
+    """
     if len(found := _BINARY.findall(text)) != 1:
         raise ValueError(f"it makes {len(found)} binaries, and only one can be shipped")
     binary = _ESCAPE.sub(_unescaped, found[0].encode())

@@ -1,4 +1,4 @@
-"""What a CuTe DSL kernel is called. This needs nothing of CuTe DSL's, so it suits any release."""
+"""Names CuTe DSL kernels. This imports nothing of CuTe DSL, so it works with any release."""
 
 import inspect
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from kbundle.jits.names import name_of
 
 
 def kernel_name(function: Any, args: Sequence[Any]) -> str:
-    """A method is named by its object's class, and `__call__` by that alone."""
+    """Return a kernel's name. A method is named after its object's class, without `.__call__`."""
     function = inspect.unwrap(function)
     if function.__code__.co_varnames[:1] == ("self",) and args:
         return f"{name_of(type(args[0]))}.{function.__name__}".removesuffix(".__call__")

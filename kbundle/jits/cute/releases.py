@@ -1,4 +1,4 @@
-"""All that differs between the supported releases of CuTe DSL, as far as kbundle depends on it."""
+"""Hides the differences between the supported releases of CuTe DSL."""
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
@@ -13,14 +13,17 @@ from kbundle.system.versions import release
 
 try:
     from cutlass.base_dsl.dsl_lock import dsl_lock
-except ImportError:  # Before 4.9, it has no lock around its state.
+except ImportError:  # Before 4.9, the DSL has no lock around its state.
     dsl_lock = threading.RLock()
 
 lock: AbstractContextManager[object] = dsl_lock
 
 
 def install() -> None:
-    """Keep the code that tracing replaces, for shortcuts to check. From 4.7 on, it does so."""
+    """Keep each function's code before tracing replaces it, for shortcuts to check.
+
+    From 4.7 on, CuTe DSL does this itself.
+    """
 
     def replace_code(function: Any) -> None:
         vars(function).setdefault("_original_code", function.__code__)
@@ -32,7 +35,7 @@ def install() -> None:
 
 
 def using_options(options: Any) -> AbstractContextManager[object]:
-    """Makes these the current options. Before 4.9, only the DSL's own object holds them."""
+    """Make these the current options. Before 4.9, only the DSL's own object holds them."""
     activate = getattr(common, "active_compile_options", nullcontext)
     return activate(options)
 
@@ -42,5 +45,5 @@ def converts_arguments(compiled: Any) -> bool:
     arguments = compiled.execution_args
     if hasattr(arguments, "args_require_tvm_ffi_conversion"):
         return bool(arguments.args_require_tvm_ffi_conversion)
-    # Before 4.9, it converts only addresses. A later release that says neither may convert any.
+    # Before 4.9, only addresses are converted. A release with neither attribute may convert any.
     return bool(getattr(arguments, "has_pointer_address_arg_specs", True))

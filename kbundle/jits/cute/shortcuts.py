@@ -31,7 +31,7 @@ _BASELINE_CPU = "x86-64" if platform.machine() == "x86_64" else "generic"
 
 
 class _Shortcut(PendingFunction):
-    """It launches with no trace. For anything else, it traces after all."""
+    """A compiled function that launches without tracing. Any other use of it traces after all."""
 
     def __init__(self, code: Code, function: Callable[..., Any], trace: Callable[[], Any]) -> None:
         assert code.variant.specialization is not None
@@ -39,8 +39,8 @@ class _Shortcut(PendingFunction):
         vars(self).update(_launch=Launch(wanted, code), _function=function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        goes_ahead = self._launch.goes_ahead(in_objects, (args, kwargs))
-        return self._function(*args, **kwargs) if goes_ahead else None
+        should_launch = self._launch.should_launch(in_objects, (args, kwargs))
+        return self._function(*args, **kwargs) if should_launch else None
 
 
 def install(answers: Answers) -> None:
@@ -58,7 +58,7 @@ def install(answers: Answers) -> None:
             return trace()
         try:
             call = keys.Call(function, arguments, kwargs, self._compile_options.to_str())
-        except Exception as error:  # Any object may object to being looked at.
+        except Exception as error:  # Inspecting an arbitrary object can raise anything.
             other = f"looking at its arguments raises {type(error).__name__}"
             cause = str(error) if isinstance(error, Unspellable) else other
             return trace(partial(_offer, answers, Build(NAME, kernel).failing(cause), None))
@@ -78,7 +78,7 @@ def install(answers: Answers) -> None:
 
 
 def _recorded(answers: Answers, build: Build, call: keys.Call, trace: Callable[..., Any]) -> Any:
-    """Trace while watching. The shortcut is made once the function has its code, maybe later."""
+    """Trace and record what is read. The shortcut is made once the function has its code."""
 
     def offer(*made: Any) -> None:
         offers.append(made) if is_tracing else _offer(answers, build, reads, *made)
@@ -105,9 +105,9 @@ def _offer(
     code: Code | None,
     compiled: Any,
 ) -> None:
-    """Tell `answers` of a function that was traced. With `reads`, that ships its shortcut."""
+    """Report a traced function to `answers`. If there are `reads`, this ships its shortcut."""
     if not code:
-        # It is a miss. `check` must still learn that a shipped shortcut gives other code.
+        # This is a miss, but `check` must still learn that a shipped shortcut gives other code.
         if reads:
             answers.put(build.giving(wanted.definitions.digest))
         return
@@ -132,7 +132,7 @@ def install_ffi() -> None:
 
 
 def _unbound(func: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """The plain function that is traced, or None, and all of its arguments."""
+    """Return the plain function that is traced, or None, and its arguments including `self`."""
     bound: Any = func if inspect.isroutine(func) else getattr(func, "__call__", None)  # noqa: B004
     if inspect.ismethod(bound):
         bound, args = bound.__func__, (bound.__self__, *args)
@@ -140,7 +140,7 @@ def _unbound(func: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
 
 
 def _is_plain(compiled: Any) -> bool:
-    """Whether a call of it is just a call of its host code."""
+    """Whether calling a compiled function does nothing but call its host code."""
     return (
         hasattr(compiled, "kbundle_keywords")
         and not releases.converts_arguments(compiled)
@@ -160,7 +160,7 @@ def _export(compiled: Any, code: Code) -> bytes | None:
 
 
 def _aim_at_baseline_cpu(module: Any) -> None:
-    """LLVM would use all that this CPU has, unless each function names another."""
+    """Make the host code portable. LLVM would otherwise use every feature of this CPU."""
     cpu = ir.StringAttr.get(_BASELINE_CPU, module.context)
     none = ir.Attribute.parse("#llvm.target_features<[]>", module.context)
     for function in (each for each in module.body if each.operation.name == "llvm.func"):
@@ -168,7 +168,7 @@ def _aim_at_baseline_cpu(module: Any) -> None:
 
 
 def _load(build: Build, code: Code) -> Callable[..., Any] | None:
-    """None if the object was made around another cubin."""
+    """Load a shortcut's host code. Returns None if it was built around a different cubin."""
     import tvm_ffi
     from cutlass._mlir._mlir_libs._cutlass_ir._execution_engine import BinaryExecutionEngine
     from tvm_ffi.utils.kwargs_wrapper import make_kwargs_wrapper

@@ -1,4 +1,4 @@
-"""FlashAttention 4, whose kernels are CuTe DSL's. With this adapter, they need not be traced."""
+"""The adapter for FlashAttention 4. It lets that library's CuTe DSL kernels skip tracing."""
 
 import sys
 
@@ -12,7 +12,7 @@ from kbundle.providers.captured.answers import Answers, Mode
 def install(answers: Answers, cache: str | None) -> None:
     if not is_tested(row := JITS["flash_attn"]):
         return
-    keys.vouch("flash_attn.cute", traces=["quack"], prefixes=["FA_", "FLASH_ATTENTION_"])
-    # Its own key leaves out quack's source.
+    keys.allow_shortcuts("flash_attn.cute", traces=["quack"], prefixes=["FA_", "FLASH_ATTENTION_"])
+    # Turn off the library's own cache, whose key leaves out quack's source.
     if cache or answers.mode is Mode.LOAD:
         patch(sys.modules[row.module], CUTE_DSL_CACHE_ENABLED=False)

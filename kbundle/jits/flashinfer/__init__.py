@@ -1,6 +1,7 @@
-"""FlashInfer, whose prebuilt kernels come from two large packs or from NVIDIA's server.
+"""The adapter for FlashInfer. It ships the prebuilt kernels that the workloads used.
 
-This adapter ships what the workloads took from those. What FlashInfer compiles goes through nvcc.
+Those come from NVIDIA's server, or from one of two large wheels, called packs here. What FlashInfer
+compiles itself is captured through nvcc.
 """
 
 import sys
@@ -13,11 +14,11 @@ from kbundle.runtime.devices.current import is_dry_run
 
 def install(answers: Answers, cache: str | None) -> None:
     env = sys.modules["flashinfer.jit.env"]
-    # The paths reach nvcc's command lines, so they must be alike with the packs and without them.
+    # These paths appear in nvcc's commands, so they must be the same with and without the packs.
     folder = env.FLASHINFER_CACHE_DIR / "kbundle"
     if not answers.skips(cubins.NAME):
         cubins.install(answers, folder / "cubins")
-    # A pack that only production has may spare it a compile, and is left to do so.
+    # If only production has the pack, leave FlashInfer to use it, since that may save a compile.
     if cache or packs.was_installed(answers, "flashinfer_jit_cache"):
         modules.install(answers, folder / "modules")
     if is_dry_run():

@@ -1,7 +1,8 @@
-"""In a dry run, FlashInfer's autotuner has only made-up times, so its winner proves nothing.
+"""Runs every tactic that FlashInfer's autotuner could have chosen, so that all of them ship.
 
-Its race runs every tactic, but only on the shapes that it tunes for. So each later call is also
-made with every tactic that could have won, and whatever any of them compiles is shipped.
+In a dry run the autotuner's timings are made up, so its winner proves nothing. Its race runs every
+tactic, but only on the shapes that it tunes for. So each later call is repeated with every tactic
+that could have won.
 """
 
 import sys

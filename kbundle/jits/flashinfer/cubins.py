@@ -16,12 +16,16 @@ from kbundle.model.builds import Build
 from kbundle.providers.captured.answers import Answers
 
 NAME = "flashinfer.cubins"
-"""They share one name, and so one compressed part, because they are much alike."""
+"""The name of all these files but libraries. They are much alike, and one name puts them in one
+compressed part of the bundle."""
 _KINDS = {".cubin": "cubin", ".so": "library", ".o": "library"}
 
 
 def install(answers: Answers, folder: Path) -> None:
-    """Other modules import `get_artifact` by name, so this replaces the two that it calls."""
+    """Give FlashInfer `folder` for its cubins, and fill that on demand.
+
+    Other modules import `get_artifact` by name, so this patches the two functions that it calls.
+    """
     loader = sys.modules["flashinfer.jit.cubin_loader"]
     stock_load, stock_download = loader.load_cubin, loader.download_file
     own = loader.FLASHINFER_CUBIN_DIR
@@ -37,7 +41,7 @@ def install(answers: Answers, folder: Path) -> None:
         return stock_load(cubin_path, sha256)
 
     def download_file(source: str, destination: str, *args: Any, **options: Any) -> Any:
-        """A list of checksums may be fetched directly, with no checksum of its own."""
+        """Supply or record a direct download, such as a list of checksums, which has none."""
         is_direct = (path := Path(destination)).is_relative_to(folder) and path not in checked
         if is_direct and supply.provide(path, None) is not None:
             return True
@@ -57,7 +61,10 @@ class _Supply:
         self._answers, self._folder, self._origins = answers, folder, [*origins, folder]
 
     def provide(self, path: Path, sha256: str | None) -> bytes | None:
-        """Write the bundle's copy to `path`, or else this machine's. None asks for a download."""
+        """Write the bundle's copy of a file to `path`, or else this machine's, and return it.
+
+        Returns None if the file must be downloaded.
+        """
         file = path.relative_to(self._folder)
         # The name says how FlashInfer will use it, so a bundle cannot pass a library off as data.
         kind = _KINDS.get(path.suffix, "file")

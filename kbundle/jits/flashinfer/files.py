@@ -13,6 +13,6 @@ def read(path: Path) -> bytes | None:
 
 
 def place(path: Path, data: bytes) -> None:
-    """A file that is already right keeps its time, so that ninja builds nothing again."""
+    """Write a file unless it has this content, so that its time makes ninja rebuild nothing."""
     if read(path) != data:
         write_file(path, data, durable=False)

@@ -33,7 +33,7 @@ def install(answers: Answers, folder: Path) -> None:
     package = Path(sys.modules["flashinfer"].__path__[0]).resolve()
 
     def copies(name: str, found: list[_Copy]) -> Sequence[_Copy]:
-        """FlashInfer's own wheel may have modules too, and production has that."""
+        """Return the copies to use. Modules in FlashInfer's own wheel are not shipped."""
         is_own = any(copy.path.resolve().is_relative_to(package) for copy in found)
         return found if is_own or answers.skips(f"flashinfer.{name}") else supply.get(name, found)
 
@@ -62,7 +62,7 @@ class _Supply:
         self._known: dict[str, Sequence[_Copy]] = {}
 
     def get(self, name: str, found: list[_Copy]) -> Sequence[_Copy]:
-        """The bundle's copies, or else those that were `found` in the pack."""
+        """Return the bundle's copies of a module, or else those that were `found` in the pack."""
         targets = sys.modules["flashinfer.jit.env"].CompilationContext().TARGET_CUDA_ARCHS
         inputs = {
             "the module": name,
@@ -83,7 +83,8 @@ class _Supply:
         libraries = (item for item in build.artifacts if item.kind == "library")
         copies, listed = [], json.loads(build.read("file"))
         for item, (provider, targets) in zip(libraries, listed, strict=True):
-            # A process of another release may have loaded the file of the same name.
+            # The folder is named by content, since a process of another release may have loaded a
+            # file of the same name.
             path = self._folder / digest(item.sha256)[:16] / f"{name}.so"
             place(path, bytes(item.data))
             copies.append(_Copy(provider, path, None if targets is None else frozenset(targets)))

@@ -1,6 +1,7 @@
-"""Makes a pack that the replay had seem installed in production, where the bundle replaces it.
+"""Makes FlashInfer's packs seem installed in production, where the bundle replaces them.
 
-Programs choose kernels by whether they can find a pack, often before they import FlashInfer.
+A pack is a wheel of prebuilt kernels, and this applies only to those that the replay had. Programs
+choose kernels by whether they can find a pack, often before they import FlashInfer.
 """
 
 import os
@@ -21,12 +22,13 @@ _sought: set[str] = set()
 
 
 def seek(pack: str, answers: Answers, *, is_workload: bool) -> None:
-    """The program is about to look for the module `pack`."""
+    """Record a pack or stand in for it, just before the program looks for the module `pack`."""
     if pack in _sought:
         return
     _sought.add(pack)
     is_here = find(pack, None) is not None
-    # FlashInfer asks other things of a pack in each release, and only the replayed one is proven.
+    # Each release of FlashInfer uses a pack differently, and only the replayed one is known to
+    # work.
     if (shipped := was_installed(answers, pack)) == release():
         if not is_here:
             sys.meta_path.append(_EmptyPack(pack, shipped))
@@ -36,7 +38,7 @@ def seek(pack: str, answers: Answers, *, is_workload: bool) -> None:
 
 
 def was_installed(answers: Answers, pack: str) -> str | None:
-    """The release of FlashInfer that the workloads ran with, if they had this pack too."""
+    """Return the release of FlashInfer that the workloads used, or None if they lacked the pack."""
     found = answers.shipped(_presence(pack))
     return found.code if found else None
 
@@ -59,7 +61,7 @@ class _EmptyPack:
         return ModuleSpec(name, self) if name == self._name else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
-        """Python's plain module will do."""
+        """Let Python create a plain module."""
 
     def exec_module(self, module: ModuleType) -> None:
         base = os.environ.get("FLASHINFER_WORKSPACE_BASE") or Path.home()

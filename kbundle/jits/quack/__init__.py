@@ -1,4 +1,4 @@
-"""quack, whose kernels are CuTe DSL's. With this adapter, they need not be traced or raced."""
+"""The adapter for quack. It lets that library's CuTe DSL kernels skip tracing and benchmarks."""
 
 import sys
 from functools import partial
@@ -15,8 +15,8 @@ from kbundle.providers.captured.answers import Answers, Mode
 def install(answers: Answers, cache: str | None) -> None:
     if not is_tested(row := JITS["quack"]):
         return
-    keys.vouch("quack", prefixes=["QUACK_"])
-    # Its own key leaves out the architecture.
+    keys.allow_shortcuts("quack", prefixes=["QUACK_"])
+    # Turn off quack's own cache, whose key leaves out the architecture.
     if cache or answers.mode is Mode.LOAD:
         patch(sys.modules[row.module], CACHE_ENABLED=False)
     after_import("quack.autotuner", partial(_install_autotuning, answers))

@@ -1,4 +1,4 @@
-"""quack's autotuner, which times a plain function that may launch any kernels."""
+"""Adapts quack's autotuner, which times a plain function that may launch any kernels."""
 
 import copy
 import dataclasses
@@ -14,9 +14,16 @@ import torch
 
 from kbundle.hooks.patching import patch
 from kbundle.jits.cute import NAME
-from kbundle.jits.cute.launching import Reached, rehearsing
+from kbundle.jits.cute.launching import Reached, loading_only
 from kbundle.jits.names import name_of
-from kbundle.jits.traced import passing_over, probing, setting, spelled, tensor_facts, tuning_key
+from kbundle.jits.traced import (
+    ignoring_config_errors,
+    probing,
+    setting,
+    spelled,
+    tensor_facts,
+    tuning_key,
+)
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.model.winners import Config, TuningKey
@@ -27,7 +34,7 @@ _arguments: ContextVar[tuple[Any, Any]] = ContextVar("arguments")
 
 
 class _Call:
-    """A `TunedCall`. Nothing that it does reaches the program's tensors."""
+    """A `TunedCall` of quack's autotuner. It works on copies of the program's tensors."""
 
     jit = NAME
 
@@ -55,18 +62,18 @@ class _Call:
         return int(torch.cuda.current_stream().cuda_stream)
 
     def wanted(self, config: int) -> Specialization | None:
-        """Its first launch stands for all."""
+        """Return the first kernel that a config launches, which represents all of its kernels."""
         if config not in self._wanted:
             self._wanted[config] = None
             try:
-                with passing_over(), setting(probing, True):
+                with ignoring_config_errors(), setting(probing, True):
                     self._launch(config)
             except Reached as reached:
                 self._wanted[config] = reached.wanted
         return self._wanted[config]
 
     def runs(self, config: int) -> bool:
-        with passing_over(), setting(rehearsing, True):
+        with ignoring_config_errors(), setting(loading_only, True):
             self._launch(config)
             return True
         return False
@@ -94,15 +101,15 @@ def install(answers: Answers) -> None:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         with setting(_arguments, (args, kwargs)):
             result = stock_call(self, *args, **kwargs)
-        # Its key need not tell apart all calls that launch different kernels.
-        if rivals := getattr(self.best_config, "kbundle_rivals", None):
-            rivals.cover(call := _Call(self, rivals.configs, args, kwargs))
-            for config in range(len(rivals.configs)):
+        # Two calls with the same key of quack's may still launch different kernels.
+        if possible_winners := getattr(self.best_config, "kbundle_possible_winners", None):
+            possible_winners.cover(call := _Call(self, possible_winners.configs, args, kwargs))
+            for config in range(len(possible_winners.configs)):
                 call.runs(config)
         return result
 
     def prune_configs(self: Any, kwargs: Any) -> list[Any]:
-        """The benchmark goes by this very list, so `check_disk_cache` can shorten it."""
+        """Return the list that the benchmark will use, which `check_disk_cache` may shorten."""
         self.cache_results = self.cache_results or is_dry_run() or is_taken(self)
         return list(stock_prune(self, kwargs))
 
@@ -110,18 +117,18 @@ def install(answers: Answers) -> None:
     def check_disk_cache(self: Any, key: Any, allowed: list[Any], benchmark: Any) -> None:
         call = _Call(self, [*allowed], *_arguments.get())
         if is_taken(self):
-            entrants, rivals = answers.narrow(call)
+            to_benchmark, possible_winners = answers.narrow(call)
         elif is_dry_run():
-            entrants, rivals = [next(filter(call.runs, range(len(allowed))), 0)], None
+            to_benchmark, possible_winners = [next(filter(call.runs, range(len(allowed))), 0)], None
         else:
             stock_check(self, key, allowed, benchmark)
             return
-        if len(entrants) > 1:
-            allowed[:] = [allowed[config] for config in entrants]
+        if len(to_benchmark) > 1:
+            allowed[:] = [allowed[config] for config in to_benchmark]
             benchmark()
             return
-        chosen = self.cache[key] = copy.copy(allowed[entrants[0]])
-        chosen.kbundle_rivals = rivals and rivals.among(allowed)
+        chosen = self.cache[key] = copy.copy(allowed[to_benchmark[0]])
+        chosen.kbundle_possible_winners = possible_winners and possible_winners.among(allowed)
         self.configs_timings, self.bench_time = {chosen: [float("nan")] * 3}, 0
 
     patch(kind, __call__=__call__, prune_configs=prune_configs, check_disk_cache=check_disk_cache)

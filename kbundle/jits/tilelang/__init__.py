@@ -1,4 +1,4 @@
-"""TileLang, with its compiler and its autotuner brought to kbundle's `Answers`."""
+"""The adapter for TileLang. It routes TileLang's compiler and autotuner to `Answers`."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ if TYPE_CHECKING:  # A worker imports this package too.
     from kbundle.providers.captured.answers import Answers
 
 NAME = "tilelang"
-"""Its row of the table."""
+"""This JIT's key in `hooks/table.py`."""
 _BY_NVCC = (
     "What TileLang builds with nvcc ships, but production still lowers each kernel, and needs a C "
     "compiler"
@@ -23,7 +23,10 @@ def install(answers: "Answers", cache: str | None) -> None:
 
 
 def step_aside(tell: Callable[[str, str], None]) -> None:
-    """Under a release that cannot be captured, `tell` of each compile. Its nvcc is kbundle's."""
+    """Handle a release that cannot be captured: `tell` of each compile.
+
+    What such a release builds with nvcc still ships, because it runs kbundle's stand-in for nvcc.
+    """
     from tilelang import JITKernel
 
     from kbundle.hooks.patching import patch

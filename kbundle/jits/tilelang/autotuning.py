@@ -1,4 +1,4 @@
-"""TileLang's autotuner, which compiles a kernel for each config and times it on made-up inputs."""
+"""Adapts TileLang's autotuner, which compiles each config and times it on generated inputs."""
 
 import inspect
 import math
@@ -17,7 +17,7 @@ from kbundle.jits.names import name_of
 from kbundle.jits.tilelang import NAME, releases
 from kbundle.jits.traced import (
     finished,
-    passing_over,
+    ignoring_config_errors,
     probing,
     setting,
     spelled,
@@ -33,7 +33,7 @@ from kbundle.tuning.timed_race import Refused
 
 
 class _Call:
-    """A `TunedCall`."""
+    """A `TunedCall` of TileLang's autotuner."""
 
     jit = NAME
 
@@ -62,13 +62,13 @@ class _Call:
         return int(torch.cuda.current_stream().cuda_stream)
 
     def wanted(self, config: int) -> Specialization | None:
-        with passing_over():
+        with ignoring_config_errors():
             found: Specialization = self.kernel(config).kbundle_wanted
             return found
         return None
 
     def runs(self, config: int) -> bool:
-        with passing_over():
+        with ignoring_config_errors():
             return finished(self.kernel(config)) is not None
         return False
 
@@ -90,7 +90,10 @@ class _Call:
         return self._kernels[config]
 
     def _check(self, kernel: Any) -> Any:
-        """Has the tuner make inputs, and compare with the program's reference. Gives those."""
+        """Have the tuner make inputs and check the kernel against the program's reference.
+
+        Returns the inputs. Raises Refused if the check fails.
+        """
 
         def untimed(**options: Any) -> Any:
             (profiler := kernel.get_profiler(**options)).do_bench = lambda *_, **__: math.nan
@@ -114,24 +117,27 @@ def install(answers: Answers) -> None:
         if callable(self.configs):
             positional, keywords = self._kernel_parameters
             self.configs = self.configs(*positional, **dict(keywords))
-        # What it has cached holds machine code.
+        # The tuner's cached results hold machine code, which would bypass capture.
         releases.turn_off_caches(self)
         if not self.configs or _given(self).keys() & self.configs[0].keys():
             return stock_run(self, *args, **kwargs)
         call = _Call(self)
         running = filter(call.runs, range(len(self.configs)))
-        entrants, rivals = answers.narrow(call) if is_taken else ([next(running, 0)], None)
-        if len(entrants) > 1:
-            # The tuner would take a miss for a config that does not compile.
-            call.runs(entrants[0])
-            self.configs = [self.configs[config] for config in entrants]
+        to_benchmark, possible_winners = (
+            answers.narrow(call) if is_taken else ([next(running, 0)], None)
+        )
+        if len(to_benchmark) > 1:
+            # Raise any miss here, since the tuner would mistake it for a config that does not
+            # compile.
+            call.runs(to_benchmark[0])
+            self.configs = [self.configs[config] for config in to_benchmark]
             return stock_run(self, *args, **{**kwargs, "enable_grouped_compile": False})
         # A program that runs the tuner itself may go on to compile with the config that it is told.
-        count = sum(map(call.runs, rivals.configs if rivals else ()))
-        if rivals and count > 1 and not self._kernel_parameters:
-            rivals.reveal(name, count)
-        config = dict(self.configs[entrants[0]])
-        kernel = call.kernel(entrants[0]).update_tuner_result(math.nan, config, math.nan)
+        count = sum(map(call.runs, possible_winners.configs if possible_winners else ()))
+        if possible_winners and count > 1 and not self._kernel_parameters:
+            possible_winners.reveal(name, count)
+        config = dict(self.configs[to_benchmark[0]])
+        kernel = call.kernel(to_benchmark[0]).update_tuner_result(math.nan, config, math.nan)
         source = kernel.get_kernel_source()
         return AutotuneResult(math.nan, config, math.nan, source, kernel.prim_func, kernel)
 
@@ -143,7 +149,7 @@ def _function(tuner: Any) -> Any:
 
 
 def _given(tuner: Any) -> dict[str, Any]:
-    """The arguments of a decorated function's call, with each tensor described."""
+    """Return the arguments of a decorated function's call, with each tensor described."""
     if not tuner._kernel_parameters:
         return {}
     positional, keywords = tuner._kernel_parameters

@@ -1,4 +1,4 @@
-"""A lowered kernel as a specialization. Its definitions are all that nvcc is given."""
+"""Describes a lowered kernel as a specialization, whose definitions are nvcc's input."""
 
 import hashlib
 import sys
@@ -36,7 +36,7 @@ class Origin:
 
     @classmethod
     def of_function(cls, func: Any) -> "Origin":
-        """One that the program made by itself."""
+        """Return the origin of a `PrimFunc` that the program made without `tilelang.jit`."""
         file, line = (
             (str(span.source_name.name), span.line) if (span := func.span) else calling_line()
         )
@@ -46,7 +46,7 @@ class Origin:
 
 
 def definitions_of(lowered: Lowered, origin: Origin) -> tuple[Definitions, dict[str, str]]:
-    """With the place of each path that the flags have. Raises Unfollowable."""
+    """Return a kernel's definitions, and the real paths in its flags. Raises Unfollowable."""
     flags, files = headers.without_paths(lowered.flags)
     found = headers.included(lowered.source, flags, files)
     payload = {
@@ -80,7 +80,10 @@ def specialization(func: Any, lowered: Lowered, origin: Origin) -> Specializatio
 
 @cache
 def _nvcc() -> str | None:
-    """So that a build does not take another's code from its cache. Production need not have it."""
+    """Return a digest of nvcc, or None if there is none, as in production.
+
+    The digest keeps a build from taking another nvcc's code out of kbundle's cache.
+    """
     with suppress(RuntimeError, OSError):
         if real := behind(nvcc.get_nvcc_compiler()):
             return hashlib.sha256(Path(real).read_bytes()).hexdigest()[:16]

@@ -1,6 +1,6 @@
-"""The headers that a kernel's CUDA C++ may include, other than the toolkit's. No compiler is run.
+"""Finds the headers that a kernel's CUDA C++ may include, other than the toolkit's.
 
-Every `#include` is followed, under whatever condition it stands.
+No compiler is run. Every `#include` is followed, even one under a false condition.
 """
 
 import hashlib
@@ -25,11 +25,11 @@ OWN = "TileLang's headers"
 
 
 class Unfollowable(Exception):
-    """It cannot be told which file is included."""
+    """An `#include` names its file through a macro, so the file is unknown."""
 
 
 def without_paths(flags: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-    """Each path becomes a name such as `<0>`, which the second result gives the place of."""
+    """Replace each path in `flags` with a name such as `<0>`. Also returns each name's path."""
     plain, files, rest = [], dict[str, str](), iter(flags)
     for flag in rest:
         if not (match := _PATH_FLAG.fullmatch(flag)):
@@ -43,7 +43,7 @@ def without_paths(flags: Iterable[str]) -> tuple[list[str], dict[str, str]]:
 
 
 def included(source: str, flags: Sequence[str], files: Mapping[str, str]) -> dict[str, str]:
-    """By a name that every machine gives it, each header's path. Raises Unfollowable."""
+    """Return each header's path, by a name that is the same everywhere. Raises Unfollowable."""
     from tilelang import env
 
     paths = {name: flag for flag, name in pairwise(flags) if name in files}
@@ -72,14 +72,14 @@ def included(source: str, flags: Sequence[str], files: Mapping[str, str]) -> dic
 
 
 def digests(found: Mapping[str, str]) -> dict[str, str]:
-    """One for each of the user's, and one for all of TileLang's."""
+    """Return a digest for each of the user's headers, and one for all of TileLang's together."""
     each = {name: _read(path)[0] for name, path in sorted(found.items())}
     own = [each.pop(name) for name in [*each] if name.startswith(OWN)]
     return {OWN: digest(own), **each}
 
 
 def labelled(digests: Mapping[str, str]) -> dict[str, str]:
-    """Digests as inputs of a build. Namesakes in two folders share a label."""
+    """Label headers' digests as inputs of a build. Files with the same name share a label."""
     found = defaultdict(list)
     for name, value in digests.items():
         label = f"the header {os.path.basename(name)}" if "/" in name else "a forced header"
@@ -88,13 +88,13 @@ def labelled(digests: Mapping[str, str]) -> dict[str, str]:
 
 
 def flag_inputs(flags: Sequence[str]) -> dict[str, str]:
-    """Flags that are `without_paths`, as inputs of a build. Their order matters too."""
+    """Label the flags from `without_paths` as inputs of a build. Their order is an input too."""
     each = option_inputs(flag for flag in flags if not flag.startswith("<"))
     return {**each, "the list of flags": hidden(flags)}
 
 
 def directives(source: str) -> str:
-    """As much of a source as `included` needs."""
+    """Return a source's include directives, which are all that `included` needs of it."""
     return "\n".join(match[0].decode() for match in _INCLUDE.finditer(source.encode()))
 
 

@@ -20,25 +20,28 @@ _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
 
 @dataclass(frozen=True)
 class Lowered:
-    """What nvcc would be given, and what stands around its result."""
+    """The input that nvcc would get, and the data that TVM wraps around nvcc's result."""
 
     source: str
     arch: str
     flags: list[str]
-    """Those after TileLang's own."""
+    """The flags that follow TileLang's default ones."""
     shared: int
     """The most dynamic shared memory that a launch asks for, as far as that is a constant."""
     head: bytes
-    """TVM's module for the device, as it is serialized, up to the cubin."""
+    """The bytes of TVM's serialized device module that come before the cubin."""
 
     def attach(self, host: Any, cubin: bytes) -> None:
-        """Give TVM's module for the host its kernels."""
+        """Attach a cubin to TVM's host module."""
         load = tvm_ffi.get_global_func("ffi.Module.load_from_bytes.cuda")
         host.import_module(load(self.head + _sized(cubin)))
 
 
 def lower(make: Callable[[], Any]) -> tuple[Any, Lowered] | None:
-    """The kernel that `make` gives has no code for the device. None unless that is nvcc's cubin."""
+    """Call `make` with nvcc disabled. Returns its kernel, with no device code, and nvcc's input.
+
+    Returns None unless the device code would have been a single cubin from nvcc.
+    """
     with setting(_calls, calls := list[Any]()):
         kernel = make()
     own = releases.own_flags()
@@ -71,7 +74,7 @@ def install() -> None:
     for name in ("load", "save"):
         unused = unless_lowering(getattr(CUDABinaryCache, name), lambda *_: None)
         patch(CUDABinaryCache, **{name: staticmethod(unused)})
-    # Without a toolkit it would take the machine for one that has no GPU.
+    # Without a toolkit, TileLang would conclude that the machine has no GPU.
     patch(target, check_cuda_availability=lambda: True)
 
 

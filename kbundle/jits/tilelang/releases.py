@@ -1,4 +1,4 @@
-"""All that differs between the supported releases of TileLang, as far as kbundle depends on it."""
+"""Hides the differences between the supported releases of TileLang."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,11 +11,11 @@ from kbundle.system.versions import release
 _RELEASE = release(tilelang.__version__, 3)
 
 STAMPS_THE_TOOLCHAIN = _RELEASE >= (0, 1, 16)
-"""Whether it asks nvcc for its version, for the key of its own cache."""
+"""Whether TileLang asks nvcc for its version, for the key of its own cache."""
 
 
 class Route(NamedTuple):
-    """What a kernel is compiled for, and what is to run it."""
+    """The target that a kernel is compiled for, and the back end that runs it."""
 
     target: Any
     target_host: Any
@@ -25,7 +25,7 @@ class Route(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Route":
-        """`arguments` are those of `KernelCache.cached`."""
+        """Read the route from the arguments of `KernelCache.cached`."""
         if context := arguments.get("backend_context"):
             return cls(context.target, context.target_host, context.execution_backend.name, context)
         return cls(arguments["target"], arguments["target_host"], arguments["execution_backend"])
@@ -36,18 +36,24 @@ class Route(NamedTuple):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        """Those that tell a `JITKernel` to take this route."""
+        """The keyword arguments that make a `JITKernel` take this route."""
         return {k: v for k, v in self._asdict().items() if k != "backend_context" or v}
 
 
 def own_flags() -> list[str]:
-    """Those that it gives nvcc ahead of a kernel's. Before 0.1.16, none names the toolkit."""
+    """Return the flags that TileLang puts before a kernel's own.
+
+    Before 0.1.16, none of them names the toolkit.
+    """
     flags: list[str] = nvcc.default_compile_options()
     return flags if _RELEASE >= (0, 1, 16) else flags[:3]
 
 
 def compile_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What its autotuner compiles a config with. From 0.1.13 on, that can set pass configs."""
+    """Return the arguments with which TileLang's autotuner compiles a config.
+
+    From 0.1.13 on, a config can set pass configs.
+    """
     from tilelang.autotuner import tuner
 
     given = dict(config)
@@ -57,13 +63,13 @@ def compile_arguments(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def turn_off_caches(tuner: Any) -> None:
-    """Keep one run of an autotuner from its records of winners."""
+    """Stop an autotuner from reading or writing its caches of winners."""
     tuner.generate_cache_key = lambda *_: None
-    if _RELEASE < (0, 1, 13):  # It takes None for a key like any other.
+    if _RELEASE < (0, 1, 13):  # These releases treat None as a key like any other.
         tuner._memory_cache = {}
         tuner._load_result_from_disk = tuner._save_result_to_disk = lambda *_: None
 
 
 def no_early_stop() -> dict[str, float]:
-    """The keywords that keep its autotuner's benchmark from stopping early, from 0.1.13 on."""
+    """Return the keywords that stop the autotuner's benchmark ending early, from 0.1.13 on."""
     return {"early_stop_factor": 1} if _RELEASE >= (0, 1, 13) else {}

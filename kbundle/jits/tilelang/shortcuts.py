@@ -63,14 +63,14 @@ class Call:
             self.build = Build(NAME, origin.kernel, cause="it has a postproc callback")
 
     def as_of_version_3(self) -> Build:
-        """What a bundle of format version 3 knows it by. Such a bundle has recorded no reads."""
+        """Return this call's build as format version 3 keys it. Such bundles record no reads."""
         given = {name: repr(v) for name, v in self.options.items()}
         targets = [str(self.route.target), str(self.route.target_host)]
         around = variables("TILELANG_", "TL_"), tvm_ffi.__version__, platform.machine(), _sources()
         return Build(NAME, self.origin.kernel, digest([self._script, given, targets, around]))
 
     def export(self, kernel: Any, lowered: Lowered, reads: Reads) -> dict[str, bytes]:
-        """The artifacts of a kernel that has no code for the device yet."""
+        """Return the artifacts of a shortcut, from a kernel that has no device code yet."""
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "host.so")
             kernel.artifact.rt_mod.export_library(str(path), options=["-s", *_BASELINE])
@@ -82,7 +82,7 @@ class Call:
         return {"library": pickle.dumps((vars(bare), library)), "reads": pickle.dumps(read)}
 
     def change(self, shipped: Build) -> str:
-        """What differs now from all that a shipped build has read, or nothing."""
+        """Describe what has changed of all that a shipped build read. The text is empty if none."""
         if not shipped.environment:
             lowered = Lowered(**pickle.loads(shipped.read("version 3"))[0])
             now = describing.definitions_of(lowered, self.origin)[0].digest
@@ -113,7 +113,7 @@ class Call:
 
 
 def _words(flags: Any) -> list[str]:
-    """As TileLang splits them."""
+    """Split compile flags into words, as TileLang does."""
     listed = [flags] if isinstance(flags, str) else flags
     return list(nvcc.default_compile_options(listed)[len(nvcc.default_compile_options()) :])
 
@@ -126,7 +126,10 @@ def _libraries() -> str:
 
 @cache
 def _sources() -> str:
-    """Its Python, since the lowering is partly that, and the sizes of its other files."""
+    """Return a digest of TileLang's Python files, and of the sizes of its other files.
+
+    The Python counts because it does part of the lowering.
+    """
     root, whole = Path(tilelang.__file__).parent, hashlib.sha256(tilelang.__version__.encode())
     for folder, inner, names in os.walk(root):
         inner[:] = sorted({*inner} - {"3rdparty", "src", "__pycache__"})

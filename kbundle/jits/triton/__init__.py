@@ -1,4 +1,4 @@
-"""Triton, with its compiler, launcher and autotuner brought to kbundle's `Answers`."""
+"""The adapter for Triton. It routes Triton's compiler, launcher and autotuner to `Answers`."""
 
 from typing import TYPE_CHECKING
 
@@ -7,13 +7,13 @@ if TYPE_CHECKING:  # A worker imports this package too.
 
 
 def install(answers: "Answers", cache: str | None) -> None:
-    """`cache` is for what Triton still compiles itself."""
+    """Patch Triton. `cache` is the folder for whatever Triton still compiles itself."""
     import triton
 
     from kbundle.jits.triton import autotuning, driver, interception, running, tuned_calls
 
     if cache:
-        # Not through the knob's setter, which would hand it on to child processes.
+        # Bypass the knob's setter, which would pass the folder on to child processes.
         vars(triton.knobs.cache)["dir"] = cache
     driver.install()
     interception.install(answers)

@@ -22,7 +22,7 @@ from kbundle.runtime.devices.geometry import Geometry
 from kbundle.runtime.devices.tensor_maps import TensorMap
 
 Scratch = Callable[[Geometry, int], tuple[object, tuple[int, ...]]]
-"""From a launch's geometry and stream to its scratch buffers, and the two addresses to pass."""
+"""Takes a launch's geometry and stream. Returns its scratch buffers and two addresses to pass."""
 
 _INTEGERS = {1: "b", 2: "h", 4: "i", 8: "q"}
 _FLOATS = {"fp16": "e", "bf16": "H", "fp32": "f", "f32": "f", "fp64": "d"}
@@ -30,12 +30,13 @@ _TF32 = 11
 
 
 def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, ...]]:
-    """A function from all of a call's arguments to a value for each of the code's parameters.
+    """Return a function that maps a call's arguments to a value for each parameter of the code.
 
-    It is generated, since a loop would cost more than the launch. Only positions go into it.
-    Triton's launcher never counts its arguments, so libraries leave out the constants at the end.
+    The function is generated, since a loop would cost more than the launch. Its source holds only
+    the arguments' positions. It accepts a call that omits trailing constants, as libraries do
+    because Triton's launcher never counts its arguments.
     """
-    # Code that assumes less than the call allows takes integers that Triton made constants.
+    # Less specialized code has parameters for integers that Triton turned into the constant 1.
     leaves = made.leaves() if (made := code.variant.specialization) else iter(())
     ones = {path for path, leaf in leaves if isinstance(leaf, Passed) and not leaf.is_one}
     descriptors = iter((code.variant.metadata or {}).get("tensordesc_meta") or ())
@@ -59,14 +60,17 @@ def flattener(src: Any, code: Code, device: Device) -> Callable[..., tuple[Any, 
     names = "".join(f"a{index}, " for index in range(needed))
     exec(f"def flatten({names}*_): return ({''.join(f'{v}, ' for v in values)}0, 0)", scope)
     flatten: Callable[..., tuple[Any, ...]] = scope["flatten"]
-    # For Python's error, if a call has too few. Triton's launcher would read past their end.
+    # Name things for Python's error on too few arguments. Triton's launcher would read past them.
     flatten.__qualname__ = code.variant.candidate.kernel
     flatten.__code__ = flatten.__code__.replace(co_varnames=(*[*src.signature][:needed], "*"))
     return flatten
 
 
 def packing_of(variant: Variant) -> Packing:
-    """Numbers are packed as they are. Only one that does not fit is cut down, as C would."""
+    """Return the packing of a variant's parameters.
+
+    A number is packed unchanged unless it does not fit, and is then narrowed as in C.
+    """
     parameters = variant.function.parameters
     fields = [Field(n, n, parameter, *_coding(parameter)) for n, parameter in enumerate(parameters)]
     packing = Packing(Rules(variant.candidate.kernel, ()), variant.function, fields)
@@ -75,7 +79,10 @@ def packing_of(variant: Variant) -> Packing:
 
 
 def scratch_allocator(function: Function, metadata: Any, device: Device) -> Scratch | None:
-    """Scratch memory comes from the allocator that the program gave Triton."""
+    """Return a function that allocates a launch's scratch memory, or None if it needs none.
+
+    The memory comes from the allocator that the program gave Triton.
+    """
     if not (size := function.parameters[-2].scratch):
         return None
 
@@ -104,7 +111,10 @@ def _coding(parameter: Parameter) -> tuple[str, Converter | None]:
 
 
 def _address(device: Device, pointer: Any) -> int:
-    """Refuses what Triton does. A dry run has no driver to ask, and goes by the tensor."""
+    """Return a pointer argument's device address, and refuse what Triton would refuse.
+
+    A dry run has no driver to ask, so it goes by the tensor's device.
+    """
     if pointer is None or isinstance(pointer, int):
         return pointer or 0
     if not hasattr(pointer, "data_ptr"):
@@ -119,12 +129,15 @@ def _address(device: Device, pointer: Any) -> int:
 
 
 def _bfloat16(value: float) -> int:
-    """Triton truncates, where kbundle's declared kernels round."""
+    """Return a float's bfloat16 bits. This truncates, like Triton. Declared kernels round."""
     return int.from_bytes(struct.pack("<f", ctypes.c_float(value).value)[2:], "little")
 
 
 def _expand(device: Device, layout: Mapping[str, Any] | None, descriptor: Any) -> list[Any]:
-    """A host tensor descriptor's parameters. Without tensor maps, the kernel takes its parts."""
+    """Return the kernel parameters for a host tensor descriptor.
+
+    With no `layout` there is no tensor map, and the kernel takes the descriptor's fields.
+    """
     extents = [*descriptor.shape, *descriptor.strides]
     nan, rounds = descriptor.padding == "nan", getattr(descriptor, "round_f32_to_tf32", None)
     if layout is None:

@@ -1,4 +1,4 @@
-"""A class's definition: its bases and members, less those that its kind generates."""
+"""Describes a class as JSON: its bases, and the members that were not generated for it."""
 
 import dataclasses
 import enum
@@ -55,7 +55,7 @@ def define_class(kind: Any, encoder: Encoder) -> dict[str, Any]:
 
 
 def class_place(kind: type) -> tuple[str, int]:
-    """Python keeps a class's line only from 3.13 on."""
+    """Return a class's file and line. Python records the line only from 3.13 on."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return file or kind.__module__, vars(kind).get("__firstlineno__", 1)
 
@@ -85,13 +85,16 @@ def _field(field: dataclasses.Field[Any], encoder: Encoder) -> dict[str, Any]:
 
 
 def _aggregate_members(kind: Any) -> dict[str, Any]:
-    """`@aggregate` makes a new class, to which it copies the methods, inherited ones too."""
+    """Return an aggregate's methods and defaults.
+
+    `@aggregate` makes a new class, and copies the methods to it, including inherited ones.
+    """
     members = {"__init__": kind.hash_attrs[0], **vars(kind)}
     methods = {n: v for n, v in members.items() if _is_own_function(v) and _is_written(n, v)}
     return methods | getattr(kind, "__aggregate_defaults__", {})
 
 
 def _aggregate_fields(kind: Any) -> dict[str, Any]:
-    """Before Triton 3.7, only the class that `@aggregate` was given has them."""
+    """Return an aggregate's fields. Before Triton 3.7, only the undecorated class has them."""
     given = inspect.getclosurevars(kind.__setattr__).nonlocals
     return dict(given.get("all_annotations") or inspect.get_annotations(given.get("cls", kind)))

@@ -33,9 +33,9 @@ def launch(
 
 
 def _computer_for(kernel: Any) -> tuple[Computer | None, list[tuple[int, ...]]]:
-    """Also gives the place of each of the IR's parameters among a call's arguments."""
+    """Return a kernel's `Computer`, and the path of each IR parameter among a call's arguments."""
     function = getattr(src := kernel.src, "fn", None)
-    # Inductor's launcher passes kbundle by in `check`, which must give the answers of `replay`.
+    # In `check`, Inductor's launcher bypasses kbundle, and `replay` must compute the same values.
     if function is None or function.fn.__module__.startswith(_GENERATED):
         return None, []
     kinds = nested([src.signature.get(name, "constexpr") for name in function.arg_names])
@@ -49,8 +49,11 @@ def _computer_for(kernel: Any) -> tuple[Computer | None, list[tuple[int, ...]]]:
 
 
 def _ir(src: Any, metadata: Any) -> str:
-    """It comes from the front end, since a bundle has none, and so is the same in `check`."""
+    """Return a kernel's IR from Triton's front end.
+
+    A bundle holds no IR, so using the front end gives the same in `replay` and in `check`.
+    """
     if src.fn.is_gluon() or "tl.dot(" in src.fn.src:
-        raise NotComputable("it is no bookkeeping, and its IR would take long to make")
+        raise NotComputable("it uses Gluon or `tl.dot`, so its IR would take too long to make")
     layout = {"num_warps": metadata.num_warps, "num_ctas": metadata.num_ctas}
     return inlined_ir(src, metadata.target, PINNED_OPTIONS | layout | {"sanitize_overflow": False})

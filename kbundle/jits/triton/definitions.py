@@ -1,4 +1,4 @@
-"""Gathers the definitions that a call needs, and keeps them for as long as they hold."""
+"""Gathers the definitions that a call needs, and caches them until something they read changes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,12 +20,15 @@ class Gathered:
     watched: Watched
     encoder: Encoder
     roots: list[Any]
-    """Held so that no other object takes an `id` of the key."""
+    """The constants, kept alive so that no other object reuses an `id` in the cache's key."""
 
 
 def gather(kernel: Any, constants: list[Any]) -> Gathered:
-    """`constants` are the functions and classes that the call's arguments name, in order."""
-    # On the function itself: a weak dictionary would hash it, which makes Triton read its source.
+    """Return the definitions of a kernel and of all that it reads.
+
+    `constants` are the functions and classes that the call's arguments name, in order.
+    """
+    # Cache on the function: a weak dictionary would hash it, which makes Triton read its source.
     kept: dict[object, Gathered] = vars(kernel).setdefault("_kbundle_gathered", {})
     key = knobs.compilation.allow_non_constexpr_globals, *map(id, constants)
     if (found := kept.get(key)) is None or not found.encoder.reads.unchanged():

@@ -1,7 +1,7 @@
-"""From the arguments of `triton.compile` to data that says all that shapes the code.
+"""Describes a call of `triton.compile` as data that holds everything that shapes the code.
 
 A function's text is scanned once. Later calls check by identity that nothing it read has changed.
-Neither hashes Triton, runs a tool, or asks the function for its `cache_key`.
+Neither step hashes Triton, runs a tool, or asks the function for its `cache_key`.
 """
 
 from dataclasses import dataclass
@@ -30,8 +30,8 @@ from kbundle.model.specializations import (
 class Described:
     specialization: Specialization
     watched: Watched
-    """The constant globals that it reads, for Triton's own check that they do not change."""
-    is_doubtful: bool
+    """The constant globals that the kernel reads, for Triton's check that they do not change."""
+    is_incomplete: bool
 
 
 class _ReprArgument(NamedTuple):
@@ -57,12 +57,14 @@ def describe(src: ASTSource, target: Any, options: dict[str, Any] | None) -> Des
     gathered = gather(function, [item for _, item in encoder.named])
     wanted = Specialization(NAME, target_of(int(target.arch)), gathered.definitions, *call)
     return Described(
-        wanted, dict(gathered.watched), encoder.has_doubts() or gathered.encoder.has_doubts()
+        wanted,
+        dict(gathered.watched),
+        encoder.may_be_incomplete() or gathered.encoder.may_be_incomplete(),
     )
 
 
 def encode(value: Any) -> Encoded:
-    """One constant. A function or class of the program's is named, and not defined."""
+    """Encode one constant. A function or class of the program's is named, and not defined."""
     return _constant(value, Encoder())
 
 

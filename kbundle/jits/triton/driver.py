@@ -1,8 +1,8 @@
-"""A driver for Triton that needs no C compiler, and that answers for the dry device too.
+"""A driver for Triton that needs no C compiler, and that also works with the dry device.
 
-Triton's own builds an extension module when it is made. This one does so only if Triton is left
-to launch a kernel itself. It starts CUDA no sooner than Triton's own does, since a program may
-still fork, or choose its GPUs.
+Triton's own driver builds an extension module when it is created. This driver does so only if
+Triton is left to launch a kernel itself. It starts CUDA no sooner than Triton's own would, since a
+program may still fork, or choose its GPUs.
 """
 
 import importlib
@@ -76,7 +76,11 @@ class Driver(CudaDriver):  # type: ignore[misc]
 
     @property
     def launcher_cls(self) -> Any:
-        """A launcher of Triton 3.6 looks, as it is built, for a type that the module defines."""
+        """Triton's launcher class.
+
+        This loads Triton's extension module first, since a launcher of Triton 3.6 looks for a type
+        that the module defines.
+        """
         _ = is_dry_run() or self.utils._stock
         return self._launcher
 
@@ -90,7 +94,7 @@ class Driver(CudaDriver):  # type: ignore[misc]
         )
 
     def _follow_torch(self) -> bool:
-        """Takes torch's functions, and calls none. False until the program has imported it."""
+        """Adopt torch's device functions without calling any. Returns False before its import."""
         if not (torch := sys.modules.get("torch")):
             return False
         self.get_current_device = self.utils.get_current_device
@@ -100,7 +104,7 @@ class Driver(CudaDriver):  # type: ignore[misc]
         return True
 
     def _start_torch(self) -> int:
-        """Later calls skip torch's test of whether it has started CUDA."""
+        """Start CUDA in torch and return the current device. Later calls skip torch's check."""
         torch = sys.modules["torch"]
         torch.cuda.init()
         self.get_current_device = torch._C._cuda_getDevice
@@ -123,12 +127,12 @@ def install() -> None:
 
 
 def active_device() -> Device:
-    """The device that Triton would now launch on."""
+    """Return the device that Triton would now launch on."""
     return current_device(triton.runtime.driver.active.get_current_device())
 
 
 def has_started_cuda() -> bool:
-    """Whether it is harmless to ask which device is active."""
+    """Whether CUDA has started, so that it is harmless to ask which device is active."""
     if is_dry_run():
         return True
     if torch := sys.modules.get("torch"):
@@ -139,7 +143,7 @@ def has_started_cuda() -> bool:
 
 
 def is_active_target(target: Any) -> bool:
-    """False for code that a program compiles for some other machine."""
+    """Whether `target` is the active GPU's. A program may also compile for other machines."""
     return (
         bool(CudaDriver.is_active()) and target == triton.runtime.driver.active.get_current_target()
     )

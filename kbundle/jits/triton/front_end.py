@@ -1,4 +1,4 @@
-"""What Triton's front end is given, and a digest of what it makes, to compare two kernels by."""
+"""Runs Triton's front end, and digests the IR that it makes so that kernels can be compared."""
 
 import re
 import sys
@@ -10,20 +10,24 @@ from kbundle.model.encoding import digest
 from kbundle.model.specializations import Argument, Constant, Group, Path, Specialization
 
 PINNED_OPTIONS = {"debug": False, "enable_fp_fusion": True, "ptx_options": None}
-"""The options whose default Triton takes from the environment, as they are when none is set. A call
-records any other value, and a worker passes these for the rest, so neither environment matters."""
+"""The options whose defaults Triton reads from the environment, with their values when nothing is
+set. A call records any other value, and a worker passes these for the rest, so neither process's
+environment matters."""
 _GLUON = "triton.experimental.gluon._runtime"
 _STRING = r'"(?:\\.|[^"\\])*"'
 _STRING_OR_SYMBOL = re.compile(rf"{_STRING}|(@(?:{_STRING}|[\w$.]+))")
 
 
 def front_end_digest(src: Any, target: Any, options: dict[str, Any] | None) -> str:
-    """Takes the arguments of `triton.compile`, and raises what its front end would."""
+    """Return a digest of the IR for these arguments of `triton.compile`.
+
+    Raises whatever Triton's front end raises.
+    """
     return module_digest(_module(src, target, options))
 
 
 def inlined_ir(src: Any, target: Any, options: dict[str, Any]) -> str:
-    """The text of a kernel's IR, with its calls inlined. No compiler's back end is run."""
+    """Return the text of a kernel's IR, with its calls inlined. No back end is run."""
     from triton._C.libtriton import ir, passes
 
     module = _module(src, target, options)
@@ -48,7 +52,10 @@ def _module(src: Any, target: Any, options: dict[str, Any] | None) -> Any:
 
 
 def module_digest(module: Any) -> str:
-    """Symbols are numbered, because they hold module names and the `repr` of constants."""
+    """Return a digest of an IR module.
+
+    Symbols are replaced by numbers, because they hold module names and the `repr` of constants.
+    """
     numbers: dict[str, int] = {}
 
     def renamed(match: re.Match[str]) -> str:

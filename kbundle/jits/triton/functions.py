@@ -1,7 +1,6 @@
-"""A function's definition: its text, its defaults, and the value of each outer name that it reads.
+"""Describes a function as JSON: its text, its defaults, and each outer name that it reads.
 
-Globals and a closure's variables are not told apart, since a worker gives each function a scope of
-its own.
+Globals and closure variables are treated alike, since a worker gives each function its own scope.
 """
 
 import copy
@@ -16,11 +15,11 @@ import triton.language as tl
 from triton import knobs
 from triton.runtime.jit import JITCallable, JITFunction
 
-from kbundle.jits.triton.doubts import lines_of
 from kbundle.jits.triton.imports import IMPURE_BUILTINS, has_importable_code, is_importable
 from kbundle.jits.triton.naming import GENERATED, Uncapturable, is_generated, module_name, module_of
 from kbundle.jits.triton.reads import ABSENT
 from kbundle.jits.triton.scanning import WHOLE, Attributes, names_read, nested_code, unbound_reads
+from kbundle.jits.triton.undescribed import lines_of
 from kbundle.jits.triton.values import Encoder
 from kbundle.model.specializations import Encoded
 
@@ -41,7 +40,7 @@ def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[s
             is_current &= lines[: len(function.raw_src)] == function.raw_src
         else:
             source = _source(plain, lines)
-        encoder.is_doubtful |= not is_current
+        encoder.is_incomplete |= not is_current
     if isinstance(function, JITFunction):
         names = _read_by_triton(source, plain)
         definition = {
@@ -69,7 +68,7 @@ def define_function(function: Any, encoder: Encoder, watched: Watched) -> dict[s
 
 
 def function_place(function: Any) -> tuple[str, int]:
-    """The file, and the line of the `def`."""
+    """Return a function's file, and the line of its `def`."""
     if is_generated(function):
         return f"/<{GENERATED}>", 1  # Absolute, so that no folder is put before it.
     code = _plain(function).__code__
@@ -80,7 +79,7 @@ def function_place(function: Any) -> tuple[str, int]:
 
 
 def _plain(function: Any) -> FunctionType:
-    """The function that has the program's code, under Triton's decorator."""
+    """Return the function that holds the program's code, under Triton's decorator."""
     if isinstance(function, JITCallable):
         function = inspect.unwrap(function.fn)
     elif _builtin_decorator(function):
@@ -90,7 +89,7 @@ def _plain(function: Any) -> FunctionType:
 
 
 def _builtin_decorator(function: FunctionType) -> Any:
-    """Triton's or Gluon's `builtin`, if that made `function`."""
+    """Return Triton's or Gluon's `builtin` decorator if that made `function`, or else None."""
     if function.__code__.co_qualname != "builtin.<locals>.wrapper":
         return None
     scope = function.__globals__
@@ -107,7 +106,7 @@ def _python_kind(function: Any, encoder: Encoder) -> dict[str, Any]:
 
 
 def _source(function: FunctionType, lines: list[str]) -> str:
-    """`lines` start with its first decorator."""
+    """Return a function's text without decorators. `lines` must start at its first decorator."""
     code, start = function.__code__, _def_index(lines)
     if not lines or not lines[start].lstrip().startswith(f"def {code.co_name}"):
         raise Uncapturable("only a function that has a `def` in a file can be described")
@@ -190,7 +189,10 @@ def _encode_read(name: str, value: Any, attributes: Attributes, encoder: Encoder
 
 
 def _encode_module(path: str, module: ModuleType, read: Attributes, encoder: Encoder) -> Encoded:
-    """Only what is read of it, and of an importable one only what importing may not give."""
+    """Encode the attributes that are read of a module.
+
+    For a module that a worker can import, only those that importing may not give are encoded.
+    """
     name = module_name(module.__name__, vars(module))
     importable = is_importable(module.__name__)
     if WHOLE in read:
@@ -208,7 +210,11 @@ def _encode_module(path: str, module: ModuleType, read: Attributes, encoder: Enc
 
 
 def _is_original(name: str, value: Any) -> bool:
-    """False for a submodule, which may need importing, and for what a program has patched in."""
+    """Whether importing a module is enough to give it this attribute.
+
+    It is not for a submodule, which may need its own import, or for a function that the program has
+    patched in.
+    """
     if isinstance(value, FunctionType | JITCallable):
         return value.__name__ == name and has_importable_code(value)
     return not isinstance(value, ModuleType)

@@ -1,4 +1,4 @@
-"""What a worker can import for itself: Triton, and the pure parts of the standard library."""
+"""Decides what a worker can import itself: Triton, and the pure parts of the standard library."""
 
 import sys
 from types import FunctionType
@@ -12,7 +12,7 @@ _PURE = {
     *("numbers", "operator", "re", "statistics", "string", "struct", "textwrap", "types"),
     *("typing", "warnings"),
 }
-"""Not `os`, `time` or `random`, whose answers no digest covers."""
+"""The pure modules. The results of others, such as `os`, `time` and `random`, are in no digest."""
 IMPURE_BUILTINS = {"__import__", "eval", "exec", "globals", "input", "open"}
 
 
@@ -22,13 +22,16 @@ def is_importable(module: str) -> bool:
 
 
 def is_impure(module: str) -> bool:
-    """Whether it belongs to Python or Triton, and yet its answers may depend on the process."""
+    """Whether a module belongs to Python or Triton, and yet its results may vary by process."""
     package = module.partition(".")[0]
     return (package == "triton" or package in sys.stdlib_module_names) and not is_importable(module)
 
 
 def has_importable_code(value: Any) -> bool:
-    """Goes by a function's globals, because `functools.wraps` copies `__module__`."""
+    """Whether a function's or class's code comes from a module that a worker can import.
+
+    A function is judged by its globals, because `functools.wraps` copies `__module__`.
+    """
     if isinstance(value, JITCallable):
         return has_importable_code(getattr(value, "fn", None))
     if not isinstance(value, FunctionType):
@@ -39,7 +42,7 @@ def has_importable_code(value: Any) -> bool:
 
 
 def import_path(value: Any) -> str | None:
-    """`module:name` for a function or class that a worker has too."""
+    """Return `module:name` for a function or class that a worker can import, or else None."""
     if not has_importable_code(value):
         return None
     module, name = value.__module__, getattr(value, "__qualname__", None) or ""

@@ -57,8 +57,8 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         self._geometries: dict[tuple[Any, ...], Geometry] = {}
 
     @classmethod
-    def standing_for(cls, compiled: Any) -> "Kernel":
-        """For a dry run, where Triton could not load what it has compiled."""
+    def from_compiled(cls, compiled: Any) -> "Kernel":
+        """Wrap a kernel that Triton has compiled, for a dry run, where Triton cannot load it."""
         from kbundle.compiler.triton.compiled import describe_compiled
 
         src, metadata = compiled.src, compiled.metadata
@@ -71,7 +71,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         return kernel
 
     def unloaded_copy(self) -> "Kernel":
-        """The same code, for another GPU. A kernel stays with the one on which it was loaded."""
+        """Return an unloaded copy for another GPU. A kernel stays on the GPU that loaded it."""
         twin = copy.copy(self)
         twin.module, twin.function, twin._geometries = None, None, {}
         twin.__dict__.pop("launch", None)
@@ -79,7 +79,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
 
     @property
     def depends_on_the_card(self) -> bool:
-        """Whether it asked about the device as it compiled."""
+        """Whether the kernel asked about the device while it was compiled."""
         return bool((made := self._code.variant.specialization) and made.asked)
 
     @property
@@ -91,7 +91,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         return any(path in self.src.constants for path in taken)
 
     def __del__(self) -> None:
-        """The module stays loaded: work may be in flight, or in a graph."""
+        """Leave the module loaded, since its work may be in flight or in a graph."""
 
     def _init_handles(self) -> None:
         if self.module is not None:
@@ -119,7 +119,10 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         return self._run
 
     def launch(self, grid: tuple[Any, ...], stream: int, args: Iterable[Any]) -> None:
-        """The hot path, once the handles are made. `args` are all of the function's."""
+        """Launch the kernel with all of its function's arguments.
+
+        This is the hot path, and `_init_handles` must have run.
+        """
         geometry = self._geometries.get(grid) or self._geometry(grid)
         if self._scratch:
             buffers, addresses = self._scratch(geometry, stream)
@@ -133,7 +136,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
     def _launch_dry(
         self, device: DryDevice, grid: tuple[Any, ...], stream: int, args: Iterable[Any]
     ) -> None:
-        """It takes the place of `launch` in a dry run, so that production pays nothing for it."""
+        """Launch in a dry run. This replaces `launch` there, so production pays nothing for it."""
         given = tuple(args)
         drop = partial(Kernel.launch, self, grid, stream, given)
         if device.on_pointer:
@@ -145,7 +148,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             drop()
 
     def handle_for_others(self) -> int | None:
-        """The function, fit to be launched by a launcher that is not kbundle's."""
+        """Return the function's handle, prepared for a launcher that is not kbundle's."""
         self._init_handles()
         active_device().permit(self._handle, self._code.variant.function, self._geometry((1,)))
         return self.function
@@ -178,7 +181,8 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
             refusal := geometry.grid_refusal(function, active_device().profile)
         ):
             raise DriverError(
-                f"{self._code.variant.candidate.kernel} cannot be launched: {refusal}."
+                f"{self._code.variant.candidate.kernel} cannot be launched: {refusal}.",
+                "Launch it with a grid that is within that limit.",
             )
         if all(type(extent) is int for extent in grid):
             remember(self._geometries, grid, geometry)

@@ -1,7 +1,7 @@
-"""Digests of Triton's own language and back end, which a program may have patched.
+"""Digests Triton's own language and back end, to detect that a program has patched them.
 
-A worker takes them of an untouched Triton, so it makes no difference when production is first
-looked at. They take milliseconds once, and after that one `is` for each name.
+A worker digests an untouched Triton, so it does not matter when production first does. A digest
+takes milliseconds the first time, and after that one `is` test for each name.
 """
 
 import sys
@@ -31,7 +31,11 @@ _known: dict[tuple[str, ...], tuple[Reads, str]] = {}
 
 
 def language_digest(is_gluon: bool) -> str:
-    """It is cut short while the front end has not been imported, and so cannot be patched."""
+    """Return a digest of Triton's language, followed by one of its front end.
+
+    The second is left off while the front end has not been imported, and so cannot have been
+    patched.
+    """
     gluon = (
         sorted(name for name in list(sys.modules) if name.startswith(_GLUON)) if is_gluon else ()
     )
@@ -52,7 +56,7 @@ def _digest(modules: tuple[str, ...]) -> str:
 
 
 def _marks(owner: str, scope: Any, reads: Reads) -> Iterator[str]:
-    """Less what differs from one release of Python to the next."""
+    """Yield a line for each name in a scope, except what differs between releases of Python."""
     is_tritons = owner.startswith("triton")
     for name, value in list(reads.contents(scope).items()):
         if isinstance(value, FunctionType | JITCallable | property | staticmethod):
@@ -73,7 +77,7 @@ def _marks(owner: str, scope: Any, reads: Reads) -> Iterator[str]:
 
 
 def _origin(value: Any, reads: Reads, depth: int = _DEPTH) -> str:
-    """By the code itself, since a wrapper copies the names of what it wraps."""
+    """Identify a value. A function is known by its code, since a wrapper copies its names."""
     if isinstance(value, JITCallable):
         return str(reads.attribute(value, "_src"))
     if isinstance(value, property | staticmethod):

@@ -1,4 +1,4 @@
-"""Names that are the same in every process, and the error for what has no description."""
+"""Names Triton's kernels alike in every process, and defines the error `Uncapturable`."""
 
 import hashlib
 import linecache
@@ -11,11 +11,12 @@ from kbundle.jits.names import importable
 from kbundle.model.targets import Target
 
 NAME = "triton"
-"""Its row of the table."""
+"""This JIT's key in `hooks/table.py`."""
 target_of = Target.native
-"""Triton compiles for the very capability that it finds."""
+"""Returns the target for a compute capability. Triton compiles for exactly the one it finds."""
 GENERATED = "inductor"
-"""The module of whatever Inductor writes. Its own names for them hash paths and versions."""
+"""The module name given to all that Inductor generates. Inductor's own module names are hashes of
+paths and versions."""
 _GENERATED_PREFIX = "torch._inductor.runtime.compile_tasks."
 _HEURISTICS = re.compile(r"^@triton_heuristics\..*?^(?=@)", re.MULTILINE | re.DOTALL)
 
@@ -29,7 +30,7 @@ class Uncapturable(Exception):
 
 
 def kernel_name(function: Any) -> str:
-    """`module.function`, for a jit function, a plain one or a class."""
+    """Return `module.name` for a jit function, a plain function or a class."""
     name = f"{module_of(function)}.{function.__qualname__.replace('<locals>.', '')}"
     if is_generated(function):
         # Inductor's names repeat from graph to graph.
@@ -45,7 +46,7 @@ def is_generated(function: Any) -> bool:
 
 @cache
 def _text_digest(file: str) -> str:
-    """Of a kernel and its helpers, less the decorator that describes the device and the sizes."""
+    """Return a digest of a generated file, without the decorator that holds device and sizes."""
     text = _HEURISTICS.sub("", "".join(linecache.getlines(file)))
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 

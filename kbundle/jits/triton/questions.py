@@ -16,22 +16,22 @@ from kbundle.model.specializations import Specialization
 
 _NOT_IN_A_PROFILE = re.compile("CLOCK|BUS")
 _ARCH = re.compile(r"\boptions\b.*\barch\b", re.DOTALL)
-"""A builtin can read it from the compiler's options, unseen by the driver."""
+"""Matches code that may read the architecture from the compiler's options, bypassing the driver."""
 
 
 class Driver:
     def __init__(self, target: Any, wanted: Specialization) -> None:
         self.utils, self.asked = self, dict[str, int]()
-        self.was_numbered = False
+        self.used_device_ordinal = False
         self._answers = attributes_of(typical_device(target.arch)) | dict(wanted.asked)
         self._target, self._runs_on_one_capability = target, wanted.target.suffix == "a"
 
     def get_current_device(self) -> int:
-        self.was_numbered = True
+        self.used_device_ordinal = True
         return 0
 
     def get_device_properties(self, ordinal: int) -> Mapping[str, int]:
-        self.was_numbered = True
+        self.used_device_ordinal = True
         return Lazy(PROPERTIES, lambda name: self._ask(PROPERTIES[name]))
 
     def get_device_capability(self, ordinal: int | None = None) -> tuple[int, int]:
@@ -62,7 +62,7 @@ class Driver:
 
 
 def answer(target: Any, wanted: Specialization, texts: Iterable[str]) -> Driver:
-    """Until the next job."""
+    """Make a `Driver` for this compile the active one until the next job, and return it."""
     driver.set_active(active := Driver(target, wanted))
     if any(map(_ARCH.search, texts)):
         active.get_device_capability()

@@ -1,4 +1,4 @@
-"""Remembers what a description read. Telling that it still holds costs one `is` for each read."""
+"""Remembers what a description read. Checking it again costs one `is` test for each read."""
 
 from collections.abc import Mapping
 from operator import is_

@@ -29,7 +29,7 @@ _DTYPES = {value.name: value for value in vars(tl).values() if type(value) is tl
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class _TorchDtype:
-    """Stands in for one, so that a worker needs no torch."""
+    """Stands in for a `torch.dtype`, so that a worker needs no torch."""
 
     text: str
     itemsize: int
@@ -51,7 +51,7 @@ class Rebuilder:
         return self.value(self._kernel)
 
     def value(self, encoded: Encoded) -> Any:
-        """Raises Rejected if it cannot be made here."""
+        """Rebuild an encoded value. Raises Rejected if it cannot be made in this process."""
         try:
             value = self._decode(encoded)
             # Scopes are filled last, because functions may name each other in a circle.
@@ -181,7 +181,7 @@ def _file(name: str) -> str:
 
 
 def _code(source: str, file: str) -> types.CodeType:
-    """Triton reads a function's text back through `linecache`."""
+    """Compile a function's text, and put it in `linecache`, from which Triton reads it back."""
     text = f"if True:\n{source}" if source[0].isspace() else source
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     code = compile(text, file, "exec", __future__.annotations.compiler_flag, optimize=0)
@@ -196,6 +196,6 @@ def _module(name: str, imported: Mapping[str, Any], members: Mapping[str, Any]) 
 
 
 def _fill(scope: dict[str, Any], body: Mapping[str, Any]) -> None:
-    """One by one, since an enum's scope takes note of each assignment."""
+    """Fill a class's scope one name at a time, since an enum's scope records each assignment."""
     for name, value in body.items():
         scope[name] = value

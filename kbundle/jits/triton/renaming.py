@@ -1,4 +1,4 @@
-"""Descriptions under other module names, for code that is imported from wherever it was put."""
+"""Renames the modules in a description, for code whose module name depends on its location."""
 
 import re
 from collections import defaultdict
@@ -36,7 +36,7 @@ def renamed(wanted: Specialization, modules: Mapping[str, str]) -> Specializatio
 
 
 def _parts(node: Any) -> Iterator[tuple[str, Any]]:
-    """Each definition, and each module that is read, after the module's name."""
+    """Yield each definition and each module that is read, paired with its module's name."""
     if isinstance(node, dict):
         if "kind" in node and isinstance(node.get("module"), str):
             yield node["module"], node

@@ -1,7 +1,7 @@
-"""A shorter way from `kernel[grid](...)` to a launch, for a call that Triton has seen before.
+"""A fast path from `kernel[grid](...)` to a launch, for a call that Triton has seen before.
 
-Triton's own binder still decides which candidate a call is. Whatever else there is to do, such as
-compiling, calling a hook or raising, is left to its own `run`.
+Triton's own binder still decides which candidate a call gets. Anything else, such as compiling,
+calling a hook or raising an error, is left to Triton's own `run`.
 """
 
 from collections.abc import Callable
@@ -63,7 +63,7 @@ def _run(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
 
 
 def _run_heuristics(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """Triton's own names all the arguments again for each heuristic."""
+    """Run a kernel's heuristics. This names the arguments once, and Triton once per heuristic."""
     named = dict(zip(self.arg_names, args, strict=False))
     named.update(kwargs)
     for name, heuristic in self.values.items():

@@ -1,7 +1,8 @@
 """Finds the names that a function's text reads. It may find too many, but never too few.
 
-A pattern does it, since parsing and walking a large kernel takes ten times as long. Bytecode will
-not do: it lacks the annotations and dead branches that Triton visits, and ignores an updated `src`.
+A regular expression is used, since parsing and walking a large kernel takes ten times as long.
+Bytecode would not work: it lacks the annotations and dead branches that Triton visits, and ignores
+an updated `src`.
 """
 
 import ast
@@ -29,7 +30,7 @@ _TOKEN = re.compile(
 
 @lru_cache(maxsize=1024)
 def names_read(source: str) -> Attributes:
-    """The dotted names of a `def`, local or not, in sorted order."""
+    """Return the dotted names that a `def` reads, local or not, as a tree in sorted order."""
     dotted: set[str] = set()
     for formatted, name in set(_TOKEN.findall(source, source.index("("))):
         dotted.update(_in_fields(formatted) if formatted else [name])
@@ -54,7 +55,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 @lru_cache(maxsize=1024)
 def unbound_reads(source: str) -> tuple[set[str], set[str]]:
-    """The names that the signature reads, and those that the body may read before it binds them.
+    """Return the names that the signature reads, and those the body may read before binding.
 
     Python would refuse the second kind, but Triton takes a global for any name not yet bound.
     """
@@ -67,7 +68,7 @@ def unbound_reads(source: str) -> tuple[set[str], set[str]]:
 
 
 def _run(block: list[ast.stmt], bound: set[str], unbound: set[str]) -> set[str]:
-    """Returns the names that are sure to be bound after `block`."""
+    """Return the names that are surely bound after `block`, and add to `unbound` on the way."""
     for statement in block:
         match statement:
             case ast.If(test, body, otherwise):

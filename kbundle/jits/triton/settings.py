@@ -1,4 +1,4 @@
-"""The options and variables that shape a compile, less all that follows from its target."""
+"""Collects the options and variables that shape a compile, except those that its target implies."""
 
 import os
 import re

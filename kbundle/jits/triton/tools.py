@@ -1,6 +1,6 @@
-"""A `ptxas` or a libdevice that takes the place of Triton's own is known by its content.
+"""Identifies a `ptxas` or a libdevice that replaces Triton's own, by a digest of its content.
 
-The `ptxas` in torch's wheel is known by its release, since each kind of CPU has its own build.
+The `ptxas` in torch's wheel is identified by its release, since each kind of CPU has its own build.
 """
 
 import hashlib
@@ -17,18 +17,19 @@ from triton.backends.nvidia import compiler
 
 LIBDEVICE = "TRITON_LIBDEVICE_PATH"
 OWN_LIBDEVICE = str(Path(compiler.__file__).parent / "lib" / "libdevice.10.bc")
-_TORCHS = "/torch/bin/ptxas"
+_TORCH_PTXAS = "/torch/bin/ptxas"
 _RELEASE = re.compile(rb"Cuda compilation tools, release [\d.]+, (V[\d.]+)")
 
 
 def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str, str]]:
-    """A specialization's `assembler` and `files`. Nothing is run."""
+    """Return a specialization's `assembler` and `files`, without running any tool."""
     knob = assembler_knob(sm)
     path = vars(knobs.nvidia).get(knob.name) or os.environ.get(knob.key)
-    # torch names its own from its first compile on. That must not make a miss of another order.
-    if path and path.endswith(_TORCHS) and not is_generated:
+    # torch selects its own ptxas from its first compile on. Ignore that for other kernels, so that
+    # compiling in another order causes no miss.
+    if path and path.endswith(_TORCH_PTXAS) and not is_generated:
         path = None
-    # Triton too passes over one that is not there.
+    # Triton also ignores a ptxas that does not exist.
     if path and path != knob.default_path and (names := names_of(path := shutil.which(path) or "")):
         return names[0], dict.fromkeys(names, os.path.abspath(path))
     return "" if os.path.exists(knob.default_path) else None, {}
@@ -36,16 +37,20 @@ def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str,
 
 @cache
 def assembler_knob(sm: int) -> Any:
-    """Triton has two, and its releases differ in which serves what. Reading one would run it."""
+    """Return the knob that selects `ptxas` for this compute capability.
+
+    Triton has two such knobs, and its releases differ in which serves what. Reading a knob would
+    run the tool, so Triton's function is run on the knobs' descriptors.
+    """
     unread = SimpleNamespace(nvidia=SimpleNamespace(**vars(type(knobs.nvidia))))
     return FunctionType(compiler.get_ptxas.__code__, {"knobs": unread})(sm)
 
 
 def names_of(path: str) -> list[str]:
-    """What a bundle may know a tool by, the best first. It is empty if the file cannot be read."""
+    """Return the names by which a bundle may know a tool, best first, or none if unreadable."""
     if not (content := content_of(path)):
         return []
-    release = _release(path, content) if path.endswith(_TORCHS) else None
+    release = _release(path, content) if path.endswith(_TORCH_PTXAS) else None
     return [release, content] if release else [content]
 
 

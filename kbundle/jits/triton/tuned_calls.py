@@ -1,12 +1,11 @@
-"""A call of an autotuner, and what it would compile with each of its configs."""
+"""Represents a call of an autotuner, and finds what it would compile with each config."""
 
 import sys
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import triton
@@ -23,12 +22,11 @@ from kbundle.model.candidates import Value
 from kbundle.model.specializations import Constant, Specialization, as_param
 from kbundle.model.winners import Config, TuningKey
 from kbundle.providers.captured.answers import Narrowed
-from kbundle.system.frames import calling_line
+from kbundle.system.frames import calling_line, warn
 
-_PASSED_OVER = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+_CONFIG_ERRORS = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 """The errors for which Triton drops a config."""
 _this_thread = threading.local()
-_warned: dict[Any, Any] = {}
 
 
 class _Reached(Exception):
@@ -64,12 +62,12 @@ class TritonCall(ABC):
     def runs(self, config: int) -> bool:
         try:
             self._load(config)
-        except _PASSED_OVER:
+        except _CONFIG_ERRORS:
             return False
         return True
 
     def first_that_runs(self) -> Narrowed:
-        """For a dry run of a skipped kernel, where nothing can be timed."""
+        """Choose the first config that runs. A dry run cannot time a skipped kernel's configs."""
         return Narrowed([next(filter(self.runs, range(len(self.allowed))), 0)])
 
     @abstractmethod
@@ -120,24 +118,25 @@ class AutotunerCall(TritonCall):
             raise
         self.autotuner.post_hook(named, exception=None)
 
-    def rehearse(self, rivals: Sequence[int]) -> None:
+    def run_hooks(self, possible_winners: Sequence[int]) -> None:
         """Run the hooks as a race would, since they may launch kernels of their own."""
-        for config in rivals:
+        for config in possible_winners:
             with self.trial(config):
                 pass
             self.finish(config)
 
     def finish(self, winner: int) -> None:
-        """The program may count on what is zeroed between the benchmarks and its launch."""
+        """Run the hook that resets tensors after the benchmarks, which the program may rely on."""
         self.autotuner.pre_hook(self._named(winner), reset_only=True)
 
     def _named(self, config: int) -> dict[str, Any]:
-        """The arguments as the autotuner's hooks get them."""
+        """Return the arguments as the autotuner's hooks get them."""
         return {**self.positional, **self.keywords, **self.allowed[config].all_kwargs()}
 
     def _call(self, config: int, *, warmup: bool) -> Callable[[], Any]:
         chosen = self.allowed[config]
-        # Even for a warm-up, since it may set a descriptor's block, which is part of its type.
+        # Run the hook even for a warm-up: it may set a descriptor's block, which is part of its
+        # type.
         if chosen.pre_hook:
             chosen.pre_hook(self._named(config))
         keywords = {**self.keywords, "warmup": warmup, **chosen.all_kwargs()}
@@ -167,7 +166,7 @@ def install() -> None:
         if getattr(_this_thread, "asking", None) != id(self):
             _this_thread.compiling = id(self), device, key
             return stock_do_compile(self, key, signature, device, *rest, **named)
-        # Kept among Triton's own keys, so that it goes when they do.
+        # Store this among Triton's own keys, so that it is cleared with them.
         _, keys, target, *_ = self.device_caches[device]
         if (__name__, key) not in keys:
             constants, options, attrs = rest[:3]
@@ -176,22 +175,29 @@ def install() -> None:
         raise _Reached(keys[__name__, key])
 
     patch(JITFunction, _do_compile=do_compile)
-    # It only tells a background compile from the others, and Triton's runs the assembler for that.
+    # This key only tells background compiles apart, and Triton's version runs the assembler.
     patch(sys.modules["triton.runtime.jit"], get_cache_key=lambda *_: _this_thread.compiling)
 
 
 def cannot_benchmark(kernel: str) -> bool:
-    """Whether the current stream is being captured, which a benchmark would spoil. It warns if so.
+    """Whether the current stream is being captured, which a benchmark would spoil. Warns if so.
 
-    A stock program gets by there with the results that it has on disk, and those are not used.
+    Without kbundle, a program can rely there on tuning results cached on disk. kbundle does not use
+    those.
     """
     if is_captured := active_device().in_stream_capture(_current_stream()):
-        message = (
-            f"kbundle: {kernel} takes its first config, since it is first launched in a stream "
-            "capture, where none can be timed. Launch it once before, or run `kbundle tune`."
-        )
-        warnings.warn_explicit(message, RuntimeWarning, *calling_line(), registry=_warned)
+        _warn_of_first_config(kernel, calling_line())
     return is_captured
+
+
+@cache
+def _warn_of_first_config(kernel: str, line: tuple[str, int]) -> None:
+    """Warn once for each kernel and `line`, although Inductor asks again for every config."""
+    warn(
+        "untuned-in-capture",
+        f"{kernel} takes its first config, since it is first launched in a stream capture, where "
+        "none can be timed. Launch it once before, or run `kbundle tune`.",
+    )
 
 
 def _current_stream() -> int:

@@ -1,4 +1,4 @@
-"""Python values as JSON, which `rebuilding.py` turns back into values.
+"""Encodes Python values as JSON, which `rebuilding.py` turns back into values.
 
 Anything but None, a boolean, a finite number or a string is an object with "text" and one key that
 names its kind. The program's own functions and classes are only named here.
@@ -16,10 +16,10 @@ from typing import Any
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
-from kbundle.jits.triton.doubts import has_undescribed_state
 from kbundle.jits.triton.imports import import_path, is_importable, is_impure
 from kbundle.jits.triton.naming import Uncapturable, kernel_name
 from kbundle.jits.triton.reads import ABSENT, Reads
+from kbundle.jits.triton.undescribed import has_undescribed_state
 from kbundle.model.specializations import Constant, Encoded
 
 _MAX_DEPTH = 32
@@ -41,9 +41,9 @@ class Encoder:
         """The functions and classes that need a definition, in the order that they were met."""
         self.modules: dict[str, str] = {}
         """The file of each module of the program's whose attributes were read."""
-        self.bearers: list[Any] = []
-        """The values that can be given attributes which no description has."""
-        self.is_doubtful = False
+        self.attribute_holders: list[Any] = []
+        """The encoded values that can be given attributes which their description leaves out."""
+        self.is_incomplete = False
         self._names: dict[int, str] = {}
         self._depth = 0
 
@@ -55,19 +55,19 @@ class Encoder:
         if self._depth > _MAX_DEPTH:
             raise Uncapturable("a value that contains itself cannot be described")
         if hasattr(value, "__dict__") and not isinstance(value, type | ModuleType | FunctionType):
-            self.bearers.append(value)
+            self.attribute_holders.append(value)
         self._depth += 1
         try:
             return self._container(value) or self._code(value) or self._object(value)
         finally:
             self._depth -= 1
 
-    def has_doubts(self) -> bool:
-        return self.is_doubtful or any(map(has_undescribed_state, self.bearers))
+    def may_be_incomplete(self) -> bool:
+        return self.is_incomplete or any(map(has_undescribed_state, self.attribute_holders))
 
     def _not_finite(self, value: float) -> Encoded:
         text = "-nan" if math.isnan(value) and math.copysign(1, value) < 0 else repr(value)
-        self.is_doubtful |= struct.pack("d", float(text)) != struct.pack("d", value)
+        self.is_incomplete |= struct.pack("d", float(text)) != struct.pack("d", value)
         return {"text": text, "float": text}
 
     def _container(self, value: Any) -> Encoded:
@@ -166,7 +166,7 @@ class Encoder:
         return {"text": "{}({})".format(*shown), "instance": [self.encode(kind), fields]}
 
     def _name(self, value: Any) -> str:
-        """Closures of one `def` share a name, so the second is `name#2`."""
+        """Return a definition's unique name. A second closure of one `def` is `name#2`."""
         if id(value) not in self._names:
             if not hasattr(value, "__qualname__"):
                 raise Uncapturable("a bound method cannot be described")

@@ -295,4 +295,4 @@ def test_libraries_leave_nothing_in_doubt(tmp_path):
     for name in ("torch._inductor.runtime.triton_helpers", "fla.ops.gla", "liger_kernel.ops"):
         importlib.import_module(name)
     assert language_digest(False).startswith(before)
-    assert not describe(*call(sample(tmp_path).kernel, X, 3)).is_doubtful
+    assert not describe(*call(sample(tmp_path).kernel, X, 3)).is_incomplete

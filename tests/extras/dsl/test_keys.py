@@ -11,8 +11,8 @@ def key():
 
     from kbundle.jits.cute import keys, shortcuts
 
-    keys.vouch("quack")
-    keys.vouch("flash_attn.cute", traces=["quack"])
+    keys.allow_shortcuts("quack")
+    keys.allow_shortcuts("flash_attn.cute", traces=["quack"])
     function, _ = shortcuts._unbound(FlashAttentionForwardSm90.__call__, ())
     return lambda value: keys.Call(function, [SimpleNamespace(), value], {}, "").inputs
 

@@ -105,7 +105,7 @@ def test_a_miss_log_rebuilds_a_kernel_or_names_the_call_and_what_it_lacks(tiles)
     tiles.json("replay")
     error = tiles.fails("prune", "--trace", "header.jsonl")
     assert "main.shift does not compile for that call" in error
-    assert "include/inner.h, which this machine lacks or has another of" in error
+    assert "include/inner.h, which is missing or differs on this machine" in error
     tiles.json("prune", "--trace", "global.jsonl")
     assert own(tiles.served(OFFSET="2")) == own(logged) != []
 

@@ -1,6 +1,6 @@
-"""What a description leaves out, and could shape the code all the same.
+"""Detects state that a kernel's description leaves out, and that could still shape its code.
 
-Such a kernel is served only if Triton's front end makes of it what it made in the worker.
+Such a kernel is served only if Triton's front end gives the same IR for it as in the worker.
 """
 
 import enum
@@ -33,9 +33,10 @@ def has_undescribed_state(value: Any) -> bool:
 
 
 def lines_of(function: FunctionType) -> tuple[list[str], bool]:
-    """The text of a function's file, and whether that is what its code was compiled from.
+    """Return the lines of a function's file, and whether its code was compiled from them.
 
-    Python may have read it before a reload, or read it only now, after an edit.
+    They may differ: Python may have cached the file before a reload, or read it only now, after an
+    edit.
     """
     file = function.__code__.co_filename
     if function.__code__ not in _compiled("".join(linecache.getlines(file, function.__globals__))):
