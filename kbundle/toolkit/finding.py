@@ -1,4 +1,4 @@
-"""Finds the real build tools, as libraries do, and else makes a toolkit of NVIDIA's wheels."""
+"""Finds the real build tools as libraries do, or else makes a toolkit from NVIDIA's wheels."""
 
 import glob
 import os
@@ -33,7 +33,7 @@ class Tools:
         return cls(nvcc and os.path.abspath(nvcc), behind(ninja), behind(cxx), root_of(nvcc))
 
     def links(self) -> dict[str, str]:
-        """By its place in a whole toolkit, where each file or folder is. Wheels fill the gaps."""
+        """Return the real path for each entry of a complete toolkit. Wheels fill any gaps."""
         if not self.root:
             return {}
         roots = [
@@ -55,7 +55,7 @@ class Tools:
         return found | {f"bin/{name}": f"{self.root}/bin/{name}" for name in others}
 
     def _wheels(self) -> Iterator[str]:
-        """Those for the same major release of CUDA."""
+        """Yield the folders of NVIDIA's wheels for the same major release of CUDA."""
         header = Path(self.root or "", "include/cuda_runtime_api.h")
         text = header.read_bytes() if header.exists() else b""
         if not (version := re.search(rb"#define CUDART_VERSION +(\d+)", text)):
@@ -67,11 +67,11 @@ class Tools:
 
 
 def why_no_toolkit() -> str:
-    """For a machine on which no nvcc is found. It names what to install."""
+    """Explain why no nvcc was found, and say what to install."""
     if (runtime := installed_version(_RUNTIME)) == ABSENT:
         return "There is no nvcc. Install the CUDA toolkit, and set CUDA_HOME to its folder."
     wanted = "{}.{}".format(*release(runtime))
-    mixed = (f"{name} is {found}" for name, found in _misfits().items())
+    mixed = (f"{name} is {found}" for name, found in _mismatched_wheels().items())
     return (
         f"There is no CUDA toolkit, and NVIDIA's wheels make none for the {wanted} runtime: "
         f"{', '.join(mixed) or 'KBUNDLE_NVCC rules them out'}. "
@@ -80,7 +80,10 @@ def why_no_toolkit() -> str:
 
 
 def root_of(nvcc: str | None) -> str | None:
-    """A script or a link may stand in another folder, and then only nvcc itself can tell."""
+    """Return the folder of the toolkit that an nvcc belongs to.
+
+    If `nvcc` is a script or a link in another folder, nvcc itself is asked.
+    """
     if not nvcc:
         return None
     folder = os.path.dirname(os.path.realpath(nvcc))
@@ -98,12 +101,12 @@ def _places(environment: Mapping[str, str]) -> Iterator[str | None]:
     homes = filter(None, map(environment.get, ("CUDA_HOME", "CUDA_PATH")))
     yield from (f"{home}/bin/nvcc" for home in homes)
     yield from (_which("nvcc", environment), "/usr/local/cuda/bin/nvcc")
-    if (wheel := next(_on_path("nvidia/cu*/bin/nvcc"), None)) and not _misfits():
+    if (wheel := next(_on_path("nvidia/cu*/bin/nvcc"), None)) and not _mismatched_wheels():
         yield wheel
 
 
-def _misfits() -> dict[str, str]:
-    """The release of each wheel that keeps the rest from being a toolkit."""
+def _mismatched_wheels() -> dict[str, str]:
+    """Return the release of each wheel that is missing or does not match the CUDA runtime's."""
     wanted = release(installed_version(_RUNTIME))
     found = {name: installed_version(name) for name in _COMPILER}
     found = {

@@ -1,4 +1,4 @@
-"""Puts the compilers out of a workload's reach, as they are in production, and sees who asks."""
+"""Hides the compilers from a workload, as in production, and logs each attempt to run one."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ _NAMED = {"cc": "CC", "c++": "CXX"}
 
 
 def hidden(scratch: Path, environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables under which each compiler fails as if it were not installed."""
+    """Return the variables under which each compiler fails as if it were not installed."""
     folder, path = scratch / FOLDER, environment.get("PATH", os.defpath)
     log = shlex.quote(str(folder / "asked"))
     for name in _HIDDEN:

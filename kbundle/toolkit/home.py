@@ -1,4 +1,4 @@
-"""The folder that a program is given as its CUDA toolkit.
+"""Builds the folder that a program is given as its CUDA toolkit.
 
 It has the stand-ins for nvcc and ninja, and links to the rest of the real toolkit, if there is one.
 """
@@ -19,14 +19,14 @@ from kbundle.toolkit.finding import Tools, root_of
 from kbundle.toolkit.stand_in import SETTINGS
 
 _OWN_VARIABLES = ("DG_JIT_NVCC_COMPILER", "DJ_JIT_NVCC_COMPILER")
-"""By these, a library is told of an nvcc that it runs directly."""
+"""The variables that give a library the path of an nvcc to run directly."""
 _PARENT = str(Path(__file__).absolute().parents[2])
 _START = f"import sys; sys.path.append({_PARENT!r}); import kbundle.toolkit.stand_in as s; s.main()"
 
 
 @dataclass(frozen=True)
 class Answer(Record):
-    """What a tool said to a question, such as `nvcc --version`."""
+    """A tool's recorded reply to a query, such as `nvcc --version`."""
 
     tool: str
     arguments: tuple[str, ...]
@@ -52,7 +52,7 @@ class Home:
         *,
         lacks_cxx: bool = False,
     ) -> None:
-        """The stand-ins read `settings`. With `lacks_cxx`, one answers for that compiler too."""
+        """The stand-ins read `settings`. With `lacks_cxx`, `c++` gets a stand-in too."""
         self._tools, self._environment, self._answers = tools, environment, answers
         self._links, self._lacks_cxx = tools.links(), lacks_cxx
         named = (name for name in _OWN_VARIABLES if environment.get(name))
@@ -62,7 +62,7 @@ class Home:
 
     @property
     def digest(self) -> str:
-        """Of all that is written."""
+        """A digest of everything that `write` writes."""
         answers = [answer.to_json() for answer in self._answers]
         own = self._settings, self._links, self._own, self._lacks_cxx, answers
         return digest([*own, sys.executable, _START])
@@ -85,7 +85,11 @@ class Home:
             stand_ins.write(folder / "first/c++", self._tools.cxx, _cases(self._answers, "c++"))
 
     def variables(self, folder: Path) -> dict[str, str]:
-        """`bin` does not go on the path, since a real one may hold much that is not CUDA's."""
+        """Return the variables that make a program use the toolkit in `folder`.
+
+        `bin` does not go on the PATH, since a real toolkit's may hold many programs that are not
+        CUDA's.
+        """
         first, given = str(folder / "first"), self._environment
         rest = (
             entry for entry in given.get("PATH", os.defpath).split(os.pathsep) if entry != first

@@ -14,18 +14,18 @@ from kbundle.toolkit.request import FLAG_VARIABLES, FOLDER_VARIABLES, Request
 from kbundle.toolkit.roots import CWD, PACKAGES, PYTHON, is_pythons, split, tidy
 from kbundle.toolkit.uncapturable import Uncapturable
 
-_IDLE_VARIABLES = re.compile(
+_IGNORED_VARIABLES = re.compile(
     r"PATH|LD_\w*(PATH|PRELOAD)(?<!RUN_PATH)|HOME|PWD|TE?MP(DIR)?|\w*(TERM|COLOR|URLS)\w*|COLUMNS"
     r"|LANG(UAGE)?|LC_\w+|TZ|MAKEFLAGS|MALLOC_\w+|CCACHE_\w+|XDG_\w+|KBUNDLE_\w+"
 )
-"""These only find the tools, or shape their messages."""
+"""Matches the variables that only locate the tools, or shape their messages."""
 _SHARED = re.compile(r"\.so(\.\d+)*$")
 _COMPILERS_OWN = re.compile(r"(.*?)/lib(?:64|exec)?/(?:gcc|clang)/")
 _PREPROCESSED = (".c", ".cc", ".cpp", ".cu", ".cxx")
 
 
 class Labelling:
-    """Raises Uncapturable if the observation proves too little."""
+    """Labels the paths that one build read. Raises Uncapturable if it was not fully observed."""
 
     def __init__(self, request: Request, seen: Observed, states: States, home: str) -> None:
         self._request, self._roots, self._seen, self._states = request, request.roots, seen, states
@@ -42,7 +42,7 @@ class Labelling:
         self._require_proof()
 
     def reads(self, extra: Iterable[str] = ()) -> tuple[Any, Any]:
-        """What production must match, and then what was read of the toolkit and the system."""
+        """Return the reads that production must match, and the reads of the toolkit and system."""
         labelled, given, loose = set[str](), set[str](), set[str]()
         written = (os.path.realpath(self._at(path)) for path in self._seen.names["w"])
         # A source's name is not in the key, so one that is also included by name is a read too.
@@ -68,7 +68,10 @@ class Labelling:
         return self._described(labelled, self._facts()), self._described(given, {})
 
     def _labels(self, path: str) -> Iterator[str]:
-        """Under the nearest root, and under any outer one through which it may have been found."""
+        """Yield a path's label under the nearest root.
+
+        It is also labelled under any outer root through which it may have been found.
+        """
         if not path.startswith("/"):
             yield CWD if path == "." else f"{CWD}/{path}"
             return
@@ -98,7 +101,7 @@ class Labelling:
         return [*(file.read_bytes() for file in files), *map(os.fsencode, words)]
 
     def _is_given(self, path: str) -> bool:
-        """The host compiler may have a system of its own, as conda's has."""
+        """Whether a path is the toolkit's or the system's. A compiler may have its own sysroot."""
         places = {path, os.path.normpath(path)}
         return path.startswith(f"{self._home}/") or any(
             self._roots.is_given(place.removeprefix(p)) for place in places for p in self._prefixes
@@ -122,7 +125,7 @@ class Labelling:
 
     def _facts(self) -> dict[str, str | None]:
         names = self._seen.names["v"].difference(FOLDER_VARIABLES, FLAG_VARIABLES)
-        names = {name for name in names if not _IDLE_VARIABLES.fullmatch(name)}
+        names = {name for name in names if not _IGNORED_VARIABLES.fullmatch(name)}
         if any(is_pythons(path) and os.path.isfile(path) for path in self._tried):
             names.add(PYTHON)
         return {name: self._request.fact(name) for name in sorted(names)}
@@ -145,6 +148,9 @@ class Labelling:
 
 
 def torchs_release(request: Request) -> list[str]:
-    """The file that names it. torch's interface may change where no header that was read does."""
+    """Return the file that holds torch's version, if the build links with torch.
+
+    That file counts as read, because torch's ABI may change although no header that was read does.
+    """
     folder = request.roots.paths.get(f"{PACKAGES}/torch")
     return [f"{folder}/version.py"] if folder and "-lc10" in request.flags else []

@@ -1,4 +1,4 @@
-"""What host code needs of the machine that loads it, and whether this one has that."""
+"""Finds what host code needs of the machine that loads it, and whether this machine has that."""
 
 import ctypes
 import io
@@ -13,12 +13,12 @@ from kbundle.model.builds import Inputs, this_machine
 from kbundle.system.versions import ABSENT, installed_version, release
 
 OF_THE_PROGRAM = ("Python", "torch")
-"""These depend on which Python asks. The other needs are the machine's."""
+"""The needs that depend on the Python environment. The others depend only on the machine."""
 _CXX = "libstdc++.so.6"
 
 
 def needs(image: bytes) -> Inputs:
-    """Of a shared library, a program or an object file, as the `environment` of its build."""
+    """Return what a shared library, program or object file needs, as its build's `environment`."""
     from elftools.elf.elffile import ELFFile
 
     elf: Any = ELFFile(io.BytesIO(image))
@@ -59,7 +59,7 @@ def _newest(kind: str, names: set[str]) -> str | None:
 
 
 def _torch() -> str:
-    """What follows a plus only names the index that it came from."""
+    """Return torch's version without the part after `+`, which only names its package index."""
     return installed_version("torch").partition("+")[0]
 
 

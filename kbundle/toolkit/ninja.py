@@ -80,7 +80,7 @@ class _File:
             block[name.strip()] = value.lstrip() if is_rule else self._expanded(value.lstrip())
 
     def commands(self, targets: Sequence[str]) -> list[list[str]]:
-        """Each comes after those that make its inputs."""
+        """Return the commands that build these targets, each after those that make its inputs."""
         ordered: dict[_Edge, None] = {}
 
         def visit(edge: _Edge) -> None:
@@ -94,7 +94,7 @@ class _File:
         return [_words(self._value(edge, "command")) for edge in ordered if edge.rule != "phony"]
 
     def deleted_depfiles(self) -> list[str]:
-        """ninja takes these into a log of its own, so a program never sees them."""
+        """Return the depfiles that ninja would move into its log, where no program sees them."""
         edges = (edge for edge in self._edges.values() if edge.rule != "phony")
         return [self._value(edge, "depfile") for edge in edges if self._value(edge, "deps")]
 

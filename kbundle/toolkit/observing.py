@@ -27,7 +27,7 @@ _SOURCE = Path(__file__).with_name("observer.c")
 
 
 class Rejected(Exception):
-    """A command failed, and the program is to hear of it as it would have."""
+    """A build command failed. The program must get its status and its output unchanged."""
 
     def __init__(self, status: int, log: bytes) -> None:
         lines = [line.strip() for line in log.decode(errors="replace").splitlines()]
@@ -41,13 +41,16 @@ class Rejected(Exception):
 class Observed:
     log: bytes
     period: range
-    """When it ran, in nanoseconds."""
+    """The time during which the build ran, in nanoseconds."""
     names: Mapping[str, set[str]]
-    """By the letters of `observer.c`. Temporary files are left out."""
+    """The paths and variables used, by the letters of `observer.c`, without temporary files."""
 
 
 def observe(request: Request, home: str) -> Observed:
-    """`home` is the toolkit's folder. Raises Rejected or Uncapturable."""
+    """Run a request's commands, and return what they read. Raises Rejected or Uncapturable.
+
+    `home` is the toolkit's folder.
+    """
     try:
         observer = built("observer", _SOURCE.parent, _build_observer) / "observer.so"
     except CannotBuild as error:
@@ -95,14 +98,17 @@ def _run_all(request: Request, watched: dict[str, str], plain: dict[str, str]) -
 
     pool = ThreadPoolExecutor(request.jobs or usable_cores())
     try:
-        rounds = (pool.map(run, steps) for _, steps in groupby(request.steps, _company))
+        rounds = (pool.map(run, steps) for _, steps in groupby(request.steps, _parallel_group))
         return b"".join(log for logs in rounds for log in logs)
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _company(step: Step) -> object:
-    """Compiles of one kind run together. A link may need any output, even through `-l`."""
+def _parallel_group(step: Step) -> object:
+    """Return a key that is equal for steps that can run in parallel: compiles of one kind.
+
+    A link runs alone, since it may need any output, even through `-l`.
+    """
     return step if step.after or step.kind in ("library", "program") else step.kind
 
 

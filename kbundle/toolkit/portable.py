@@ -1,7 +1,8 @@
-"""A request as a line of a miss log holds it, from which another machine can build it.
+"""Stores a request in a line of a miss log, from which another machine can build it.
 
-The line has the program's own files, and only names those of installed packages. If it lacks one,
-the build fails. It cannot go stale, since a product is served only where all that it read matches.
+The line holds the program's own files, and only names those of installed packages. If a file is
+missing from it, the build fails. The result cannot be stale code, since a product is served only
+where all that it read matches.
 """
 
 import os
@@ -22,8 +23,9 @@ _INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]([^">\n]+)')
 _LABEL = re.compile(r"<(?:\d+|cwd|packages|python|toolkit)>(?:/(?:<source \d+>|[^\s\">:])*)?")
 _LABELLED_INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]<.*')
 _BYTES = "latin-1"
-_ROOM = "up/up/up/up"
-"""Folders above each root, for a path that starts with `..`."""
+_SPARE_PARENTS = "up/up/up/up"
+"""Spare folders above each root, so that a path that starts with `..` stays in the scratch
+folder."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class Portable(Record):
         )
 
     def request(self, scratch: Path, home: str, environment: Mapping[str, str]) -> Request:
-        """Lay its files out in an empty folder. Raises Uncapturable."""
-        (cwd := scratch / "cwd" / _ROOM).mkdir(parents=True)
+        """Write the files into an empty folder, and return their request. Raises Uncapturable."""
+        (cwd := scratch / "cwd" / _SPARE_PARENTS).mkdir(parents=True)
 
         def placed(label: str) -> str:
             if label.startswith("<output "):
@@ -75,7 +77,7 @@ class Portable(Record):
             known = {TOOLKIT: home, PYTHON: sysconfig.get_path("include")}
             is_numbered = re.fullmatch(r"<\d+>", root)
             return (
-                f"{scratch}/{root[1:-1]}/{_ROOM}" if is_numbered else known.get(root, root)
+                f"{scratch}/{root[1:-1]}/{_SPARE_PARENTS}" if is_numbered else known.get(root, root)
             ) + rest
 
         def inside(label: str) -> Path:
@@ -108,7 +110,7 @@ def _is_own(label: str) -> bool:
 
 
 def installed(label: str) -> str:
-    """Where this Python has a path in a package. Raises Uncapturable."""
+    """Return this Python's real path for a label inside a package. Raises Uncapturable."""
     root, rest = split(label)
     return _package(root.removeprefix(f"{PACKAGES}/").rstrip("'")) + rest
 

@@ -1,8 +1,8 @@
-"""All that a build read beside its sources, and whether that is still so.
+"""Checks whether everything that a build read, besides its sources, is unchanged.
 
-It is a JSON object. `files` has the state of each labelled path that was found. `absent` has the
-paths that were tried in vain, under the first folder of each that did not exist, so that one test
-covers many. `facts` has the variables that were read.
+The reads are a JSON object. `files` has the state of each labelled path that was found. `absent`
+has the paths that were tried and not found, grouped under the first folder of each that did not
+exist, so that one test covers many. `facts` has the variables that were read.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 FOLDER = "a folder"
 _MEMO = "0" * 32
 _SETTLED = 2 * 10**9
-"""Nanoseconds after a change at which a file's times are sure to show another."""
+"""How many nanoseconds after a change a file's times are sure to reveal a further change."""
 
 
 class States:
-    """Digests files. It remembers those of unchanged files in `entries`, under `name`."""
+    """Digests files, and caches the digests of unchanged files in `entries`, under `name`."""
 
     def __init__(self, entries: Entries, name: str) -> None:
         self._entries, self._name, self._has_learnt = entries, name, False
@@ -38,7 +38,7 @@ class States:
         self._known: dict[str, tuple[object, str]] = marshal.loads(memo) if memo else {}
 
     def of(self, path: str) -> str | None:
-        """None if nothing can be read there."""
+        """Return a file's digest, FOLDER for a folder, or None if the path cannot be read."""
         try:
             status = os.stat(path)
             if stat.S_ISDIR(status.st_mode):
@@ -60,7 +60,7 @@ class States:
 
 
 def changes(reads: Any, request: Request, states: States) -> Iterator[str]:
-    """Says how each thing differs for this request. A hit is when there is none."""
+    """Yield a description of each read that differs for this request. A hit yields none."""
     locate = request.roots.path
     for name, old in reads["facts"].items():
         if (new := request.fact(name)) != old:
@@ -76,7 +76,7 @@ def changes(reads: Any, request: Request, states: States) -> Iterator[str]:
 
 
 def _located(labels: Iterable[str], request: Request) -> list[str]:
-    """`Roots.path` of each label. One pass over them all is quicker, as there are thousands."""
+    """Return `Roots.path` of each label, in one pass, which is quicker for thousands of them."""
     text = "\0" + "/\0".join([*labels, ""])
     for root, path in request.roots.paths.items():
         text = text.replace(f"\0{root}/", f"\0{path}/")

@@ -1,4 +1,4 @@
-"""What a program asks of nvcc or ninja, spelled so that another machine's request can equal it."""
+"""Describes a call of nvcc or ninja in a form that is equal on every machine."""
 
 from __future__ import annotations
 
@@ -23,14 +23,15 @@ _OUTPUTS = ("-o", "--output-file", "--output-obj")
 _DEPFILES = ("-MF", "--dependency-output")
 _MAKES_DEPFILE = {"-MD", "-MMD", "--generate-dependencies-with-compile"}
 _DEVICE = re.compile(r"/dev/(?!shm/)|/proc/")
-_IDLE = ("-ccbin", "--compiler-bindir", "-t", "--threads")
-"""The first two choose the host compiler, which no key covers, and the others change no code."""
-_WITH_VALUE = {*_FOLDERS, *_OUTPUTS, *_DEPFILES, *_IDLE}
+_IGNORED_FLAGS = ("-ccbin", "--compiler-bindir", "-t", "--threads")
+"""The flags that are left out of the key. The first two choose the host compiler, which no key
+covers, and the others change no code."""
+_WITH_VALUE = {*_FOLDERS, *_OUTPUTS, *_DEPFILES, *_IGNORED_FLAGS}
 _REFUSED = re.compile(
     r"-|--?(E|M|MM|preprocess|generate-(nonsystem-)?dependencies|dryrun|run|clean(-targets)?|keep"
     r"|keep-dir|save-temps|time|odir|output-directory|optf|options-file)(=.*)?|@.*"
 )
-"""These take input or leave output in places that the command line does not show."""
+"""Matches arguments that take input or leave output in places that the command does not show."""
 _SOURCE = re.compile(r"[^-].*\.(a|c|cc|cpp|cu|cubin|cuh|cxx|fatbin|h|hpp|inc|inl|o|ptx)")
 _SHARED = re.compile(r"[^-].*\.so(\.\d+)*")
 _ABSOLUTE_INCLUDE = re.compile(rb'(#[ \t]*include[ \t]*["<])(/[^">\n]*)')
@@ -41,7 +42,7 @@ _PROGRAMS = re.compile(
     r"(?:-[\d.]+)?"
 )
 _EMBEDDING = ["-m", "tvm_ffi.utils.embed_cubin"]
-"""It reads only the files that it is given."""
+"""The arguments of the one Python command that a build may run. It reads only the files named."""
 
 
 class Step:
@@ -60,18 +61,21 @@ class Step:
         self.spelled = [self.tool]
         self.sources: list[str] = []
         self.after: set[str] = set()
-        """The outputs of earlier steps that it reads."""
+        """The outputs of earlier steps that this step reads."""
         self.output = self.depfile = self.target = ""
         """`target` is the output as the command spells it."""
         phase = next(filter(None, map(_PHASE.fullmatch, self.words)), None)
         self.kind = "library" if {"-shared", "--shared"} & {*self.words} else "program"
-        """That of its output, as an artifact."""
+        """The kind of artifact that this step's output is."""
         if self.tool not in ("nvcc", "c++", "cc") or phase:
             self.kind = (self.tool == "nvcc" and phase and phase[1]) or "object"
 
 
 class Request:
-    """Raises Uncapturable. A file's name is no part of the key, since many are made at random."""
+    """The commands of one build, and their key. Raises Uncapturable.
+
+    The names of the source files are not in the key, since many are generated at random.
+    """
 
     def __init__(
         self,
@@ -90,9 +94,11 @@ class Request:
         named = (os.path.dirname(os.path.dirname(path)) for path in programs)
         self.roots = Roots(folder, [*toolkits, *filter(None, named)])
         self.sources: dict[str, str] = {}
-        """By path, the label of each file that a command names, or a source by absolute path."""
+        """The label of each source, by path. A source is a file that a command names, or that
+        another source includes by its absolute path."""
         self.texts: dict[str, bytes] = {}
-        """By label, their content. The absolute paths that they include are labelled too."""
+        """The content of each source, by label. Absolute paths that it includes are labelled
+        too."""
         self._made: dict[str, str] = {}
         for step in self.steps:
             step.spelled += self._spell(step, step.words[1:])
@@ -112,14 +118,14 @@ class Request:
         self.key = hashlib.sha256(whole.encode()).hexdigest()[:32]
 
     def changed(self, change: Callable[[str], str]) -> Request:
-        """The same request, with each word of its commands changed."""
+        """Return a copy of this request, with `change` applied to its folder and to each word."""
         commands = [[*map(change, step.words)] for step in self.steps]
         request = Request(commands, change(self.folder), self.environment, self.toolkits)
         request.is_ninjas, request.jobs = self.is_ninjas, self.jobs
         return request
 
     def fact(self, name: str) -> str | None:
-        """The value of a variable that a compiler read, or else which Python's headers it gets."""
+        """Return the value of a variable, or for PYTHON, which Python's headers the build gets."""
         return self.roots.python if name == PYTHON else self.environment.get(name)
 
     def _spell(self, step: Step, words: Sequence[str]) -> Iterator[str]:
@@ -179,7 +185,11 @@ class Request:
         return self._absolute(f"{stem}.{'o' if step.kind == 'object' else step.kind}")
 
     def _variables(self) -> Iterator[tuple[str, str]]:
-        """An image for building names the toolkit in these, and one for production does not."""
+        """Yield the variables that add folders or flags, with their paths labelled.
+
+        The toolkit's folders are left out, since a build image lists them and a production image
+        does not.
+        """
         for name in FOLDER_VARIABLES:
             value = self.environment.get(name)
             folders = (f for f in (value.split(":") if value else ()) if os.path.isdir(f or "."))
@@ -190,7 +200,7 @@ class Request:
             yield name, " ".join(self._spell(Step(["nvcc"]), words))
 
     def _absolute(self, path: str) -> str:
-        """A `..` may follow a link, so only the file system can take it out."""
+        """Make a path absolute. The file system resolves any `..`, since it may follow a link."""
         folder, name = os.path.split(os.path.join(self.folder, path))
         return os.path.join(
             (os.path.realpath if ".." in folder else os.path.normpath)(folder), name
@@ -200,9 +210,9 @@ class Request:
 def of_call(
     tool: str, program: str, arguments: Sequence[str], toolkits: Sequence[str]
 ) -> Request | None:
-    """This process's own call. None if it builds nothing, and only asks a question."""
+    """Return the request that this process was started with, or None if it is only a query."""
     if tool == "ninja" and [*arguments] != ["--version"]:
-        from kbundle.toolkit.ninja import Invocation  # Late, since a call of nvcc must not wait.
+        from kbundle.toolkit.ninja import Invocation  # Lazily, to keep calls of nvcc fast.
 
         ninja = Invocation(arguments, os.getcwd())
         request = Request(ninja.commands, ninja.folder, os.environ, toolkits)
@@ -214,7 +224,7 @@ def of_call(
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each flag that takes a path, with that. Any other word comes as a value with no flag."""
+    """Yield each flag that takes a value, with that value. Any other word has an empty flag."""
     rest = iter(words)
     for word in rest:
         flag, equals, value = word.partition("=")

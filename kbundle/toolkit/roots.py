@@ -1,4 +1,4 @@
-"""Gives the folders that a build names labels, which are the same on every machine."""
+"""Labels the folders that a build names, so that they are the same on every machine."""
 
 from __future__ import annotations
 
@@ -13,28 +13,30 @@ _SYSTEM = re.compile(
     r"(?=/|$)"
 )
 _STANDARD = re.compile(r"/(?:usr/(?:local/)?)?(?:include(?:/.*)?|lib(?:64)?(?:/\w+-linux-gnu)?)")
-"""Of the folders that a build names, only these are the system's. A program may be in /usr."""
-_OF_A_TOOLKIT = r"(?=/(?:bin|extras|include|lib|lib64|nvvm|targets)(?:/|$))"
-_IDLE = re.compile(r"(?<=/)(?:\./|/)+|^(?:\./+)+")
+"""Matches the folders that a build may name and that are the system's. Not all of /usr is, since a
+program may be installed there."""
+_TOOLKIT_SUBFOLDER = r"(?=/(?:bin|extras|include|lib|lib64|nvvm|targets)(?:/|$))"
+_REDUNDANT = re.compile(r"(?<=/)(?:\./|/)+|^(?:\./+)+")
 
 
 class Roots:
-    """An installed package is labelled by its name, and another folder by its turn, as `<1>`.
+    """The labels of one build's folders.
 
-    The toolkit, Python's headers and the system's folders are `is_given`: production need not
-    have them, so no key covers their content.
+    An installed package is labelled by its name, and any other folder by a number in order of
+    appearance, such as `<1>`. The toolkit, Python's headers and the system's folders are
+    `is_given`: production need not have them, so no key covers their content.
     """
 
     def __init__(self, folder: str, toolkits: list[str]) -> None:
         self.paths = {CWD: folder}
-        """By its label, the place of each folder whose content matters."""
+        """The path of each folder whose content matters, by label."""
         self.python = ""
         """The name of the folder with Python's headers, such as "python3.12", if one is named."""
-        self._toolkit = re.compile(f"(?:{'|'.join(map(re.escape, toolkits))}){_OF_A_TOOLKIT}")
+        self._toolkit = re.compile(f"(?:{'|'.join(map(re.escape, toolkits))}){_TOOLKIT_SUBFOLDER}")
         self._numbered: dict[str, str] = {}
 
     def label(self, folder: str) -> str:
-        """A folder that the build names, with its root replaced."""
+        """Return the label of a folder that the build names: its path with the root replaced."""
         if not (folder := tidy(folder)).startswith("/"):
             return CWD if folder in ("", ".") else f"{CWD}/{folder}"
         if match := _WHEEL.match(folder):
@@ -56,7 +58,7 @@ class Roots:
         return root + folder[match.end() :]
 
     def path(self, label: str) -> str:
-        """Where a labelled path is on this machine."""
+        """Return the path that a label stands for on this machine."""
         root, rest = split(label)
         return self.paths.get(root, root) + rest
 
@@ -67,14 +69,14 @@ class Roots:
 
 
 def split(label: str) -> tuple[str, str]:
-    """Its root, which is empty for an absolute path, and the rest."""
+    """Split a label into its root, which is empty for an absolute path, and the rest."""
     end = label.find("/", len(PACKAGES) + 1 if label.startswith(PACKAGES) else 0)
     return (label, "") if end < 0 else (label[:end], label[end:])
 
 
 def tidy(path: str) -> str:
-    """Unlike `normpath`, this keeps each `..`, which may follow a link."""
-    return _IDLE.sub("", path).removesuffix("/.").rstrip("/") or path[:1]
+    """Normalize a path. Unlike `normpath`, this keeps each `..`, which may follow a link."""
+    return _REDUNDANT.sub("", path).removesuffix("/.").rstrip("/") or path[:1]
 
 
 def is_pythons(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Finished builds on disk, each under its request and what it read. A damaged one is a miss."""
+"""Stores finished builds on disk, by request and by what each read. A damaged entry is a miss."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ if TYPE_CHECKING:
 
 
 class Product:
-    """What a build gave."""
+    """The outputs and the log of a finished build, with what it read."""
 
     def __init__(self, outputs: list[bytes], log: bytes, reads: Any, given: Any = None) -> None:
         self.outputs, self.log, self.reads = outputs, log, reads
         self.given = given
-        """What it read of the toolkit and the system. Only the cache of builds keeps that."""
+        """What the build read of the toolkit and the system. Only kbundle's cache keeps this."""
 
     def digests(self) -> list[str]:
         return [hashlib.sha256(data).hexdigest() for data in self.outputs]
 
     def deliver(self, request: Request) -> None:
-        """Leave the files that the program expects."""
+        """Write the outputs and the depfiles that the program expects."""
         if request.is_ninjas:
-            _make_room(request)
+            _remove_earlier_build(request)
         for path, kind, data in zip(request.outputs, request.kinds, self.outputs, strict=True):
             mode = 0o777 if kind in ("library", "program") else 0o666
             replace_file(os.path.realpath(path), data, mode)
@@ -47,7 +47,7 @@ class Product:
 
 class Shelf:
     def __init__(self, entries: Entries, label: str) -> None:
-        """Shelves with other labels may share the entries, and never see each other's builds."""
+        """Shelves with different labels may share `entries`, and never see each other's builds."""
         self._entries, self._label = entries, label
         self.states = States(entries, self._group("states"))
 
@@ -60,7 +60,7 @@ class Shelf:
         return found
 
     def put(self, key: str, product: Product) -> None:
-        """`key` is the request's."""
+        """Store a product under its request's `key`."""
         data = marshal.dumps((product.outputs, product.log, product.reads, product.given))
         self._entries.put(self._group(key), _digest(ascii([product.reads, product.given])), data)
 
@@ -72,8 +72,8 @@ class Shelf:
         return _digest(f"{self._label} {key} {marshal.version}")
 
 
-def _make_room(request: Request) -> None:
-    """Leave nothing of an earlier build, which the real ninja might later take for this one's."""
+def _remove_earlier_build(request: Request) -> None:
+    """Delete what is left of an earlier build, which the real ninja might take for this one's."""
     objects = {step.output for step in request.steps}.difference(request.outputs)
     for path in filter(os.path.exists, [*objects, f"{request.folder}/.ninja_log"]):
         os.unlink(path)

@@ -1,4 +1,4 @@
-"""The one way in which any part of the toolkit gives a build up."""
+"""Defines the error with which any part of the toolkit gives up capturing a build."""
 
 
 class Uncapturable(Exception):
