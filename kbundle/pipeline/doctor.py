@@ -15,6 +15,7 @@ from kbundle.isolation.starting import best_level
 from kbundle.model.devices import Profile
 from kbundle.model.errors import DriverError, Error
 from kbundle.model.targets import Target, fitting
+from kbundle.model.warning import warning
 from kbundle.providers.kinds import PROVIDERS
 from kbundle.runtime.devices import driver
 from kbundle.system.versions import ABSENT, installed_version
@@ -95,5 +96,6 @@ def _fit(bundle: Bundle, device: Profile, notes: list[str]) -> Fit:
     except DriverError as error:
         problems = [error]
     problem = "\n".join(map(str, problems)) or None
-    notes += [] if problem else [str(item) for item in found if item not in notes]
+    risks = [] if problem else [warning("other-card", str(item)) for item in found]
+    notes += [text for text in risks if text not in notes]
     return Fit(device.name, sorted({t for targets in best.values() for t in targets}), problem)

@@ -22,6 +22,7 @@ class MissLog(Observer):
     def __init__(self, path: str, bundle: str) -> None:
         self._path, self._bundle = os.path.abspath(path), bundle
         self._logged: set[object] = set()
+        self._has_warned = False
 
     @classmethod
     def if_wanted(cls, bundle: str) -> "MissLog | None":
@@ -50,5 +51,8 @@ class MissLog(Observer):
                 file.write(request.log_line(self._bundle, reason))
         except OSError as error:
             # A log that cannot be written must not take the server down with it.
+            if self._has_warned:
+                return
+            self._has_warned = True
             cause = f"{VARIABLE}: cannot write {self._path}: {error.strerror}."
             warn("miss-log-unwritable", f"{cause} Name a file that this process can append to.")

@@ -59,7 +59,7 @@ def test_a_wrong_pin_is_noted_with_the_right_one(shipped):
     right = hashlib.sha256((shipped / sample.BUNDLE).read_bytes()).hexdigest()
     shipped.edit("workload.py", '.kbundle")', f'.kbundle", sha256="{"0" * 64}")')
     (note,) = shipped.json("check")["notes"]
-    assert note.startswith("workload.py:2 pins")
+    assert note.startswith("warning[wrong-pin]: workload.py:2 pins")
     assert right in note
     assert right in shipped.fails("check", "--fresh")
     shipped.edit("workload.py", "0" * 64, right)

@@ -24,7 +24,8 @@ def test_a_caught_refusal_fails_replay_and_check_until_the_printed_line_is_added
     assert line == '  tolerate = ["cuF*", "cuSecond"]'
     project.edit("kbundle.toml", '"workload.py"]', f'"workload.py"]\n{line}')
     report = project.json("ship", "--tolerate", "idle")
-    note = "Workload main tolerates 'idle', which matches no refusal that it met."
+    text = "Workload main tolerates 'idle', which matches no refusal that it met."
+    note = f"warning[unused-tolerate]: {text}"
     assert report["replay"]["notes"] == report["check"]["notes"] == [note]
     error = project.fails("check", "--", "python", "workload.py")
     assert "give --tolerate cuFirst --tolerate cuSecond" in error

@@ -166,6 +166,6 @@ def test_a_miss_that_a_fallback_serves_is_still_logged(log, pruned, everything, 
 
 def test_a_log_that_cannot_be_written_warns_and_the_launch_goes_on(log, pruned, double):
     log.mkdir()
-    with pytest.warns(UserWarning, match="KBUNDLE_MISS_LOG: cannot write"):
+    with pytest.warns(RuntimeWarning, match="KBUNDLE_MISS_LOG: cannot write"):
         kbundle.load(pruned)["scale"](kbundle.empty(8), 1.0, 8)
     assert len(double.launches) == 1
