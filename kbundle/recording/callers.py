@@ -6,8 +6,6 @@ import threading
 import traceback
 from pathlib import Path
 
-import kbundle
-
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -30,7 +28,7 @@ def users_line(root: Path) -> tuple[str, int] | None:
 
 def _is_in_project(file: Path, root: Path) -> bool:
     # The project's folder may hold Python itself, and scripts such as `pytest`.
-    tools = (Path(path).parent for path in (sys.executable, os.__file__, kbundle.__file__))
+    tools = Path(sys.executable).parent, Path(os.__file__).parent, Path(__file__).parents[1]
     if _INSTALLED.intersection(file.parts) or any(map(file.is_relative_to, tools)):
         return False
     return any(file.resolve().is_relative_to(folder.resolve()) for folder in (root, Path.cwd()))
