@@ -33,12 +33,12 @@ class ParameterSlot:
 
 
 class CubinError(CompileError):
-    def __init__(self, flaw: str) -> None:
-        super().__init__(f"The compiler's output is not a valid cubin: {flaw}.")
+    def __init__(self, flaw: str, fix: str) -> None:
+        super().__init__(f"The compiler's output is not a valid cubin: {flaw}.", fix)
         self.flaw = flaw
 
-    def __reduce__(self) -> tuple[type[CompileError], tuple[str]]:
-        return CompileError, (str(self),)
+    def __reduce__(self) -> tuple[type[CompileError], tuple[str, str]]:
+        return CompileError, (self.cause, self.fix)
 
 
 class Cubin:
@@ -56,10 +56,11 @@ class Cubin:
                 name: _decode(self._records(f".nv.info.{name}")) for name in self._kernels
             }
             self.target, self.cuda = self._origin()
-            """What it runs on, and the major version of CUDA that made it."""
+            """The cubin's target, and the major version of the CUDA toolkit that made it."""
         except (struct.error, ValueError, LookupError, OverflowError) as error:
             cause = str(error) if type(error) is ValueError else f"it is malformed ({error!r:.100})"
-            raise CubinError(cause) from None
+            fix = "Remove any compile option that changes the kind of output, and build again."
+            raise CubinError(cause, fix) from None
         self.relocatable = self._elf.relocatable
 
     @property
@@ -69,11 +70,11 @@ class Cubin:
 
     @cached_property
     def is_of_tiles(self) -> bool:
-        """Whether it was compiled from Tile IR, as cuTile's are."""
+        """Whether the cubin was compiled from Tile IR, as cuTile's kernels are."""
         return any(symbol.name == _TILE_LAUNCH for symbol in self._symbols)
 
     def parameter_slots(self, symbol: str) -> list[ParameterSlot]:
-        """Where each parameter lies. Offsets differ by target, so C's rules cannot give them."""
+        """Return where each parameter lies. Offsets vary by target, so C's rules cannot tell."""
         return self._attributes[symbol][0]
 
     def function(self, symbol: str, parameters: tuple[Parameter, ...]) -> Function:
@@ -103,11 +104,11 @@ class Cubin:
         return self._elf.data(f".text.{symbol}")
 
     def constants(self, symbol: str) -> bytes:
-        """The literals that did not fit into a kernel's instructions."""
+        """Return the literals that did not fit into a kernel's instructions."""
         return self._elf.data(f".nv.constant2.{symbol}")
 
     def variables(self) -> list[tuple[str, int, bool]]:
-        """The symbol and size of each, and whether it is in constant memory."""
+        """Return each global variable's symbol and size, and whether it is in constant memory."""
         found = (s for s in self._symbols if s.type == _OBJECT and s.section in _VARIABLES)
         own = (symbol for symbol in found if symbol.name != _TILE_LAUNCH)
         return sorted((symbol.name, symbol.size, symbol.section == _CONSTANTS) for symbol in own)
@@ -116,7 +117,7 @@ class Cubin:
         return self._elf.data(_CONSTANTS) + self._elf.data(_INITIALIZED)
 
     def helpers(self) -> list[bytes]:
-        """The code of the functions that are compiled apart from the kernels that call them."""
+        """Return the code of each device function that was compiled apart from its callers."""
         texts = (name for name in self._elf.sections if name.startswith(".text."))
         return [self._elf.data(name) for name in texts if name[6:] not in self._kernels]
 
@@ -143,12 +144,15 @@ class Cubin:
 
 
 def as_tile_kernel(function: Function) -> Function:
-    """The driver takes the threads and the cluster from the cubin. A launch counts tile blocks."""
+    """Describe a Tile IR kernel, whose launch gives only a count of tile blocks.
+
+    The driver takes the threads and the cluster from the cubin.
+    """
     return replace(function, block=(1, 1, 1), cluster=None, counts_clusters=False)
 
 
 def _kernels(symbols: list[Symbol]) -> dict[str, int]:
-    """The place of each among the symbols."""
+    """Return each kernel's index in the symbol table, by its name."""
     found: dict[str, int] = {}
     for index, symbol in enumerate(symbols):
         is_kernel = symbol.type == _FUNCTION and symbol.other & _ENTRY

@@ -1,6 +1,7 @@
-"""The sections and symbols of a cubin's ELF file.
+"""Reads the sections and symbols of a cubin's ELF file.
 
-By `struct`: pyelftools takes 50 ms over a cubin with CUB in it, and a folder may have 10,000.
+This uses `struct`, since pyelftools takes 50 ms over a cubin with CUB in it, and a folder may have
+10,000 cubins.
 """
 
 import struct
@@ -8,14 +9,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 EXTRACT = "Take its cubins out with `cuobjdump -xelf all`, and name those."
-"""The fix, for whoever names host code."""
+"""The fix to show when a recipe names a file of host code in place of a cubin."""
 MAGIC = b"\x7fELF"
 _HEADER = struct.Struct("<4sBBxxB7xHHIxxxxxxxxQQIxxHHHHH")
 _SECTION = struct.Struct("<II16xQQI20x")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _CUDA, _RELOCATABLE, _EXTENDED = 190, 1, 0xFFFF
 _WITH_BYTES = (1, 2, 3, 7, 0x70000000)
-"""Code and data, symbols, strings, notes and attributes. Other types may only reserve memory."""
+"""The section types that have bytes in the file: code and data, symbols, strings, notes and
+attributes. Other types may only reserve memory."""
 
 
 class Section(NamedTuple):
@@ -32,7 +34,7 @@ class Symbol(NamedTuple):
 
 
 class Elf:
-    """Raises ValueError, LookupError or struct.error for anything but a whole cubin."""
+    """A parsed cubin. Anything but a whole cubin raises ValueError, LookupError or struct.error."""
 
     def __init__(self, image: bytes) -> None:
         if not image.startswith(MAGIC):
@@ -59,7 +61,7 @@ class Elf:
         self.sections = {n: Section(*row[2:4]) for n, row in zip(self._names, rows, strict=True)}
 
     def data(self, section: str) -> bytes:
-        """Empty if there is no such section."""
+        """Return a section's bytes, which are empty if there is no such section."""
         offset, size = self.sections.get(section, Section())
         return self._image[offset : offset + size]
 
@@ -74,13 +76,13 @@ class Elf:
 
 
 def require(size: int, *ends: int) -> None:
-    """Raises ValueError if a file of `size` bytes stops short of any of these offsets."""
+    """Raise ValueError if a file of `size` bytes stops short of any of these offsets."""
     if (end := max(ends, default=0)) > size:
         raise ValueError(f"it is truncated: it has {size:,} bytes of {end:,}")
 
 
 def capability(image: bytes) -> int:
-    """What a cubin's header says that it is for, whatever is wrong with the rest. Or else 0."""
+    """Return the compute capability in a cubin's header, even if the rest is damaged, or else 0."""
     if len(image) < _HEADER.size or not image.startswith(MAGIC) or is_host_code(image):
         return 0
     header = _HEADER.unpack_from(image)

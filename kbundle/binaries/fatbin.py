@@ -22,12 +22,15 @@ class Member(NamedTuple):
 
 
 def cubins(data: bytes) -> Iterator[Member]:
-    """This and `unpack` raise ValueError. `data` may be fatbins in a row."""
+    """Yield the cubins in a fatbin, or in several fatbins in a row.
+
+    Malformed data raises ValueError, here or from a member's `unpack`.
+    """
     return _of_kind(_CUBIN, data)
 
 
 def ptx(data: bytes) -> Iterator[Member]:
-    """As `cubins`, for the members that are PTX text."""
+    """Yield the members that are PTX text, in the same way as `cubins`."""
     return _of_kind(_PTX, data)
 
 
@@ -58,7 +61,7 @@ def _members(wanted: int, data: bytes, start: int, end: int) -> Iterator[Member]
 
 
 def _unpack(packed: bytes, flags: int, size: int) -> bytes:
-    import cramjam  # Late, since only compressed fatbins need it.
+    import cramjam  # Imported late, since only compressed fatbins need it.
 
     try:
         if flags & _LZ4:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from kbundle.binaries import elf, fatbin
 
 _FATBIN = fatbin.MAGIC + b"\x01\x00\x10\x00"
-"""With its version and the size of its header, so that other data is not taken for one."""
+"""A fatbin's magic, version and header size. The magic alone could occur in other data."""
 _CUBIN = re.compile(re.escape(elf.MAGIC) + rb".{14}\xbe\x00.{44}", re.S)
 _TABLES = struct.Struct("<32xQQ6xHHHH")
 _PTX_KERNEL = re.compile(rb'//[^\n]*|/\*.*?\*/|"[^"\n]*"|\.entry\s+([\w$%]+)', re.S)
@@ -17,9 +17,9 @@ _MALFORMED = ValueError, LookupError, struct.error
 
 
 def kernels(image: bytes) -> set[str]:
-    """The symbols of the kernels in host code, a fatbin, a cubin or PTX, on any target.
+    """Return the symbols of the kernels in host code, a fatbin, a cubin or PTX, for any target.
 
-    A part that is malformed adds none.
+    A malformed part is skipped.
     """
     if not image.startswith((elf.MAGIC, fatbin.MAGIC)):
         return _in_ptx(image)
@@ -31,7 +31,7 @@ def kernels(image: bytes) -> set[str]:
 
 
 def modules(image: bytes) -> Iterator[bytes]:
-    """Each cubin in `image`, unpacked, and the PTX of each fatbin that has no cubin."""
+    """Yield each cubin in `image`, unpacked, and the PTX of each fatbin that has no cubin."""
     for part in _parts(image):
         if part.startswith(elf.MAGIC):
             yield part
@@ -42,7 +42,7 @@ def modules(image: bytes) -> Iterator[bytes]:
 
 
 def _parts(image: bytes) -> Iterator[bytes]:
-    """Each fatbin in `image`, and each cubin that is in no fatbin. It may be one itself."""
+    """Yield each fatbin in `image`, and each cubin outside a fatbin. That may be all of `image`."""
     position = 0
     while position < len(image):
         start = image.find(_FATBIN, position)

@@ -1,4 +1,4 @@
-"""A bundle as a sorted table of records. No byte is used before its SHA-256 has been checked.
+"""Reads a bundle as a sorted table of records. No byte is used before its SHA-256 is checked.
 
 Opening reads the header and the root. A look-up reads one page, however many records there are.
 """
@@ -55,7 +55,7 @@ class Container:
             self._pages: list[Any] = typed(root["pages"], list)
 
     def get(self, key: Key) -> Any:
-        """The record under `key`, or None. Call this and `scan` inside `decoding`."""
+        """Return the record under `key`, or None. Call this and `scan` inside `decoding`."""
         if (number := self._page_of(key)) < 0:
             return None
         keys, values = self._page(number)
@@ -63,7 +63,7 @@ class Container:
         return values[index] if index < len(keys) and keys[index] == key else None
 
     def scan(self, under: Key, start: Key | None = None) -> Iterator[tuple[Key, Any]]:
-        """The records whose keys begin with `under`, in order, from `start` on."""
+        """Yield the records whose keys begin with `under`, in order, from `start` on."""
         start = start or under
         for number in range(max(self._page_of(start), 0), len(self._pages)):
             keys, values = self._page(number)
@@ -102,16 +102,20 @@ class Container:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Report records that pass their checksum and still make no sense as damage."""
+        """Raise BundleDamagedError for a record that passes its checksum and cannot be decoded."""
         try:
             yield
         except _MALFORMED as error:
             raise self.damaged(f"its index is malformed ({error!r:.200})") from None
         except OSError as error:
-            raise BundleError(f"{self.label}: cannot read: {error.strerror}.") from None
+            raise BundleError(
+                f"{self.label}: cannot read: {error.strerror}.",
+                "Check that the path names a bundle file, on a disk that can be read.",
+            ) from None
 
     def _open(self, path: str | os.PathLike[str]) -> None:
-        # One descriptor and `pread`: it outlives a redeployment, and survives fork and threads.
+        # An open descriptor still reads the old file after a redeployment replaces it. `pread`
+        # keeps no position, so threads and forked processes can share the descriptor.
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError as error:

@@ -20,6 +20,7 @@ from kbundle.model.rules import Rules
 from kbundle.model.source_info import SourceInfo
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
+from kbundle.model.uncaptured import Uncaptured
 from kbundle.model.winners import Winner
 
 MAGIC = b"\x89KBUNDLE"
@@ -30,7 +31,7 @@ HEADER_SIZE = HEADER.size + hashlib.sha256().digest_size
 MAX_MODULE = 256 << 20
 MAX_PAGE = 16 << 20
 MAX_TOTAL = 16 << 30
-"""Of all modules together, unpacked."""
+"""The limit for all modules together, unpacked."""
 MAX_CHAIN = 8
 """The most parts that are unpacked to read one module."""
 
@@ -52,7 +53,7 @@ class Part(NamedTuple):
 
 
 def compression_dictionary(base: bytes | None) -> zstandard.ZstdCompressionDict | None:
-    """A similar module, as the history that a frame may copy from."""
+    """Make a similar module into a zstandard dictionary, which a frame may copy bytes from."""
     if base is None:
         return None
     return zstandard.ZstdCompressionDict(base, dict_type=zstandard.DICT_TYPE_RAWCONTENT)
@@ -64,7 +65,7 @@ class Origin(Record):
 
     toolchain: Mapping[str, str] = field(default_factory=dict)
     source_info: Mapping[str, SourceInfo] = field(default_factory=dict, metadata=stored("surveys"))
-    """By kernel table, so that a recipe can be completed again without its sources."""
+    """What each kernel table's sources declare, so that a recipe can be read without them."""
     inputs: Mapping[str, Any] = field(default_factory=dict)
     """Digests that tell whether the recipe or a source has changed since."""
 
@@ -75,15 +76,18 @@ class Capture(CaptureSettings):
 
     targets: frozenset[Target] = frozenset()
     devices: frozenset[Profile] = frozenset()
-    """Those that the workloads were replayed for. Empty if the bundle does not say."""
+    """The cards that the workloads were replayed for. Empty if the bundle does not say."""
     aliases: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
-    """By a digest of definitions that names no module, the modules of each such that is shipped."""
+    """Finds a kernel whose module was renamed. A key is a digest of definitions without their
+    module names, and its value has the module names of each shipped kernel with that digest."""
     decided: str | None = None
-    """A digest of its decisions, or empty. None if its traces did not record them."""
+    """A digest of the decisions, or empty if there are none. None if no trace recorded them."""
     idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
     """The digests of definitions that the workloads had compiled, and never used."""
     releases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Of each JIT that the workloads used, those that they were replayed with."""
+    """For each JIT that the workloads used, the releases that they were replayed with."""
+    uncaptured: frozenset[Uncaptured] | None = field(default=None, metadata=stored(sparse=True))
+    """The kernels that the replays left to their JITs. None if the traces did not record them."""
 
 
 def family_record(family: Family) -> tuple[Key, dict[str, Any]]:
@@ -122,7 +126,7 @@ def variant_record(variant: Variant) -> tuple[Key, dict[str, Any]]:
 
 
 def variant_from_record(key: Key, data: Any, rules: Rules | None = None) -> Variant:
-    """A declared candidate needs its kernel's `rules`."""
+    """Decode a variant. A declared candidate can only be decoded with its kernel's `rules`."""
     target, made, metadata = Target.parse(key[2]), None, None
     if key[0] == "specialization":
         made = Specialization.from_json(data, Definitions(typed(key[3], str)), target.sm)

@@ -1,6 +1,6 @@
-"""One record for the many kernels of a pattern that differ in nothing but their names.
+"""Stores the kernels of a pattern as one record, where they differ only in their names.
 
-Nothing is lost: the reader gives each of them the family and the source information that it had.
+Nothing is lost: the reader gives each kernel the family and the source information that it had.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,11 +21,11 @@ _Sources = Mapping[str, SourceInfo]
 class Group:
     table: str
     names: Sequence[str]
-    """Sorted, and at least one."""
+    """The kernels' names, sorted. There is at least one."""
     family: Family
-    """Of any of them."""
+    """The family of any one member. The others differ only in name."""
     entry_targets: tuple[Target, ...] | None
-    """What the table's `SourceInfo` has for each."""
+    """Each member's value in the `entry_targets` of the table's `SourceInfo`."""
 
     def to_json(self) -> dict[str, Any]:
         own = {"names": list(_differences(self.names)), "only": encoded(self.entry_targets)}
@@ -38,7 +38,7 @@ class Group:
         return cls(table, names, family_from_record(["kernel", names[0]], data), only)
 
     def member(self, name: str) -> Family:
-        # Read again, since each expression knows its kernel's name for its errors.
+        # The record is parsed again, since each expression holds its kernel's name for its errors.
         return family_from_record(["kernel", name], family_record(self.family)[1])
 
 
@@ -63,9 +63,9 @@ def with_members(sources: _Sources, groups: Iterable[Group]) -> _Sources:
 
 
 def _differences(names: Iterable[str]) -> Iterator[int | str]:
-    """How many characters to drop from the end of the name before, and then what to add.
+    """Encode each name as how many characters to drop from the previous name, and what to add.
 
-    Generated names differ from their neighbours in the same few ways, which compress to nothing.
+    Generated names differ from their neighbours in the same few ways, so this compresses well.
     """
     previous = ""
     for name in names:
@@ -80,6 +80,7 @@ def _differences(names: Iterable[str]) -> Iterator[int | str]:
 
 
 def _names(differences: list[Any]) -> Iterator[str]:
+    """Decode what `_differences` wrote."""
     name, total = "", 0
     for dropped, added in zip(differences[::2], differences[1::2], strict=True):
         if not 0 <= dropped <= len(name) or total > MAX_MODULE:

@@ -1,4 +1,4 @@
-"""Builds as a bundle stores them: one part for each name, with its artifacts one after another."""
+"""Stores builds in a bundle: the artifacts of all builds with one name share a compressed part."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,9 +15,9 @@ from kbundle.model.records import decoded
 
 MAX_HOST_PART = 1 << 30
 MAX_HOST_TOTAL = 2 << 30
-"""Of all parts together, unpacked."""
+"""The limit for all host parts together, unpacked."""
 _BASE_SIZE = 1 << 17
-"""Enough to share much, and little to unpack before each other part."""
+"""The ideal size of a dictionary: large enough to help, and quick to unpack before each part."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class HostPart:
     tool: str
     name: str
     builds: list[Build]
-    """They come without their inputs, which only a miss needs."""
+    """The builds come without their inputs, which are read only to explain a difference."""
     part: Part | None
-    """None if none of them has an artifact."""
+    """None if no build has an artifact."""
 
     @classmethod
     def read(cls, key: Key, data: Any, unpack: Callable[[Part, Part | None], bytes]) -> "HostPart":
-        """`unpack` takes a part and another's, which the first one's frame copies from."""
+        """Decode a `host` record. `unpack` takes a part, and the part that is its dictionary."""
         tool, name = typed(key[1], str), typed(key[2], str)
         part, base = (data[field] and Part.from_json(data[field]) for field in ("part", "base"))
         if "entries" in data:
@@ -56,7 +56,10 @@ class HostPart:
 
 
 def of_version_3(entry: Any, sha256: str, size: int) -> Build:
-    """It has a key and no inputs. With no device, it is a launcher, under its kernel's digest."""
+    """Convert a host code entry of format version 3 to a build, with a key and no inputs.
+
+    An entry with no device is a launcher, and its key is its kernel's digest.
+    """
     device = decoded(Profile | None, entry["device"])
     tool, name, key, variant = (typed(entry[f], str) for f in ("jit", "name", "key", "variant"))
     artifact = Artifact("version 3" if device else "launcher", sha256, typed(size, int))
@@ -72,7 +75,10 @@ class HostRecord(NamedTuple):
 
 
 def host_records(builds: Iterable[Build]) -> Iterator[list[HostRecord]]:
-    """For each tool. The first is the best base for the rest: a tool's artifacts are much alike."""
+    """Yield each tool's records, starting with the best compression dictionary for the others.
+
+    One tool's artifacts are much alike, so they compress well against each other.
+    """
     ordered = sorted((build for build in builds if build.artifacts or build.cause), key=_key)
     for _, own in groupby(ordered, key=lambda build: build.tool):
         records = (_record(key, list(named)) for key, named in groupby(own, key=_key))
@@ -89,7 +95,7 @@ def _key(build: Build) -> Key:
 
 
 def _artifacts(builds: Iterable[Build]) -> Iterable[Artifact]:
-    """Each once, in the order of their part."""
+    """Return each distinct artifact, in the order in which the part stores them."""
     return {item.sha256: item for build in builds for item in build.artifacts}.values()
 
 

@@ -1,4 +1,4 @@
-"""Opens a bundle from whatever a program names it by."""
+"""Opens a bundle from a path, bytes or a package resource, and checks its pinned SHA-256."""
 
 import hashlib
 import os
@@ -14,7 +14,10 @@ _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 
 def check_pin(sha256: object) -> None:
     if sha256 is not None and not (isinstance(sha256, str) and _DIGEST.fullmatch(sha256)):
-        raise UsageError(f"sha256={sha256!r:.80} is not 64 hex digits, as `sha256sum` prints.")
+        raise UsageError(
+            f"sha256={sha256!r:.80} is not 64 hex digits.",
+            "Pass the digest that `kbundle verify` or `sha256sum` prints for the bundle.",
+        )
 
 
 def file_name(source: Any) -> str:
@@ -38,7 +41,7 @@ def open_bundle(source: Any, sha256: str | None) -> Bundle:
 
 
 def _contents(source: Any, *, whole: bool) -> Any:
-    """Bytes, or a path where the file can be read piece by piece."""
+    """Return the bundle's bytes. Unless `whole` is set, a path stays a path, to be read lazily."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if isinstance(source, str | os.PathLike):
@@ -47,7 +50,8 @@ def _contents(source: Any, *, whole: bool) -> Any:
         source = Path(source)
     if not hasattr(source, "read_bytes"):
         raise UsageError(
-            f"load takes a path, bytes or an importlib.resources object, not {source!r:.60}."
+            f"Cannot load a bundle from {source!r:.60}.",
+            "Pass a path, bytes or an importlib.resources object.",
         )
     try:
         return source.read_bytes()

@@ -1,4 +1,4 @@
-"""Reads kernels out of a bundle, lazily. It either returns the bytes written, or raises."""
+"""Reads kernels out of a bundle, lazily. A read returns the bytes that were written, or raises."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -35,7 +35,7 @@ _SHORT_SPAN = 128
 
 
 class Bundle:
-    """The `Catalog` that a file, or its bytes, provide."""
+    """A `Catalog` that reads from a bundle file, or from its bytes."""
 
     compiles = 0
 
@@ -64,33 +64,33 @@ class Bundle:
 
     @cached_property
     def capture(self) -> Capture | None:
-        """None if the recipe captured nothing."""
+        """What the bundle records about its captured kernels. None if it has no such record."""
         with self._table.decoding():
             record = self._table.get(["capture"])
             return None if record is None else Capture.from_json(record)
 
     @cached_property
     def lacks_evidence(self) -> bool:
-        """Whether its captured Triton kernels are stored without the digests that prove them right.
+        """Whether the captured Triton kernels lack the digests that show their code to be right.
 
-        The first captured kernel speaks for all, since one release of kbundle compiled them. The
-        format version says nothing: bundles of version 2 exist with and without those digests.
+        Only the first captured kernel is read, since one release of kbundle compiled them all. The
+        format version cannot tell: bundles of version 2 exist with and without the digests.
         """
         first = next(self.variants(tags=["specialization"]), None)
         made = first and first.specialization
         return bool(first and made and made.jit == "triton" and not evidence_of(first))
 
     def kernels(self, tag: str = "kernel") -> list[str]:
-        """The names of the declared kernels, or of those with another tag."""
+        """Return the names of the declared kernels, or of the kernels with another tag."""
         return sorted([*self.ungrouped(tag), *(self._members if tag == "kernel" else ())])
 
     def ungrouped(self, tag: str = "kernel") -> list[str]:
-        """Those of them that have records of their own."""
+        """Return the names of the kernels that have their own record, and are in no group."""
         with self._table.decoding():
             return [typed(key[1], str) for key, _ in self._table.scan([tag])]
 
     def families(self) -> list[Family]:
-        """Of every kind."""
+        """Return the family of every kernel, declared or captured."""
         each = (self.family(n, tag) for tag in ("kernel", "captured") for n in self.kernels(tag))
         return list(filter(None, each))
 
@@ -128,7 +128,7 @@ class Bundle:
             return None if record is None else variant_from_record(key, record)
 
     def variants(self, *under: str, tags: Iterable[str] = _VARIANT_TAGS) -> Iterator[Variant]:
-        """All, or those of a kernel, or of that for a target, or of that from some definitions."""
+        """Yield variants. `under` narrows them by kernel, then target, then definitions' digest."""
         with self._table.decoding():
             for tag in tags:
                 for key, record in self._table.scan([tag, *under]):
@@ -154,7 +154,7 @@ class Bundle:
             return Module(image or b"", typed(chain[0]["cuda"], int), variables)
 
     def parts(self) -> dict[int, Part]:
-        """Where each module is stored, and its size packed and unpacked."""
+        """Return where each module is stored, and its size packed and unpacked."""
         with self._table.decoding():
             records = self._table.scan(["module"])
             return {typed(key[1], int): Part.from_json(record["part"]) for key, record in records}
@@ -172,11 +172,11 @@ class Bundle:
 
     @cached_property
     def builds(self) -> list[Build]:
-        """Those that have artifacts, or a cause for having none. Each is read when asked for."""
+        """The builds that have artifacts, or a cause for having none. Artifacts are read lazily."""
         return [build for each in self.host_parts for build in each.builds]
 
     def inputs(self, tool: str, name: str, *key: str) -> dict[str, Inputs]:
-        """By key, those of the builds that have this name. A captured kernel's are among them."""
+        """Return the inputs of each build or captured kernel that has this name, by its key."""
         with self._table.decoding():
             records = self._table.scan(["inputs", tool, name, *key])
             return {typed(place[3], str): decoded(Inputs, inputs) for place, inputs in records}
@@ -220,7 +220,7 @@ class Bundle:
         return {name: group for group in self.groups for name in group.names}
 
     def _host_bytes(self, part: Part, base: Part | None) -> bytes:
-        """One name's artifacts are asked for one after another."""
+        """Unpack a host part. The latest is cached, since its artifacts are read in a row."""
         if not (latest := self._latest) or latest[0] != part:
             with self._table.decoding():
                 history = base and self._table.unpack(base, MAX_HOST_PART)

@@ -42,16 +42,16 @@ _SMALLEST_LEVEL, _FASTEST_LEVEL = 19, 1
 class Contents:
     name: str
     pruned: bool
-    """A pruned bundle is compressed hard. A build is a work file, and is compressed fast."""
+    """Whether this is a shipped bundle, which is compressed hard. A build is compressed fast."""
     origin: Origin = field(default_factory=Origin)
     families: Sequence[Family] = ()
     variants: Sequence[Variant] = ()
     modules: Sequence[Module] = ()
     kinds: Sequence[str] = ()
-    """For each module, a label that it shares with the neighbours which resemble it."""
+    """A label for each module. Neighbours with one label are compressed against each other."""
     capture: Capture | None = None
     groups: Sequence[Group] = ()
-    """Their kernels are not among the `families`."""
+    """Kernels that are stored in groups. They are not repeated in `families`."""
     builds: Sequence[Build] = ()
 
     @property
@@ -61,7 +61,7 @@ class Contents:
         return grouped + sum(family.built for family in self.families)
 
     def __or__(self, other: "Contents") -> "Contents":
-        """The other's modules are numbered after these."""
+        """Merge two contents. The modules of `other` are numbered after this one's."""
         own, theirs, first = vars(self.origin), vars(other.origin), len(self.modules)
         moved = (replace(v, module=v.module + first) if first else v for v in other.variants)
         return replace(
@@ -151,7 +151,7 @@ def _records(contents: Contents) -> Iterator[tuple[Key, Any]]:
 
 
 def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:
-    """Each page and its first key. Pages are short, and a large record gets one to itself."""
+    """Split records into short pages, each after its first key. A large record has its own page."""
     pages: list[tuple[Key, list[bytes]]] = []
     room = 0
     for record in records:
@@ -165,7 +165,11 @@ def _pages(records: list[tuple[Key, Any]]) -> Iterator[tuple[Key, bytes]]:
 
 
 def _bases(kinds: Sequence[str]) -> Iterator[int | None]:
-    """Chain each module to the one before it, and start again from the first of its kind."""
+    """Yield for each module the number of its compression dictionary, or None.
+
+    That is the module before it. A chain that would pass MAX_CHAIN starts again from the first
+    module of its kind.
+    """
     first = 0
     for number, kind in enumerate(kinds):
         if number == 0 or kind != kinds[number - 1]:

@@ -1,4 +1,4 @@
-"""`inspect --html`: one page, with no script and nothing to fetch."""
+"""Writes the page of `inspect --html`, which has no script and fetches nothing."""
 
 import html
 from collections import Counter
@@ -8,6 +8,7 @@ from string import Template
 
 from kbundle.cli.render import counted, size
 from kbundle.cli.render.inspection import WHOLE, whole_row
+from kbundle.cli.render.overview import NOT_RECORDED, by_cause, devices_of, package_table
 from kbundle.model.candidates import describe
 from kbundle.model.errors import UsageError
 from kbundle.pipeline.inspection import InspectReport
@@ -29,6 +30,9 @@ def write_page(report: InspectReport, path: Path) -> None:
         name=html.escape(report.name),
         tools=html.escape(tools),
         figures=_figures(report),
+        devices=html.escape(devices_of(report.summary)),
+        packages=_table(*package_table(report.summary.packages)),
+        left_out=_left_out(report),
         shipped=_shipped(report),
         sizes=_sizes(report),
         coverage=_coverage(report),
@@ -46,6 +50,13 @@ def _figures(report: InspectReport) -> _Markup:
         "buckets tuned": f"{len(report.winners):,}",
     }
     return _join(_tag("div", _tag("b", value), label) for label, value in figures.items())
+
+
+def _left_out(report: InspectReport) -> _Markup:
+    groups = by_cause(report.summary.left_out)
+    rows = ([label, ", ".join(names), cause] for (label, cause), names in groups.items())
+    listed = _table(["Kind", "Names", "Cause"], rows) if groups else _tag("p", "Nothing is listed.")
+    return listed if report.summary.records_uncaptured else _join([listed, _tag("p", NOT_RECORDED)])
 
 
 def _shipped(report: InspectReport) -> _Markup:
@@ -119,7 +130,7 @@ def _bar(value: int, most: int, behind: int = 0) -> _Markup:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> _Markup:
-    """A heading that starts with ">" aligns its column to the right."""
+    """Make an HTML table. A heading that starts with ">" aligns its column to the right."""
     kinds = ["number" if heading.startswith(">") else "" for heading in headings]
 
     def row(tag: str, cells: Iterable[object]) -> _Markup:

@@ -1,18 +1,38 @@
 """The commands that look at bundles and machines."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
 
 from kbundle.cli import options
-from kbundle.model.errors import UsageError
+from kbundle.model.errors import Error, SpellingError, UsageError
 from kbundle.system.progress import Progress
 
 _BESIDE_BUNDLE = Path("-")
 
 
+@contextmanager
+def _wrapping_errors() -> Iterator[None]:
+    """Fit an error's message into the report's width. Its JSON keeps the unbroken lines."""
+    try:
+        yield
+    except Error as error:
+        from kbundle.cli.render.columns import WIDTH, wrapped
+
+        lines = []
+        for line in str(error).splitlines():
+            indent = "  " if line.startswith(" ") else ""
+            lines += wrapped(line, WIDTH - len("error: "), indent, hanging=2 * indent)
+        error.args = ("\n".join(lines),)
+        raise
+
+
 @click.command()
 @options.bundle
+@click.argument("name", required=False)
+@click.option("--all", "everything", is_flag=True, help="List every kernel, graph and build.")
 @click.option(
     "--html",
     type=options.PATH,
@@ -22,16 +42,24 @@ _BESIDE_BUNDLE = Path("-")
     help="Also write a self-contained page.  [default: BUNDLE.html]",
 )
 @options.reporting
-def inspect(bundle: Path, html: Path | None, progress: Progress) -> object:
-    """List a bundle's candidates, with their sizes and spills."""
-    from kbundle.pipeline.inspection import inspect
+@_wrapping_errors()
+def inspect(
+    bundle: Path, name: str | None, everything: bool, html: Path | None, progress: Progress
+) -> object:
+    """Sum up what a bundle holds, and what it leaves out.
 
-    report = inspect(bundle)
+    With NAME, show the details of each kernel, graph and build whose name contains it.
+    """
+    from kbundle.pipeline.inspection import inspect, narrowed
+
+    report = whole = inspect(bundle)
+    if name is not None or everything:
+        report = narrowed(whole, bundle, name or "")
     if html:
         from kbundle.cli.page import write_page
 
         page = bundle.with_name(f"{bundle.name}.html") if html == _BESIDE_BUNDLE else html
-        write_page(report, page)
+        write_page(whole, page)
         progress.log(f"Wrote {page}")
     return report
 
@@ -40,8 +68,12 @@ def inspect(bundle: Path, html: Path | None, progress: Progress) -> object:
 @options.bundle
 @click.argument("kernel")
 @options.reporting
+@_wrapping_errors()
 def why(bundle: Path, kernel: str, progress: Progress) -> object:
-    """Say which workloads or rules keep each candidate of a kernel."""
+    """Say which workloads or rules keep each candidate of a kernel.
+
+    KERNEL is any part of the name of a kernel, graph or build.
+    """
     from kbundle.pipeline.why import why
 
     return why(bundle, kernel)
@@ -118,8 +150,8 @@ def gc(max_size: str | None, progress: Progress) -> object:
 
     try:
         limit = None if max_size is None else parse_size(max_size)
-    except ValueError as error:
-        raise UsageError(f"--max-size: {error}.") from None
+    except SpellingError as error:
+        raise UsageError(f"--max-size: {error.cause}", error.fix) from None
     return cache(limit, collect=True)
 
 

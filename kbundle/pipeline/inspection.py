@@ -1,9 +1,9 @@
-"""`inspect`, `verify` and `extract`: what is in a bundle."""
+"""Lists, checks and unpacks a bundle, for `inspect`, `verify` and `extract`."""
 
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kbundle.bundle.host_parts import HostPart
@@ -14,6 +14,8 @@ from kbundle.model.catalog import Family
 from kbundle.model.code import Variant
 from kbundle.model.encoding import digest
 from kbundle.model.targets import Target
+from kbundle.pipeline.matching import all_matches
+from kbundle.pipeline.overview import Summary, summarize
 from kbundle.pipeline.sizes import KernelSize, by_kernel, weigh
 from kbundle.system.files import write_file
 
@@ -22,6 +24,8 @@ _SUFFIXES = {"library": "so", "object": "o"}
 
 @dataclass(frozen=True)
 class Listed:
+    """One candidate for one target, as `inspect` lists it."""
+
     hash: str
     kernel: str
     params: Mapping[str, Value]
@@ -33,7 +37,7 @@ class Listed:
     registers: int
     static_shared: int
     dynamic_shared: int
-    """What every launch needs, where the compiler says."""
+    """The dynamic shared memory that every launch needs, if the compiler states it."""
     local: int
     max_threads: int | None
     code: str
@@ -43,6 +47,7 @@ class Listed:
     identity: str
 
     def is_like(self, other: "Listed") -> bool:
+        """Whether both have the same code, and are launched in the same way."""
         if self._interface != other._interface:
             return False
         if self.identity and other.identity:
@@ -88,6 +93,8 @@ class Listed:
 
 @dataclass(frozen=True)
 class Won:
+    """The config that tuning chose for one bucket on one device."""
+
     kernel: str
     device: str
     target: Target
@@ -111,7 +118,7 @@ class ListedHostCode:
     devices: list[str]
     bytes: int
     keys: str
-    """A digest of what it was made from. Its bytes differ from one `ship` to the next."""
+    """A digest of the inputs. The host code's own bytes differ from one `ship` to the next."""
 
     @classmethod
     def of(cls, found: HostPart) -> "ListedHostCode":
@@ -168,6 +175,10 @@ class InspectReport:
     winners: list[Won]
     host_code: list[ListedHostCode]
     builds: list[ListedBuilds]
+    host_code_bytes: int
+    summary: Summary
+    matching: str | None = None
+    """The part of a name whose details were asked for. Empty asks for all, and None for none."""
 
 
 @dataclass(frozen=True)
@@ -200,6 +211,31 @@ def inspect(path: Path) -> InspectReport:
         winners=[won for family in families for won in winners_of(family)],
         host_code=[ListedHostCode.of(found) for found in _host_code(bundle)],
         builds=[ListedBuilds.of(p) for p in bundle.host_parts if any(b.files for b in p.builds)],
+        host_code_bytes=_host_code_bytes(bundle),
+        summary=summarize(bundle, weighed),
+    )
+
+
+def narrowed(report: InspectReport, path: Path, part: str) -> InspectReport:
+    """Keep only the entries whose names contain `part`. The totals still cover the whole bundle."""
+    summary = report.summary
+    names = {
+        *report.built,
+        *(item.name for item in report.host_code),
+        *(item.name for item in report.builds),
+        *(item.name for item in summary.left_out),
+    }
+    kept = set(all_matches(path, part, names)) if part else names
+    return replace(
+        report,
+        built={name: count for name, count in report.built.items() if name in kept},
+        sizes=[item for item in report.sizes if item.kernel in kept],
+        candidates=[item for item in report.candidates if item.kernel in kept],
+        winners=[item for item in report.winners if item.kernel in kept],
+        host_code=[item for item in report.host_code if item.name in kept],
+        builds=[item for item in report.builds if item.name in kept],
+        summary=replace(summary, left_out=[item for item in summary.left_out if item.name in kept]),
+        matching=part,
     )
 
 
@@ -207,15 +243,19 @@ def _host_code(bundle: Bundle) -> list[HostPart]:
     return [found for found in bundle.host_parts if any(b.needs_consent for b in found.builds)]
 
 
+def _host_code_bytes(bundle: Bundle) -> int:
+    return sum(found.part.stored for found in _host_code(bundle) if found.part)
+
+
 def _releases(bundle: Bundle) -> dict[str, str]:
-    """Of the JITs that compile nothing themselves, each under the name of its package."""
+    """Return the releases of the JITs that are not in the toolchain, by distribution name."""
     own = bundle.capture.releases if bundle.capture else {}
     names = {jit: JITS[jit].distributions[0] if jit in JITS else jit for jit in own}
     return {names[jit]: " and ".join(own[jit]) for jit in own if jit not in bundle.origin.toolchain}
 
 
 def winners_of(family: Family) -> Iterator[Won]:
-    """Those that won a race, and the decisions that were taken. These have no hash."""
+    """Yield the winners of a kernel's races, and its decisions. A decision has an empty hash."""
     for winner in family.winners:
         if winner.config is not None and (winner.candidate or winner.timings):
             key, times = winner.key, (winner.time_us, winner.default_us)
@@ -228,12 +268,11 @@ def verify(path: Path) -> VerifyReport:
     bundle.verify()
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-    host = sum(found.part.stored for found in _host_code(bundle) if found.part)
-    return VerifyReport(path, bundle.size, sha256, len(bundle.parts()), host)
+    return VerifyReport(path, bundle.size, sha256, len(bundle.parts()), _host_code_bytes(bundle))
 
 
 def extract(path: Path, folder: Path) -> ExtractReport:
-    """Write each module under its first kernel, target and number, and each build's files."""
+    """Write each module as a cubin named after its first kernel, and the files of each build."""
     bundle = Bundle(path)
     bundle.verify()
     files: dict[int, Path] = {}
@@ -253,6 +292,7 @@ def extract(path: Path, folder: Path) -> ExtractReport:
 
 
 def _plain(name: str) -> str:
+    """Make a name safe to use as part of a file name."""
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:100]
 
 

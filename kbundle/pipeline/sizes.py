@@ -17,7 +17,7 @@ class KernelSize:
 
 
 def weigh(bundle: Bundle) -> list[tuple[Variant, int]]:
-    """Each candidate's part of its module's compressed size, in proportion to its code."""
+    """Pair each variant with its share of its module's compressed size, by the size of its code."""
     variants, parts = list(bundle.variants()), bundle.parts()
     code: Counter[int] = Counter()
     for variant in variants:

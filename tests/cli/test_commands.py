@@ -74,9 +74,10 @@ def test_progress_is_bars_on_a_terminal_and_lines_in_a_log(shipped):
 
 def test_inspect_draws_bars_flags_spills_and_leaves_names_as_text(shipped):
     text = shipped.run("inspect", sample.BUNDLE).stdout
-    assert "█" * 28 in text
-    assert f"Spill    {HOSTILE} for sm_90 spills to 400 bytes" in text
-    assert text.count("Spill") == 1
+    assert "█" * 16 in text
+    assert f"Spills   to local memory in 1 kernel: {HOSTILE}\n" in text
+    assert "spills to 400 bytes" in shipped.run("inspect", sample.BUNDLE, HOSTILE).stdout
+    assert shipped.run("inspect", sample.BUNDLE, "--all").stdout.count("spills") == 1
 
 
 def test_the_page_is_self_contained_and_leaves_names_as_text(shipped):
@@ -99,7 +100,7 @@ def test_why_names_the_workloads_and_rules(shipped):
         "keep = true"
     ]
     assert "no workload launches it" in shipped.run("why", "old.kbundle", "fill").stdout
-    assert "Did you mean 'scale'?" in shipped.fails("why", sample.BUNDLE, "scal", status=2)
+    assert "Did you mean 'scale'?" in shipped.fails("why", sample.BUNDLE, "scael", status=2)
 
 
 def test_diff_shows_added_dropped_and_recompiled_candidates(shipped):

@@ -247,7 +247,7 @@ def test_reports_and_misses_show_only_the_constants_that_vary(shipped):
     shipped.write({"other.py": sample.workload("scale('int32', 8)")})
     (miss,) = shipped.json("check", "--", "python", "other.py", status=1)["misses"]
     assert "has no scale with T=int, ... for sm_90 (it has (T=float, ...))" in miss["message"]
-    assert "CONSTANT" not in shipped.run("inspect", sample.BUILD).stdout
+    assert "CONSTANT" not in shipped.run("inspect", sample.BUILD, "--all").stdout
     assert "CONSTANT_19" in json.dumps(shipped.json("inspect", sample.BUILD))
 
 

@@ -133,7 +133,8 @@ def test_handles_settings_and_background_compiles_need_no_tool(program):
     served = shipped(program, body).served("production")
     assert (served.result, served.names()) == ([True, True, 1, 1 << 22], ["fill", "product"])
     listed = program.json("inspect", "app.kbundle")["candidates"][-1]
-    assert f" {listed['dynamic_shared']} " in program.run("inspect", "app.kbundle").stdout
+    details = program.run("inspect", "app.kbundle", "product").stdout
+    assert f" {listed['dynamic_shared']} " in details
 
 
 def test_the_first_kernel_that_is_left_to_triton_may_take_a_descriptor(program):

@@ -219,7 +219,7 @@ def test_without_consent_no_command_unpickles_a_graph(app, monkeypatch):
     trace["captured"] |= own | {"artifacts": write_beside(path, builds)}
     path.write_text(json.dumps(trace))
     app.json("prune")
-    assert "main.dynamic" in app.run("inspect", "app.kbundle").stdout
+    assert "main.dynamic" in app.run("inspect", "app.kbundle", "--all").stdout
     app.json("verify", "app.kbundle")
     assert "main.trained" in app.run("diff", "old.kbundle", "app.kbundle").stdout
     app.json("extract", "app.kbundle", "cubins")
