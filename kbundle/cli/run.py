@@ -53,7 +53,7 @@ def run(
     from kbundle.providers.captured.options import ServeOptions
 
     if not command:
-        raise click.UsageError("There is no command to run. Give one after `--`.")
+        _fail(UsageError("There is no command to run.", "Give one after `--`."), 2)
     try:
         environment = prepare(ServeOptions.of(bundle, only=only or None, **rest), command[0])
     except Error as error:

@@ -10,6 +10,7 @@ from typing import Any
 from kbundle.model.candidates import describe
 from kbundle.model.errors import NoDriverError
 from kbundle.model.recipe import ParsedRecipe, Workload
+from kbundle.model.warning import warning
 from kbundle.pipeline import running, workloads
 from kbundle.pipeline.project import Project
 from kbundle.runtime.devices import driver
@@ -38,8 +39,8 @@ def require_gpu() -> None:
     except NoDriverError as error:
         raise NoDriverError(
             f"Tuning needs a GPU, and nothing was written. {error.cause}",
-            "Run this on a machine that has a GPU. Until they are tuned, buckets take the first "
-            "valid candidate.",
+            "Run this on a machine that has a GPU, or see `kbundle doctor` if this one has. Until "
+            "they are tuned, buckets take the first valid candidate.",
         ) from None
 
 
@@ -132,5 +133,5 @@ class _Watcher:
         elif kind == "poisoned":
             self.poisoned = True
             self._progress.log(f"  {text}")
-        elif (note := f"{subject}: {text}") not in self._report.notes:
+        elif (note := warning(event["name"], f"{subject}: {text}")) not in self._report.notes:
             self._report.notes.append(note)

@@ -19,7 +19,7 @@ def run_to_end(command: Sequence[str], environment: Mapping[str, str]) -> int:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     child = os.posix_spawnp(
-        command[0], command, environment, setsigmask=mask, setsigdef=IGNORED_BY_PYTHON
+        command[0], [*command], environment, setsigmask=mask, setsigdef=IGNORED_BY_PYTHON
     )
     while True:
         sent = signal.sigwaitinfo(awaited)

@@ -22,8 +22,11 @@ def render(report: ShipReport) -> None:
         from kbundle.cli.render import tune  # It imports the tuner, which most runs do not need.
 
         tune.render(report.tune)
-    # The check runs the same workloads, so it drops the same files.
-    checked = report.check and replace(report.check, discarded=[])
+    # The check runs the same workloads, so it drops the same files and repeats some warnings.
+    said = {note for part in (report.replay, report.prune) if part for note in part.notes}
+    checked = report.check and replace(
+        report.check, discarded=[], notes=[n for n in report.check.notes if n not in said]
+    )
     for stage, part in ((replay, report.replay), (prune, report.prune), (check, checked)):
         if part:
             stage.render(part)

@@ -85,5 +85,5 @@ class Language:
         return program.bind(params)
 
     def typed(self, program: Program, params: Mapping[str, Value], function: Function) -> Function:
-        """Add to a candidate's function the types that only its table knows. Raises ValueError."""
+        """Add to a candidate's function the types that only its table knows. Raises RecipeError."""
         return function

@@ -33,7 +33,8 @@ class _Candidate(Entrant):
     @classmethod
     def of(cls, choice: Choice) -> "_Candidate":
         rules, params = choice.family.rules, choice.variant.candidate.params
-        shape = tuple(rule.text for rule in (*rules.grid, *rules.block, rules.shared) if rule)
+        geometry = *rules.grid, *rules.block, rules.shared, *rules.cluster
+        shape = (*(rule.text for rule in geometry if rule), *["cooperative"] * rules.cooperative)
         return cls(choice.variant, {name: params[name] for name in rules.tune.names}, shape, choice)
 
 
