@@ -43,6 +43,8 @@ def shipped_library_computes_what_a_built_one_does(program, details):
         raise Skipped(why_no_toolkit())
     if not (tools.cxx and tools.ninja):
         raise Skipped("torch needs a C++ compiler and ninja to build the stock extension.")
+    # torch takes the wrong folder for the toolkit if nvcc is a script or a link.
+    program.stock_variables["CUDA_HOME"] = tools.root
     # With no nvcc and an empty cache, the library can come only from the bundle.
     cache = str(program.folder / "production-cache")
     served = program.served("--host-code", KBUNDLE_NVCC="", KBUNDLE_CACHE=cache)

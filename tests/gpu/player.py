@@ -59,15 +59,9 @@ def install(ir_path, broken=None, fault=None):
             _axpy(arguments, memory_for(name))
 
     interpreter.BUDGET = 1 << 40
-    # Inductor allocates past the dispatcher, and torch's operators would find no values there.
-    torch._C._dynamo.guards._empty_strided_cuda = _empty_strided
     Double.attach().on_launch = _or_exit(play_triton)
     # The stand-in for the CUDA runtime passes no launch on to the driver.
     core.set_hooks(launch=_or_exit(play_extension))
-
-
-def _empty_strided(shape, strides, dtype):
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
 
 
 class _Memory(Memory):
@@ -85,13 +79,25 @@ class _Memory(Memory):
 
 def _storage_at(address, _writing):
     """A CUDA graph also uses memory that no tensor owns, which only torch's allocator knows."""
-    if block := blocks.find(address):
+    if block := blocks.find(address) or _track_argument(address):
         return Storage(block.address, block.size, blocks.content(block.address, block.size), block)
     for segment in torch.cuda.memory_snapshot():
         for part in segment["blocks"]:
             start, size = part["address"], part["size"]
             if start <= address < start + size:
                 return Storage(start, size, blocks.content(start, size), Validity(size, real=True))
+    return None
+
+
+def _track_argument(address):
+    """Inductor allocates past the dispatcher, so torch's operators know nothing of its buffers."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_qualname == "CachingAutotuner.run":
+            for argument in filter(torch.is_tensor, frame.f_locals["args"]):
+                storage = argument.untyped_storage()
+                holds = 0 <= address - storage.data_ptr() < storage.nbytes()
+                if holds and blocks.is_worth_tracking(storage):
+                    return blocks.add(storage, on_host=False)
     return None
 
 

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -53,6 +53,8 @@ class Program:
     """The seconds that one command may take."""
     capture: str = ""
     """The lines of the recipe's `[capture]`."""
+    stock_variables: dict[str, str] = field(default_factory=dict)
+    """What the program needs in its environment to run without kbundle."""
 
     def run(self, step, *words, **variables):
         """Run Python in the step's own copy of the project, which has its own JIT caches."""
@@ -95,7 +97,7 @@ class Program:
 
     @cached_property
     def stock(self):
-        return self._outcome("stock")
+        return self._outcome("stock", **self.stock_variables)
 
     def served(self, *flags, **variables):
         """Run the program on its bundle, in a new folder. A miss is an error."""

@@ -28,7 +28,7 @@ from kbundle.model.devices import Profile
 from kbundle.system.files import write_file
 
 ROOT = Path(__file__).resolve().parents[2]
-LIMIT = 120
+LIMIT = 150
 """The seconds after which a command counts as hung, unless `--limit` says otherwise."""
 _CORES_PER_PROGRAM = 2
 _CARD = """

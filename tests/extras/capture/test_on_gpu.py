@@ -8,7 +8,7 @@ import pytest
 from kbundle.runtime.devices import driver
 from tests.gpu import examples
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.needs("torch", "triton")]
 
 
 @pytest.fixture(
