@@ -3,28 +3,15 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from kbundle.model.errors import listing
 from kbundle.model.warning import warning
-from kbundle.recording.journal import Entries, of_kind
-
-
-@dataclass(frozen=True, order=True)
-class Uncaptured:
-    """A kernel that the bundle leaves out, so that production will compile it."""
-
-    kernel: str
-    cause: str
-
-
-def uncaptured(entries: Entries) -> list[Uncaptured]:
-    return sorted({Uncaptured(item["kernel"], item["cause"]) for item in of_kind("left", entries)})
+from kbundle.recording.journal import Entries, of_kind, uncaptured_in
 
 
 def _of_uncaptured(entries: Entries) -> Iterator[str]:
-    found = uncaptured(entries)
+    found = uncaptured_in(entries)
     for cause in dict.fromkeys(item.cause for item in found):
         names = listing([item.kernel for item in found if item.cause == cause], most=8)
         yield f"The bundle leaves out {names}, so production still compiles: {cause}"

@@ -14,6 +14,7 @@ from kbundle.model.devices import BUILT_IN, Profile, typical_device
 from kbundle.model.encoding import digest
 from kbundle.model.errors import RecordError
 from kbundle.model.recipe import ParsedRecipe, RecipeBase, Workload
+from kbundle.model.uncaptured import Uncaptured
 from kbundle.model.warning import warning
 from kbundle.pipeline import empty_runs, remarks, workloads
 from kbundle.pipeline.command_flags import NO_FLAGS, CommandFlags, flags_of
@@ -21,7 +22,7 @@ from kbundle.pipeline.project import Project
 from kbundle.pipeline.running import Run
 from kbundle.providers.provider import Remaining
 from kbundle.recording import artifacts
-from kbundle.recording.journal import of_kind
+from kbundle.recording.journal import of_kind, uncaptured_in
 from kbundle.recording.traces import Trace
 from kbundle.recording.uses import uses_by_device
 from kbundle.system.progress import SILENT, Progress
@@ -47,7 +48,7 @@ class ReplayReport:
     compiled: int = 0
     """Candidates and builds that were compiled so that the workloads could go on."""
     notes: list[str] = field(default_factory=list)
-    uncaptured: list[remarks.Uncaptured] = field(default_factory=list)
+    uncaptured: list[Uncaptured] = field(default_factory=list)
     discarded: list[str] = field(default_factory=list)
     """The files whose changes were thrown away, as a dry run's writes are."""
     builds: int = 0
@@ -103,7 +104,7 @@ def replay(
     notes += _borrowed_memory_warnings(project) if recipe.capture and not on_device else ()
     removed = list(_remove_leftovers(project)) if is_whole else []
     replayed = [_summary(trace, recipe.trace_folder / trace.file_name) for trace in traces]
-    left = remarks.uncaptured(entries), remarks.discarded(entries, recipe.folder), _builds(traces)
+    left = uncaptured_in(entries), remarks.discarded(entries, recipe.folder), _builds(traces)
     remaining = [item for provider in project.providers for item in provider.remaining(entries)]
     counts = _candidates(traces), removed, len(compiled)
     return ReplayReport(replayed, *counts, notes, *left, remaining)

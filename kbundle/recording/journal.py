@@ -15,6 +15,7 @@ from typing import Any
 
 from kbundle.model.builds import Build
 from kbundle.model.encoding import compact
+from kbundle.model.uncaptured import Uncaptured
 from kbundle.system.files import write_file
 from kbundle.system.locks import Lock
 
@@ -86,3 +87,8 @@ def _with_bytes(build: Build, folder: Path) -> Build:
 
 def of_kind(kind: str, entries: Entries) -> Iterator[dict[str, Any]]:
     return (item for item, _ in entries if item["kind"] == kind)
+
+
+def uncaptured_in(entries: Entries) -> list[Uncaptured]:
+    """Return the kernels that the workloads left to their JITs, each once."""
+    return sorted({Uncaptured(item["kernel"], item["cause"]) for item in of_kind("left", entries)})

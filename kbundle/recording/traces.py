@@ -17,6 +17,7 @@ from kbundle.model.records import Record, stored
 from kbundle.model.rules import Rules
 from kbundle.model.tags import NEWEST_VERSION
 from kbundle.model.targets import fitting
+from kbundle.model.uncaptured import Uncaptured
 from kbundle.model.winners import Winner, applicable
 from kbundle.recording import artifacts
 from kbundle.recording.uses import Use
@@ -72,6 +73,8 @@ class CaptureDigest(Record):
     """The release of each JIT that the workload used."""
     beside: str | None = field(default=None, metadata=stored("artifacts", sparse=True))
     """The name of the file that has the inputs and bytes of the builds."""
+    uncaptured: frozenset[Uncaptured] | None = field(default=None, metadata=stored(sparse=True))
+    """The kernels that production will compile itself. Older traces do not record them."""
 
     def whole_builds(self, path: Path) -> Sequence[Build]:
         """Return the builds with their inputs and bytes, given the `path` of the trace."""

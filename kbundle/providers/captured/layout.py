@@ -94,6 +94,7 @@ def lay_out(
         aliases=_aliases(variants),
         decided=decided,
         idle=needs.idle - {result.wanted.definitions.digest for result in results},
+        uncaptured=needs.uncaptured,
         releases={jit: tuple(sorted(own)) for jit, own in needs.releases.items()},
     )
     return Contents(name, False, Origin(toolchain), families, variants, [*numbers], kinds, capture)

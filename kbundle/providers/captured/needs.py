@@ -13,6 +13,7 @@ from kbundle.model.devices import Profile
 from kbundle.model.encoding import compact, reading_record
 from kbundle.model.errors import listing
 from kbundle.model.specializations import Constant, Specialization
+from kbundle.model.uncaptured import Uncaptured
 from kbundle.model.winners import Winner
 from kbundle.providers.captured import variation
 from kbundle.providers.captured.jobs import backend_of
@@ -46,6 +47,9 @@ class Needs:
         traces = selection.traces
         self._captures = {path: trace.capture for path, trace in traces.items() if trace.capture}
         self.idle = frozenset[str]().union(*(item.idle for item in self._captures.values()))
+        left = [c.uncaptured for c in self._captures.values() if c.uncaptured is not None]
+        is_known = len(left) == len(self._captures)
+        self.uncaptured = frozenset[Uncaptured]().union(*left) if is_known else None
         self.releases: defaultdict[str, set[str]] = defaultdict(set)
         for capture in self._captures.values():
             for jit, release in capture.releases.items():

@@ -49,7 +49,7 @@ from kbundle.providers.provider import (
     Selection,
     Task,
 )
-from kbundle.recording.journal import Entries, of_kind
+from kbundle.recording.journal import Entries, of_kind, uncaptured_in
 from kbundle.recording.traces import CaptureDigest, Trace
 from kbundle.system.frames import shorten
 from kbundle.toolkit import loading
@@ -160,8 +160,9 @@ class Captured(Provider):
         releases = {e["jit"]: e["release"] for e in of_kind("release", entries) if e["jit"] in used}
         waited = frozenset(entry["digest"] for entry in of_kind("waited", entries))
         idle = waited - {wanted.definitions.digest for wanted in asked}
+        left = frozenset(item.portable() for item in uncaptured_in(entries))
         capture = CaptureDigest(
-            self._digest(trace.device), files, own, True, builds, idle, releases
+            self._digest(trace.device), files, own, True, builds, idle, releases, uncaptured=left
         )
         return replace(trace, capture=capture)
 

@@ -8,7 +8,7 @@ from kbundle.model.builds import distinct
 from kbundle.model.captured import answers_alike
 from kbundle.providers.captured.jobs import Compiled
 from kbundle.providers.provider import Remaining, Saving
-from kbundle.recording.journal import Entries, of_kind
+from kbundle.recording.journal import Entries, of_kind, uncaptured_in
 from kbundle.recording.traces import Trace
 from kbundle.toolkit import compile_times
 from kbundle.toolkit.building import TOOL
@@ -31,13 +31,13 @@ def savings_of(trace: Trace, results: Sequence[Compiled]) -> Iterator[Saving]:
 
 def remaining(entries: Entries) -> Iterator[Remaining]:
     """What the workloads compiled or traced and the bundle will not hold, by the key to change."""
-    left = [*of_kind("left", entries)]
-    lacks_key = {item["kernel"] for item in left if "host_code" in item["cause"]}
+    left = uncaptured_in(entries)
+    lacks_key = {item.kernel for item in left if "host_code" in item.cause}
     builds = distinct(item["build"] for item in of_kind("build", entries))
     groups = [
         ("compile", lacks_key, "host_code"),
         ("compile", {item["kernel"] for item in of_kind("skipped", entries)}, "skip"),
-        ("compile", {item["kernel"] for item in left} - lacks_key, None),
+        ("compile", {item.kernel for item in left} - lacks_key, None),
         ("trace", {item["name"] for item in of_kind("unkept", entries)}, "host_code"),
         ("trace", {build.name for build in builds if build.device and build.cause}, None),
     ]
