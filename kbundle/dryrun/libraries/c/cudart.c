@@ -190,8 +190,9 @@ cudaError_t cudaMallocManaged(void **address, size_t size, unsigned flags) {
     DRIVER(dry_allocate(address, size, MANAGED, current_device()));
 }
 
+/* Pinned memory belongs to the current device, which torch gives to a tensor that views it. */
 cudaError_t cudaMallocHost(void **address, size_t size) {
-    DRIVER(dry_allocate(address, size, PINNED, 0));
+    DRIVER(dry_allocate(address, size, PINNED, current_device()));
 }
 
 cudaError_t cudaHostAlloc(void **address, size_t size, unsigned flags) {
@@ -203,7 +204,7 @@ cudaError_t cudaHostGetDevicePointer(void **address, void *host, unsigned flags)
 }
 
 cudaError_t cudaHostRegister(void *address, size_t size, unsigned flags) {
-    return dry_pin(address, size);
+    return dry_pin(address, size, current_device());
 }
 
 cudaError_t cudaHostUnregister(void *address) { return dry_unpin(address); }

@@ -93,7 +93,7 @@ typedef struct {
 int dry_allocate(void **address, size_t size, Place place, int device);
 int dry_reserve(void **address, size_t size, size_t alignment, Backing backing, int device);
 int dry_share(const void *address); /* A peer may write anywhere in its allocation from now on. */
-int dry_pin(void *address, size_t size);
+int dry_pin(void *address, size_t size, int device);
 int dry_unpin(void *address);
 int dry_free(void *address);
 int dry_copy(void *to, const void *from, size_t size);

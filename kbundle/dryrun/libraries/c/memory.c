@@ -129,8 +129,8 @@ int dry_free(void *address) {
     return munmap(address, find(address, true).size) ? INVALID_VALUE : 0;
 }
 
-int dry_pin(void *address, size_t size) {
-    return add((Allocation){address, size, PINNED, .registered = true});
+int dry_pin(void *address, size_t size, int device) {
+    return add((Allocation){address, size, PINNED, device, .registered = true});
 }
 
 int dry_unpin(void *address) { return find(address, true).start ? 0 : INVALID_VALUE; }
