@@ -17,7 +17,7 @@ from json import loads
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import sympy
+import sympy  # type: ignore[import-not-found]
 import torch
 from torch._functorch import partitioners
 from torch._guards import TracingContext
@@ -26,7 +26,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.sizevars import SizeVarAllocator
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from kbundle.hooks.patching import patch
+from kbundle.hooks.patching import patch, require
 from kbundle.hooks.watching import after_import
 from kbundle.jits.inductor import seen_sizes
 from kbundle.jits.triton.naming import GENERATED, kernel_name
@@ -46,6 +46,7 @@ _HEURISTICS = {
 }
 """Inductor's functions that only optimize, yet ask for a hint in the way that guards do too."""
 _SHARED_GETTERS = ("replace_backed_symbols_with_hints", "symbolic_hint", "size_hint")
+"""The getters that both guards and heuristics call. A release has only some of them."""
 _IS_TORCH_2_11 = hasattr(SizeVarAllocator, "symbolic_hint")
 _TABLE_INDEX = re.compile(r"\b(kernel|constant_args)_idx = \d+")
 """These count all of a process's calls of Triton kernels, so they depend on the order of graphs."""
@@ -69,6 +70,7 @@ _by_shape_env: WeakKeyDictionary[Any, _Hints] = WeakKeyDictionary()
 
 
 def install(answers: Answers) -> None:
+    require("torch._inductor.sizevars:SizeVarAllocator.remove_precomputed_replacements")
     stock_compile, stock_init = compile_fx._compile_fx_main, CachingAutotuner.__init__
 
     def compile_graph(graph: Any, arguments: Any, *rest: Any, **named: Any) -> Any:
@@ -116,7 +118,12 @@ def _replace_getters() -> None:
         def get_hint(self: Any, expr: Any, *args: Any, **kwargs: Any) -> Any:
             if hints := _by_shape_env.get(self.shape_env):
                 hints.were_read = True
-                is_safe = not only_for_heuristics or sys._getframe(1).f_code.co_name in _HEURISTICS
+                # A caller that accepts a fallback cannot be relying on the value either.
+                is_safe = (
+                    not only_for_heuristics
+                    or kwargs.get("fallback") is not None
+                    or sys._getframe(1).f_code.co_name in _HEURISTICS
+                )
                 if hints.shipped and is_safe and isinstance(expr, sympy.Expr):
                     expr = self.remove_precomputed_replacements(expr)
                     expr = expr.xreplace(self.shape_env.replacements).xreplace(hints.shipped)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from traceback import walk_stack
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-not-found]
 import torch
 from torch._guards import TracingContext
 
@@ -125,5 +125,5 @@ def _guards_by_symbol(shape_env: Any) -> dict[Any, set[Any]]:
         excludes_one = isinstance(guard, sympy.Ne) and not guard.atoms(sympy.Function)
         is_about_32_bits = any(abs(n) >= 2**31 - 1 for n in guard.atoms(sympy.Integer))
         if len(guard.free_symbols) == 1 and not (excludes_one or is_about_32_bits):
-            found.setdefault(*guard.free_symbols, set()).add(guard)
+            found.setdefault(next(iter(guard.free_symbols)), set()).add(guard)
     return found

@@ -131,13 +131,12 @@ class Server:
             objection = compilation.objection(found)
             if not objection and (code := bundle.code(request, found)):
                 assert code.choice is not None
-                if sizes := self._other_sizes.get(wanted.kernel):
-                    code = replace(code, choice=self._as_inexact(code.choice, sizes))
-                    assert code.choice is not None
+                sizes = self._other_sizes.get(wanted.kernel)
+                choice = self._as_inexact(code.choice, sizes) if sizes else code.choice
                 if bundle.log:
-                    bundle.log.chose(code.choice)
-                note_use(code.choice, 0)
-                return code
+                    bundle.log.chose(choice)
+                note_use(choice, 0)
+                return replace(code, choice=choice)
         if self._known_unusable(wanted, device):
             # The program expects the JIT's own error, which its front end gives with no assembler.
             compilation.front_end()
