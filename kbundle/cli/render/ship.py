@@ -5,6 +5,7 @@ from itertools import groupby
 from kbundle.cli.render import build, check, counted, duration, prune, quote, replay, say
 from kbundle.hooks.table import title_of
 from kbundle.model.errors import listing
+from kbundle.model.warning import split_warning
 from kbundle.pipeline.ship import ShipReport
 from kbundle.providers.provider import Remaining, Saving
 
@@ -22,14 +23,15 @@ def render(report: ShipReport) -> None:
         from kbundle.cli.render import tune  # It imports the tuner, which most runs do not need.
 
         tune.render(report.tune)
-    # The check runs the same workloads, so it drops the same files and repeats some warnings.
-    said = {note for part in (report.replay, report.prune) if part for note in part.notes}
-    checked = report.check and replace(
-        report.check, discarded=[], notes=[n for n in report.check.notes if n not in said]
-    )
+    # The check runs the same workloads, so it drops the same files.
+    checked = report.check and replace(report.check, discarded=[])
+    warned: set[str] = set()
     for stage, part in ((replay, report.replay), (prune, report.prune), (check, checked)):
         if part:
-            stage.render(part)
+            # A later stage may find again what an earlier one has warned of.
+            notes = [note for note in part.notes if split_warning(note)[0] not in warned]
+            warned |= {split_warning(note)[0] for note in notes} - {""}
+            stage.render(replace(part, notes=notes))
     if report.prune and report.replay and report.prune.savings and not report.error:
         _savings(report.prune.savings)
         _remaining(report.replay.remaining)
