@@ -46,6 +46,9 @@ class MissLog(Observer):
         if key in self._logged or len(self._logged) >= _MAX_LINES:
             return
         self._logged.add(key)
+        if len(self._logged) == _MAX_LINES:
+            cause = f"{VARIABLE}: this process has logged {_MAX_LINES:,} calls, and logs no more."
+            warn("miss-log-full", f"{cause} Ship with that log, and then collect another.")
         try:
             with open(self._path, "ab", buffering=0) as file:
                 file.write(request.log_line(self._bundle, reason))

@@ -8,7 +8,9 @@ import sys
 import pytest
 
 import kbundle
-from kbundle.model.requests import parse_miss_log
+from kbundle.model.devices import find_device
+from kbundle.model.requests import Request, parse_miss_log
+from kbundle.recording import misses
 from tests.runtime.probes import RECIPE, on_threads
 
 
@@ -169,3 +171,12 @@ def test_a_log_that_cannot_be_written_warns_and_the_launch_goes_on(log, pruned, 
     with pytest.warns(RuntimeWarning, match="KBUNDLE_MISS_LOG: cannot write"):
         kbundle.load(pruned)["scale"](kbundle.empty(8), 1.0, 8)
     assert len(double.launches) == 1
+
+
+def test_a_full_log_says_so_once_and_takes_no_more(log, monkeypatch):
+    monkeypatch.setattr(misses, "_MAX_LINES", 2)
+    full = misses.MissLog(str(log), "app")
+    with pytest.warns(RuntimeWarning, match="miss-log-full") as warned:  # noqa: PT031
+        for kernel in "abc":
+            full.missed(Request(kernel, find_device("h100")), kbundle.Error())
+    assert (len(warned), len(lines(log))) == (1, 2)
