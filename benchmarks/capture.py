@@ -17,7 +17,7 @@ from unittest import mock
 
 from benchmarks.report import Row, at_most, best_of, faster
 from benchmarks.served import answer
-from kbundle.hooks.watching import reaching
+from kbundle.hooks.watching import child_environment
 from tests.extras.cuda_build import machine
 
 _RECIPE = """
@@ -74,7 +74,7 @@ def run() -> Iterator[Row]:
 def _start_up() -> list[float]:
     """Of a process that imports neither Triton nor torch."""
     command = [sys.executable, "-c", "pass"]
-    watched = reaching({**os.environ, "KBUNDLE_SERVE": "[]"})
+    watched = child_environment({**os.environ, "KBUNDLE_SERVE": "[]"})
     return best_of(50, *(partial(subprocess.run, command, env=env) for env in (None, watched)))
 
 

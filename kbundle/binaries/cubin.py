@@ -69,7 +69,7 @@ class Cubin:
         return sorted(self._kernels)
 
     @cached_property
-    def is_of_tiles(self) -> bool:
+    def is_tile_ir(self) -> bool:
         """Whether the cubin was compiled from Tile IR, as cuTile's kernels are."""
         return any(symbol.name == _TILE_LAUNCH for symbol in self._symbols)
 

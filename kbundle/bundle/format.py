@@ -82,7 +82,9 @@ class Capture(CaptureSettings):
     module names, and its value has the module names of each shipped kernel with that digest."""
     decided: str | None = None
     """A digest of the decisions, or empty if there are none. None if no trace recorded them."""
-    idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
+    never_launched: frozenset[str] = field(
+        default=frozenset(), metadata=stored("idle", sparse=True)
+    )
     """The digests of definitions that the workloads had compiled, and never used."""
     releases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """For each JIT that the workloads used, the releases that they were replayed with."""

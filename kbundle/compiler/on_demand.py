@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Unit
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.planning import BuildPlan, fitted
+from kbundle.compiler.planning import BuildPlan, with_table_types
 from kbundle.compiler.pool import Pool
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -73,7 +73,7 @@ class OnDemand:
                     self._variants[kernel, target, ordinal] = refusal
                     continue
                 candidate = spec.rules.candidate(ordinal)
-                function = fitted(self.recipe, candidate, outcome.functions[entry])
+                function = with_table_types(self.recipe, candidate, outcome.functions[entry])
                 # Compare by content: the cache gives each candidate its own copy of the module.
                 number = self._numbers.setdefault((unit, outcome.module), len(self._modules))
                 if number == len(self._modules):

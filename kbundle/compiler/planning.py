@@ -62,7 +62,7 @@ class BuildPlan:
         return {unit: list(entries) for unit, entries in grouped.items()}
 
 
-def fitted(recipe: Recipe, candidate: Candidate, function: Function) -> Function:
+def with_table_types(recipe: Recipe, candidate: Candidate, function: Function) -> Function:
     """Give a compiled function its table's types, and check it against the table's `args`."""
     spec = recipe.kernels[candidate.kernel]
     table, args = f"{recipe.path}: kernels.{spec.table}", spec.rules.args

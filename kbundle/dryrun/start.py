@@ -45,12 +45,12 @@ class DryRun:
     """Whether a made-up value reads as zero. If not, reading one raises `DryRunError`."""
     shared: Path
     """A folder that every rank is given."""
-    obstacle: CannotBuild | None = _TOO_LATE
+    load_error: CannotBuild | None = _TOO_LATE
     """Why the stand-in libraries are not loaded, or None once they are."""
 
     def before_torch(self) -> None:
         """Load the stand-in libraries, unless an earlier call has."""
-        if not self.obstacle:
+        if not self.load_error:
             return
         spec = sys.modules["torch"].__spec__ if "torch" in sys.modules else find_spec("torch")
         assert spec is not None
@@ -62,9 +62,9 @@ class DryRun:
             management.load(self.profile, self.gpus)
             libraries.load_for(folder)
         except CannotBuild as reason:
-            self.obstacle = reason
+            self.load_error = reason
         else:
-            self.obstacle = None
+            self.load_error = None
 
     def after_torch(self) -> Callable[[int, bool], None] | None:
         """Patch torch for the dry run. Without stand-ins, make it stop at its first use of CUDA.
@@ -79,10 +79,10 @@ class DryRun:
                 "Upgrade it, or run `kbundle replay --on-device`.",
             )
         errors.reads_zeros = self.zeros
-        if self.obstacle:
+        if self.load_error:
             from kbundle.dryrun import refusal
 
-            refusal.install(self.obstacle, self.gpus)
+            refusal.install(self.load_error, self.gpus)
             return None
         require(*PRIVATE_NAMES)
         if hasattr(sys.modules["torch"].distributed, "ProcessGroupNCCL"):

@@ -22,7 +22,7 @@ class Jit:
         package: str | None = None,
         is_optional: bool = False,
         steps_aside: bool = False,
-        telltale: str | None = None,
+        uncaptured_glob: str | None = None,
         packs: tuple[str, ...] = (),
     ) -> None:
         """Describe a JIT whose tested releases run from `oldest` to `newest`.
@@ -40,8 +40,8 @@ class Jit:
         `steps_aside` too, the folder's `step_aside` is called, and reports only the kernels that
         the JIT really compiles.
 
-        `telltale` is a glob. A file in the JIT's cache that matches it shows that some process was
-        not captured.
+        A file in the JIT's cache that matches `uncaptured_glob` shows that some process was not
+        captured.
 
         `packs` are the modules of the JIT's optional packages of prebuilt kernels. The folder's
         `packs.seek` is called when a program first looks for one, whether or not it is installed.
@@ -51,7 +51,7 @@ class Jit:
         self.cache_variable, self.compiles_with = cache_variable, compiles_with
         self.prefix, self.package = prefix, package or module.partition(".")[0]
         self.is_optional, self.steps_aside = is_optional, steps_aside
-        self.telltale, self.packs = telltale, packs
+        self.uncaptured_glob, self.packs = uncaptured_glob, packs
 
 
 JITS = {
@@ -62,7 +62,7 @@ JITS = {
         "3.6",
         "3.9",
         cache_variable="TRITON_CACHE_DIR",
-        telltale="*.cubin",
+        uncaptured_glob="*.cubin",
     ),
     "inductor": Jit(
         "torch",

@@ -110,13 +110,13 @@ def after_import(name: str, action: Callable[[], None]) -> None:
         action()
 
 
-def awaited() -> list[str]:
+def pending_imports() -> list[str]:
     """Return the watched modules that have not been imported yet."""
     names = (name for f in sys.meta_path for name in getattr(f, "watches_for_kbundle", ()))
     return [name for name in names if name not in sys.modules]
 
 
-def reaching(environment: Mapping[Any, Any]) -> dict[Any, Any]:
+def child_environment(environment: Mapping[Any, Any]) -> dict[Any, Any]:
     """Return a copy of `environment` in which a new Python process is captured or served too."""
     text = {os.fsdecode(name): value for name, value in environment.items()}
     inherited = {name: os.environ[name] for name in VARIABLES if name in os.environ}
@@ -139,7 +139,7 @@ def _reach_children(popen: Any) -> None:
     def __init__(self: Any, *args: Any, **options: Any) -> None:
         if any(name in os.environ for name in VARIABLES) and len(args) < 11:
             given = options.get("env")
-            options["env"] = reaching(os.environ if given is None else given)
+            options["env"] = child_environment(os.environ if given is None else given)
         start(self, *args, **options)
 
     vars(__init__).update(reaches_for_kbundle=True, __wrapped__=start)

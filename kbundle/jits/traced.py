@@ -23,7 +23,7 @@ from kbundle.model.errors import Error
 from kbundle.model.specializations import Constant, Specialization
 from kbundle.model.targets import Target
 from kbundle.model.winners import TuningKey
-from kbundle.providers.captured.answers import Answers, Code, Obstacle
+from kbundle.providers.captured.answers import Answers, CaptureProblem, Code
 from kbundle.runtime.devices.current import current_device
 from kbundle.system.frames import calling_line
 from kbundle.system.locks import once
@@ -58,7 +58,7 @@ def ignoring_config_errors() -> Iterator[None]:
 
 def leave_to_jit(answers: Answers, jit: str, kernel: str, cause: str) -> None:
     """Report that a kernel is not captured, and why. Its JIT compiles it, and that is no miss."""
-    answers.cannot_capture(jit, Obstacle(kernel, *calling_line(), cause, tolerated=True))
+    answers.cannot_capture(jit, CaptureProblem(kernel, *calling_line(), cause, tolerated=True))
 
 
 @dataclass

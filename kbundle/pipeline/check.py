@@ -92,17 +92,19 @@ def check(
             f"{recipe.output.name} does not cover its workloads (misses: {len(misses)}, changed "
             f"choices: {len(changed)}). Run `kbundle ship`."
         )
-    problems += (text for provider in project.providers for text in provider.shortcomings(bundle))
+    problems += (
+        text for provider in project.providers for text in provider.unmet_requirements(bundle)
+    )
     problems += filter(None, [size_verdict(recipe, bundle, None)])
     logs = miss_logs.read_listed(recipe)
     problems += filter(None, [miss_logs.why_not_shipped(recipe, logs, bundle)])
-    doubts = [text for p in project.providers for text in p.doubts(bundle, insist=fresh)]
-    doubts += _wrong_pins(recipe.output, runs)
-    doubts += (warning("miss-log-unread", str(error)) for error in logs.errors)
+    staleness = [text for p in project.providers for text in p.staleness(bundle, insist=fresh)]
+    staleness += _wrong_pins(recipe.output, runs)
+    staleness += (warning("miss-log-unread", str(error)) for error in logs.errors)
     launches = sum(count for run in runs for entry, count in run.entries if entry["kind"] == "use")
     if fresh:
-        problems += (split_warning(text)[1] for text in doubts)
-    error, notes = "\n".join(problems) or None, [] if fresh else doubts
+        problems += (split_warning(text)[1] for text in staleness)
+    error, notes = "\n".join(problems) or None, [] if fresh else staleness
     entries = [entry for run in runs for entry in run.entries]
     notes += [*remarks.denials(entries), *logs.warnings, *map(empty_runs.warning_of, empty)]
     notes += (note for p in project.providers for note in p.notes(entries, is_whole=False))

@@ -88,7 +88,7 @@ def _fit(bundle: Bundle, device: Profile, notes: list[str]) -> Fit:
     for variant in bundle.variants():
         shipped.setdefault(variant.candidate.kernel, {})[variant.target] = variant.module
     best = {name: fitting(targets, device.sm)[:1] for name, targets in shipped.items()}
-    found = [item for provider in PROVIDERS for item in provider.misfits(bundle, device)]
+    found = [item for provider in PROVIDERS for item in provider.device_problems(bundle, device)]
     problems = [item for item in found if isinstance(item, Error)]
     try:
         for number in {shipped[name][t] for name, targets in best.items() for t in targets}:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from kbundle.model.recipe import Workload
 from kbundle.pipeline.command_flags import advising_readback_flag
 from kbundle.pipeline.stalls import Stalls
-from kbundle.system.processes import ProcessGroup, describe_exit, last_words
+from kbundle.system.processes import ProcessGroup, describe_exit, final_error
 from kbundle.system.progress import Progress
 
 _TAIL = 2000
@@ -63,12 +63,12 @@ class Child:
             output[process].append(text)
             if text.endswith("Traceback (most recent call last):"):
                 failed.append(process)
-        found = dict.fromkeys(last_words(output[process]) for process in dict.fromkeys(failed))
+        found = dict.fromkeys(final_error(output[process]) for process in dict.fromkeys(failed))
         return "\nThen: ".join(f"{text:.500}" for text in [*found][:3])
 
     def ending(self) -> str:
         """Say how the process ended, as in "exited with status 1: KeyError: 'x'"."""
-        words = self.exceptions() or f"{last_words(self.lines):.500}"
+        words = self.exceptions() or f"{final_error(self.lines):.500}"
         return f"{describe_exit(self.process.wait())}{f': {words}' if words else '.'}"
 
 

@@ -70,7 +70,7 @@ def select(project: Project, extra: Sequence[Path], *, skip_unservable: bool) ->
     given = {real: path for path in files if (real := path.resolve()) not in listed}
     # Each trace names the file of artifacts that is its own.
     given = {real: path for real, path in given.items() if path.suffix != artifacts.SUFFIX}
-    selection, folder = RecipeSelection(brought={*given.values()}), project.recipe.trace_folder
+    selection, folder = RecipeSelection(external={*given.values()}), project.recipe.trace_folder
     selection.skips_unservable = skip_unservable
     for path in sorted(folder.glob("*.json")):
         if path.resolve() in given:

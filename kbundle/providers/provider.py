@@ -48,7 +48,7 @@ class Selection:
     """The traces and miss logs that `prune` works from. Each provider takes its own records."""
 
     traces: dict[Path, Trace] = field(default_factory=dict)
-    brought: set[Path] = field(default_factory=set)
+    external: set[Path] = field(default_factory=set)
     """The traces that did not come from the recipe's own replay."""
     requests: list[tuple[str, Request]] = field(default_factory=list)
     """The requests of the miss logs, each paired with its place in its file."""
@@ -244,14 +244,14 @@ class Provider(ABC):
     def prune(self, selection: Selection, task: Task) -> Pruned:
         """Compile just the candidates that are needed. Raise if a trace is stale."""
 
-    def shortcomings(self, shipped: Bundle) -> Iterable[str]:
+    def unmet_requirements(self, shipped: Bundle) -> Iterable[str]:
         """Return an error message for each thing that the recipe requires and the bundle lacks.
 
         These do not depend on what the workloads launch.
         """
         return ()
 
-    def doubts(self, shipped: Bundle, *, insist: bool) -> Iterable[str]:
+    def staleness(self, shipped: Bundle, *, insist: bool) -> Iterable[str]:
         """Return the reasons why the bundle may be out of date.
 
         With `insist`, they are errors and not warnings, and being unable to tell is a reason too.
@@ -260,7 +260,7 @@ class Provider(ABC):
 
     @staticmethod
     @abstractmethod
-    def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
+    def device_problems(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
         """Return why the bundle's kernels will not run on this GPU.
 
         An `Error` means that they cannot run, and a string only warns of possible misses.

@@ -33,7 +33,7 @@ class DispatchDigest(Record):
     rules: str
     winners: str
     exemptions: Exemptions = field(default_factory=Exemptions, metadata=stored("excused"))
-    obstacles: str = ""
+    unusable: str = field(default="", metadata=stored("obstacles"))
     """A digest of what made candidates unusable, which an edit to the source may remove."""
 
     @classmethod
@@ -67,7 +67,9 @@ class CaptureDigest(Record):
     """Whether `winners` includes every choice that a JIT would make by its own timer."""
     builds: tuple[Build, ...] = field(default=(), metadata=stored(sparse=True))
     """The host code that the JITs made. As read from a file, these may lack inputs and bytes."""
-    idle: frozenset[str] = field(default=frozenset(), metadata=stored(sparse=True))
+    never_launched: frozenset[str] = field(
+        default=frozenset(), metadata=stored("idle", sparse=True)
+    )
     """The digests of definitions that were compiled, and never used."""
     releases: Mapping[str, str] = field(default_factory=dict)
     """The release of each JIT that the workload used."""

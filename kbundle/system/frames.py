@@ -11,7 +11,7 @@ from types import FrameType
 from kbundle.model.warning import warning
 
 _STANDARD = (os.path.dirname(threading.__file__), "<frozen ")
-machinery = {"kbundle", "torch"}
+library_packages = {"kbundle", "torch"}
 """The packages whose lines are not the program's. Each JIT joins them as it is captured."""
 
 
@@ -35,7 +35,9 @@ def warn(name: str, text: str) -> None:
 def _is_program_frame(frame: FrameType) -> bool:
     """Whether a frame is the program's own. Generated code has no file, and does not count."""
     package, file = str(frame.f_globals.get("__name__")).partition(".")[0], frame.f_code.co_filename
-    if package in machinery or (package in sys.stdlib_module_names and file.startswith(_STANDARD)):
+    if package in library_packages or (
+        package in sys.stdlib_module_names and file.startswith(_STANDARD)
+    ):
         return False
     return package == "__main__" or os.path.exists(file)
 

@@ -136,7 +136,7 @@ def describe_exit(code: int) -> str:
     return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
-def last_words(output: Iterable[str]) -> str:
+def final_error(output: Iterable[str]) -> str:
     """Return the exception of the last traceback that is not a launcher's, or else the last line.
 
     Advice may follow an exception, and so may a launcher's own traceback and summary.

@@ -24,7 +24,7 @@ def write(path: Path, real: str | None, body: str) -> None:
     os.symlink(real or os.devnull, f"{path}{_LINK}")
 
 
-def behind(program: str | None) -> str | None:
+def real_program(program: str | None) -> str | None:
     """Return the real program at this path, looking past any stand-in. None if there is none."""
     while program and os.path.islink(link := program + _LINK):
         program = os.readlink(link)

@@ -14,7 +14,7 @@ from kbundle.binaries import elf, host_library
 from kbundle.compiler.cache import Cache
 from kbundle.model.builds import DEVICE_KINDS, Artifact, Build, Inputs, hidden, labels
 from kbundle.model.encoding import compact, digest
-from kbundle.system.stand_ins import behind
+from kbundle.system.stand_ins import real_program
 from kbundle.toolkit import compile_times, loading
 from kbundle.toolkit.labelling import Labelling, torchs_release
 from kbundle.toolkit.observing import observe
@@ -57,7 +57,7 @@ class Builder:
         for path in (word for word in request.flags if word.startswith("/") and ".so" in word):
             if any(os.fsencode(f"\0{path}\0") in data for data in outputs):
                 raise Uncapturable(f"it will load {path} by that path, since that has no soname")
-        log = b"" if request.is_ninjas else _without_paths(seen.log, request)
+        log = b"" if request.from_ninja else _without_paths(seen.log, request)
         product = Product(outputs, log, *labelling.reads(torchs_release(request)))
         self._shelf.put(request.key, product)
         self._shelf.states.save()
@@ -70,9 +70,9 @@ def name_of(request: Request) -> str:
     The names of nvcc's files are the last resort, since they may be random.
     """
     texts = (_ATTRIBUTE.sub(b"", text) for text in request.texts.values())
-    if not request.is_ninjas and (kernel := next(filter(None, map(_KERNEL.search, texts)), None)):
+    if not request.from_ninja and (kernel := next(filter(None, map(_KERNEL.search, texts)), None)):
         return PREFIX + (kernel[1] or kernel[2]).decode()
-    path = request.outputs[0] if request.is_ninjas else [*request.sources, *request.outputs][0]
+    path = request.outputs[0] if request.from_ninja else [*request.sources, *request.outputs][0]
     return PREFIX + os.path.basename(path).partition(".")[0]
 
 
@@ -138,7 +138,7 @@ def _programs(request: Request) -> list[str]:
 
 def _identity(program: str, request: Request) -> str:
     found = shutil.which(program, path=request.environment.get("PATH", os.defpath))
-    if not (real := behind(found)):
+    if not (real := real_program(found)):
         return ""
     said = subprocess.run([real, "--version"], capture_output=True, stdin=subprocess.DEVNULL)
     return said.stdout.decode(errors="replace")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kbundle.system.stand_ins import behind
+from kbundle.system.stand_ins import real_program
 from kbundle.system.versions import ABSENT, installed_version, release
 
 _RUNTIME = "nvidia-cuda-runtime"
@@ -28,9 +28,11 @@ class Tools:
 
     @classmethod
     def find(cls, environment: Mapping[str, str]) -> "Tools":
-        nvcc = next(filter(None, map(behind, _places(environment))), None)
+        nvcc = next(filter(None, map(real_program, _places(environment))), None)
         ninja, cxx = (_which(n, environment) for n in ("ninja", environment.get("CXX") or "c++"))
-        return cls(nvcc and os.path.abspath(nvcc), behind(ninja), behind(cxx), root_of(nvcc))
+        return cls(
+            nvcc and os.path.abspath(nvcc), real_program(ninja), real_program(cxx), root_of(nvcc)
+        )
 
     def links(self) -> dict[str, str]:
         """Return the real path for each entry of a complete toolkit. Wheels fill any gaps."""

@@ -56,7 +56,7 @@ class Home:
         self._tools, self._environment, self._answers = tools, environment, answers
         self._links, self._lacks_cxx = tools.links(), lacks_cxx
         named = (name for name in _OWN_VARIABLES if environment.get(name))
-        self._own = {name: stand_ins.behind(environment[name]) for name in named}
+        self._own = {name: stand_ins.real_program(environment[name]) for name in named}
         roots = [*filter(None, [tools.root, *map(root_of, self._own.values())])]
         self._settings = {**settings, "tools": vars(tools), "toolkits": roots, "path": sys.path[1:]}
 

@@ -12,7 +12,7 @@ from typing import Any
 from kbundle.model.builds import Inputs, this_machine
 from kbundle.system.versions import ABSENT, installed_version, release
 
-OF_THE_PROGRAM = ("Python", "torch")
+PYTHON_NEEDS = ("Python", "torch")
 """The needs that depend on the Python environment. The others depend only on the machine."""
 _CXX = "libstdc++.so.6"
 

@@ -79,7 +79,7 @@ def observe(request: Request, home: str) -> Observed:
 
 def _run_all(request: Request, watched: dict[str, str], plain: dict[str, str]) -> bytes:
     def run(step: Step) -> bytes:
-        if request.is_ninjas:
+        if request.from_ninja:
             os.makedirs(os.path.dirname(step.output), exist_ok=True)
         try:
             done = subprocess.run(

@@ -85,7 +85,7 @@ class Request:
         toolkits: Sequence[str],
     ) -> None:
         self.folder, self.environment, self.toolkits = folder, environment, toolkits
-        self.is_ninjas, self.jobs = False, 0
+        self.from_ninja, self.jobs = False, 0
         self.deleted: set[str] = set()
         """The depfiles that the real ninja would not leave behind."""
         self.steps = [Step(words) for words in commands]
@@ -121,7 +121,7 @@ class Request:
         """Return a copy of this request, with `change` applied to its folder and to each word."""
         commands = [[*map(change, step.words)] for step in self.steps]
         request = Request(commands, change(self.folder), self.environment, self.toolkits)
-        request.is_ninjas, request.jobs = self.is_ninjas, self.jobs
+        request.from_ninja, request.jobs = self.from_ninja, self.jobs
         return request
 
     def fact(self, name: str) -> str | None:
@@ -216,7 +216,7 @@ def of_call(
 
         ninja = Invocation(arguments, os.getcwd())
         request = Request(ninja.commands, ninja.folder, os.environ, toolkits)
-        request.is_ninjas, request.jobs, request.deleted = True, ninja.jobs, ninja.deleted
+        request.from_ninja, request.jobs, request.deleted = True, ninja.jobs, ninja.deleted
         return request
     if all(flag or (word.startswith("-") and word != "-") for flag, word in _options(arguments)):
         return None

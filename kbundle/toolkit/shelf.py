@@ -30,7 +30,7 @@ class Product:
 
     def deliver(self, request: Request) -> None:
         """Write the outputs and the depfiles that the program expects."""
-        if request.is_ninjas:
+        if request.from_ninja:
             _remove_earlier_build(request)
         for path, kind, data in zip(request.outputs, request.kinds, self.outputs, strict=True):
             mode = 0o777 if kind in ("library", "program") else 0o666

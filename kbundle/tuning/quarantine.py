@@ -10,7 +10,7 @@ from pathlib import Path
 from kbundle.model.devices import Profile
 from kbundle.model.encoding import digest
 from kbundle.system.files import write_file
-from kbundle.tuning.timed_race import Entrant
+from kbundle.tuning.timed_race import RaceCandidate
 
 FOLDER = "quarantine"
 
@@ -20,17 +20,17 @@ class Quarantine:
     work_folder: Path
     device: Profile
 
-    def reason(self, entrant: Entrant) -> str | None:
+    def reason(self, contender: RaceCandidate) -> str | None:
         try:
-            return self._path(entrant).read_text(errors="replace").strip()
+            return self._path(contender).read_text(errors="replace").strip()
         except OSError:
             return None
 
-    def add(self, entrant: Entrant, reason: str) -> None:
-        write_file(self._path(entrant), f"{reason}\n".encode())
+    def add(self, contender: RaceCandidate, reason: str) -> None:
+        write_file(self._path(contender), f"{reason}\n".encode())
 
-    def _path(self, entrant: Entrant) -> Path:
-        variant = entrant.variant
+    def _path(self, contender: RaceCandidate) -> Path:
+        variant = contender.variant
         code = variant.function.identity or variant.function.code
-        where = digest([self.device.name, code, entrant.launch_rules])[:12]
+        where = digest([self.device.name, code, contender.launch_rules])[:12]
         return self.work_folder / FOLDER / f"{variant.candidate.hash}-{where}"

@@ -21,7 +21,7 @@ from kbundle.tuning.timer import Timer, Watchdog
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class RaceCandidate:
     """A candidate in a race."""
 
     variant: Variant
@@ -35,7 +35,7 @@ class Entrant:
         return digest([self.tune, function.identity or function.code, self.launch_rules])[:8]
 
 
-E = TypeVar("E", bound=Entrant)
+E = TypeVar("E", bound=RaceCandidate)
 Measure = Callable[[], float]
 
 
@@ -45,7 +45,7 @@ class TuningListener(Protocol):
     def warn(self, name: str, text: str) -> None:
         """Report a named warning about the race in progress."""
 
-    def poisoned(self, entrant: Entrant, reason: str) -> None:
+    def poisoned(self, contender: RaceCandidate, reason: str) -> None:
         """Report a candidate that faulted or hung, and so made the CUDA context unusable.
 
         A hang is reported from another thread.
@@ -73,7 +73,7 @@ class TimedRace(ABC, Generic[E]):
         self.unreached = 0
         """The number of candidates that the budget left no time for."""
 
-    def run(self, entrants: list[E]) -> list[tuple[E, Standing]]:
+    def run(self, contenders: list[E]) -> list[tuple[E, Standing]]:
         """Check and time the candidates, and return those that qualified, the fastest first."""
         # A fault that the workload has already caused must surface here, so that no candidate is
         # blamed for it.
@@ -82,16 +82,16 @@ class TimedRace(ABC, Generic[E]):
         measures: dict[E, Measure] = {}
         try:
             with self._watchdog:
-                for number, entrant in enumerate(entrants):
+                for number, contender in enumerate(contenders):
                     # Half of the time is kept for the race itself.
                     if measures and self._spent() > self._limits.budget / 2:
                         break
-                    self._listener.status(f"checking {number + 1} of {len(entrants)}")
+                    self._listener.status(f"checking {number + 1} of {len(contenders)}")
                     try:
-                        measures[entrant] = self._qualify(entrant)
+                        measures[contender] = self._qualify(contender)
                     except Refused as refusal:
-                        self.disqualified[entrant] = str(refusal)
-                self.unreached = len(entrants) - len(measures) - len(self.disqualified)
+                        self.disqualified[contender] = str(refusal)
+                self.unreached = len(contenders) - len(measures) - len(self.disqualified)
                 return self._race(measures) if measures else []
         finally:
             with suppress(DriverError):
@@ -114,15 +114,15 @@ class TimedRace(ABC, Generic[E]):
             )
 
     @abstractmethod
-    def entrants(self) -> list[E]:
+    def contenders(self) -> list[E]:
         """Return the candidates that are valid for the call and can be launched, in order."""
 
     @abstractmethod
-    def upholds(self, result: Result) -> bool:
+    def winner_is_current(self, result: Result) -> bool:
         """Whether an earlier race's winner is still a candidate, with the same code."""
 
     @abstractmethod
-    def _qualify(self, entrant: E) -> Measure:
+    def _qualify(self, contender: E) -> Measure:
         """Run a candidate once, to check it and warm it up, and return a function that times it.
 
         Raises `Refused` to disqualify the candidate.
@@ -151,9 +151,9 @@ class TimedRace(ABC, Generic[E]):
             ) from None
         return [(field[standing.contestant], standing) for standing in standings]
 
-    def _time(self, entrant: E, run: Callable[[], object]) -> float:
+    def _time(self, contender: E, run: Callable[[], object]) -> float:
         hung = f"hung for {self._limits.patience:g} s"
-        with self._watchdog.watching(lambda: self._listener.poisoned(entrant, hung)):
+        with self._watchdog.watching(lambda: self._listener.poisoned(contender, hung)):
             try:
                 return self._timer.time(run)
             except (ArgumentError, KernelMissingError) as error:
@@ -164,9 +164,9 @@ class TimedRace(ABC, Generic[E]):
                     if isinstance(error, DriverError):
                         raise Refused(f"failed to launch: {error.cause}") from None
                     raise
-        self._listener.poisoned(entrant, f"faulted: {fault.cause}")
+        self._listener.poisoned(contender, f"faulted: {fault.cause}")
         raise TuningError(
-            f"{entrant.variant.candidate} faulted, and this process can no longer use the GPU: "
+            f"{contender.variant.candidate} faulted, and this process can no longer use the GPU: "
             f"{fault.cause}",
             "It is left out from now on, so run the program again.",
         )

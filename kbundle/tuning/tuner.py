@@ -28,7 +28,7 @@ from kbundle.tuning.records import (
     result_key,
     update_results,
 )
-from kbundle.tuning.timed_race import E, Entrant, TimedRace
+from kbundle.tuning.timed_race import E, RaceCandidate, TimedRace
 
 EVENTS = "events.jsonl"
 Report = Callable[[dict[str, Any]], None]
@@ -100,7 +100,7 @@ class Tuner:
             if name not in self.results:
                 self._learn(read_results(self._path))
             result = None if name in self.settings.redo else self.results.get(name)
-            result = result if result and race.upholds(result) else None
+            result = result if result and race.winner_is_current(result) else None
             if result and result.space in (None, race.space):
                 return result
             if race.gpu.in_stream_capture(race.stream):
@@ -108,20 +108,26 @@ class Tuner:
                     "race-skipped", "not raced during a graph capture. Call it once beforehand."
                 )
                 return None
-            return self._decide(race, entrants, result) if (entrants := race.entrants()) else None
+            return (
+                self._decide(race, contenders, result)
+                if (contenders := race.contenders())
+                else None
+            )
 
     def _decide(self, race: TimedRace[E], valid: list[E], earlier: Result | None) -> Result | None:
         """Race the candidates that are neither quarantined nor beaten, and save the winner."""
-        entrants, beaten = _still_to_race(valid, earlier)
+        contenders, beaten = _still_to_race(valid, earlier)
         folder, device = Path(self.settings.work_folder), race.gpu.profile
         self._quarantine = Quarantine(folder, device)
-        self.tell("begun", f"{len(entrants)} candidate{'s' * (len(entrants) > 1)}")
-        excluded = {item: reason for item in entrants if (reason := self._quarantine.reason(item))}
+        self.tell("begun", f"{len(contenders)} candidate{'s' * (len(contenders) > 1)}")
+        excluded = {
+            item: reason for item in contenders if (reason := self._quarantine.reason(item))
+        }
         with uses.muted():
-            ranking = race.run([item for item in entrants if item not in excluded])
+            ranking = race.run([item for item in contenders if item not in excluded])
         excluded |= race.disqualified
         if not ranking:
-            first = excluded[entrants[0]].rstrip(".")
+            first = excluded[contenders[0]].rstrip(".")
             self.warn(
                 "all-disqualified",
                 f"stays untuned, since every candidate is disqualified. The first {first}.",
@@ -129,7 +135,7 @@ class Tuner:
             return None
         timings = {e: Timing(e.tune, round(s.time, 3), round(s.spread, 3)) for e, s in ranking}
         best, *others = timings
-        lost = {compact(entrant.tune) for entrant in beaten}
+        lost = {compact(contender.tune) for contender in beaten}
         before = (earlier.runner_up, earlier.default) if earlier else ()
         known = [*timings.values(), *(t for t in before if t and compact(t.tune) in lost)]
         out = (
@@ -149,7 +155,7 @@ class Tuner:
             space=race.space,
             disqualified=(
                 *out,
-                *(Disqualified(e.tune, excluded[e]) for e in entrants if e in excluded),
+                *(Disqualified(e.tune, excluded[e]) for e in contenders if e in excluded),
             ),
             unreached=race.unreached,
             identity=best.variant.function.identity or None,
@@ -184,9 +190,9 @@ class Tuner:
     def warn(self, name: str, text: str) -> None:
         self.tell("note", text, name=name)
 
-    def poisoned(self, entrant: Entrant, reason: str) -> None:
-        self._quarantine.add(entrant, reason)
-        self.tell("poisoned", f"{entrant.variant.candidate} {reason.rstrip('.')}.")
+    def poisoned(self, contender: RaceCandidate, reason: str) -> None:
+        self._quarantine.add(contender, reason)
+        self.tell("poisoned", f"{contender.variant.candidate} {reason.rstrip('.')}.")
 
     def tell(self, event: str, text: str, **more: Any) -> None:
         self._report({"event": event, "subject": self._subject, "text": text, **more})
@@ -207,5 +213,5 @@ def _still_to_race(valid: list[E], earlier: Result | None) -> tuple[list[E], lis
     if not (earlier and (winner := [e for e in valid if compact(e.tune) == config])):
         return valid, []
     lost, others = set(earlier.beaten.split()), [e for e in valid if e not in winner]
-    new = [entrant for entrant in others if entrant.digest not in lost]
-    return [*winner, *new], [entrant for entrant in others if entrant.digest in lost]
+    new = [contender for contender in others if contender.digest not in lost]
+    return [*winner, *new], [contender for contender in others if contender.digest in lost]

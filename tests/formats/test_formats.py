@@ -140,8 +140,8 @@ def test_a_version_3_bundle_and_trace_with_host_code_and_decisions_open_whole():
     assert independent.host_code(data, independent.read(data)[0]) == ours
     assert {jit for jit, _, _ in ours} == {"cute", "inductor"}
     assert {build.artifacts[0].data for build in trace.builds} < set(ours.values())
-    assert len(bundle.capture.idle) == 1
-    assert trace.idle == bundle.capture.idle
+    assert len(bundle.capture.never_launched) == 1
+    assert trace.never_launched == bundle.capture.never_launched
     assert [winner.timings for winner in trace.winners if winner.jit == "inductor"] == [{}]
 
 

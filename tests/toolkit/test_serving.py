@@ -94,7 +94,7 @@ def test_the_real_ninja_never_takes_a_served_library_for_its_own(library):
 
     first = built(FLAGS="-DFACTOR=2")
     # The program hides ninja's output, so the warning has gone to the program's own stream.
-    assert "kbundle: nvcc compiles instead" in first.stderr
+    assert "kbundle: warning[kernel-compiled]: nvcc compiles instead" in first.stderr
     shipped = built().stdout
     assert built(FLAGS="-DFACTOR=2").stdout != shipped
 

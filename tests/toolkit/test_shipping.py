@@ -134,7 +134,7 @@ def wheels(monkeypatch, folder, **releases):
     nvcc.touch(0o755)
     nvcc.with_suffix(".profile").touch()
     monkeypatch.setattr("sys.path", [str(folder)])
-    monkeypatch.setattr(finding, "behind", lambda path: path == str(nvcc) and path)
+    monkeypatch.setattr(finding, "real_program", lambda path: path == str(nvcc) and path)
     monkeypatch.setattr(finding, "installed_version", lambda n: releases.get(n[7:], "13.0.1"))
     return nvcc
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from kbundle.compiler.jobs import Toolchain
 from kbundle.model.recipe import Program
-from kbundle.system.stand_ins import behind
+from kbundle.system.stand_ins import real_program
 from kbundle.system.versions import ABSENT
 
 STAND_INS = str(Path(__file__).with_name("include"))
@@ -66,7 +66,7 @@ def find_nvcc() -> CompilerBinary | None:
     """Find nvcc. KBUNDLE_NVCC overrides the search, and if it is empty there is no nvcc."""
     if (chosen := os.environ.get("KBUNDLE_NVCC")) is None:
         # PATH goes first: pathfinder's last resort starts another Python.
-        chosen = behind(shutil.which("nvcc")) or _installed_nvcc()
+        chosen = real_program(shutil.which("nvcc")) or _installed_nvcc()
     return _identify(shutil.which(chosen), r"release [\d.]+, V([\d.]+)") if chosen else None
 
 

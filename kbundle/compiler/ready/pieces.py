@@ -98,7 +98,7 @@ def ptx_text(data: bytes) -> str:
 
 def function_of(cubin: Cubin, symbol: str) -> Function:
     function = cubin.function(symbol, parameters.from_symbol(symbol, cubin.parameter_slots(symbol)))
-    return as_tile_kernel(function) if cubin.is_of_tiles else function
+    return as_tile_kernel(function) if cubin.is_tile_ir else function
 
 
 def variables_of(cubin: Cubin) -> tuple[Variable, ...]:

@@ -40,8 +40,8 @@ def install() -> None:
         call = custom_op, *map(_kind_of, inputs)
         for runner in runners:
             for name, tactic in [*raced[custom_op, type(runner)].items()]:
-                if (rival := (call, type(runner), name)) not in covered:
-                    covered.add(rival)
+                if (tactic_key := (call, type(runner), name)) not in covered:
+                    covered.add(tactic_key)
                     # A tactic that refuses this call was raced for other shapes, and cannot win it.
                     with suppress(RuntimeError, ValueError, AssertionError, LookupError):
                         runner(inputs, tactic=tactic, **kwargs)

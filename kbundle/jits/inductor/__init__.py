@@ -16,7 +16,7 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError, require_supported
 from kbundle.hooks.watching import after_import
 from kbundle.jits.inductor import settings
-from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.answers import Answers, CaptureProblem
 from kbundle.runtime.devices.current import is_dry_run
 from kbundle.system.frames import calling_line
 
@@ -113,8 +113,8 @@ def _refuse(answers: Answers, cause: str) -> None:
 
     def report(*args: object, **kwargs: object) -> None:
         if not answers.skips("inductor.*"):
-            obstacle = Obstacle("inductor.*", *calling_line(), cause, final=True)
-            answers.cannot_capture("triton", obstacle)
+            problem = CaptureProblem("inductor.*", *calling_line(), cause, final=True)
+            answers.cannot_capture("triton", problem)
         construct(*args, **kwargs)
 
     patch(autotuner, __init__=report)

@@ -19,7 +19,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from kbundle.hooks.patching import patch
 from kbundle.jits.inductor.configs import Search
 from kbundle.jits.inductor.questions import is_timing
-from kbundle.jits.triton.driver import active_device, stands_aside
+from kbundle.jits.triton.driver import active_device, capture_disabled
 from kbundle.jits.triton.interception import Compilation, intercept
 from kbundle.jits.triton.naming import NAME, Uncapturable, kernel_name
 from kbundle.jits.triton.tuned_calls import TritonCall, cannot_benchmark
@@ -87,7 +87,7 @@ def install(answers: Answers) -> None:
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         stock_init(self, *args, **kwargs)
-        if self.device_props.type != "cuda" or stands_aside.is_set():
+        if self.device_props.type != "cuda" or capture_disabled.is_set():
             return
         if is_dry_run() or not is_left_to_triton(self):
             self._kbundle_search = Search(self)
@@ -102,7 +102,7 @@ def install(answers: Answers) -> None:
             answers.expect(_Call(self, (), {}, 0))
 
     def precompile_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_timing() and not stands_aside.is_set() and is_left_to_triton(self):
+        if is_timing() and not capture_disabled.is_set() and is_left_to_triton(self):
             self.fn._kbundle_only_timed = True
         return stock_precompile_config(self, *args, **kwargs)
 
@@ -135,11 +135,11 @@ def install(answers: Answers) -> None:
                 return
         if len(call.allowed) > 1:
             # Later calls all take the code of the first call, so they need nothing more shipped.
-            entrants, _ = call.first_that_runs() if skips(autotuner) else answers.narrow(call)
-            autotuner.configs = [call.allowed[config] for config in entrants]
-            if len(entrants) == 1:
+            to_benchmark, _ = call.first_that_runs() if skips(autotuner) else answers.narrow(call)
+            autotuner.configs = [call.allowed[config] for config in to_benchmark]
+            if len(to_benchmark) == 1:
                 # The program may count on what the benchmarking would have zeroed.
-                call.finish(entrants[0])
+                call.finish(to_benchmark[0])
 
     patch(CachingAutotuner, __init__=__init__, precompile=precompile)
     patch(CachingAutotuner, _precompile_config=precompile_config, bench=bench)

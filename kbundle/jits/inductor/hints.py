@@ -17,7 +17,7 @@ from json import loads
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import sympy  # type: ignore[import-not-found]
+import sympy
 import torch
 from torch._functorch import partitioners
 from torch._guards import TracingContext

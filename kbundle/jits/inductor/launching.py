@@ -79,7 +79,7 @@ def _static(kernel: Kernel) -> Any:
 
     def load_kernel(device: int) -> None:
         """Give the static launcher only the function. It would unload a module."""
-        static.function = kernel.handle_for_others()
+        static.function = kernel.external_handle()
         if is_dry_run():
             from kbundle.dryrun.values.launches import handle_for
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from traceback import walk_stack
 from typing import Any
 
-import sympy  # type: ignore[import-not-found]
+import sympy
 import torch
 from torch._guards import TracingContext
 

@@ -8,7 +8,7 @@ def compile_in_worker(*args: Any) -> Any:
     import triton  # noqa: F401
     from torch._inductor.runtime import compile_tasks
 
-    from kbundle.jits.triton.driver import stands_aside
+    from kbundle.jits.triton.driver import capture_disabled
 
-    stands_aside.set()
+    capture_disabled.set()
     return compile_tasks._worker_compile_triton(*args)

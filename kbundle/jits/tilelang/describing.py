@@ -19,7 +19,7 @@ from kbundle.model.definitions import Definitions
 from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.system.frames import calling_line
-from kbundle.system.stand_ins import behind
+from kbundle.system.stand_ins import real_program
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,6 @@ def _nvcc() -> str | None:
     The digest keeps a build from taking another nvcc's code out of kbundle's cache.
     """
     with suppress(RuntimeError, OSError):
-        if real := behind(nvcc.get_nvcc_compiler()):
+        if real := real_program(nvcc.get_nvcc_compiler()):
             return hashlib.sha256(Path(real).read_bytes()).hexdigest()[:16]
     return None

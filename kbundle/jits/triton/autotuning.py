@@ -21,7 +21,7 @@ from kbundle.jits.triton.driver import active_device
 from kbundle.jits.triton.naming import kernel_name
 from kbundle.jits.triton.tuned_calls import AutotunerCall, cannot_benchmark, function_of
 from kbundle.model.devices import Profile
-from kbundle.providers.captured.answers import Answers, Rivals
+from kbundle.providers.captured.answers import Answers, PossibleWinners
 from kbundle.runtime.devices.current import is_dry_run
 from kbundle.system.frames import warn
 
@@ -34,7 +34,7 @@ _PER_CALL_ATTRIBUTES = ("cache", "nargs", "_kbundle_alone", "_kbundle_possible_w
 class _Choice:
     config: Any
     card: Profile | None = None
-    possible_winners: Rivals | None = None
+    possible_winners: PossibleWinners | None = None
     covered: set[Hashable] = field(default_factory=set)
 
 
@@ -58,7 +58,7 @@ class _State:
         self.kernel = kernel_name(function) if isinstance(function, JITFunction) else None
         self.names = frozenset(autotuner.arg_names)
         self.choices: dict[Hashable, _Choices] = {}
-        self.possible_winners: Rivals | None = None
+        self.possible_winners: PossibleWinners | None = None
         """The configs that could have won in place of the latest call's config."""
 
     def choice(self, key: Hashable, cached: Any, ordinal: int) -> _Choice | None:

@@ -22,7 +22,7 @@ from kbundle.runtime.devices.current import current_device, is_dry_run
 from kbundle.runtime.devices.device import Device
 from kbundle.system.frames import calling_line
 
-stands_aside = threading.Event()
+capture_disabled = threading.Event()
 """Set in a process whose kernels are all left to Triton, and that must not start CUDA."""
 
 
@@ -116,7 +116,9 @@ def install() -> None:
     stock_create, stock_is_active = module._create_driver, CudaDriver.is_active
 
     def create() -> Any:
-        return Driver() if CudaDriver.is_active() and not stands_aside.is_set() else stock_create()
+        return (
+            Driver() if CudaDriver.is_active() and not capture_disabled.is_set() else stock_create()
+        )
 
     def is_active() -> bool:
         # Triton 3.6 finds no GPU without torch. With torch, only torch may ask the driver.

@@ -16,9 +16,9 @@ from kbundle.hooks.table import owner_of
 from kbundle.jits.triton.describing import Described, describe
 from kbundle.jits.triton.driver import (
     active_device,
+    capture_disabled,
     has_started_cuda,
     is_active_target,
-    stands_aside,
 )
 from kbundle.jits.triton.front_end import front_end_digest, source_of
 from kbundle.jits.triton.kernels import Kernel
@@ -28,7 +28,7 @@ from kbundle.model.captured import evidence_of
 from kbundle.model.code import Variant
 from kbundle.model.devices import Profile
 from kbundle.model.specializations import Specialization
-from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.answers import Answers, CaptureProblem
 from kbundle.runtime.devices.current import is_dry_run
 from kbundle.system import tally
 from kbundle.system.frames import calling_line
@@ -114,7 +114,7 @@ def install(answers: Answers) -> None:
         compilation = Compilation(src, target, options)
         if getattr(_this_thread, "intercepting", False):
             raise _Intercepted(compilation)
-        if stands_aside.is_set():
+        if capture_disabled.is_set():
             return compilation.stock()
         if not has_started_cuda():
             return _before_cuda(answers, compilation) or compilation.stock()
@@ -157,11 +157,11 @@ def _answered(answers: Answers, compilation: Compilation) -> Kernel | None:
     try:
         if not isinstance(src, ASTSource):
             cause = "it is compiled from a file of IR, not from a function."
-            answers.cannot_capture(NAME, Obstacle(name, *calling_line(), cause))
+            answers.cannot_capture(NAME, CaptureProblem(name, *calling_line(), cause))
             return None
         described = compilation.described
     except Uncapturable as error:
-        answers.cannot_capture(NAME, Obstacle(name, error.file, error.line, str(error)))
+        answers.cannot_capture(NAME, CaptureProblem(name, error.file, error.line, str(error)))
         return None
     if (code := answers.code(compilation)) is None:
         return None

@@ -147,7 +147,7 @@ class Kernel(CompiledKernel):  # type: ignore[misc]
         else:
             drop()
 
-    def handle_for_others(self) -> int | None:
+    def external_handle(self) -> int | None:
         """Return the function's handle, prepared for a launcher that is not kbundle's."""
         self._init_handles()
         active_device().permit(self._handle, self._code.variant.function, self._geometry((1,)))

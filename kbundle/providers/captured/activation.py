@@ -11,7 +11,7 @@ from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError, require_supported
 from kbundle.hooks.watching import BINDINGS, watch_imports
 from kbundle.model.warning import warning
-from kbundle.providers.captured.answers import Answers, Obstacle
+from kbundle.providers.captured.answers import Answers, CaptureProblem
 from kbundle.providers.captured.counting import CountingServer
 from kbundle.providers.captured.environment import environment_with
 from kbundle.providers.captured.options import ServeOptions, inherited
@@ -73,7 +73,7 @@ def install(name: str, answers: Answers, cache: str | None = None) -> str | None
     """
     if (jit := JITS[name]).compiles_with not in _installed:
         return None
-    frames.machinery.add(jit.package)
+    frames.library_packages.add(jit.package)
     with all_or_none():
         # A JIT that another's module wakes may never be used, so it checks when it first is.
         note = None if jit.compiles_with else require_supported(jit)
@@ -93,8 +93,8 @@ def _unsupported(name: str, cause: str) -> None:
                 entry("note", text=warning("release-unsupported", f"{remark}: {cause}"))
             )
         elif not _answers().skips(kernel):
-            obstacle = Obstacle(kernel, *frames.calling_line(), cause, tolerated=True)
-            _answers().cannot_capture(name, obstacle)
+            problem = CaptureProblem(kernel, *frames.calling_line(), cause, tolerated=True)
+            _answers().cannot_capture(name, problem)
 
     if jit.steps_aside:
         with suppress(UnsupportedError), all_or_none():
@@ -104,17 +104,17 @@ def _unsupported(name: str, cause: str) -> None:
         if installed_version(*jit.distributions) == ABSENT:
             return
     place = sys.modules[jit.module].__file__ or jit.module, 1
-    obstacle = Obstacle(f"{jit.title}'s kernels", *place, cause, tolerated=jit.is_optional)
-    _answers().cannot_capture(name, obstacle)
+    problem = CaptureProblem(f"{jit.title}'s kernels", *place, cause, tolerated=jit.is_optional)
+    _answers().cannot_capture(name, problem)
 
 
 def serve(options: ServeOptions) -> Served:
     if participant := _capturing():
         participant.pinned(options.sha256)
         if isinstance(participant, session.Checker):
-            options.warn_of_idle_patterns(participant.bundle)
+            options.warn_of_unmatched_patterns(participant.bundle)
         return Served(_answers().stats)
-    options.warn_of_idle_patterns(opened := options.open())
+    options.warn_of_unmatched_patterns(opened := options.open())
     served = _server().add(ServedBundle(options, opened))
     toolkit = os.environ.get("CUDA_HOME")
     os.environ.update(environment_with(options, opened))

@@ -55,7 +55,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class CaptureProblem:
     """Why a kernel cannot be captured."""
 
     kernel: str
@@ -129,7 +129,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Rivals:
+class PossibleWinners:
     """The configs that could win a race that only production will hold. All of them must ship."""
 
     configs: Sequence[Any]
@@ -139,14 +139,14 @@ class Rivals:
     reveal: Callable[[str, int], None]
     """Call this with the kernel and the number of configs, if the program learns which won."""
 
-    def among(self, configs: Sequence[Any]) -> "Rivals":
+    def among(self, configs: Sequence[Any]) -> "PossibleWinners":
         return replace(self, configs=[configs[place] for place in self.configs])
 
 
 class Narrowed(NamedTuple):
-    entrants: Sequence[int]
+    to_benchmark: Sequence[int]
     """The configs for the autotuner to benchmark. If there is one, it is simply taken."""
-    rivals: Rivals | None = None
+    possible_winners: PossibleWinners | None = None
 
 
 class Artifacts(Protocol):
@@ -189,7 +189,7 @@ class Artifacts(Protocol):
         `what` names the file in messages.
         """
 
-    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
+    def cannot_capture(self, jit: str, problem: CaptureProblem) -> None:
         """Report a kernel that cannot be captured. Unless this raises, it is left to the JIT."""
 
 

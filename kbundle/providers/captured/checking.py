@@ -12,8 +12,8 @@ from kbundle.model.winners import Decision, Winner
 from kbundle.providers.captured.answers import (
     Mode,
     Narrowed,
+    PossibleWinners,
     Question,
-    Rivals,
     TunedCall,
     has_kernels,
 )
@@ -87,13 +87,13 @@ class CheckedServer(Server):
 
     def narrow(self, call: TunedCall) -> Narrowed:
         """Pick a config without timing. Any that production would race may be its winner."""
-        entrants, kernel = self._to_benchmark(call), call.key.kernel
-        if difference := self._difference(call, entrants):
+        to_benchmark, kernel = self._to_benchmark(call), call.key.kernel
+        if difference := self._difference(call, to_benchmark):
             how = f"The bundle's choice of config for {kernel} is not today's: {difference}."
             self._checker.changed(Request(kernel, call.device), how)
-        chosen = self._checker.pick(filter(call.runs, entrants), entrants[0])
-        rivals = Rivals(entrants, self._cover, self._checker.ask_for_rounds)
-        return Narrowed([chosen], rivals if len(entrants) > 1 else None)
+        chosen = self._checker.pick(filter(call.runs, to_benchmark), to_benchmark[0])
+        possible_winners = PossibleWinners(to_benchmark, self._cover, self._checker.ask_for_rounds)
+        return Narrowed([chosen], possible_winners if len(to_benchmark) > 1 else None)
 
     def _cover(self, call: TunedCall) -> None:
         for wanted in filter(None, map(call.wanted, range(len(call.configs)))):
@@ -122,18 +122,18 @@ class CheckedServer(Server):
         variant = replace(choice.variant, candidate=replace(candidate, params=got))
         return replace(choice, request=replace(request, pinned=asked), variant=variant, exact=False)
 
-    def _difference(self, call: TunedCall, entrants: Sequence[int]) -> str | None:
+    def _difference(self, call: TunedCall, to_benchmark: Sequence[int]) -> str | None:
         shipped = next(self._bundle.winners(call), None)
-        if shipped is None or shipped.key != call.key or not self._has(call, entrants[0]):
+        if shipped is None or shipped.key != call.key or not self._has(call, to_benchmark[0]):
             return None
         winner = own_winner(self._winners, call)
         if winner and (place := position(winner.config, call.configs)) is not None:
             tuned = f"tuning.json has {describe(call.configs[place])}"
-            return None if [*entrants] == [place] else tuned
+            return None if [*to_benchmark] == [place] else tuned
         if shipped.time_us is not None:
             return None
-        for config in range(len(call.configs) if shipped.config is None else entrants[0]):
-            wanted = None if config in entrants else call.wanted(config)
+        for config in range(len(call.configs) if shipped.config is None else to_benchmark[0]):
+            wanted = None if config in to_benchmark else call.wanted(config)
             if wanted and not self._known_unusable(wanted, call.device):
                 return f"it lacks {describe(call.configs[config])}"
         return None

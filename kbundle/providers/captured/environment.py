@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kbundle.bundle.reader import Bundle
-from kbundle.hooks.watching import reaching
+from kbundle.hooks.watching import child_environment
 from kbundle.model.errors import BundleError
 from kbundle.providers.captured.options import VARIABLE, ServeOptions, inherited
 
@@ -21,7 +21,7 @@ def prepare(options: ServeOptions, program: str) -> Mapping[str, str]:
     prefix = Path(shutil.which(program) or sys.executable).absolute().parent.parent
     is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
     opened = options.open(is_here=not is_environment or prefix.samefile(sys.prefix))
-    options.warn_of_idle_patterns(opened)
+    options.warn_of_unmatched_patterns(opened)
     return environment_with(options, opened)
 
 
@@ -30,7 +30,7 @@ def environment_with(
 ) -> Mapping[str, str]:
     """Only a bundle that has nvcc's builds changes where the program finds its tools."""
     others = [other for other in inherited() if other.path != options.path]
-    variables = reaching({**os.environ, VARIABLE: json.dumps([*others, options])})
+    variables = child_environment({**os.environ, VARIABLE: json.dumps([*others, options])})
     if not _has_builds(options, opened):
         return variables
     from kbundle.providers.captured.nvcc import production

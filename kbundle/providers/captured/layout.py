@@ -93,7 +93,8 @@ def lay_out(
         devices=replayed,
         aliases=_aliases(variants),
         decided=decided,
-        idle=needs.idle - {result.wanted.definitions.digest for result in results},
+        never_launched=needs.never_launched
+        - {result.wanted.definitions.digest for result in results},
         uncaptured=needs.uncaptured,
         releases={jit: tuple(sorted(own)) for jit, own in needs.releases.items()},
     )

@@ -46,7 +46,9 @@ class Needs:
         """By JIT and kernel, a call with each of the definitions that are known to be current."""
         traces = selection.traces
         self._captures = {path: trace.capture for path, trace in traces.items() if trace.capture}
-        self.idle = frozenset[str]().union(*(item.idle for item in self._captures.values()))
+        self.never_launched = frozenset[str]().union(
+            *(item.never_launched for item in self._captures.values())
+        )
         left = [c.uncaptured for c in self._captures.values() if c.uncaptured is not None]
         is_known = len(left) == len(self._captures)
         self.uncaptured = frozenset[Uncaptured]().union(*left) if is_known else None
@@ -57,7 +59,7 @@ class Needs:
         states = {path: _file_states(trace, folder) for path, trace in traces.items()}
         for path, trace in traces.items():
             # A file that this machine lacks says nothing, so only its own traces get the benefit.
-            current = (True,) if path in selection.brought else (True, None)
+            current = (True,) if path in selection.external else (True, None)
             for wanted, _ in _asked(trace):
                 if all(
                     states[path].get(file, True) in current for file in wanted.definitions.files

@@ -57,7 +57,7 @@ class ServeOptions(NamedTuple):
     def covers(self, kernel: str) -> bool:
         return self.only is None or any(fnmatchcase(kernel, pattern) for pattern in self.only)
 
-    def warn_of_idle_patterns(self, bundle: Bundle | BundleError) -> None:
+    def warn_of_unmatched_patterns(self, bundle: Bundle | BundleError) -> None:
         """Warn of each pattern in `only` that matches no kernel.
 
         That is no error, since a module may have had another name when it was shipped.

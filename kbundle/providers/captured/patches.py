@@ -12,7 +12,7 @@ from kbundle.dryrun.start import DryRun
 from kbundle.hooks import patching
 from kbundle.hooks.table import JITS
 from kbundle.hooks.versions import UnsupportedError
-from kbundle.hooks.watching import POPEN, awaited
+from kbundle.hooks.watching import POPEN, pending_imports
 from kbundle.model.devices import BUILT_IN
 from kbundle.providers.captured.activation import install
 from kbundle.providers.captured.serving import Server
@@ -25,16 +25,16 @@ if __name__ == "__main__":
     if has_torch := find_spec("torch"):
         dry_run.before_torch()
         import_module("torch")
-        if not dry_run.obstacle:
+        if not dry_run.load_error:
             dry_run.after_torch()
     for name, jit in JITS.items():
         with suppress(ModuleNotFoundError, UnsupportedError):
             import_module(jit.module)
             install(name, Server([]))
-    for module in awaited():
+    for module in pending_imports():
         with suppress(ModuleNotFoundError):
             import_module(module)
-    if has_torch and dry_run.obstacle:
+    if has_torch and dry_run.load_error:
         # Last, since these patches end the process if a JIT uses CUDA as it is imported.
         dry_run.after_torch()
     found = {"hooks": {POPEN}}

@@ -159,10 +159,17 @@ class Captured(Provider):
         used |= {build.tool for build in builds}
         releases = {e["jit"]: e["release"] for e in of_kind("release", entries) if e["jit"] in used}
         waited = frozenset(entry["digest"] for entry in of_kind("waited", entries))
-        idle = waited - {wanted.definitions.digest for wanted in asked}
+        never_launched = waited - {wanted.definitions.digest for wanted in asked}
         left = frozenset(item.portable() for item in uncaptured_in(entries))
         capture = CaptureDigest(
-            self._digest(trace.device), files, own, True, builds, idle, releases, uncaptured=left
+            self._digest(trace.device),
+            files,
+            own,
+            True,
+            builds,
+            never_launched,
+            releases,
+            uncaptured=left,
         )
         return replace(trace, capture=capture)
 
@@ -202,7 +209,7 @@ class Captured(Provider):
 
     def prune(self, selection: Selection, task: Task) -> Pruned:
         for path, trace in selection.traces.items():
-            if not (trace.capture or path in selection.brought):
+            if not (trace.capture or path in selection.external):
                 raise trace.stale(path, "was made before the recipe had [capture]")
         needs = self._needs(selection)
         results = compile_needs(needs, task)
@@ -229,11 +236,11 @@ class Captured(Provider):
         ]
         return Pruned(contents, notes, untuned, [*self._stale(winners, contents)], saved)
 
-    def shortcomings(self, shipped: Bundle) -> Iterator[str]:
+    def unmet_requirements(self, shipped: Bundle) -> Iterator[str]:
         if problem := why_unproven(shipped):
             yield str(problem)
 
-    def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
+    def staleness(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
         is_undecided = shipped.capture and shipped.capture.decided is None
         if is_undecided and _has_inductors(shipped.kernels("captured")):
             yield warning(
@@ -243,7 +250,7 @@ class Captured(Provider):
             )
 
     @staticmethod
-    def misfits(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
+    def device_problems(bundle: Bundle, device: Profile) -> Iterable[Error | str]:
         """They are judged together, since a program may launch others on each card."""
         problem = why_no_target("It has no captured kernels", bundle, device)
         return filter(None, [problem or why_not_replayed(bundle, device)] if bundle.capture else [])

@@ -16,7 +16,7 @@ from kbundle.runtime.devices import driver
 from kbundle.runtime.devices.current import current_device
 from kbundle.runtime.devices.driver import Gpu
 from kbundle.tuning.records import Result, Timing
-from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
+from kbundle.tuning.timed_race import Measure, RaceCandidate, Refused, TimedRace
 from kbundle.tuning.tuner import Tuner, session_tuner
 
 
@@ -58,7 +58,7 @@ class RacingRecorder(Recorder):
 
 
 @dataclass(frozen=True, eq=False)
-class _Config(Entrant):
+class _Config(RaceCandidate):
     place: int
 
 
@@ -73,14 +73,14 @@ class _ConfigRace(TimedRace[_Config]):
         self.key, self.compiler = call.key, compiler_of(call.jit)
         self.space = digest(sorted(call.configs, key=compact))[:16]
 
-    def entrants(self) -> list[_Config]:
+    def contenders(self) -> list[_Config]:
         self._listener.status(f"compiling {len(self._call.configs)} configs")
         return self._among(range(len(self._call.configs)))
 
-    def upholds(self, result: Result) -> bool:
+    def winner_is_current(self, result: Result) -> bool:
         place = position(result.winner.tune, self._call.configs)
-        entrants = self._among([] if place is None else [place])
-        return any(still_stands(result, entrant.variant) for entrant in entrants)
+        contenders = self._among([] if place is None else [place])
+        return any(still_stands(result, contender.variant) for contender in contenders)
 
     def _among(self, places: Iterable[int]) -> list[_Config]:
         """The configs that compile, and that the device can run."""
@@ -92,12 +92,12 @@ class _ConfigRace(TimedRace[_Config]):
             if (variant := result.variant(place, place)) and not shortage(variant, device)
         ]
 
-    def _qualify(self, entrant: _Config) -> Measure:
-        if not self._call.runs(entrant.place):
+    def _qualify(self, contender: _Config) -> Measure:
+        if not self._call.runs(contender.place):
             raise Refused("cannot be loaded")
-        self._measure(entrant)
-        return partial(self._measure, entrant)
+        self._measure(contender)
+        return partial(self._measure, contender)
 
-    def _measure(self, entrant: _Config) -> float:
-        with self._call.trial(entrant.place) as launch:
-            return self._time(entrant, launch)
+    def _measure(self, contender: _Config) -> float:
+        with self._call.trial(contender.place) as launch:
+            return self._time(contender, launch)

@@ -24,13 +24,13 @@ from kbundle.model.specializations import Specialization
 from kbundle.model.targets import Target
 from kbundle.model.winners import Decision, Winner
 from kbundle.providers.captured.answers import (
+    CaptureProblem,
     Code,
     Compilation,
     Mode,
     Narrowed,
-    Obstacle,
+    PossibleWinners,
     Question,
-    Rivals,
     TunedCall,
     choice_of,
     has_kernels,
@@ -102,8 +102,8 @@ class Recorder:
 
     def took(self, build: Build, what: str) -> None:
         if build.needs_consent and self.mode is Mode.OFF:
-            obstacle = Obstacle(build.name, *calling_line(), _NO_HOST_CODE, tolerated=True)
-            self.cannot_capture(build.tool, obstacle)
+            problem = CaptureProblem(build.name, *calling_line(), _NO_HOST_CODE, tolerated=True)
+            self.cannot_capture(build.tool, problem)
         elif build.artifacts:
             self._journal.add_build(_with_needs(build))
             if has_kernels(build):
@@ -133,15 +133,15 @@ class Recorder:
             launcher = next((bytes(item.data) for item in result.outcome.artifacts), None)
             return Code(variant, module, self._residency, choice, launcher)
         place = wanted.definitions.places.get(wanted.kernel) or calling_line()
-        self.cannot_capture(wanted.jit, Obstacle(wanted.kernel, *place, cause))
+        self.cannot_capture(wanted.jit, CaptureProblem(wanted.kernel, *place, cause))
         return None
 
-    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
-        self._journal.add(entry("left" if obstacle.tolerated else "uncaptured", **asdict(obstacle)))
-        if obstacle.final:
+    def cannot_capture(self, jit: str, problem: CaptureProblem) -> None:
+        self._journal.add(entry("left" if problem.tolerated else "uncaptured", **asdict(problem)))
+        if problem.final:
             raise WorkloadError(
-                f"{obstacle.file}:{obstacle.line}: {obstacle.cause}",
-                f"To leave these kernels to their JIT instead, add {obstacle.kernel!r} to `skip`.",
+                f"{problem.file}:{problem.line}: {problem.cause}",
+                f"To leave these kernels to their JIT instead, add {problem.kernel!r} to `skip`.",
             )
 
     def narrow(self, call: TunedCall) -> Narrowed:
@@ -225,8 +225,10 @@ class Recorder:
             first = next(running, 0)
             return replace(untuned, config=call.configs[first]), Narrowed([first])
         self._cover(call)
-        rivals = Rivals(everything, self._cover, self._participant.ask_for_rounds)
-        return untuned, Narrowed([self._participant.pick(running, 0)], rivals)
+        possible_winners = PossibleWinners(
+            everything, self._cover, self._participant.ask_for_rounds
+        )
+        return untuned, Narrowed([self._participant.pick(running, 0)], possible_winners)
 
     def _runs(self, call: TunedCall, config: int) -> bool:
         if (wanted := call.wanted(config)) is None:

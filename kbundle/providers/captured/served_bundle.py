@@ -84,9 +84,9 @@ class ServedBundle:
     def has_other_version(self, jit: str) -> bool:
         return not self.damage and why_other_version(self._bundle, jit) is not None
 
-    def was_idle(self, wanted: Specialization) -> bool:
+    def was_never_launched(self, wanted: Specialization) -> bool:
         capture = None if self.damage else self._bundle.capture
-        return bool(capture and wanted.definitions.digest in capture.idle)
+        return bool(capture and wanted.definitions.digest in capture.never_launched)
 
     @property
     def decided(self) -> str:

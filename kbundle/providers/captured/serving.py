@@ -14,11 +14,11 @@ from kbundle.model.requests import Request
 from kbundle.model.specializations import Specialization
 from kbundle.model.winners import Decision
 from kbundle.providers.captured.answers import (
+    CaptureProblem,
     Code,
     Compilation,
     Mode,
     Narrowed,
-    Obstacle,
     Question,
     TunedCall,
 )
@@ -91,7 +91,7 @@ class Server:
 
     def can_wait(self, compilation: Compilation) -> bool:
         wanted = compilation.wanted
-        return any(bundle.was_idle(wanted) for bundle in self._covering(wanted.kernel))
+        return any(bundle.was_never_launched(wanted) for bundle in self._covering(wanted.kernel))
 
     def get(self, build: Build) -> Sequence[Build]:
         asked = replace(build, device=current_device().profile)
@@ -144,12 +144,12 @@ class Server:
             self._miss(wanted, device, objection)
         return None
 
-    def cannot_capture(self, jit: str, obstacle: Obstacle) -> None:
-        kernel, place = obstacle.kernel, f"{obstacle.file}:{obstacle.line}"
-        if obstacle.tolerated and not any(b.has_other_version(jit) for b in self._bundles):
+    def cannot_capture(self, jit: str, problem: CaptureProblem) -> None:
+        kernel, place = problem.kernel, f"{problem.file}:{problem.line}"
+        if problem.tolerated and not any(b.has_other_version(jit) for b in self._bundles):
             return
         error = KernelMissingError(
-            f"{place}: no bundle can have {kernel}: {obstacle.cause}\n",
+            f"{place}: no bundle can have {kernel}: {problem.cause}\n",
             "Add it to `skip`, then run `kbundle ship`.",
         )
         self._missed(self._bundle_to_blame(kernel), jit, kernel, error)

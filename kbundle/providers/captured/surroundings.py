@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kbundle.hooks.table import JITS
-from kbundle.hooks.watching import reaching
+from kbundle.hooks.watching import child_environment
 from kbundle.model.devices import Profile
 from kbundle.model.recipe import Workload
 from kbundle.recording.session import Session
@@ -23,7 +23,7 @@ def surrounding(
     scratch = Path(session.folder)
     variables = filter(None, (jit.cache_variable for jit in JITS.values()))
     caches = {variable: str(scratch / _UNREACHED / variable) for variable in variables}
-    environment = reaching(environment) | caches | {"KBUNDLE_CAPTURE": "1"}
+    environment = child_environment(environment) | caches | {"KBUNDLE_CAPTURE": "1"}
     with _dry(workload, session, environment) as environment, toolkit(session, environment) as own:
         yield environment | own
 
@@ -53,5 +53,9 @@ def _dry(
 
 def escaped(scratch: Path) -> list[str]:
     """What was compiled out of reach: a process that takes part has caches of its own."""
-    patterns = (f"{jit.cache_variable}/**/{jit.telltale}" for jit in JITS.values() if jit.telltale)
+    patterns = (
+        f"{jit.cache_variable}/**/{jit.uncaptured_glob}"
+        for jit in JITS.values()
+        if jit.uncaptured_glob
+    )
     return sorted({path.stem for each in patterns for path in (scratch / _UNREACHED).glob(each)})

@@ -10,7 +10,7 @@ from kbundle.bundle.writer import Contents
 from kbundle.compiler.builder import Builder, EntryResult
 from kbundle.compiler.jobs import Outcome, Unit
 from kbundle.compiler.languages import BACKENDS
-from kbundle.compiler.planning import BuildPlan, PlannedCandidate, fitted
+from kbundle.compiler.planning import BuildPlan, PlannedCandidate, with_table_types
 from kbundle.model.candidates import Candidate
 from kbundle.model.catalog import Family
 from kbundle.model.code import Module, Variant
@@ -141,7 +141,7 @@ def _variants(recipe: Recipe, found: _Found) -> tuple[list[Variant], list[Module
     for planned, done in found:
         module, function = done.outcome.module, done.outcome.functions.get(planned.entry)
         if module and function:
-            function = fitted(recipe, planned.candidate, function)
+            function = with_table_types(recipe, planned.candidate, function)
             if id(module) not in numbers:
                 numbers[id(module)] = len(modules)
                 modules.append(module)

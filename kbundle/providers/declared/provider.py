@@ -165,7 +165,7 @@ class Declared(Provider):
             notes = [warning("untuned", f"{text} `kbundle tune` finds winners on a GPU."), *notes]
         return Pruned(contents, notes, untuned, [*self._stale(contents.variants)])
 
-    def shortcomings(self, shipped: Bundle) -> Iterator[str]:
+    def unmet_requirements(self, shipped: Bundle) -> Iterator[str]:
         lacking, bundle = {}, self.recipe.output.name
         for name, spec in self.complete.having(lambda spec: spec.keep).items():
             family = shipped.family(name)
@@ -179,7 +179,7 @@ class Declared(Provider):
         if names := listing(lacking.values(), most=4):
             yield f"{bundle} lacks what `keep` asks for: {names}. Run `kbundle ship`."
 
-    def doubts(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
+    def staleness(self, shipped: Bundle, *, insist: bool) -> Iterator[str]:
         """Say why the bundle is out of date.
 
         Missing sources are reported only with `insist`, since a CI gate may have just the bundle
@@ -200,7 +200,7 @@ class Declared(Provider):
             yield text if insist else warning("bundle-stale", text)
 
     @staticmethod
-    def misfits(bundle: Bundle, device: Profile) -> Iterator[Error]:
+    def device_problems(bundle: Bundle, device: Profile) -> Iterator[Error]:
         offered: defaultdict[str, set[Target]] = defaultdict(set)
         for variant in bundle.variants(tags=["candidate"]):
             offered[variant.candidate.kernel].add(variant.target)
@@ -241,13 +241,13 @@ class Declared(Provider):
     def _digest(self, kernel: str, device: Profile, exemptions: Exemptions) -> DispatchDigest:
         """Digest what a kernel's choices on `device` currently depend on."""
         family, unusable = self.families[kernel], exemptions.unusable_candidates
-        obstacles = [
+        needs = [
             (name, v.function.static_shared, v.function.max_threads, -(-v.function.registers // 8))
             for v in (self.bundle.variants(kernel) if unusable else ())
             if (name := candidate_key(v.candidate, v.target)) in unusable
         ]
         found = DispatchDigest.of(family.rules, family.winners, device)
-        return replace(found, exemptions=exemptions, obstacles=digest(sorted(obstacles)))
+        return replace(found, exemptions=exemptions, unusable=digest(sorted(needs)))
 
     def _require_current(self, path: Path, trace: Trace) -> None:
         for name, then in trace.kernels.items():
@@ -256,7 +256,7 @@ class Declared(Provider):
                 raise trace.stale(path, f"was made under other dispatch rules for {name}")
             if now.winners != then.winners:
                 raise trace.stale(path, f"was made under other tuned winners for {name}")
-            if now.obstacles != then.obstacles:
+            if now.unusable != then.unusable:
                 raise trace.stale(path, f"passed over candidates of {name} that have changed since")
 
     def _require_every_target(self) -> None:

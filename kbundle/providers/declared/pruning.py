@@ -14,7 +14,7 @@ from kbundle.bundle.writer import Contents
 from kbundle.compiler.batching import can_split
 from kbundle.compiler.builder import Builder
 from kbundle.compiler.jobs import Outcome, Unit
-from kbundle.compiler.planning import Place, fitted
+from kbundle.compiler.planning import Place, with_table_types
 from kbundle.model.code import Module, Variant
 from kbundle.model.errors import CompileError, StaleError, listing, shortened
 from kbundle.model.recipe import Recipe
@@ -60,7 +60,7 @@ def compile_kept(
         number = numbers.setdefault(id(outcome.module), len(modules))
         for entry, candidates in members.items():
             for old in candidates:
-                function = fitted(recipe, old.candidate, outcome.functions[entry])
+                function = with_table_types(recipe, old.candidate, outcome.functions[entry])
                 variants.append(replace(old, function=function, module=number))
         if number == len(modules):
             modules.append(outcome.module)

@@ -21,13 +21,13 @@ from kbundle.runtime.launch.resolver import Operation, Resolution, Resolver
 from kbundle.tuning.outputs import fresh_nans, identical, mismatch
 from kbundle.tuning.race import Standing
 from kbundle.tuning.records import Result
-from kbundle.tuning.timed_race import Entrant, Measure, Refused, TimedRace
+from kbundle.tuning.timed_race import Measure, RaceCandidate, Refused, TimedRace
 from kbundle.tuning.timer import Region
 from kbundle.tuning.tuner import Tuner
 
 
 @dataclass(frozen=True, eq=False)
-class _Candidate(Entrant):
+class _Candidate(RaceCandidate):
     choice: Choice
 
     @classmethod
@@ -76,7 +76,7 @@ class CandidateRace(TimedRace[_Candidate]):
         self._changed_nothing = False
         """Whether the reference changed no array, so that a candidate that does nothing passes."""
 
-    def entrants(self) -> list[_Candidate]:
+    def contenders(self) -> list[_Candidate]:
         catalog, preferences, name = self._resolver.catalog, self._preferences, self.key.kernel
         for target in preferences.targets:
             ordinals = list(preferences.allowed(catalog.ordinals(name, target, preferences.span)))
@@ -85,12 +85,12 @@ class CandidateRace(TimedRace[_Candidate]):
             if choices := [item for item in considered if isinstance(item, Choice)]:
                 # A call that is simply wrong must fail as such, and not as a race that nobody won.
                 self._resolver.resolve(self._call, checked=self._operation is None)
-                entrants = [_Candidate.of(one) for one in choices if not one.geometry.empty]
-                self.was_entered = bool(entrants)
-                return entrants
+                contenders = [_Candidate.of(one) for one in choices if not one.geometry.empty]
+                self.was_entered = bool(contenders)
+                return contenders
         return []
 
-    def upholds(self, result: Result) -> bool:
+    def winner_is_current(self, result: Result) -> bool:
         if (ordinal := self._preferences.rules.ordinal(result.candidate.params)) is None:
             return False
         variant_for = partial(self._resolver.catalog.variant, result.kernel)
@@ -98,9 +98,9 @@ class CandidateRace(TimedRace[_Candidate]):
         variant = next(filter(None, built), None)
         return variant is not None and result.was_won_by(variant.function)
 
-    def run(self, entrants: list[_Candidate]) -> list[tuple[_Candidate, Standing]]:
+    def run(self, contenders: list[_Candidate]) -> list[tuple[_Candidate, Standing]]:
         with self.gpu.memory.recycling() as self._spare:
-            return super().run(entrants)
+            return super().run(contenders)
 
     def warn_of_risks(self, finishers: int) -> None:
         super().warn_of_risks(finishers)
@@ -117,12 +117,12 @@ class CandidateRace(TimedRace[_Candidate]):
                 "raise the kernel's `tolerance`, then run `kbundle tune --retune`.",
             )
 
-    def _qualify(self, entrant: _Candidate) -> Measure:
+    def _qualify(self, contender: _Candidate) -> Measure:
         # A reused workspace would still hold the previous candidate's right answer.
         for size, blocks in list(self._spare.items()):
             for address, _ in blocks:
                 self.gpu.clear(address, size, self._call.stream)
-        resolution = Resolution(self._resolver, self._call, choice := entrant.choice)
+        resolution = Resolution(self._resolver, self._call, choice := contender.choice)
         run: Callable[[], object]
         try:
             if self._operation:
@@ -143,14 +143,14 @@ class CandidateRace(TimedRace[_Candidate]):
             if region not in self._before:
                 self._before[region] = region.array.to_numpy()
         returned: list[object] = []
-        self._time(entrant, lambda: returned.append(run()))
+        self._time(contender, lambda: returned.append(run()))
         outputs = [_Output(r.name, r.array, self._before[r]) for r in regions]
         outputs += [_Output(name, array, None) for name, array in _arrays_in(returned[0], "result")]
         if self._reference is None:
             self._set_reference(outputs)
         else:
             self._compare(outputs, self._reference)
-        return partial(self._time, entrant, run)
+        return partial(self._time, contender, run)
 
     def _set_reference(self, outputs: list[_Output]) -> None:
         found = {output.name: output.array.to_numpy() for output in outputs}

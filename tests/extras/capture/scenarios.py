@@ -34,7 +34,7 @@ def start(device="h100", zeros=False, gpus=1, shared=None):
     dry_run = DryRun(find_device(device), gpus, zeros, Path(shared or ".").absolute())
     if "torch" not in sys.modules:
         dry_run.before_torch()
-        assert not dry_run.obstacle, dry_run.obstacle
+        assert not dry_run.load_error, dry_run.load_error
     importlib.import_module("torch")
     note_write = partial(dry_run.after_torch(), const=False)
 

@@ -30,6 +30,7 @@ SERVE = (
     "--",
 )
 OFFLINE = {
+    "FLASHINFER_CUBINS_REPOSITORY": "offline:",  # vLLM would test whether NVIDIA's answers.
     "FLASHINFER_NO_DOWNLOAD": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
@@ -55,6 +56,8 @@ class Deployment(Project):
 
     def command(self, port):
         shared = "--served-model-name", "model", "--host", "127.0.0.1", "--port", str(port)
+        if self.device == "b200":  # The usual attention there needs files from NVIDIA's server.
+            shared += "--attention-backend", {"vllm": "TRITON_ATTN", "sglang": "triton"}[SERVER]
         if SERVER == "vllm":
             # Its usual kernels for experts need files from NVIDIA's server.
             experts = "--moe-backend", "triton"

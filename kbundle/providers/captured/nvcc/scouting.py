@@ -30,7 +30,7 @@ def defer(request: Request, scratch: Path, home: str) -> bool:
     """Queue a copy of the request and give it a placeholder, if that is safe and worth a run."""
     folder, jobs = Path(request.outputs[0]).parent, scratch / _JOBS
     # Only in the scratch folder is the placeholder sure to be gone after the run.
-    if request.kinds != ["cubin"] or request.is_ninjas or not folder.is_relative_to(scratch):
+    if request.kinds != ["cubin"] or request.from_ninja or not folder.is_relative_to(scratch):
         return False
     if not jobs.exists():  # One compile alone is sooner done than a second run.
         jobs.mkdir(exist_ok=True)

@@ -26,7 +26,7 @@ def products(builds: Iterable[Build]) -> list[Build]:
 def servable(options: ServeOptions, bundle: Bundle) -> Iterator[Build]:
     """The files that a build read hold it to the program's Python and torch, whichever they are."""
     for build in products(bundle.builds):
-        needs = {k: v for k, v in build.environment.items() if k not in loading.OF_THE_PROGRAM}
+        needs = {k: v for k, v in build.environment.items() if k not in loading.PYTHON_NEEDS}
         is_allowed = options.covers(build.name) and (options.host_code or not build.needs_consent)
         if is_allowed and not loading.unmet(needs):
             yield build

@@ -63,13 +63,15 @@ def install(answers, cache):
         return launcher_of(code) if code else stock_build(self, multiple, constants)
 
     def entrants(self, key, x, n):
-        chosen, rivals = answers.narrow(Call(self, self.configs, key, x, n))
-        vars(self).setdefault("rivals", {})[key] = rivals and rivals.among(self.configs)
+        chosen, possible_winners = answers.narrow(Call(self, self.configs, key, x, n))
+        vars(self).setdefault("rivals", {})[key] = possible_winners and possible_winners.among(
+            self.configs
+        )
         return [self.configs[config] for config in chosen]
 
     def call(self, key, x, n):
-        if rivals := vars(self).get("rivals", {}).get(key):
-            rivals.cover(Call(self, rivals.configs, key, x, n))
+        if possible_winners := vars(self).get("rivals", {}).get(key):
+            possible_winners.cover(Call(self, possible_winners.configs, key, x, n))
         stock_call(self, key, x, n)
 
     def pads(size, clock):
