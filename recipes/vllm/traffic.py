@@ -66,6 +66,10 @@ for size in (2, 7, 16, 33, 130):
     together({"prompt": [tokens(5 + index % 20) for index in range(size)]})
 together({"max_tokens": 12}, {"prompt": tokens(3)}, {"prompt": tokens(600)})
 
+# Batches that mix short and long prompts. Linear attention has other kernels for those.
+for size in (3, 8, 24):
+    together({"prompt": [tokens((150, 7, 64, 333)[index % 4]) for index in range(size)]})
+
 # A cached prefix: the whole prompt again, and then with more after it.
 prefix = tokens(320)
 for prompt in (prefix, prefix, prefix[:-40] + tokens(21)):

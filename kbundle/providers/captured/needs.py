@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from kbundle.hooks.table import owner_of
 from kbundle.model.builds import Build
 from kbundle.model.captured import CaptureSettings
 from kbundle.model.devices import Profile
@@ -97,9 +98,12 @@ class Needs:
         return [b for path, capture in self._captures.items() for b in capture.whole_builds(path)]
 
     def warnings_of_constants(self) -> Iterator[str]:
+        """Warn of the launched kernels' constants that seem to follow a size."""
         tuned = {(w.key.kernel, name) for w in self.winners.values() for name in w.config or ()}
         launched = (wanted for wanted, need in self.kept.items() if not need.optional)
-        return variation.of_constants(launched, tuned)
+        # Inductor chooses its kernels' constants itself, and its graphs have their own warnings.
+        written = (call for call in launched if owner_of(call.jit, call.kernel) != "inductor")
+        return variation.of_constants(written, tuned)
 
     def add_unaligned(self, rejected: Collection[Specialization]) -> bool:
         """For a kernel that needs what it knows of its integers. Says whether there was any."""
