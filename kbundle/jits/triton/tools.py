@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shutil
+import sys
 from functools import cache
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
@@ -32,7 +33,9 @@ def assembler_for(sm: int, *, is_generated: bool) -> tuple[str | None, dict[str,
     # Triton also ignores a ptxas that does not exist.
     if path and path != knob.default_path and (names := names_of(path := shutil.which(path) or "")):
         return names[0], dict.fromkeys(names, os.path.abspath(path))
-    return "" if os.path.exists(knob.default_path) else None, {}
+    # FlashInfer selects the toolkit's ptxas for Blackwell, and a replica with no toolkit has none.
+    is_lacking = not path and "blackwell" in knob.name and "flashinfer.triton" in sys.modules
+    return None if is_lacking or not os.path.exists(knob.default_path) else "", {}
 
 
 @cache
