@@ -1,6 +1,5 @@
 """`kbundle run`: starts a program whose captured kernels are served from a bundle."""
 
-import json
 import os
 import signal
 import sys
@@ -33,7 +32,7 @@ _CANNOT_RUN, _NOT_FOUND = 126, 127
 @click.option("--stats", is_flag=True, help="Print hits, misses and time when the program ends.")
 @click.option(
     "--stats-json",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    type=options.PATH,
     metavar="FILE",
     help="Write those figures to FILE as JSON.",
 )
@@ -75,20 +74,20 @@ def _run_counting(
 ) -> NoReturn:
     """Stay as the program's parent, so that the figures appear however it ends."""
     from kbundle.cli.terminal import show, show_error
-    from kbundle.model.records import encoded
-    from kbundle.pipeline.stats import run_counting
-    from kbundle.system.files import write_file
+    from kbundle.pipeline.stats import run_counting, write_stats
 
     try:
+        if path:
+            write_stats(path, None)  # A path that will not do must fail before the program runs.
         report = run_counting(command, environment)
     except Error as error:
-        _fail(error, 1)
+        _fail(error, 2 if isinstance(error, UsageError) else 1)
     try:
-        if path:
-            write_file(path, json.dumps(encoded(report), indent=1).encode())
         if prints:
             with redirect_stdout(sys.stderr):
                 show(report, "text")
+        if path:
+            write_stats(path, report)
     except (Error, OSError) as error:
         show_error(error, as_json=False)
     parenting.exit_with(report.status)

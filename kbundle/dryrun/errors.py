@@ -79,6 +79,6 @@ def _innermost(start: FrameType | None) -> str | None:
             continue
         if "site-packages" in file or "dist-packages" in file:
             in_package = in_package or f"{file}:{number}"
-        elif not file.startswith(standard):
+        elif not file.startswith(standard) and not (in_package and file == "<string>"):
             return f"{in_package} (from {file}:{number})" if in_package else f"{file}:{number}"
     return in_package

@@ -79,7 +79,9 @@ def doctor(path: Path | None = None, *, patches: bool = False) -> DoctorReport:
         ]
         problems = [*lacking, report.driver_problem, *(fit.problem for fit in report.fits)]
         if causes := list(dict.fromkeys(filter(None, problems))):
-            report.error = "\n".join([f"{path} will not run on all of this machine.", *causes])
+            runs_on_some = any(not fit.problem for fit in report.fits)
+            where = "every GPU of this machine" if runs_on_some else "this machine"
+            report.error = "\n".join([f"{path} will not run on {where}.", *causes])
     return report
 
 

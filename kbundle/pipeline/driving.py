@@ -63,7 +63,8 @@ def _await_ready(follower: Follower, server: Child) -> None:
         return False
 
     with closing(Probe(follower.workload.ready)) as probe:
-        follower.wait(is_over, probe.describe)
+        fix = "Give `ready` the server's port, or raise its `timeout`."
+        follower.wait(is_over, probe.describe, fix)
     if server.has_exited():
         follower.linger(server.is_done, GRACE / 10)
         raise RunFailedError(f"ended before {probe.url} was ready. It {server.ending()}")

@@ -105,7 +105,12 @@ class Follower:
             assert child.process.stdout is not None
             child.process.stdout.close()
 
-    def wait(self, is_over: Callable[[], bool], waiting: Callable[[], str] = str) -> None:
+    def wait(
+        self,
+        is_over: Callable[[], bool],
+        waiting: Callable[[], str] = str,
+        fix: str = "Raise its `timeout`, or have it do less work.",
+    ) -> None:
         """Relay output until `is_over`. `waiting` gives a sentence on what is being waited for."""
         name, timeout = self.workload.name, self.workload.timeout or inf
         while not is_over():
@@ -113,10 +118,7 @@ class Follower:
             if time.monotonic() - self._began > timeout + allowance and not is_over():
                 for line in (f"Workload {name} is out of time.", *self.stalls.places()):
                     self.progress.log(line)
-                raise RunFailedError(
-                    f"passed its timeout of {timeout:g} s.{waiting()}",
-                    "Raise its `timeout`, or have it do less work.",
-                )
+                raise RunFailedError(f"passed its timeout of {timeout:g} s.{waiting()}", fix)
             for line in self.stalls.report(f"Workload {name}", waiting()):
                 self.progress.log(line)
 

@@ -37,8 +37,8 @@ name = {name}
 devices = {devices}
 
 [capture]
-# Ship compiled graphs and shared libraries too. A replica that is given --host-code runs them
-# with all of its rights, so trust the bundle as you trust the server's own code.
+# Also ship shared libraries, and the graphs that can ship. A replica that is given --host-code
+# runs them with all of its rights, so trust the bundle as you trust the server's own code.
 host_code = true
 generic = "all"   # Also ship code for any integer and alignment, since those follow the traffic.
 
@@ -50,7 +50,7 @@ readback = "zeros"   # The server reads its sampled tokens, which a dry run make
 {keys}\
 """
 _TRUST = (
-    "The recipe sets host_code = true, so the bundle holds compiled graphs and shared libraries. "
+    "The recipe sets host_code = true, so the bundle holds shared libraries and may hold graphs. "
     "`kbundle run --host-code` runs those with all of the server's rights, so trust the bundle as "
     "you trust {title}'s own code."
 )
@@ -69,6 +69,9 @@ def init(
 ) -> InitReport:
     """Write a recipe that captures `command`, or the quickstart project if there is none."""
     notes = []
+    if command and re.match(r"\w+=", command[0]):
+        cause = f"The command starts with {command[0]}, which only a shell understands."
+        raise UsageError(cause, "Put `env` in front of it.")
     if server := known_servers.recognise(command):
         recipe = _serving(server, _heading(folder, devices), command, gpus)
         contents = {_FILES[0]: recipe.encode(), "traffic.py": _template("vllm/traffic.py")}
@@ -99,6 +102,7 @@ def _template(path: str) -> bytes:
 def _serving(
     server: Server, heading: dict[str, str], command: Sequence[str], gpus: int | None
 ) -> str:
+    known_servers.require_plain_http(command)
     if (port := known_servers.number(command, ["--port"], server.port)) > 65535:
         raise UsageError(f"The command gives --port as {port}.", "Give one below 65536.")
     if (gpus := gpus or known_servers.gpus(server, command)) > MOST_GPUS:
@@ -123,6 +127,15 @@ def _notes(server: Server, command: Sequence[str], gpus: int | None) -> Iterator
     if option("--api-key") is not None:
         text = "The recipe holds your --api-key. Remove it, or set SERVER_API_KEY for traffic.py."
         yield warning("api-key", text)
+    if gpus and gpus < (ranks := known_servers.gpus(server, command)):
+        text = f"The command seems to need {ranks} GPUs, and --gpus gives it {gpus}. Raise `gpus`."
+        yield warning("too-few-gpus", text)
+    if known_servers.is_pooling(command):
+        yield warning(
+            "no-completions",
+            "traffic.py asks for completions, which this server does not give. Rewrite it to send "
+            "your own requests, at several lengths and batch sizes.",
+        )
     if option("--config") is not None and not gpus:
         yield warning(
             "config-unread",

@@ -79,6 +79,21 @@ def gpus(server: Server, command: Sequence[str]) -> int:
     return math.prod(sizes.values())
 
 
+def is_pooling(command: Sequence[str]) -> bool:
+    """Whether the command serves embeddings or scores, and so generates no text."""
+    converted = option(command, "--convert") in ("embed", "classify")
+    return converted or option(command, "--runner") == "pooling" or "--is-embedding" in command
+
+
+def require_plain_http(command: Sequence[str]) -> None:
+    for flag in ("--uds", "--ssl-certfile", "--ssl-keyfile"):
+        if option(command, flag) is not None:
+            raise UsageError(
+                f"The command has {flag}, but a replay reaches its server by plain HTTP.",
+                "Leave the flag out here. It chooses no kernel, so production may still have it.",
+            )
+
+
 def on_loopback(command: Sequence[str]) -> list[str]:
     """Give the command a loopback `--host`, so that its made-up answers stay on this machine."""
     if (host := option(command, "--host")) == "127.0.0.1":

@@ -52,7 +52,8 @@ def causes(failure: str, entries: Entries, folder: Path) -> Iterator[str]:
 
 
 def _of_zeros(entries: Entries, folder: Path) -> Iterator[str]:
-    if lines := sorted(at.replace(f"{folder.resolve()}/", "") for at in texts("zeros", entries)):
+    folders = re.compile(rf"^/.*?/(site|dist)-packages/|{re.escape(str(folder.resolve()))}/")
+    if lines := sorted(folders.sub("", place) for place in texts("zeros", entries)):
         yield (
             f"These lines read made-up values as zeros: {listing(lines, most=20)}. If a launch "
             "depends on one, as with a mixture of experts, run `kbundle ship --on-device`."

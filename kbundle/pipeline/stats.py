@@ -1,13 +1,21 @@
 """`run --stats`: runs a served program, and sums up what all its processes got from the bundle."""
 
+import json
+import os
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-from kbundle.model.errors import Error
+from kbundle.model.errors import Error, UsageError
+from kbundle.model.records import encoded
 from kbundle.system import parenting, tally
+from kbundle.system.files import write_file
+
+_OPENING = b'{\n "total": {'
+"""How a file of these figures begins."""
 
 
 @dataclass(frozen=True)
@@ -55,3 +63,21 @@ def run_counting(command: Sequence[str], environment: Mapping[str, str]) -> Stat
     total = sum(map(Counter, events.values()), Counter[str]())
     jits = {jit: Counts.of(events[jit]) for jit in sorted(events)}
     return StatsReport(Counts.of(total), jits, seconds, status)
+
+
+def write_stats(path: Path, report: StatsReport | None) -> None:
+    """Write the figures, or an empty file for none. Only earlier figures are ever replaced."""
+    if str(path) == "-":
+        raise UsageError("--stats-json -: standard output is the program's.", "Name a file.")
+    if os.path.isfile(path) and not _holds_stats(path):
+        cause = f"--stats-json: {path} exists and holds something else, so it is left alone."
+        raise UsageError(cause, "Name a new file.")
+    write_file(path, json.dumps(encoded(report), indent=1).encode() if report else b"")
+
+
+def _holds_stats(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(_OPENING)) in (b"", _OPENING)
+    except OSError:
+        return False

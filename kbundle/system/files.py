@@ -20,6 +20,8 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
     With `durable`, the data is flushed to disk first, so a power cut cannot leave a partial file.
     """
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise Error(f"{path} is a device or a pipe, so it is left alone.", "Name an ordinary file.")
     destination = Path(os.path.realpath(path))
     draft = destination.with_name(f".{destination.name}.{os.urandom(6).hex()}.tmp")
     try:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 
@@ -10,6 +11,7 @@ from filelock import FileLock
 
 from tests import double
 from tests.jits.conftest import App
+from tests.project import Project
 
 FAMILY = """
     import subprocess
@@ -64,3 +66,25 @@ def test_signals_reach_the_program_and_its_death_by_one_is_passed_on(family):
 def test_a_program_that_is_not_found_fails_as_it_does_without_the_flag(family):
     done = family.run("run", "app.kbundle", "--stats", "--", "no-such-program", status=127)
     assert "Cannot start 'no-such-program'" in done.stderr
+
+
+@pytest.mark.parametrize("name", ["app.kbundle", "main.py/stats.json", "pipe", "-", "."])
+def test_a_path_that_would_lose_something_is_refused_before_the_program_runs(
+    family, tmp_path, name
+):
+    shutil.copytree(family.folder, app := tmp_path / "app")
+    os.mkfifo(app / "pipe")
+    words = "run", "app.kbundle", "--stats-json", name, "--", "touch", "ran"
+    with Project(app).spawn(*words, env={"PYTHONPATH": os.pathsep.join(family.path)}) as process:
+        assert name in process.communicate()[1]
+    assert process.returncode in (1, 2)
+    assert (app / "app.kbundle").read_bytes() == (family / "app.kbundle").read_bytes()
+    assert (app / "pipe").is_fifo()
+    assert not (app / "ran").exists()
+
+
+def test_the_figures_of_an_earlier_run_are_replaced(family, tmp_path):
+    words = "run", "app.kbundle", "--stats-json", (path := tmp_path / "stats.json"), "--"
+    family.run(*words, "true")
+    family.run(*words, "false", status=1)
+    assert json.loads(path.read_text())["status"] == 1

@@ -46,9 +46,21 @@ def test_ranks_and_port_come_from_the_command_and_the_host_is_loopback(
     assert "Without --load-format dummy" in notes
 
 
-@pytest.mark.parametrize("flags", ["--port", "--port 70000", "-tp two", "-tp 64 -pp 64"])
-def test_a_bad_command_writes_nothing(project, flags):
-    words = "init", "--device", "h100", "--", "vllm", "serve", "m", *flags.split()
+def test_a_recipe_that_will_need_editing_gets_a_warning(project):
+    command = "vllm", "serve", "m", "-tp", "4", "--runner", "pooling"
+    notes = "".join(project.json("init", "--device", "h100", "--gpus", 2, "--", *command)["notes"])
+    assert "seems to need 4 GPUs, and --gpus gives it 2" in notes
+    assert "asks for completions" in notes
+
+
+BAD_FLAGS = "--port", "--port 70000", "-tp two", "-tp 64 -pp 64", "--uds s", "--ssl-certfile=c"
+
+
+@pytest.mark.parametrize(
+    "command", ["A=1 vllm serve m", *(f"vllm serve m {flags}" for flags in BAD_FLAGS)]
+)
+def test_a_bad_command_writes_nothing(project, command):
+    words = "init", "--device", "h100", "--", *command.split()
     assert "The command " in project.fails(*words, status=2)
     assert not any(project.folder.iterdir())
 

@@ -20,7 +20,7 @@ def render(report: DoctorReport) -> None:
     say(_ISOLATION[report.isolation], label="Dry run")
     if report.driver:
         say(f"supports {report.driver}", label="Driver")
-    if report.driver_problem:
+    if report.driver_problem and not report.error:  # The error repeats it.
         say(report.driver_problem, label="Driver", color="yellow")
     for number, device in enumerate(report.devices):
         say(

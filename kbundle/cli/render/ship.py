@@ -45,7 +45,7 @@ def _savings(savings: Sequence[Saving]) -> None:
         total = duration(sum(item.seconds for item in own))
         say(f"{total} of compiling at each start of {workload} on {device}", label="Saves")
         for item in own:
-            noun = "build" if item.jit == "nvcc" else "kernel"
+            noun = "build" if item.jit == "nvcc" else "candidate"
             untimed = f" ({item.untimed} not timed on this machine)" if item.untimed else ""
             work = f"{duration(item.seconds)} for {counted(item.compiles, noun)}{untimed}"
             quote(f"     {title_of(item.jit)}: {work}")

@@ -56,6 +56,8 @@ def _advice(kernel: str, name: str, seen: dict[str, object]) -> str:
         around = (1 << bits for bits in range(max(powers).bit_length() + 1))
         lacking = [str(n) for n in around if 2 * n >= min(powers) and n not in powers]
         wanted = f"each of {', '.join(lacking)} that can occur"
+        if len(lacking) == 1:
+            wanted = f"{lacking[0]}, if that can occur"
     return (
         f"The constant {name} of {kernel} took {len(seen)} values ({listing(spelled, most=6)}), "
         f"and any other will be a miss. If it follows a size, add a call to the workload whose "

@@ -52,5 +52,5 @@ def test_ship_ends_with_the_measured_time_from_a_warm_cache_too_and_with_what_re
     *_, total, triton, remains = program.run("ship").stdout.splitlines()
     assert total.startswith("Saves")
     assert total.endswith("of compiling at each start of main on h100")
-    assert triton.endswith("for 2 kernels")
+    assert triton.endswith("for 2 candidates")
     assert remains.endswith("compiles main.other. To ship that too, take it out of `skip`.")

@@ -49,3 +49,15 @@ def test_a_bundle_that_knows_it_by_its_content_goes_on_serving(program):
     (link := program / "ptxas").symlink_to(tools["TRITON_PTXAS_PATH"])
     ship_with(program, dict.fromkeys(tools, str(link)))
     assert program.served(**tools).names() == ["fill"]
+
+
+def test_code_from_the_toolkit_that_flashinfer_found_serves_a_blackwell_with_none(program):
+    finding_none = """
+    import sys
+    if sys.argv[1:]:
+        sys.modules["flashinfer.triton"] = sys
+    """
+    program.capture({"main.py": script(finding_none, GENERATED)}, devices=["b200"])
+    ship_with(program, torchs_assembler(program, "x86_64", "A toolkit's"))
+    assert program.served("flashinfer", device="b200").names() == ["fill"]
+    assert "from another assembler" in program.served(status=1, device="b200").stderr
