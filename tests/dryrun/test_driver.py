@@ -84,7 +84,7 @@ def test_the_attributes_of_an_unknown_pointer_are_null():
         start = addressof(memory := create_string_buffer(64))
         assert attributes(start) == [0] * 7
         assert cuda.cuPointerGetAttribute(byref(c_uint()), 2, c_uint64(start)) == 1
-        CDLL("libkbundle-dry.so").dry_pin(memory, c_size_t(64))
+        CDLL("libkbundle-dry.so").dry_pin(memory, c_size_t(64), 0)
         assert attributes(start + 8)[1:] == [1, start + 8, start + 8, 0, start, 64]
     """)
 

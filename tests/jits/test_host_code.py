@@ -135,7 +135,9 @@ def test_what_cannot_ship_is_named_with_its_cause(app):
     body = "def step():\n    return 'open(sys.executable); fill(X, 64, BLOCK=32)'\n"
     app.program(f"{body}toy.plan(step)(fill=fill, X=X, sys=sys)", "host_code = true")
     report = app.json("ship")
-    assert report["prune"]["notes"] == ["Production will trace toy.step, since it reads a file."]
+    assert report["prune"]["notes"] == [
+        "warning[graph-not-shipped]: Production will trace toy.step, since it reads a file."
+    ]
     assert app.json("why", "app.kbundle", "toy.step")["builds"][0]["cause"] == "it reads a file"
 
 

@@ -126,4 +126,4 @@ def test_the_files_of_version_3_still_serve_and_prune(app):
     shutil.copytree(V3, app.folder, dirs_exist_ok=True)
     assert [block for _, block, _ in app.served()[0]] == [64]
     app.json("prune", "--trace", "trace.json", "--trace", "misses.jsonl")
-    assert shipped(app) == [("i32", 16, "sm_90"), ("i32:16", 64, "sm_90")]
+    assert shipped(app) == [("i32", 16, "sm_90"), ("i32", 64, "sm_90"), ("i32:16", 64, "sm_90")]

@@ -161,7 +161,7 @@ def test_buckets_of_another_tune_by_are_not_reinterpreted(app, tuned):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--clean", "--merge", "x"], "only one of"),
+        (["--clean", "--merge", "x"], "Give only one"),
         (["--clean", "--retune"], "race nothing"),
         (["--kernel", "twice"], "go with --import"),
         (["--import", "x"], "needs --kernel"),
