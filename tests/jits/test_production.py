@@ -29,12 +29,12 @@ def test_every_config_that_could_win_ships_for_later_calls_and_check_tries_each(
     assert app.served(128)[0] == app.stock(128)
     (path,) = app.folder.rglob("traces/*.json")
     trace = json.loads(path.read_text())
-    uses, last = trace["captured"]["launches"], ["BLOCK", {"is": 128}]
-    uses[:] = [use for use in uses if use["arguments"][-1] != last]
+    uses = trace["captured"]["launches"]
+    uses[:] = [use for use in uses if ["n", "i32"] not in use["arguments"]]  # The second call.
     path.write_text(json.dumps(trace))
-    assert app.json("prune")["candidates"] == 4
+    assert app.json("prune")["candidates"] == 3
     misses = app.json("check", status=1)["misses"]
-    assert ["no toy.fill with" in miss["message"] for miss in misses] == [True, True]
+    assert ["no toy.fill with" in miss["message"] for miss in misses] == [True] * 3
 
 
 def test_namesakes_in_two_files_both_stay_when_one_file_is_edited(app):
@@ -127,11 +127,8 @@ def test_a_jit_that_a_fork_has_brought_works_and_is_a_release_of_its_own(app, si
 def test_a_failed_workload_is_reported_by_its_exception(app, launcher):
     app.program(launcher or "import fail")
     app.write({"fail.py": "raise OSError('the cause\\n\\nAdvice.')"})
-    assert (
-        app.json("replay", status=1)["error"]
-        .splitlines()[0]
-        .endswith("status 1: OSError: the cause")
-    )
+    error = app.json("replay", status=1)["error"]
+    assert error.splitlines()[0].endswith("status 1: OSError: the cause")
 
 
 def test_a_failure_also_names_a_release_that_is_not_supported(app, site):
