@@ -24,7 +24,7 @@ TUNED = """
 """
 
 
-def test_every_config_that_could_win_ships_for_later_calls_and_check_tries_each(app):
+def test_every_config_that_could_win_ships_for_later_calls_and_check_misses_them(app):
     assert app.program(TUNED).json("ship")["prune"]["candidates"] == 6
     assert app.served(128)[0] == app.stock(128)
     (path,) = app.folder.rglob("traces/*.json")
@@ -33,8 +33,8 @@ def test_every_config_that_could_win_ships_for_later_calls_and_check_tries_each(
     uses[:] = [use for use in uses if ["n", "i32"] not in use["arguments"]]  # The second call.
     path.write_text(json.dumps(trace))
     assert app.json("prune")["candidates"] == 3
-    misses = app.json("check", status=1)["misses"]
-    assert ["no toy.fill with" in miss["message"] for miss in misses] == [True] * 3
+    (miss,) = app.json("check", status=1)["misses"]
+    assert "no toy.fill with n=i32 " in miss["message"]
 
 
 def test_namesakes_in_two_files_both_stay_when_one_file_is_edited(app):
