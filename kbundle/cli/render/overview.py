@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from kbundle.cli.render import counted, size
-from kbundle.hooks.table import JITS
+from kbundle.hooks.table import title_of
 from kbundle.pipeline.left_out import LeftOut
 from kbundle.pipeline.overview import PackageTotal, Summary
 
@@ -16,13 +16,12 @@ LEFT_OUT_LABELS = {
     "rejected": "Rejected",
     "unused": "Unused",
 }
-_TITLES = {None: "(recipe)", "inductor": "torch.compile"}
 
 
 def package_table(totals: Sequence[PackageTotal]) -> tuple[list[str], list[list[str]]]:
     """Return the headings and the rows, without the columns that would be empty."""
     columns = {
-        "JIT": [_title(total.jit) for total in totals],
+        "JIT": [title_of(total.jit) if total.jit else "(recipe)" for total in totals],
         "Package": [total.package or "" for total in totals],
         ">Kernels": [_count(total.kernels) for total in totals],
         ">Candidates": [_count(total.candidates) for total in totals],
@@ -48,10 +47,6 @@ def by_cause(items: Iterable[LeftOut]) -> dict[tuple[str, str], list[str]]:
         count = f" ({counted(item.candidates, 'candidate')})" if item.candidates else ""
         groups[LEFT_OUT_LABELS[item.kind], item.cause].append(item.name + count)
     return groups
-
-
-def _title(jit: str | None) -> str:
-    return _TITLES.get(jit) or (JITS[jit].title if jit in JITS else str(jit))
 
 
 def _count(value: int) -> str:
