@@ -1,6 +1,8 @@
 """Tracks which bytes of a storage are real, and limits what is computed. This needs no torch."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy
@@ -103,6 +105,21 @@ class Validity:
         else:
             elements.within(content)[stale] = 0
             elements.within(self._all_codes())[stale] = self._code(SETTLED)
+
+    @contextmanager
+    def settled_for_a_while(self, elements: Elements, content: Any) -> Iterator[None]:
+        """Zero these elements' stale bytes, but then give the kept ones their values back."""
+        if not (kept := self._are(elements, KEPT)).any():
+            self.settle(elements, content)
+            yield
+            return
+        view = elements.within(content)
+        earlier = view.copy()
+        numpy.copyto(view, 0, where=kept | self._are(elements, STALE))
+        try:
+            yield
+        finally:
+            numpy.copyto(view, earlier, where=kept)
 
     def get(self, places: Any, width: int) -> Any:
         """Return the states of the elements at these indices, as a row of `width` for each."""

@@ -88,9 +88,11 @@ def check(
     problems = [str(run.failure) for run in runs if run.failure and run not in empty]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
     if misses or changed:
+        what = "this command" if command else "its workloads"
+        fix = "Add those calls to a workload, and run" if command else "Run"
         problems.append(
-            f"{recipe.output.name} does not cover its workloads (misses: {len(misses)}, changed "
-            f"choices: {len(changed)}). Run `kbundle ship`."
+            f"{recipe.output.name} does not cover {what} (misses: {len(misses)}, changed "
+            f"choices: {len(changed)}). {fix} `kbundle ship`."
         )
     problems += (
         text for provider in project.providers for text in provider.unmet_requirements(bundle)

@@ -6,8 +6,8 @@ from kbundle.providers.captured.size_risks import SeenGraph, SeenSize, size_risk
 from kbundle.recording.journal import entry
 
 
-def graph(*sizes, function="f", file="main.py"):
-    return SeenGraph(function, file, 3, sizes)
+def graph(*sizes, function="f", file="main.py", conditions=""):
+    return SeenGraph(function, file, 3, sizes, conditions=conditions)
 
 
 def static(value, name="x", dimension=0, **facts):
@@ -30,6 +30,17 @@ def test_a_graph_at_size_one_from_another_process_removes_that_risk():
     assert names(graph(dynamic(5))) == ["never-size-one"]
     assert names(graph(dynamic(5)), graph(static(1))) == []
     assert "never-size-one" in names(graph(dynamic(5)), graph(static(1), function="g"))
+
+
+def test_a_graph_at_size_one_under_other_conditions_leaves_the_risk():
+    warm_up = graph(dynamic(5), conditions="bfloat16"), graph(static(1), conditions="bfloat16")
+    assert names(*warm_up, graph(dynamic(5), conditions="float32")) == ["never-size-one"]
+
+
+def test_the_advice_to_mark_a_size_names_its_equals_in_other_inputs():
+    (text,) = risks(graph(static(4), static(4, "scales"), static(9, "table")))
+    assert "(x, 0)` before the call, and do the same for dimension 0 of scales if" in text
+    assert "table" not in text
 
 
 def test_static_graphs_of_several_sizes_are_still_a_risk():

@@ -110,10 +110,11 @@ def _follows_from_zeros(operation: Operation, outputs: list[Any]) -> bool:
 def _compute_from_zeros(
     operation: Operation, outputs: list[Any], compute: Callable[[], object]
 ) -> None:
-    for tensor in (*operation.inputs(), *outputs):
+    for tensor in outputs:
         tensors.clear(tensor)
     try:
-        compute()
+        with tensors.as_zeros(operation.inputs()):
+            compute()
     except IndexError:
         _make_up(outputs)
     else:
@@ -199,9 +200,8 @@ def _concatenate(operation: Operation) -> Any:
     if not (operation.on_device and any(map(is_real, parts))):
         return NotImplemented
     if _are_small([result := operation.stock()]):
-        for part in parts:
-            tensors.clear(part)
-        operation.compute(result, None)
+        with tensors.as_zeros(parts):
+            operation.compute(result, None)
         flags = [torch.from_numpy(tensors.real_elements(part)) for part in parts]
         tensors.set_derived(result, torch.cat(flags, *operation.args[1:]).numpy())
     return result

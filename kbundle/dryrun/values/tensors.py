@@ -1,5 +1,7 @@
 """Tracks which of a tensor's values are real, and lets CPU kernels reach a CUDA tensor's memory."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy
@@ -51,6 +53,22 @@ def clear(tensor: Any) -> None:
         block.clear(_elements(tensor, block))
     elif not _is_in_host_memory(tensor):
         core.zero(tensor.data_ptr(), Layout.of(tensor).extent * tensor.element_size())
+
+
+@contextmanager
+def as_zeros(operands: Iterable[Any]) -> Iterator[None]:
+    """Show an operator zeros for these tensors' made-up elements.
+
+    To be an operand changes no tensor, so a later computed launch still finds the kept values.
+    """
+    with ExitStack() as restore:
+        for tensor in operands:
+            if block := blocks.find(tensor.data_ptr()):
+                memory = blocks.content(block.address, block.size)
+                restore.enter_context(block.settled_for_a_while(_elements(tensor, block), memory))
+            else:
+                clear(tensor)
+        yield
 
 
 def read(tensor: Any, reader: str) -> None:

@@ -28,7 +28,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from kbundle.hooks.patching import patch, require
 from kbundle.hooks.watching import after_import
-from kbundle.jits.inductor import seen_sizes
+from kbundle.jits.inductor import duck_sizing, seen_sizes
 from kbundle.jits.triton.naming import GENERATED, kernel_name
 from kbundle.model.builds import Build
 from kbundle.model.encoding import compact, digest
@@ -90,6 +90,8 @@ def install(answers: Answers) -> None:
         compiled = stock_compile(graph, arguments, *rest, **named)
         if shape_env and hints.were_read and hints.actual:
             answers.keep_hints(_with_sizes(build, hints.actual, shape_env))
+        if shape_env:
+            duck_sizing.keep(answers, shape_env)
         answers.saw_graph(seen_sizes.of_current_graph)
         return compiled
 
@@ -103,6 +105,7 @@ def install(answers: Answers) -> None:
     patch(compile_fx, _compile_fx_main=compile_graph)
     patch(CachingAutotuner, __init__=__init__)
     _replace_getters()
+    duck_sizing.install(answers)
     after_import(_PADDING, _replace_padding_hints)
 
 

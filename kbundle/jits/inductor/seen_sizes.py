@@ -40,7 +40,9 @@ def of_current_graph() -> SeenGraph | None:
     buffer = next((f"{spell(a.source)} of shape {(*a.example.shape,)}" for a in buffers), "")
     *scope, name = code.co_qualname.replace("<locals>.", "").split(".")
     function = ".".join([*scope, _RESUMED.sub(r"\1", name)])
-    return SeenGraph(function, code.co_filename, code.co_firstlineno, sizes, buffer)
+    modes = torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
+    conditions = str([*modes, *(argument.fake_tensor.dtype for argument in inputs)])
+    return SeenGraph(function, code.co_filename, code.co_firstlineno, sizes, buffer, conditions)
 
 
 def spell(source: Any) -> str:
@@ -78,8 +80,11 @@ def _is_on_gpu(argument: Any) -> bool:
 
 def _is_state(argument: Any) -> bool:
     """Whether a tensor belongs to a module or an optimizer, and so does not vary with a request."""
-    is_parameter = isinstance(argument.example, torch.nn.Parameter)
-    return is_parameter or bool(_STATE.search(_name(argument.source)))
+    return (
+        isinstance(argument.example, torch.nn.Parameter)
+        or argument.source.guard_source.is_unspecialized_nn_module()
+        or bool(_STATE.search(_name(argument.source)))
+    )
 
 
 def _sizes_of(argument: Any, guards: Mapping[Any, set[Any]]) -> Iterator[SeenSize]:

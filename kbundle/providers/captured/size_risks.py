@@ -49,6 +49,8 @@ class SeenGraph(Record):
     sizes: tuple[SeenSize, ...]
     buffer: str = ""
     """Describes a buffer that may be sized by a setting, as a KV cache is, if it reads one."""
+    conditions: str = ""
+    """What else the graph is held to, such as dtypes. It serves no call under other conditions."""
 
 
 class _Dimension(NamedTuple):
@@ -69,12 +71,26 @@ class _Dimension(NamedTuple):
     def static(self) -> list[int]:
         return sorted({size.value for size in self.seen if not size.symbol})
 
+    @property
+    def values(self) -> list[int]:
+        return [size.value for size in self.seen]
+
     def __str__(self) -> str:
         return str(self.seen[0])
 
     def mark(self) -> str:
+        """Say how to make it dynamic. torch refuses that unless its equals in other inputs are."""
         size = self.seen[0]
-        return f"`torch._dynamo.mark_dynamic({size.input}, {size.dimension})`"
+        others = (_Dimension(self.graphs, place) for place in range(len(self.graphs[0].sizes)))
+        equals = [
+            str(other)
+            for other in others
+            if other.seen[0].input != size.input and other.values == self.values
+        ]
+        advice = f"put `torch._dynamo.mark_dynamic({size.input}, {size.dimension})` before the call"
+        if equals and max(self.values) > 1:
+            advice += f", and do the same for {listing(equals)} if the sizes must match"
+        return advice
 
     def call_with(self, value: int, *, alone: bool = False) -> str:
         """Say how to call the function with another size here, and in the inputs that follow it."""
@@ -97,9 +113,9 @@ def size_risks(entries: Entries) -> Iterator[str]:
     graphs = {SeenGraph.from_json(item["graph"]) for item in of_kind("graph", entries)}
     alike = defaultdict(list)
     for graph in sorted(graphs, key=lambda g: (g.file, g.line, repr(g))):
-        # One function may be given tensors of several ranks, and each needs graphs of its own.
+        # Tensors of another rank need graphs of their own, and so do other conditions.
         inputs = tuple((size.input, size.dimension) for size in graph.sizes)
-        alike[graph.file, graph.line, graph.function, inputs].append(graph)
+        alike[graph.file, graph.line, graph.function, inputs, graph.conditions].append(graph)
     functions = [[_Dimension(own, n) for n in range(len(own[0].sizes))] for own in alike.values()]
     yield from (warning("one-size", text) for text in _summary(_never_dynamic, functions))
     yield from (warning("first-size", text) for text in _summary(_static_at_first, functions))
@@ -118,7 +134,7 @@ def _summary(find: _Finder, functions: list[list[_Dimension]]) -> Iterator[str]:
             graph = dimension.graphs[0]
             place = f"{graph.file.rpartition('-packages/')[2]}:{graph.line}"
             if also := listing((str(other) for other, _ in others), most=3):
-                text += f" The same goes for {also}."
+                text += f" The same risk is in {also}."
             found.setdefault(
                 (graph.file, graph.function), (f"{place}: {graph.function}", str(dimension), text)
             )
@@ -146,21 +162,18 @@ def _never_dynamic(dimensions: list[_Dimension]) -> Iterator[tuple[_Dimension, s
             advice = "add a call to the workload in which it is 2 or more"
         elif first.is_declared:
             advice = "add a call at each of those sizes to the workload, since the code fixes it"
+        elif dimension.static == [1]:
+            advice = f"have the workload pass a size of 2 or more, and {dimension.mark()}"
         else:
-            advice = (
-                f"put {dimension.mark()} before the call, and have the workload pass a size of 2 "
-                "or more"
-                if dimension.static == [1]
-                else f"put {dimension.mark()} before the call"
-            )
+            advice = dimension.mark()
         sizes = listing(map(str, dimension.static), most=6)
-        text = (
-            f"was traced only with {dimension} at {sizes}, and any other size is a miss. "
-            f"If it varies in production, {advice}."
-        )
+        text = f"was traced only with {dimension} at {sizes}, and any other size is a miss. "
         if buffer := dimension.graphs[0].buffer:
-            text += f" Buffers must keep their sizes too, such as {buffer}."
-        yield dimension, text
+            text += (
+                f"So is another size of a buffer, such as {buffer}, so give buffers the same "
+                "sizes in the workload as in production. "
+            )
+        yield dimension, f"{text}If {dimension} varies in production, {advice}."
 
 
 def _static_at_first(dimensions: list[_Dimension]) -> Iterator[tuple[_Dimension, str]]:
@@ -169,8 +182,8 @@ def _static_at_first(dimensions: list[_Dimension]) -> Iterator[tuple[_Dimension,
             sizes = listing(map(str, dimension.static), most=6)
             text = (
                 f"is traced for its first size alone, and {dimension} turns dynamic only at the "
-                f"second. A process that starts with a size other than {sizes} misses. Put "
-                f"{dimension.mark()} before the call, or warm up as the workload does."
+                f"second. A process that starts with a size other than {sizes} misses. Warm up as "
+                f"the workload does, or {dimension.mark()}."
             )
             yield dimension, text
 

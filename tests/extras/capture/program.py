@@ -13,7 +13,13 @@ from tests import double
 from tests.project import ROOT, Project
 
 PCIE = replace(double.H100, name="NVIDIA H100 PCIe", sm_count=114)
-GPUS = {"h100": double.H100, "h100-pcie": PCIE, "a100": double.A100, "l4": double.L4}
+GPUS = {
+    "h100": double.H100,
+    "h100-pcie": PCIE,
+    "a100": double.A100,
+    "l4": double.L4,
+    "b200": double.B200,
+}
 NO_TOOLS = {
     "CC": "/nonexistent/cc",
     "PATH": "/nonexistent",

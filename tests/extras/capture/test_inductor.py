@@ -108,7 +108,7 @@ TUNED = """
     from kbundle.providers.captured.answers import Mode
 
     class Tuner:
-        skips = code = lacks = expect = staticmethod(lambda *_: None)
+        skips = code = lacks = expect = saw_graph = staticmethod(lambda *_: None)
         put, decided, mode = skips, "", Mode.OFF
 
         def narrow(self, race):

@@ -75,6 +75,15 @@ def test_check_lists_the_kernels_of_another_first_size_as_inexact(app):
     assert "_cos_" not in messages
 
 
+def test_a_first_call_whose_dimensions_are_equal_gets_the_shipped_graph(program):
+    source = (PROGRAMS / "equal_sizes.py").read_bytes()
+    program.capture({"main.py": source}, table='untuned = "first"')
+    program.edit("kbundle.toml", '"main.py"', '"main.py", "4x12"')
+    program.json("replay")
+    program.json("prune")
+    assert program.json("check", "--", "python", "main.py", "8x8", "5x9")["misses"] == []
+
+
 def test_a_replay_names_each_risk_and_none_once_its_advice_is_followed(program):
     program.capture({"main.py": (PROGRAMS / "risks.py").read_bytes()}, table='untuned = "first"')
     notes = program.json("replay")["notes"]

@@ -38,15 +38,18 @@ SYMBOLS = {
 _module = ctypes.c_void_p()
 
 
-def launch(name, argument):
-    """Launch one of those kernels as an extension would, and give the driver's status."""
+def launch(name, argument, *, by_runtime=False):
+    """Launch one of those kernels as an extension would, and give the status."""
     cuda, function = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     if not _module:
         assert cuda.cuModuleLoadData(ctypes.byref(_module), cubin()) == 0
     assert cuda.cuModuleGetFunction(ctypes.byref(function), _module, SYMBOLS[name].encode()) == 0
     if isinstance(argument, torch.Tensor):
         argument = struct.pack("Q", argument.data_ptr())
-    return cuda.cuLaunchKernel(function, *[1] * 6, 0, None, (ctypes.c_char_p * 1)(argument), None)
+    arguments = (ctypes.c_char_p * 1)(argument)
+    if by_runtime:
+        return ctypes.CDLL("libcudart.so.13").cudaLaunchKernelExC(None, function, arguments)
+    return cuda.cuLaunchKernel(function, *[1] * 6, 0, None, arguments, None)
 
 
 def cubin():
@@ -209,6 +212,21 @@ def test_memory_that_nobody_else_reads_takes_a_made_up_value():
         loaded = [torch.load(io.BytesIO(file.read())), torch.load("saved.pt", mmap=True)]
     for tensor in (viewed, viewed.pin_memory(), *loaded, load_file("saved.safetensors")["x"]):
         assert is_made_up(tensor.copy_(made_up()))
+
+
+@strict
+def test_a_kernel_of_the_driver_that_the_runtime_launches_makes_up_only_its_arguments():
+    written, other = ones(), ones()
+    assert launch("by_pointer", written, by_runtime=True) == 0
+    assert (is_made_up(written), is_made_up(other)) == (True, False)
+
+
+@zeros
+def test_an_operand_keeps_the_values_that_a_computed_launch_would_see():
+    launch("by_pointer", indices := ones())
+    assert (indices + 2).tolist() == torch.cat([indices, ones()])[:4].add(2).tolist() == [2] * 4
+    assert [*(ctypes.c_int64 * 4).from_address(indices.data_ptr())] == [1] * 4
+    assert indices.add_(3).tolist() == [3] * 4
 
 
 @zeros

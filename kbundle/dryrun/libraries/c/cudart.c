@@ -423,6 +423,9 @@ static cudaError_t launch(const void *stub, void **arguments) {
             dry_log_launch(&entry->kernel);
             return dry_launch(&kernel, arguments);
         }
+    /* A kernel from the driver may take a stub's place, as in FlashInfer's FP8 products. */
+    if (dry_is_function(stub))
+        DRIVER(cuLaunchKernel((CUfunction)stub, 1, 1, 1, 1, 1, 1, 0, NULL, arguments, NULL));
     return dry_write(NULL);
 }
 

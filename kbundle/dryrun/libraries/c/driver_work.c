@@ -28,6 +28,7 @@ struct CUfunc_st {
     Resources resources;
     CUfunction earlier;
     int allows_large_clusters;
+    CUfunction earlier_in_any_module;
 };
 
 /* A library is a module too. It is never freed, so its image's address always tells it apart. */
@@ -205,6 +206,14 @@ CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *
     return cuModuleLoadData((CUmodule *)library, image);
 }
 
+static CUfunction latest_function;
+
+bool dry_is_function(const void *handle) {
+    CUfunction function = __atomic_load_n(&latest_function, __ATOMIC_ACQUIRE);
+    while (function && function != handle) function = function->earlier_in_any_module;
+    return function;
+}
+
 /* A kernel is its own function, and has one handle however often it is asked for. */
 static CUfunction function_named(CUmodule module, const char *name) {
     CUfunction function = __atomic_load_n(&module->latest, __ATOMIC_ACQUIRE), latest = function;
@@ -214,6 +223,8 @@ static CUfunction function_named(CUmodule module, const char *name) {
     function->kernel.name = strdup(name);
     if (dry_hooks.describe) dry_hooks.describe(&function->kernel, &function->resources);
     __atomic_store_n(&module->latest, function, __ATOMIC_RELEASE);
+    while (!__atomic_compare_exchange_n(&latest_function, &function->earlier_in_any_module,
+                                        function, true, __ATOMIC_RELEASE, __ATOMIC_RELAXED)) {}
     return function;
 }
 

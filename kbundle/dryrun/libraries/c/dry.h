@@ -115,9 +115,10 @@ void *dry_handle(void);
 /* How any two of the GPUs reach each other's memory, as `PeerLink` in cards.py numbers it. */
 typedef enum { NO_LINK, PCIE, NVLINK } PeerLink;
 
-/* These two are the driver's. The second gives the shareable handles that a mapping allows. */
+/* These three are the driver's. */
 PeerLink dry_peer_link(void);
-unsigned dry_handle_types(const void *address);
+unsigned dry_handle_types(const void *address); /* The shareable handles that a mapping allows. */
+bool dry_is_function(const void *handle);
 
 /* GPU `number`'s identity, as the stand-in for NVML has it too. */
 #define DRY_UUID(number) \
