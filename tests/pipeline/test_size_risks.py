@@ -6,8 +6,8 @@ from kbundle.providers.captured.size_risks import SeenGraph, SeenSize, size_risk
 from kbundle.recording.journal import entry
 
 
-def graph(*sizes, function="f", file="main.py", conditions=""):
-    return SeenGraph(function, file, 3, sizes, conditions=conditions)
+def graph(*sizes, function="f", file="main.py", given="float32"):
+    return SeenGraph(function, file, 3, sizes, conditions=("gradients", given))
 
 
 def static(value, name="x", dimension=0, **facts):
@@ -33,8 +33,9 @@ def test_a_graph_at_size_one_from_another_process_removes_that_risk():
 
 
 def test_a_graph_at_size_one_under_other_conditions_leaves_the_risk():
-    warm_up = graph(dynamic(5), conditions="bfloat16"), graph(static(1), conditions="bfloat16")
-    assert names(*warm_up, graph(dynamic(5), conditions="float32")) == ["never-size-one"]
+    warm_up = graph(dynamic(5), given="bfloat16"), graph(static(1), given="bfloat16")
+    (text,) = risks(*warm_up, graph(dynamic(5)))
+    assert "f, with float32, was never called with dimension 0 of x at 1" in text
 
 
 def test_the_advice_to_mark_a_size_names_its_equals_in_other_inputs():

@@ -40,8 +40,12 @@ def of_current_graph() -> SeenGraph | None:
     buffer = next((f"{spell(a.source)} of shape {(*a.example.shape,)}" for a in buffers), "")
     *scope, name = code.co_qualname.replace("<locals>.", "").split(".")
     function = ".".join([*scope, _RESUMED.sub(r"\1", name)])
-    modes = torch.get_default_dtype(), torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
-    conditions = str([*modes, *(argument.fake_tensor.dtype for argument in inputs)])
+    conditions = (
+        f"{torch.get_default_dtype()} as the default",
+        "gradients" if torch.is_grad_enabled() else "no gradients",
+        "autocast" if torch.is_autocast_enabled("cuda") else "no autocast",
+        *(f"{spell(argument.source)} of {argument.fake_tensor.dtype}" for argument in inputs),
+    )
     return SeenGraph(function, code.co_filename, code.co_firstlineno, sizes, buffer, conditions)
 
 

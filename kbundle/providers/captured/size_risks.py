@@ -5,7 +5,7 @@ A function is judged by all its graphs together, from every process and workload
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kbundle.model.errors import listing
@@ -49,8 +49,14 @@ class SeenGraph(Record):
     sizes: tuple[SeenSize, ...]
     buffer: str = ""
     """Describes a buffer that may be sized by a setting, as a KV cache is, if it reads one."""
-    conditions: str = ""
+    conditions: tuple[str, ...] = ()
     """What else the graph is held to, such as dtypes. It serves no call under other conditions."""
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """The function and its inputs. Tensors of another rank need graphs of their own."""
+        inputs = ((size.input, size.dimension) for size in self.sizes)
+        return self.file, self.line, self.function, *inputs
 
 
 class _Dimension(NamedTuple):
@@ -112,10 +118,10 @@ _Finder = Callable[[list[_Dimension]], Iterator[tuple[_Dimension, str]]]
 def size_risks(entries: Entries) -> Iterator[str]:
     graphs = {SeenGraph.from_json(item["graph"]) for item in of_kind("graph", entries)}
     alike = defaultdict(list)
-    for graph in sorted(graphs, key=lambda g: (g.file, g.line, repr(g))):
-        # Tensors of another rank need graphs of their own, and so do other conditions.
-        inputs = tuple((size.input, size.dimension) for size in graph.sizes)
-        alike[graph.file, graph.line, graph.function, inputs, graph.conditions].append(graph)
+    for graph in sorted(
+        _without_shared_conditions(graphs), key=lambda g: (g.file, g.line, repr(g))
+    ):
+        alike[graph.signature, graph.conditions].append(graph)
     functions = [[_Dimension(own, n) for n in range(len(own[0].sizes))] for own in alike.values()]
     yield from (warning("one-size", text) for text in _summary(_never_dynamic, functions))
     yield from (warning("first-size", text) for text in _summary(_static_at_first, functions))
@@ -124,9 +130,21 @@ def size_risks(entries: Entries) -> Iterator[str]:
     yield from (warning("equal-sizes", text) for text in _summary(_equal_by_chance, functions))
 
 
+def _without_shared_conditions(graphs: set[SeenGraph]) -> Iterator[SeenGraph]:
+    """Keep only the conditions that tell a graph from the others of its function and inputs."""
+    shared: dict[object, set[str]] = {}
+    for graph in graphs:
+        shared.setdefault(graph.signature, {*graph.conditions}).intersection_update(
+            graph.conditions
+        )
+    for graph in graphs:
+        own = (text for text in graph.conditions if text not in shared[graph.signature])
+        yield replace(graph, conditions=tuple(own))
+
+
 def _summary(find: _Finder, functions: list[list[_Dimension]]) -> Iterator[str]:
     """Describe the first few functions that have a risk in full, and name the others."""
-    found: dict[tuple[str, str], tuple[str, str, str]] = {}
+    found: dict[tuple[str, str, str], tuple[str, str, str]] = {}
     # Code in an installed package, and what follows a graph break, is harder to act on.
     for dimensions in sorted(filter(None, functions), key=lambda own: _remoteness(own[0])):
         if risks := [*find(dimensions)]:
@@ -135,12 +153,14 @@ def _summary(find: _Finder, functions: list[list[_Dimension]]) -> Iterator[str]:
             place = f"{graph.file.rpartition('-packages/')[2]}:{graph.line}"
             if also := listing((str(other) for other, _ in others), most=3):
                 text += f" The same risk is in {also}."
-            found.setdefault(
-                (graph.file, graph.function), (f"{place}: {graph.function}", str(dimension), text)
-            )
+            when = f", with {listing(graph.conditions, most=3)}," if graph.conditions else ""
+            risk = f"{place}: {graph.function}{when}", str(dimension), text
+            found.setdefault((graph.file, graph.function, str(dimension)), risk)
     risky = [*found.values()]
     yield from (f"{function} {text}" for function, _, text in risky[:_MOST_IN_FULL])
-    if rest := [f"{function} ({dimension})" for function, dimension, _ in risky[_MOST_IN_FULL:]]:
+    if rest := [
+        f"{name.rstrip(',')} ({dimension})" for name, dimension, _ in risky[_MOST_IN_FULL:]
+    ]:
         yield f"The same risk is in {listing(rest, most=6)}."
 
 
