@@ -92,7 +92,7 @@ def test_editing_a_helper_recompiles_and_editing_another_file_does_not(
     project.edit(layout.get("helper", "helpers.py"), "* 3", "* 5")
     report = worker.build(project)
     assert report.compiled == 1
-    assert all("is no folder" in note for note in report.notes)
+    assert all("include-missing" in note for note in report.notes)
     assert function(report.bundle, language).code != before
     assert not list(project.folder.rglob("__pycache__"))
 

@@ -35,7 +35,7 @@ def test_a_graph_at_size_one_from_another_process_removes_that_risk():
 def test_a_graph_at_size_one_under_other_conditions_leaves_the_risk():
     warm_up = graph(dynamic(5), given="bfloat16"), graph(static(1), given="bfloat16")
     (text,) = risks(*warm_up, graph(dynamic(5)))
-    assert "f, with float32, was never called with dimension 0 of x at 1" in text
+    assert "f (with float32) was never called with dimension 0 of x at 1" in text
 
 
 def test_the_advice_to_mark_a_size_names_its_equals_in_other_inputs():

@@ -116,11 +116,9 @@ _Finder = Callable[[list[_Dimension]], Iterator[tuple[_Dimension, str]]]
 
 
 def size_risks(entries: Entries) -> Iterator[str]:
-    graphs = {SeenGraph.from_json(item["graph"]) for item in of_kind("graph", entries)}
+    seen = {SeenGraph.from_json(item["graph"]) for item in of_kind("graph", entries)}
     alike = defaultdict(list)
-    for graph in sorted(
-        _without_shared_conditions(graphs), key=lambda g: (g.file, g.line, repr(g))
-    ):
+    for graph in sorted(_without_shared_conditions(seen), key=lambda g: (g.file, g.line, repr(g))):
         alike[graph.signature, graph.conditions].append(graph)
     functions = [[_Dimension(own, n) for n in range(len(own[0].sizes))] for own in alike.values()]
     yield from (warning("one-size", text) for text in _summary(_never_dynamic, functions))
@@ -134,9 +132,8 @@ def _without_shared_conditions(graphs: set[SeenGraph]) -> Iterator[SeenGraph]:
     """Keep only the conditions that tell a graph from the others of its function and inputs."""
     shared: dict[object, set[str]] = {}
     for graph in graphs:
-        shared.setdefault(graph.signature, {*graph.conditions}).intersection_update(
-            graph.conditions
-        )
+        given = {*graph.conditions}
+        shared[graph.signature] = shared.get(graph.signature, given) & given
     for graph in graphs:
         own = (text for text in graph.conditions if text not in shared[graph.signature])
         yield replace(graph, conditions=tuple(own))
@@ -153,14 +150,12 @@ def _summary(find: _Finder, functions: list[list[_Dimension]]) -> Iterator[str]:
             place = f"{graph.file.rpartition('-packages/')[2]}:{graph.line}"
             if also := listing((str(other) for other, _ in others), most=3):
                 text += f" The same risk is in {also}."
-            when = f", with {listing(graph.conditions, most=3)}," if graph.conditions else ""
+            when = f" (with {listing(graph.conditions, most=3)})" if graph.conditions else ""
             risk = f"{place}: {graph.function}{when}", str(dimension), text
             found.setdefault((graph.file, graph.function, str(dimension)), risk)
     risky = [*found.values()]
     yield from (f"{function} {text}" for function, _, text in risky[:_MOST_IN_FULL])
-    if rest := [
-        f"{name.rstrip(',')} ({dimension})" for name, dimension, _ in risky[_MOST_IN_FULL:]
-    ]:
+    if rest := [f"{function} ({dimension})" for function, dimension, _ in risky[_MOST_IN_FULL:]]:
         yield f"The same risk is in {listing(rest, most=6)}."
 
 

@@ -186,6 +186,7 @@ def test_reports_treat_captured_kernels_like_any_others(app):
     assert [miss["file"] for miss in app.json("check", status=1)["misses"]] == ["main.py"] * 2
     app.json("ship")
     changes = app.json("diff", "old.kbundle", "app.kbundle")
-    assert [len(changes[kind]) for kind in ("added", "dropped", "recompiled")] == [1, 1, 1]
+    # The code for any n with BLOCK=32 is no longer launched, but stays because n varied.
+    assert [len(changes[kind]) for kind in ("added", "dropped", "recompiled")] == [1, 0, 2]
     app.edit("kbundle.toml", 'name = "app"', 'name = "app"\nmax_size = 100')
     assert "main.fill for sm_90a" in app.fails("prune")
