@@ -38,7 +38,7 @@ OFFLINE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
 }
-_ENGINE_BEGINS = re.compile("Initializing a V1 LLM engine|Init torch distributed begin")
+_ENGINE_BEGINS = re.compile("Initializing a V1 LLM engine|Init parallel begin")
 """What vLLM and SGLang log once the process that has the GPU has finished its imports."""
 _BUILD_TOOLS = re.compile(
     r"(.*-)?(cc|c\+\+|gcc|g\+\+|clang.*|as|ld|ninja|nvcc|ptxas|c[89]9)(-[\d.]+)?"
