@@ -69,6 +69,7 @@ together({"max_tokens": 12}, {"prompt": tokens(3)}, {"prompt": tokens(600)})
 # Batches that mix short and long prompts. Linear attention has other kernels for those.
 for size in (3, 8, 24):
     together({"prompt": [tokens((150, 7, 64, 333)[index % 4]) for index in range(size)]})
+together({"prompt": [tokens(1200), *(tokens(4) for _ in range(11))]})
 
 # A cached prefix: the whole prompt again, and then with more after it.
 prefix = tokens(320)
