@@ -82,16 +82,19 @@ def environment(
 
 
 def stock_toolkit(variables):
-    """What a stock program needs to build with nvcc here: cuRAND's headers and a libcuda.so too."""
+    """What a stock program needs to build with nvcc here, which is more than a bare toolkit."""
     from kbundle.toolkit.finding import Tools, why_no_toolkit
 
     root = Tools.find(os.environ).root
     assert root, why_no_toolkit()
-    wheels = Path(sysconfig.get_path("purelib")).glob("nvidia/cu[0-9]*/include")
+    wheels = [*Path(sysconfig.get_path("purelib")).glob("nvidia/cu[0-9]*")]
+    links = Path(tempfile.mkdtemp(dir=json.loads(variables[VARIABLE])["folder"]))
+    for nvrtc in (found for wheel in wheels for found in wheel.glob("lib/libnvrtc.so.*")):
+        (links / "libnvrtc.so").symlink_to(nvrtc)
     return {
         "CUDA_HOME": root,
-        "CPLUS_INCLUDE_PATH": os.pathsep.join(map(str, wheels)),
-        "LIBRARY_PATH": variables["LD_LIBRARY_PATH"],
+        "CPLUS_INCLUDE_PATH": os.pathsep.join(str(wheel / "include") for wheel in wheels),
+        "LIBRARY_PATH": f"{variables['LD_LIBRARY_PATH']}:{links}",
     }
 
 
