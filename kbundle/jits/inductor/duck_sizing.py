@@ -8,6 +8,7 @@ So a replay records which sizes shared a symbol, and production lets only those 
 always right, since a graph with more symbols assumes less.
 """
 
+from dataclasses import replace
 from json import loads
 from typing import Any
 
@@ -49,13 +50,14 @@ def keep(answers: Answers, shape_env: Any) -> None:
     if shape_env.val_to_var and (function := _traced_function()):
         symbols = {name: str(symbol) for name, symbol in shape_env.source_to_var.items()}
         variant = digest(symbols)[:16]
-        build = Build(function.tool, function.name, function.key, variant=variant)
-        answers.keep_hints(build.giving(variant, answer=compact(symbols)))
+        build = replace(function, variant=variant).giving(variant, answer=compact(symbols))
+        answers.keep_hints(build)
 
 
 def _shipped_with(answers: Answers, size: str) -> list[dict[str, str]]:
     """Return the symbols of each shipped graph of the traced function that has this size."""
-    builds = answers.shipped_hints(function) if (function := _traced_function()) else ()
+    function = _traced_function()
+    builds = answers.shipped_hints(function) if function else ()
     return [symbols for build in builds if size in (symbols := loads(build.read("answer")))]
 
 
