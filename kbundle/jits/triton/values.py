@@ -9,7 +9,8 @@ import functools
 import math
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -32,6 +33,7 @@ _BRACKETS: dict[type, str] = {
     frozenset: "frozenset({{{}}})",
 }
 _TORCH_DTYPE_FACTS = ("itemsize", "is_floating_point", "is_complex")
+_TORCH_LIMITS = ("bits", "dtype", "eps", "max", "min", "resolution", "smallest_normal", "tiny")
 
 
 class Encoder:
@@ -120,6 +122,8 @@ class Encoder:
         if _is_from(kind, "torch", "dtype"):
             facts = {name: getattr(value, name) for name in _TORCH_DTYPE_FACTS}
             return {"text": str(value), "torch": facts}
+        if _is_from(kind, "torch", "finfo") or _is_from(kind, "torch", "iinfo"):
+            return self._call(SimpleNamespace, [], dict(_limits(value)))
         if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.number | numpy.bool_):
             number = self.encode(value.item())
             return {"text": f"{value.dtype}({_text(number)})", "numpy": [str(value.dtype), number]}
@@ -181,6 +185,13 @@ class Encoder:
 
 def _is_from(kind: type, module: str, name: str) -> bool:
     return kind.__name__ == name and kind.__module__ == module
+
+
+def _limits(info: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes of a `torch.finfo` or `iinfo`. Some dtypes have only a few of them."""
+    for name in _TORCH_LIMITS:
+        with suppress(AttributeError, RuntimeError):
+            yield name, getattr(info, name)
 
 
 def _is_python_class(value: Any) -> bool:

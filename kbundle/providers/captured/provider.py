@@ -136,7 +136,8 @@ class Captured(Provider):
 
     def review(self, workload: str, entries: Entries) -> None:
         if lines := {
-            f"  {shorten(e['file'], self.recipe.folder)}:{e['line']}: {e['kernel']}: {e['cause']}\n"
+            f"  {shorten(e['file'], self.recipe.folder)}:{e['line']}: {e['kernel']}: "
+            f"{e['cause'].removeprefix(e['kernel'] + ': ')}\n"
             for e in of_kind("uncaptured", entries)
         }:
             cause = f"Workload {workload} has kernels that cannot be captured:\n"
