@@ -135,6 +135,18 @@ def test_closures_module_attributes_and_function_constants(program, same_as_stoc
     assert function.symbol == "kernel_fp16"
 
 
+def test_defaults_from_the_limits_of_torchs_dtypes(program, same_as_stock):
+    main = program("""
+        import torch
+        FLOATS, INTEGERS = torch.finfo(torch.float8_e4m3fn), torch.iinfo(torch.int8)
+
+        @triton.jit
+        def kernel(x, LOW: tl.constexpr = INTEGERS.min, HIGH: tl.constexpr = FLOATS.max):
+            tl.store(x, tl.clamp(tl.load(x), LOW, HIGH))
+    """)
+    assert same_as_stock(main.kernel, X).symbol == "kernel"
+
+
 def test_tuples_are_flattened_and_constants_left_out(program, same_as_stock):
     main = program("""
         from typing import NamedTuple
