@@ -19,6 +19,9 @@ from kbundle.pipeline.running import Run
 from kbundle.recording.journal import of_kind
 from kbundle.system.progress import SILENT, Progress
 
+_EXTRA_MEMORY = 384 << 20
+"""A real GPU never has exactly the replay's memory. This much more rounds to the same GiB."""
+
 
 @dataclass(frozen=True, order=True)
 class Finding:
@@ -82,14 +85,19 @@ def check(
     # Without consent, a workload makes the host code that production would take from the bundle.
     makes_its_own = bool(recipe.capture and recipe.capture.host_code and not host_code)
     like_production = partial(_run_like_production, host_code=host_code, retraces=retraces)
-    how = operator.call if makes_its_own else like_production
+    how: workloads.How = operator.call if makes_its_own else like_production
+    if recipe.capture:
+        how = partial(_run_with_other_memory, how)
     runs = list(workloads.run_all(project, chosen, "check", on_device, progress, how))
     empty = [run for run in runs if _may_be_empty(run, runs, bundle)]
     problems = [str(run.failure) for run in runs if run.failure and run not in empty]
     misses, changed, inexact = (_findings(k, runs) for k in ("miss", "changed", "approximate"))
+    sized = [run.workload.name for run in runs if run.follows_memory]
+    problems += map(_follows_memory, dict.fromkeys(sized))
     if misses or changed:
         what = "this command" if command else "its workloads"
         fix = "Add those calls to a workload, and run" if command else "Run"
+        fix = "Set that size, and run" if sized else fix
         problems.append(
             f"{recipe.output.name} does not cover {what} (misses: {len(misses)}, changed "
             f"choices: {len(changed)}). {fix} `kbundle ship`."
@@ -124,6 +132,25 @@ def _may_be_empty(run: Run, runs: Sequence[Run], bundle: Bundle) -> bool:
         run.launched_nothing
         and empty_runs.has_working_peer(run, runs)
         and not empty_runs.launched_when_shipped(run, bundle)
+    )
+
+
+def _run_with_other_memory(how: workloads.How, run: Callable[..., Run]) -> Run:
+    """Run a workload on GPUs with a little more memory, and find out if that causes its misses."""
+    other = how(partial(run, extra_memory=_EXTRA_MEMORY))
+    # A command was never replayed, so its misses need no further explanation.
+    if other.device and not other.workload.from_command and (misses := _findings("miss", [other])):
+        same = how(run)
+        fewer = not same.failure and len(_findings("miss", [same])) < len(misses)
+        return replace(other, follows_memory=fewer)
+    return other
+
+
+def _follows_memory(workload: str) -> str:
+    return (
+        f"Workload {workload} compiles a size that it takes from the GPU's memory, so it would "
+        "miss on a real GPU. Give the program that size, here and in production. For a model "
+        "with linear attention in SGLang, the flag is --max-mamba-cache-size."
     )
 
 

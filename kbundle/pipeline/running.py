@@ -38,6 +38,8 @@ class Run:
     """The compilers that the workload tried to run, if it was denied them and failed."""
     launched_nothing: bool = False
     """Whether `failure` says only that the workload launched nothing."""
+    follows_memory: bool = False
+    """Whether some of its misses go away when the GPU has exactly the replay's memory."""
 
 
 def run(
@@ -50,6 +52,7 @@ def run(
     round: int = 0,
     host_code: bool = False,
     has_compilers: bool = True,
+    extra_memory: int = 0,
     scouts: bool = False,
     tuning: dict[str, Any] | None = None,
     supervise: Callable[[Path], float | None] = lambda _: 0,
@@ -76,6 +79,7 @@ def run(
             device=device.to_dry_run_json() if device else None,
             zeros=workload.zeros,
             gpus=workload.gpus,
+            extra_memory=extra_memory,
             round=round,
             host_code=host_code,
             has_compilers=has_compilers or not device,

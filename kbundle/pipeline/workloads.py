@@ -20,6 +20,9 @@ from kbundle.recording.journal import of_kind
 from kbundle.recording.session import Mode
 from kbundle.system.progress import Progress
 
+How = Callable[[Callable[..., Run]], Run]
+"""It is given a function that takes the options of `run`, and may call that more than once."""
+
 
 def select(
     recipe: RecipeBase,
@@ -73,12 +76,9 @@ def run_all(
     mode: Mode,
     on_device: bool,
     progress: Progress,
-    how: Callable[[Callable[..., Run]], Run] = operator.call,
+    how: How = operator.call,
 ) -> Iterator[Run]:
-    """Run each workload as a dry run for every device, or once on the real GPUs.
-
-    `how` is given a function that takes the options of `run`, and may call it more than once.
-    """
+    """Run each workload as a dry run for every device, or once on the real GPUs."""
     if on_device:
         from kbundle.runtime.devices import driver
 

@@ -55,6 +55,8 @@ class Session:
     """The profile to dry-run for, or None for real GPUs."""
     zeros: bool = False
     gpus: int = 1
+    extra_memory: int = 0
+    """The bytes that CUDA reports for each GPU of a dry run, beyond its card's whole GiB."""
     round: int = 0
     """The number of this run, where a workload runs once for each possible winner of a race."""
     host_code: bool = False

@@ -41,6 +41,7 @@ def _dry(
     scratch, device = Path(session.folder), Profile.from_json(session.device)
     with suppress(building.CannotBuild):
         environment |= libraries.environment(device, workload.gpus, environment)
+        environment["KBUNDLE_DRY_EXTRA_MEMORY"] = str(session.extra_memory)
         # The shell's choice among the real GPUs says nothing of the dry run's.
         if "CUDA_VISIBLE_DEVICES" not in workload.env:
             environment.pop("CUDA_VISIBLE_DEVICES", None)

@@ -48,11 +48,8 @@ _BUILD_TOOLS = re.compile(
 class Deployment(Project):
     def __init__(self, folder, kind="dense", device="h100", ranks=1):
         super().__init__(Path(folder, "app"))
-        self.model, self.device, self.ranks = (
-            models.write(Path(folder, "model"), kind),
-            device,
-            ranks,
-        )
+        self.model = models.write(Path(folder, "model"), kind)
+        self.kind, self.device, self.ranks = kind, device, ranks
 
     def command(self, port):
         shared = "--served-model-name", "model", "--host", "127.0.0.1", "--port", str(port)
@@ -63,6 +60,8 @@ class Deployment(Project):
             experts = "--moe-backend", "triton"
             return ["vllm", "serve", str(self.model), *shared, *experts, "-tp", str(self.ranks)]
         start = sys.executable, "-m", "sglang.launch_server", "--model-path", str(self.model)
+        if self.kind == "hybrid":
+            shared += "--max-mamba-cache-size", "1024"
         return [*start, *shared, "--tp", str(self.ranks)]
 
     def init(self):

@@ -25,7 +25,8 @@ def test_a_replica_serves_random_traffic_with_no_compiler(case, tmp_path, monkey
     assert report["replay"]["uncaptured"] == []
 
     models.add_weights(app.model)
-    with app.replica(KBUNDLE_MISS_LOG=str(log := app / "misses.jsonl")) as url:
+    log, other_memory = app / "misses.jsonl", str(900 << 20)
+    with app.replica(KBUNDLE_MISS_LOG=str(log), KBUNDLE_DRY_EXTRA_MEMORY=other_memory) as url:
         assert traffic.send_random(url, 500, seed=1) == 500
     assert '"reason":"miss"' not in (log.read_text() if log.exists() else "")
     assert not [*app.home.glob("TRITON_CACHE_DIR/**/*.cubin")]

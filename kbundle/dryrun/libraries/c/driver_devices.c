@@ -58,6 +58,7 @@ static void read_card(void) {
     int length = 0, value, number;
     sscanf(text, "%d %d %zu %d %255[^|]|%n", &card.version, &card.count, &card.memory,
            &card.peer_link, card.name, &length);
+    card.memory += strtoull(getenv("KBUNDLE_DRY_EXTRA_MEMORY") ?: "0", NULL, 10);
     while (sscanf(text += length, " %127[^=]=%d%n", name, &value, &length) == 2)
         if ((number = LOOK_UP(attribute_names, name))) card.attributes[number] = value;
 }
