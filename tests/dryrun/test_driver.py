@@ -132,3 +132,19 @@ def test_a_shareable_handle_is_a_file_descriptor_and_never_a_fabrics():
         other = os.open(os.devnull, os.O_RDONLY)
         assert cu.cuMemImportFromShareableHandle(other, posix)[0] == 1
     """)
+
+
+def test_no_small_allocation_lies_where_an_integer_beside_stale_padding_would_point():
+    python("""
+        from kbundle.dryrun.libraries import core
+
+        core.set_hooks(write=lambda address: None)
+        context, address, size, starts = c_void_p(), c_uint64(), 2 << 20, []
+        cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(byref(context), 0)
+        cuda.cuCtxSetCurrent(context)
+        for _ in range(5000):
+            assert cuda.cuMemAlloc_v2(byref(address), c_size_t(size)) == 0
+            starts.append(address.value)
+        assert len({start >> 32 for start in starts}) > 2
+        assert all(1 << 20 < start % 2**32 < 2**32 - size for start in starts)
+    """)

@@ -99,12 +99,23 @@ size_t dry_available(int device, size_t total) {
     return used[device] < total - total / 10 ? total - used[device] : total / 10;
 }
 
+/* In a kernel's struct of arguments, a small int may lie beside padding that holds the high half of
+ * an old pointer. Together they read as an address near a multiple of 4 GiB, and a tensor there
+ * would count as written by that kernel. A large allocation holds few real values, if any. */
+static bool is_easily_mistaken(const char *mapped, size_t size) {
+    uintptr_t start = (uintptr_t)mapped, margin = 16 << 20;
+    return size < 256 << 20 && (start - margin) >> 32 != (start + size + margin) >> 32;
+}
+
 static int allocate(void **address, Allocation wanted, size_t alignment) {
     if (!dry_hooks.write) return dry_refuse("allocate device memory without torch", NOT_SUPPORTED);
     if (!wanted.size) GIVE(address, NULL);
     size_t page = getpagesize(), spare = alignment - page;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    char *mapped = mmap(NULL, wanted.size + spare, PROT_READ | PROT_WRITE, flags, -1, 0);
+    char *mapped;
+    do /* A rejected range stays mapped, so that it is not offered again. */
+        mapped = mmap(NULL, wanted.size + spare, PROT_READ | PROT_WRITE, flags, -1, 0);
+    while (mapped != MAP_FAILED && is_easily_mistaken(mapped, wanted.size + spare));
     if (mapped == MAP_FAILED) return OUT_OF_MEMORY;
     size_t head = -(uintptr_t)mapped % alignment;
     *address = wanted.start = mapped + head;
